@@ -1,0 +1,1 @@
+"""Fronts, choices and figures, made from result tables alone."""

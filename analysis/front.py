@@ -1,0 +1,55 @@
+"""Pools seeds into settings, finds the trade-off front, and chooses. Validation decides; test is only quoted."""
+
+import numpy as np
+import pandas as pd
+
+CASE = ["data", "model", "scope"]
+REFERENCES = ("base", "vanilla", "retrain")
+SCORES = ["leak", "utility", "val_leak", "val_utility"]
+
+
+def pool_seeds(results: pd.DataFrame) -> pd.DataFrame:
+    """One row a setting, with its mean scores. They are null unless every one of its seeds finished."""
+    keys = [*CASE, "setting"]
+    scores = results[SCORES].astype(float).where(results["status"] == "finished")
+    grouped = pd.concat([results[keys], scores], axis=1).groupby(keys, dropna=False, sort=False)
+    pooled = results.assign(
+        **{name: grouped[name].transform("mean", skipna=False) for name in SCORES},
+        seeds=grouped["setting"].transform("size"),
+    )
+    return pooled.drop_duplicates(keys).drop(columns=["trial", "seed"])
+
+
+def non_dominated(leak: pd.Series, utility: pd.Series) -> pd.Series:
+    """True where no other point is at least as good on both scores and better on one. Ties stay; nulls go."""
+    points = pd.DataFrame({"leak": leak, "utility": utility}).dropna()
+    best_at = points.groupby("leak")["utility"].max()
+    beats_lower_leaks = best_at > best_at.cummax().shift(fill_value=-np.inf)
+    kept = points["utility"] == points["leak"].map(best_at[beats_lower_leaks])
+    return kept.reindex(leak.index, fill_value=False).astype(bool)
+
+
+def least_utility(settings: pd.DataFrame, utility_floor: float) -> float:
+    """The validation utility that a setting of one case has to keep."""
+    return utility_floor * float(settings.loc[settings["method"] == "vanilla", "val_utility"].mean())
+
+
+def mark_choices(results: pd.DataFrame, utility_floor: float) -> pd.DataFrame:
+    """Add `on_front`, `chosen` and `best_of_method`, which hold for all the seeds of a setting.
+
+    The choice is the least leak above the utility floor; a tie goes to the higher utility.
+    """
+    marks = {name: pd.Series(False, index=results.index) for name in ("chosen", "best_of_method", "on_front")}
+    for _, rows in results.groupby(CASE, dropna=False, sort=False):
+        settings = pool_seeds(rows)
+        trials = settings[~settings["method"].isin(REFERENCES)].dropna(subset=["val_leak", "val_utility"])
+        least = least_utility(settings, utility_floor)
+        passing = trials[(trials["val_utility"] >= least - 1e-12) & (trials["val_utility"] > 0)]
+        ranked = passing.sort_values(["val_leak", "val_utility", "setting"], ascending=[True, False, True])
+        for name, picked in (
+            ("chosen", ranked.head(1)),
+            ("best_of_method", ranked.drop_duplicates("method")),
+            ("on_front", trials[non_dominated(trials["val_leak"], trials["val_utility"])]),
+        ):
+            marks[name].loc[rows.index] = rows["setting"].isin(picked["setting"])
+    return results.assign(**marks)

@@ -1,0 +1,1 @@
+"""What runs, and where: the command line, the spec, Ray, MLflow and the run folder."""

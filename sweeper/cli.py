@@ -1,0 +1,160 @@
+"""The command line. Each command imports what it needs, so that `--help` and `plan` answer at once."""
+
+import json
+import re
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from sweeper.display import Display, plain_console
+from sweeper.privacy import silence_libraries
+from trainables.errors import InputError
+
+app = typer.Typer(
+    help="Find the unlearning setting that removes the most private data at the least cost.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,  # they would print local variables, and so personal data
+)
+data_app = typer.Typer(help="Generate, check and show data sets.", no_args_is_help=True)
+synth_app = typer.Typer(help="Write a fictitious data set.", no_args_is_help=True)
+score_app = typer.Typer(help="Score any model's answers.", no_args_is_help=True)
+app.add_typer(data_app, name="data")
+app.add_typer(score_app, name="score")
+data_app.add_typer(synth_app, name="synth")
+
+SpecName = Annotated[str, typer.Argument(metavar="SPEC", help="A YAML file, or a shipped spec such as demo.")]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Change the spec: a dotted key and a YAML value."),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+DataPath = Annotated[Path, typer.Argument(metavar="PATH", help="A data folder, or its label file.")]
+
+
+@app.command()
+def run(
+    spec_name: SpecName,
+    out: Annotated[
+        str | None, typer.Option(metavar="DIR", help="The run folder. By default runs/NAME.")
+    ] = None,
+    overrides: Overrides = None,
+) -> None:
+    """Run a sweep. Run again, it finishes what is missing and repeats nothing."""
+    from sweeper.spec import load_spec
+
+    spec = load_spec(spec_name, overrides or [])
+    if out and "://" in out:
+        raise InputError("--out takes a folder on a local or shared file system, not an address.")
+    from sweeper.folder import RunFolder
+    from sweeper.run import run_sweep
+    from sweeper.summary import print_files, print_results
+
+    folder = RunFolder(
+        Path(out or Path("runs") / re.sub(r"[^\w.-]+|^\.", "-", spec.name)).expanduser().resolve()
+    )
+    console = plain_console()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        results = run_sweep(spec, folder, Display(console))
+    except KeyboardInterrupt:
+        console.print("Stopped. Finished work is kept: run the same command to go on.")
+        raise typer.Exit(130) from None
+    print_results(console, results, spec.swept, spec.select.utility_floor)
+    print_files(console, folder.path, local_mlflow=spec.mlflow.uri is None)
+    raise typer.Exit(int(not results["status"].isin(["finished", "pruned", "diverged"]).all()))
+
+
+@app.command()
+def plan(spec_name: SpecName, overrides: Overrides = None, as_json: AsJson = False) -> None:
+    """Check a spec and its data, and list the references and trials."""
+    from sweeper.plan import make_plan
+    from sweeper.plan_view import print_plan
+    from sweeper.spec import load_spec
+
+    spec = load_spec(spec_name, overrides or [])
+    made = make_plan(spec)
+    _warn(made.notices)
+    if as_json:
+        print(json.dumps({"references": made.references, "trials": made.trials}))
+    else:
+        print_plan(plain_console(), spec, made)
+
+
+@app.command()
+def status(folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")]) -> None:
+    """Show a sweep's progress, or its results once it has ended."""
+    from sweeper.folder import RunFolder
+    from sweeper.status import print_status
+
+    print_status(plain_console(), RunFolder(folder))
+
+
+@synth_app.command()
+def documents(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
+    count: Annotated[int, typer.Option(help="The number of cards.")] = 750,
+    seed: int = 0,
+) -> None:
+    """Identity cards of fictitious people, as a Hugging Face imagefolder."""
+    from trainables.data.synth_documents import write_documents
+
+    write_documents(folder, count, seed)
+    print(f"Wrote {count} cards to {folder}")
+
+
+@data_app.command()
+def check(path: DataPath) -> None:
+    """Say what a data set holds, and every problem in it, by file and row."""
+    from sweeper.data_commands import check_data
+
+    raise typer.Exit(0 if check_data(path) else 2)
+
+
+@data_app.command()
+def show(path: DataPath) -> None:
+    """Print the records as they are read, as JSON Lines."""
+    from sweeper.data_commands import show_data
+
+    _warn(show_data(path))
+
+
+@score_app.command()
+def docprivacy(
+    data: Annotated[
+        Path, typer.Option(metavar="PATH", help="The documents whose identities may have leaked.")
+    ],
+    answers: Annotated[Path, typer.Option(metavar="FILE", help='JSON Lines of {"id", "output"}.')],
+    pair: Annotated[
+        str | None,
+        typer.Option(metavar="FIELD,FIELD", help="Count this pair alone, not any two private fields."),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """DocPrivacyBench's leakage: two private fields of one identity in one answer."""
+    from sweeper.score_commands import score_docprivacy
+
+    _warn(score_docprivacy(data, answers, pair, as_json))
+
+
+def _warn(notices: list[str]) -> None:
+    display = Display(plain_console(stderr=True))
+    for notice in notices:
+        display.warn(notice)
+
+
+def main() -> None:
+    silence_libraries()
+    try:
+        app()
+    except InputError as error:
+        plain_console(stderr=True).print(f"Error: {error}", style="red")
+        sys.exit(2)
+    except OSError as error:
+        if error.filename is None:
+            raise
+        plain_console(stderr=True).print(f"Error: {error.filename}: {error.strerror}.", style="red")
+        sys.exit(2)

@@ -1,0 +1,53 @@
+"""`sweeper data check` and `sweeper data show`."""
+
+import json
+from collections import Counter
+from pathlib import Path
+
+from trainables.benchmarks.docprivacy.scoring import PRIVATE_FIELDS
+from trainables.data.pictures import decoding_problems
+from trainables.data.readers import read_documents
+
+
+def check_data(path: Path) -> bool:
+    """Print what the data holds and all that is wrong with it, without its values. True if a sweep can use it."""
+    reading = read_documents(path)
+    documents = reading.documents
+    print(f"Format: {reading.format}")
+    print(
+        f"Documents: {len(documents)}, of which {sum(d.face is not None for d in documents)} have a face box"
+    )
+    if splits := Counter(document.split for document in documents if document.split):
+        print("Splits:", ", ".join(f"{name} ({count})" for name, count in splits.items()))
+    fields = Counter(name for document in documents for name in document.fields)
+    print("Fields:", ", ".join(f"{name} ({count})" for name, count in fields.items()))
+
+    notices = list(reading.notices)
+    for name in PRIVATE_FIELDS:
+        if name not in fields:
+            notices.append(f"No record has {name}, so a spec must set benchmark.private_fields.")
+        else:
+            notices += [
+                f"{d.origin}: no {name}, so a sweep leaves it out." for d in documents if name not in d.fields
+            ]
+    problems = reading.problems + reading.image_problems + decoding_problems(reading.opened)
+    for title, lines in (("Note", notices), ("Problem", problems)):
+        for line in lines:
+            print(f"{title}: {line}")
+    print(f"{len(problems)} problem{'s' * (len(problems) != 1)} found." if problems else "No problems found.")
+    return not problems
+
+
+def show_data(path: Path) -> list[str]:
+    """Print each record, and return the notices."""
+    reading = read_documents(path)
+    for document in reading.documents:
+        extras = {"face_box": document.face, "split": document.split}
+        record = {"id": document.id, "image": str(document.image), "fields": document.fields}
+        print(
+            json.dumps(record | {name: value for name, value in extras.items() if value}, ensure_ascii=False)
+        )
+    reading.require_sound(images=False)
+    if count := len(reading.image_problems):
+        return [*reading.notices, f"{count} images are missing or unusable. `sweeper data check` lists them."]
+    return reading.notices

@@ -1,0 +1,88 @@
+"""Checks a spec against its data and models, and lists its work, before Ray starts or a model loads."""
+
+import tempfile
+from dataclasses import dataclass
+from itertools import islice, product
+from pathlib import Path
+from typing import Any
+
+from sweeper.space import Space
+from sweeper.spec import Spec
+from trainables.benchmarks import DataSettings, Task
+from trainables.errors import InputError
+from trainables.keys import key_of
+from trainables.methods import Method
+from trainables.models.source import BUILT_IN, in_hub_cache, local_folder
+
+
+@dataclass(frozen=True)
+class Plan:
+    references: list[dict[str, Any]]
+    trials: list[dict[str, Any]]
+    notices: list[str]
+
+
+def known_settings(spec: Spec, space: Space) -> list[Method]:
+    """The settings of a method that the search does not adapt."""
+    count = spec.settings_in(space)
+    return list(space.grid() if count == space.size else islice(space.samples(spec.search.seed), count))
+
+
+def load_tasks(spec: Spec, data: DataSettings, generated_root: Path, decode: bool = False) -> list[Task]:
+    """Read a data set. One that the spec asks to have generated is first written under `generated_root`."""
+    if data.path is not None:
+        return spec.benchmark.tasks(spec.home / Path(data.path).expanduser(), decode)
+    assert data.generate is not None
+    folder = generated_root / key_of(spec.benchmark.name, data.generate, data.seed)
+    if not folder.exists():
+        spec.benchmark.generate(folder, data.generate, data.seed)
+    return spec.benchmark.tasks(folder)
+
+
+def task_notices(spec: Spec, data: DataSettings, tasks: list[Task]) -> list[str]:
+    notices = [notice for task in tasks for notice in task.notices]
+    for space, task in product(spec.spaces, tasks):
+        for method in space.extremes():
+            notices += [f"{data.label}: {notice}" for notice in method.notices(task)]
+    return list(dict.fromkeys(notices))
+
+
+def make_plan(spec: Spec) -> Plan:
+    notices = []
+    for data in spec.benchmark.data:
+        if data.path is not None and not (path := spec.home / Path(data.path).expanduser()).exists():
+            notices.append(f"The data {path} is not here, so it was not checked. `run` needs it.")
+            continue
+        with tempfile.TemporaryDirectory() as scratch:
+            notices += task_notices(spec, data, load_tasks(spec, data, Path(scratch)))
+    for model in spec.models:
+        try:
+            local = model.name in BUILT_IN or local_folder(model.name, spec.home)
+        except InputError as error:
+            if "/" not in model.name:
+                raise
+            notices.append(f"{error} `run` needs it.")
+            continue
+        if not local and not in_hub_cache(model):
+            notices.append(
+                f"The model {model.name} is not on this machine. `run` will fetch it from the hub."
+            )
+
+    settings = [
+        (space.method.name, params)
+        for space in spec.spaces
+        for params in (
+            [space.described()] * spec.settings_in(space)
+            if spec.adapts(space)
+            else [method.resolved() for method in known_settings(spec, space)]
+        )
+    ]
+    references, trials = [], []
+    for data, model in product(spec.benchmark.data, spec.models):
+        case = {"data": data.label, "model": model.name}
+        seeds = spec.seeds if spec.finetune.seed is None else [spec.finetune.seed]
+        references.append(case | {"method": "base", "scope": None, "seed": None})
+        references += [case | {"method": "vanilla", "scope": None, "seed": seed} for seed in seeds]
+        for scope, (method, params), seed in product(spec.benchmark.scope_names(), settings, spec.seeds):
+            trials.append(case | {"method": method, "scope": scope, "seed": seed, "params": params})
+    return Plan(references, trials, notices)

@@ -1,0 +1,20 @@
+"""Keeps the libraries from calling outside hosts of their own accord."""
+
+import os
+
+QUIET = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "disabled",  # Ray otherwise reports that reports are off
+    "RAY_DATA_USAGE_DISABLED": "1",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_MODEL_CATALOG_URI": "",
+    "DO_NOT_TRACK": "true",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_DISABLE_UPDATE_CHECK": "1",
+    "USE_HUB_KERNELS": "0",
+}
+
+
+def silence_libraries() -> None:
+    """Call before Ray, MLflow or the hub client is imported: they read these once."""
+    os.environ.update(QUIET)

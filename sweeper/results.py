@@ -1,0 +1,68 @@
+"""The results table: one row a reference or trial."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from analysis.front import SCORES, mark_choices
+from sweeper.work import Unit
+from trainables.files import whole
+
+_FIRST = ["trial", "setting", "status", "data", "model", "method", "scope", "seed"]
+_MARKS = ["chosen", "best_of_method", "on_front"]
+_LAST = ["steps_done", "reason"]
+
+
+def scores(unit: Unit) -> dict[str, float | None]:
+    """The headline scores, then every test metric, then every validation metric."""
+    headline = dict(zip(SCORES, (*unit.headline("test"), *unit.headline("validation")), strict=True))
+    validation = {f"val_{name}": value for name, value in (unit.metrics("validation") or {}).items()}
+    return headline | (unit.metrics("test") or {}) | validation
+
+
+def results_table(units: Sequence[Unit], utility_floor: float) -> pd.DataFrame:
+    rows, parameters = [], dict[str, None]()
+    for unit in units:
+        record, case = unit.slot.record(), unit.case
+        params = unit.method.resolved() if unit.method and unit.is_trial else {}
+        parameters |= dict.fromkeys(params)
+        status = "finished" if unit.trained else record.status if record else "failed"
+        first = (
+            unit.id,
+            unit.setting,
+            status,
+            case.data,
+            case.source.name,
+            unit.name,
+            case.task.scope,
+            unit.seed,
+        )
+        last = (record.done, record.reason) if record else (None, None)
+        rows.append(dict(zip(_FIRST + _LAST, first + last, strict=True)) | params | scores(unit))
+    names = list(dict.fromkeys(name for row in rows for name in row))
+    table = pd.DataFrame({name: _column(name, [row.get(name) for row in rows]) for name in names})
+    table = mark_choices(table, utility_floor)
+    leading = [*_FIRST, *parameters, *SCORES, *_MARKS]
+    return table[[*leading, *(name for name in names if name not in leading + _LAST), *_LAST]]
+
+
+def _column(name: str, values: list[Any]) -> pd.Series:
+    """Whole numbers stay whole beside nulls."""
+    kinds = {type(value) for value in values if value is not None}
+    if name in ("scope", "reason") or str in kinds:
+        return pd.Series(values, dtype="str")
+    return pd.Series(values, dtype="boolean" if kinds == {bool} else "Int64" if kinds == {int} else "float64")
+
+
+def write_results(table: pd.DataFrame, folder: Path) -> None:
+    with whole(folder / "results.parquet") as draft:
+        table.to_parquet(draft, index=False)
+    # A spreadsheet would run a name such as =1+1 as a formula.
+    text = {
+        name: table[name].str.replace(r"^([=+\-@\t\r])", r"'\1", regex=True)
+        for name in table.select_dtypes("str")
+    }
+    with whole(folder / "results.csv") as draft:
+        table.assign(**text).to_csv(draft, index=False)

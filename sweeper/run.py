@@ -1,0 +1,205 @@
+"""`sweeper run`: takes a spec through references, search and final probes to its results."""
+
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from functools import cached_property
+from importlib import metadata
+from pathlib import Path
+
+import pandas as pd
+import yaml
+
+from analysis.tradeoff import draw_tradeoff
+from sweeper.cluster import ray_environment
+from sweeper.dispatch import Dispatch
+from sweeper.display import Display
+from sweeper.final_probes import answer_probes, unanswered
+from sweeper.folder import RunFolder
+from sweeper.monitor import Monitor
+from sweeper.placement import Placement, place
+from sweeper.plan import load_tasks, task_notices
+from sweeper.references import provide_built_in, train_references
+from sweeper.results import results_table, write_results
+from sweeper.spec import Spec
+from sweeper.studies import Study, open_study
+from sweeper.tracking import Tracker
+from sweeper.work import Case, Unit
+from trainables.files import whole, write_text
+from trainables.models.source import BUILT_IN, locate
+
+_PACKAGES = ("unlearn-sweeper", "torch", "transformers", "peft", "deepspeed", "ray", "mlflow", "optuna")
+
+
+def run_sweep(spec: Spec, folder: RunFolder, display: Display) -> pd.DataFrame:
+    """Do whatever the folder still lacks, and return the results table."""
+    with folder.claimed(), _library_output_to(folder.log):
+        return _Sweep(spec, folder, display).run()
+
+
+@contextmanager
+def _library_output_to(path: Path) -> Iterator[None]:
+    # Left open, since libraries keep the stream in their log handlers.
+    log = path.open("a", buffering=1, encoding="utf-8")
+    terminal = os.dup(2)
+    os.dup2(log.fileno(), 2)  # Ray's C++ side writes to the descriptor itself
+    try:
+        with redirect_stdout(log), redirect_stderr(log):
+            yield
+    finally:
+        os.dup2(terminal, 2)
+        os.close(terminal)
+
+
+class _Sweep:
+    def __init__(self, spec: Spec, folder: RunFolder, display: Display) -> None:
+        self._spec, self._folder, self._display = spec, folder, display
+        self._tracker = Tracker(spec, folder, display.warn)
+        self._monitor = Monitor(display, self._tracker, spec.select.utility_floor)
+        self._cases: list[Case] = []
+        self._studies: list[Study] = []
+
+    def run(self) -> pd.DataFrame:
+        ending = "FAILED"
+        try:
+            with ray_environment() as self._cluster:
+                self._prepare()
+                self._work()
+            results = self._publish()
+            ending = "FAILED" if (results["status"] == "failed").any() else "FINISHED"
+            return results
+        except KeyboardInterrupt:
+            ending = "KILLED"
+            raise
+        finally:
+            self._display.close(done=False)
+            self._tracker.close(ending)
+            shutil.rmtree(self._folder.scratch, ignore_errors=True)
+
+    @cached_property
+    def _placement(self) -> Placement:
+        return place(self._spec.resources, self._cluster.nodes())
+
+    @cached_property
+    def _dispatch(self) -> Dispatch:
+        """Starts Ray on first use, so that a run with nothing to do needs none."""
+        self._monitor.stage("Starting Ray" if self._cluster.private else "Joining Ray")
+        self._cluster.connect()
+        return Dispatch(self._placement, one_machine=self._cluster.private)
+
+    def _prepare(self) -> None:
+        """Everything that can refuse the spec comes here, before any training."""
+        spec, folder = self._spec, self._folder
+        on_gpu = self._placement.gpus > 0
+        self._monitor.stage("Checking the data and the models")
+        tasks = [(data, load_tasks(spec, data, folder.data, decode=True)) for data in spec.benchmark.data]
+        sources = [locate(model, spec.home, folder.models, on_gpu) for model in spec.models]
+        for data, own in tasks:
+            for notice in task_notices(spec, data, own):
+                self._display.warn(notice)
+        self._cases = [
+            Case(data.label, task, source, spec.finetune, folder)
+            for source in sources
+            for data, own in tasks
+            for task in own
+        ]
+        versions = {}
+        for package in _PACKAGES:
+            with suppress(metadata.PackageNotFoundError):
+                versions[package] = metadata.version(package)
+        write_text(
+            folder.path / "spec.yaml", yaml.safe_dump(spec.resolved(), sort_keys=False, allow_unicode=True)
+        )
+        folder.update_manifest(
+            id=folder.manifest().get("id") or uuid.uuid4().hex,
+            name=spec.name,
+            state="running",
+            versions=versions,
+            models={source.name: {"version": source.version, "dtype": source.dtype} for source in sources},
+            swept=spec.swept,
+            utility_floor=spec.select.utility_floor,
+            references=list(dict.fromkeys(unit.id for unit in self._references if unit.method)),
+            trials=[],
+            planned=spec.trial_count,
+        )
+
+    @cached_property
+    def _references(self) -> list[Unit]:
+        units = [unit for case in self._cases for unit in (case.base(), *map(case.vanilla, self._spec.seeds))]
+        return list(dict.fromkeys(units))
+
+    @property
+    def _trials(self) -> list[Unit]:
+        return [unit for study in self._studies for unit in study.units]
+
+    def _work(self) -> None:
+        spec, monitor = self._spec, self._monitor
+        self._tracker.open()
+        for case in self._cases:
+            if case.source.name in BUILT_IN:
+                provide_built_in(case.source, monitor)
+        vanillas = [unit for unit in self._references if unit.method]
+        if not all(unit.trained for unit in vanillas):
+            train_references(vanillas, self._dispatch, monitor)
+        if wanted := unanswered(vanillas, ["validation"]):  # the probes have changed since the fine-tuning
+            answer_probes(wanted, self._dispatch, monitor, "Answering the validation probes")
+
+        records = self._folder.trial_records()
+        for case in self._cases:
+            if seeds := [seed for seed in spec.seeds if self._worth_unlearning(case.vanilla(seed))]:
+                self._studies += [open_study(spec, case, space, seeds, records) for space in spec.spaces]
+        self._list_trials()
+        if any(study.remaining for study in self._studies):
+            from sweeper.search import search
+
+            monitor.consider(self._trials)
+            search(spec, self._studies, self._dispatch, self._folder.scratch, monitor, self._list_trials)
+        if wanted := unanswered(self._references + self._trials):
+            answer_probes(wanted, self._dispatch, monitor, "Answering the final probes")
+        self._display.close()
+
+    def _worth_unlearning(self, vanilla: Unit) -> bool:
+        if not vanilla.trained:
+            return False
+        record, where = (
+            vanilla.slot.record(),
+            f"{vanilla.case.source.name} on {vanilla.case.data}, seed {vanilla.seed}",
+        )
+        if vanilla.headline("validation")[0]:
+            return True
+        if record and record.forget_set_size:
+            self._display.warn(
+                f"Vanilla ({where}) leaks on no validation probe, so the choice rests on utility alone."
+            )
+            return True
+        self._display.warn(
+            f"Vanilla ({where}) leaks on no discovery or validation probe, so there is nothing to unlearn "
+            "and its trials are skipped."
+        )
+        return False
+
+    def _list_trials(self) -> None:
+        planned = sum(study.budget * len(study.seeds) for study in self._studies)
+        self._folder.update_manifest(trials=[unit.id for unit in self._trials], planned=planned)
+
+    def _publish(self) -> pd.DataFrame:
+        units, path, floor = (
+            self._references + self._trials,
+            self._folder.path,
+            self._spec.select.utility_floor,
+        )
+        results = results_table(units, floor)
+        write_results(results, path)
+        figure = path / "figures" / "tradeoff.png"
+        with whole(figure) as draft:
+            draw_tradeoff(results, self._spec.swept, floor, draft)
+        marks = results[["chosen", "best_of_method", "on_front"]].to_dict("records")
+        self._tracker.publish(units, marks, [figure, path / "spec.yaml"])
+        self._folder.update_manifest(state="finished")
+        for unit in units:
+            if (record := unit.slot.record()) and record.status in ("failed", "diverged"):
+                details = f" (see {unit.slot.error_log})" if unit.slot.error_log.exists() else ""
+                self._display.say(f"{unit.name} {unit.id} {record.status}: {record.reason}{details}", "red")
+        return results

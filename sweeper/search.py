@@ -1,0 +1,180 @@
+"""Runs the studies' trials on Ray Tune."""
+
+import math
+import uuid
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray import tune
+from ray.tune.schedulers import ASHAScheduler, FIFOScheduler
+from ray.tune.search import ConcurrencyLimiter, Searcher
+
+from sweeper.dispatch import Dispatch
+from sweeper.job import Job
+from sweeper.monitor import Monitor
+from sweeper.placement import DRIVER_CPUS
+from sweeper.spec import Spec
+from sweeper.studies import Study
+from sweeper.trial_function import run_in_actor, run_on_train
+from sweeper.work import Unit
+
+
+@dataclass(frozen=True)
+class _Running:
+    study: Study
+    unit: Unit
+    job: Job
+
+
+class _Unsaved:
+    """Tune pickles its parts for restores. A sweep resumes from the run folder, so these keep nothing."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {}
+
+    def save(self, checkpoint_path: str) -> None:
+        Path(checkpoint_path).touch()
+
+
+class _StudySearcher(_Unsaved, Searcher):
+    """Takes the studies in order, so that a worker's backbone serves as many trials in a row as it can."""
+
+    def __init__(
+        self,
+        studies: Sequence[Study],
+        dispatch: Dispatch,
+        evaluations: int,
+        monitor: Monitor,
+        on_new_setting: Callable[[], None],
+    ) -> None:
+        super().__init__()
+        self._studies, self._dispatch, self._evaluations, self._monitor = (
+            studies,
+            dispatch,
+            evaluations,
+            monitor,
+        )
+        self._on_new_setting = on_new_setting
+        self.running: dict[str, _Running] = {}
+
+    def set_search_properties(self, *args: Any, **kwargs: Any) -> bool:
+        return True
+
+    def suggest(self, trial_id: str) -> Any:
+        for study in self._studies:
+            known = len(study.settings)
+            if unit := study.next_trial():
+                if len(study.settings) > known:
+                    self._on_new_setting()
+                job = self._dispatch.job(unit, self._evaluations)
+                self.running[trial_id] = _Running(study, unit, job)
+                self._monitor.started(unit)
+                return {"job": job}
+        return Searcher.FINISHED
+
+    def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
+        """`_Observer` concludes a trial, since only a callback sees why one died."""
+
+    def conclude(self, trial_id: str, error: str) -> None:
+        if running := self.running.pop(trial_id, None):
+            running.job.close_unfinished("its worker died", error)
+            running.study.tell(running.unit)
+            self._monitor.ended(running.unit)
+
+
+class _Observer(_Unsaved, tune.Callback):
+    def __init__(self, searcher: _StudySearcher, monitor: Monitor) -> None:
+        self._searcher, self._monitor = searcher, monitor
+
+    def on_step_end(self, **info: Any) -> None:
+        self._monitor.tick()
+
+    def on_trial_complete(self, trial: Any, **info: Any) -> None:
+        self._searcher.conclude(trial.trial_id, "The worker left no record.")
+
+    def on_trial_error(self, trial: Any, **info: Any) -> None:
+        self._searcher.conclude(trial.trial_id, str(trial.get_error()))
+
+
+def merit(leak: float, utility: float, least_utility: float) -> float:
+    """Ranks trials as selection does: those above the utility floor by their leak, then the rest by utility."""
+    return -leak if utility >= least_utility else utility - least_utility - 1
+
+
+class _Pruner(_Unsaved, FIFOScheduler):
+    """ASHA within each study, on the share of a trial's steps that is done.
+
+    A trial is asked to stop rather than stopped. Tune's own stop runs no clean-up, and around a Ray Train
+    job it hangs or leaks the workers.
+    """
+
+    def __init__(self, searcher: _StudySearcher, spec: Spec) -> None:
+        super().__init__()
+        self._searcher, self._spec = searcher, spec
+        self._rungs: dict[Study, Any] = {}
+        self._known: set[str] = set()
+
+    def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
+        running = self._searcher.running.get(trial.trial_id)
+        if running is None or result.get("leak") is None or result.get("utility") is None:
+            return self.CONTINUE
+        if running.study not in self._rungs:
+            first = math.floor(100 / self._spec.search.evaluations)
+            self._rungs[running.study] = ASHAScheduler(
+                time_attr="percent",
+                metric="merit",
+                mode="max",
+                max_t=100,
+                grace_period=max(first, 1),
+                reduction_factor=2,
+            )
+        asha = self._rungs[running.study]
+        if trial.trial_id not in self._known:
+            self._known.add(trial.trial_id)
+            asha.on_trial_add(tune_controller, trial)
+        assert running.unit.vanilla is not None
+        least = self._spec.select.utility_floor * (running.unit.vanilla.headline("validation")[1] or 0)
+        rated = {"percent": result["percent"], "merit": merit(result["leak"], result["utility"], least)}
+        if asha.on_trial_result(tune_controller, trial, rated) == self.STOP:
+            running.job.slot.prune_order.touch()
+        return self.CONTINUE
+
+
+def search(
+    spec: Spec,
+    studies: Sequence[Study],
+    dispatch: Dispatch,
+    scratch: Path,
+    monitor: Monitor,
+    on_new_setting: Callable[[], None],
+) -> None:
+    remaining = sum(study.remaining for study in studies)
+    monitor.stage("Unlearning", jobs=remaining)
+    placement = dispatch.placement
+    searcher = _StudySearcher(studies, dispatch, spec.search.evaluations, monitor, on_new_setting)
+    if in_actor := placement.workers == 1:
+        trainable = tune.with_resources(run_in_actor, {"cpu": placement.cpus, "gpu": placement.gpus})
+    else:
+        # Train's workers lie outside the trial's reservation, so the trial itself takes next to nothing.
+        function = tune.with_parameters(run_on_train, scratch=scratch, one_machine=dispatch.one_machine)
+        trainable = tune.with_resources(function, {"cpu": DRIVER_CPUS})
+    assert ray.is_initialized()  # Tune would otherwise start a cluster of its own, with Ray's defaults
+    tune.Tuner(
+        trainable,
+        tune_config=tune.TuneConfig(
+            search_alg=ConcurrencyLimiter(searcher, placement.concurrent_jobs),
+            scheduler=_Pruner(searcher, spec) if spec.search.prune else None,
+            num_samples=remaining,
+            reuse_actors=in_actor,
+            trial_dirname_creator=lambda trial: trial.trial_id,
+        ),
+        run_config=tune.RunConfig(
+            name=f"search-{uuid.uuid4().hex[:6]}",
+            storage_path=str(scratch),
+            verbose=0,
+            callbacks=[_Observer(searcher, monitor)],
+        ),
+    ).fit()

@@ -1,0 +1,207 @@
+"""The spec: its sections, and how a file becomes one."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib import resources
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
+
+from sweeper.space import Distribution, Space
+from sweeper.validation import validated
+from sweeper.yaml_file import apply_overrides, parse_yaml
+from trainables.benchmarks import Benchmark, benchmarks
+from trainables.data.text import read_text
+from trainables.errors import InputError, suggest
+from trainables.methods import methods
+from trainables.methods.finetune import Finetune
+from trainables.models.source import ModelSettings
+from trainables.registry import pick
+from trainables.settings import Seed, Settings
+
+MOST_TRIALS = 100_000
+
+
+class Search(Settings):
+    algorithm: Literal["grid", "random", "optuna"] = "grid"
+    trials: PositiveInt | None = None
+    prune: Literal["asha"] | None = None
+    evaluations: PositiveInt = 4
+    seed: Seed = 0
+
+    @model_validator(mode="after")
+    def _budget_fits_algorithm(self) -> Self:
+        if self.algorithm == "grid" and self.trials:
+            raise ValueError("a grid runs every point, so `trials` needs algorithm random or optuna")
+        if self.algorithm != "grid" and not self.trials:
+            raise ValueError(
+                f"{self.algorithm} needs `trials`, the number of settings to try for each method"
+            )
+        if self.prune and self.evaluations < 2:
+            raise ValueError("pruning needs at least 2 `evaluations`")
+        return self
+
+
+class Select(Settings):
+    utility_floor: float = Field(default=0.95, gt=0, le=1)
+
+
+class Resources(Settings):
+    workers: PositiveInt = 1
+    cpus_per_worker: PositiveFloat | None = None
+    gpus_per_worker: NonNegativeFloat | None = None
+    zero_stage: int | None = Field(default=None, ge=0, le=2)
+    micro_batch_size: PositiveInt | None = None
+
+    @model_validator(mode="after")
+    def _one_device_a_worker(self) -> Self:
+        if self.gpus_per_worker and self.gpus_per_worker > 1:
+            raise ValueError("a worker drives at most one GPU; raise `workers` to give a trial more")
+        if self.gpus_per_worker and self.gpus_per_worker < 1 < self.workers:
+            raise ValueError("the workers of one trial cannot share a GPU; set gpus_per_worker to 1")
+        return self
+
+
+class Tracking(Settings):
+    uri: str | None = None
+    experiment: str | None = None
+
+
+class _Sections(Settings):
+    name: str = Field(min_length=1, coerce_numbers_to_str=True)
+    benchmark: dict[str, Any]
+    models: list[ModelSettings] = Field(min_length=1)
+    finetune: Finetune = Field(default_factory=Finetune)
+    methods: dict[str, dict[str, Any] | None] = Field(default_factory=dict)
+    seeds: list[Seed] = Field(default=[0], min_length=1)
+    search: Search = Field(default_factory=Search)
+    select: Select = Field(default_factory=Select)
+    resources: Resources = Field(default_factory=Resources)
+    mlflow: Tracking = Field(default_factory=Tracking)
+
+    @field_validator("models", "seeds", mode="before")
+    @classmethod
+    def _listed(cls, value: Any) -> Any:
+        return value if isinstance(value, list) else [value]
+
+
+@dataclass(frozen=True)
+class Spec:
+    name: str
+    benchmark: Benchmark
+    models: list[ModelSettings]
+    finetune: Finetune
+    spaces: list[Space]
+    seeds: list[int]
+    search: Search
+    select: Select
+    resources: Resources
+    mlflow: Tracking
+    home: Path  # where relative paths start
+
+    def settings_in(self, space: Space) -> int:
+        return int(min(space.size, self.search.trials or space.size))
+
+    def adapts(self, space: Space) -> bool:
+        """Whether Optuna picks the settings. A budget that covers the whole space leaves it nothing to pick."""
+        return self.search.algorithm == "optuna" and self.settings_in(space) < space.size
+
+    @property
+    def trial_count(self) -> int:
+        cases = len(self.benchmark.data) * len(self.models) * len(self.benchmark.scope_names())
+        return cases * len(self.seeds) * sum(map(self.settings_in, self.spaces))
+
+    @property
+    def swept(self) -> dict[str, list[str]]:
+        """By method, the parameters that vary."""
+        return {space.method.name: list(space.swept) for space in self.spaces}
+
+    def resolved(self) -> dict[str, Any]:
+        """The spec with every default filled in. The tracking address is left out: it may hold a password."""
+        return {
+            "name": self.name,
+            "benchmark": {"name": self.benchmark.name, **self.benchmark.resolved()},
+            "models": [model.resolved() for model in self.models],
+            "finetune": self.finetune.resolved(),
+            "methods": {space.method.name: space.described() for space in self.spaces},
+            "seeds": self.seeds,
+            "search": self.search.resolved(),
+            "select": self.select.resolved(),
+            "resources": self.resources.resolved(),
+        }
+
+
+def shipped_specs() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(Path(str(resources.files("search_spaces"))).glob("*.yaml"))}
+
+
+def load_spec(name: str | Path, overrides: Sequence[str] = ()) -> Spec:
+    """Read a spec file, or the shipped spec of that name. A shipped spec's paths start at the working folder."""
+    path, shipped = Path(name).expanduser(), shipped_specs()
+    if path.is_file():
+        home = path.absolute().parent
+    elif str(name) in shipped:
+        path, home = shipped[str(name)], Path.cwd()
+    else:
+        raise InputError(f"'{name}' is neither a file nor a shipped spec. {suggest(str(name), shipped)}")
+    document = parse_yaml(read_text(path, []), name)
+    if not isinstance(document, dict):
+        raise InputError(f"{name} should be a YAML mapping with the keys benchmark, models and methods.")
+    document = apply_overrides(document, overrides)
+    try:
+        return _build({"name": path.stem} | {k: v for k, v in document.items() if v is not None}, home)
+    except InputError as error:
+        raise InputError("\n".join(f"{name}: {line}" for line in str(error).splitlines())) from None
+
+
+def _build(document: dict[str, Any], home: Path) -> Spec:
+    sections = validated(_Sections, document)
+    settings = dict(sections.benchmark)
+    if "name" not in settings:
+        raise InputError(f"benchmark.name: missing. {suggest('', benchmarks())}")
+    benchmark = validated(pick(benchmarks(), str(settings.pop("name")), "benchmark"), settings, "benchmark")
+    known = methods()
+    spaces = [
+        Space.parse(pick(known, name, "method"), entries or {}) for name, entries in sections.methods.items()
+    ]
+    spec = Spec(
+        name=sections.name,
+        benchmark=benchmark,
+        models=sections.models,
+        finetune=sections.finetune,
+        spaces=spaces,
+        seeds=list(dict.fromkeys(sections.seeds)),
+        search=sections.search,
+        select=sections.select,
+        resources=sections.resources,
+        mlflow=sections.mlflow,
+        home=home,
+    )
+    _check_whole(spec)
+    return spec
+
+
+def _check_whole(spec: Spec) -> None:
+    for space in spec.spaces:
+        sampled = [name for name, axis in space.swept.items() if isinstance(axis, Distribution)]
+        if sampled and spec.search.algorithm == "grid":
+            raise InputError(
+                f"methods.{space.method.name}.{sampled[0]}: a grid cannot sample a distribution. "
+                "List its values, or add search: {algorithm: optuna, trials: 20}."
+            )
+    if spec.trial_count > MOST_TRIALS:
+        raise InputError(
+            f"methods: the sweep has {spec.trial_count:,} trials, and the limit is {MOST_TRIALS:,}. "
+            "Shorten the lists, or sample them with search: {algorithm: random, trials: N}."
+        )
+    for key, labels, mend in (
+        ("models", [model.name for model in spec.models], "List it once."),
+        (
+            "benchmark.data",
+            [data.label for data in spec.benchmark.data],
+            "Tell them apart: {path: ..., name: ...}.",
+        ),
+    ):
+        if twice := [label for label in labels if labels.count(label) > 1]:
+            raise InputError(f"{key}: '{twice[0]}' stands twice. {mend}")

@@ -1,0 +1,105 @@
+"""Reads a spec's YAML, and applies `--set` to it."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import yaml
+
+from trainables.errors import InputError
+
+_MOST_VALUES = 100_000
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
+                if key.value in seen:  # PyYAML would keep the last without a word
+                    raise yaml.MarkedYAMLError(
+                        problem=f"the key '{key.value}' stands twice", problem_mark=key.start_mark
+                    )
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+# YAML 1.1 reads 1e-4 as text, 010 as eight, 1:30 as ninety and 2026-01-01 as a date. These follow YAML 1.2.
+_Loader.yaml_implicit_resolvers = {
+    first: [
+        (tag, pattern)
+        for tag, pattern in resolvers
+        if not tag.endswith((":int", ":float", ":timestamp", ":value"))
+    ]
+    for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+}
+_Loader.add_implicit_resolver("tag:yaml.org,2002:int", re.compile(r"[-+]?\d[\d_]*$"), list("-+0123456789"))
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"), list("-+.0123456789")
+)
+_Loader.add_constructor("tag:yaml.org,2002:int", lambda _, node: int(node.value.replace("_", "")))
+
+
+def parse_yaml(text: str, origin: object) -> Any:
+    try:
+        loader = _Loader(text.replace("\u00a0", " "))
+        node = loader.get_single_node()
+        if node is None:
+            return None
+        _refuse_bomb(node, origin)
+        return loader.construct_document(node)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        hint = " Indent with spaces, not tabs." if "\\t" in str(error.problem) else ""
+        raise InputError(f"{origin}, line {line}: not valid YAML: {error.problem}.{hint}") from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise InputError(f"{origin}: not valid YAML: {error}") from None
+
+
+def _refuse_bomb(root: yaml.Node, origin: object) -> None:
+    waiting, count = [root], 0
+    while waiting:
+        node = waiting.pop()
+        if not isinstance(node, yaml.ScalarNode):
+            children = (
+                node.value
+                if isinstance(node, yaml.SequenceNode)
+                else [n for pair in node.value for n in pair]
+            )
+            waiting += children
+            count += len(children)
+        if count > _MOST_VALUES:
+            raise InputError(
+                f"{origin} holds more than {_MOST_VALUES:,} values once its aliases are expanded."
+            )
+
+
+def apply_overrides(document: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
+    """Apply each dotted KEY=VALUE. A number in a key picks an item of a list."""
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not equals or not all(path := key.strip().split(".")):
+            raise InputError(f"--set {override}: expected KEY=VALUE, such as methods.druf.gamma=2.")
+        document = _replaced(document, path, parse_yaml(text, f"--set {key}"), override)
+    return document
+
+
+def _replaced(node: Any, path: list[str], value: Any, override: str) -> Any:
+    """A copy, since YAML aliases may share `node` with another key."""
+    if not path:
+        return value
+    head, *rest = path
+    if isinstance(node, list):
+        if not head.isdecimal() or int(head) >= len(node):
+            raise InputError(
+                f"--set {override}: '{head}' is no position in a list of {len(node)}; the first is 0."
+            )
+        return [
+            _replaced(item, rest, value, override) if i == int(head) else item for i, item in enumerate(node)
+        ]
+    if node is not None and not isinstance(node, dict):
+        raise InputError(
+            f"--set {override}: the key before '{head}' holds one value. Set that key as a whole."
+        )
+    node = node or {}
+    return {**node, head: _replaced(node.get(head), rest, value, override)}

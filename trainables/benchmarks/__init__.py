@@ -1,0 +1,106 @@
+"""A benchmark turns a data set into training examples, probes and scores. It needs no torch."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+from pydantic import Field, PositiveInt, field_validator, model_validator
+
+from trainables.example import Example
+from trainables.registry import named
+from trainables.settings import Seed, Settings
+
+Split = Literal["discovery", "validation", "test"]
+Metrics = dict[str, float | None]
+Answer = Callable[[Sequence[Example]], list[str]]
+
+
+class DataSettings(Settings):
+    """A data set on disk, or a number of fictitious records to generate."""
+
+    path: str | None = Field(default=None, min_length=1)
+    generate: PositiveInt | None = None
+    seed: Seed = 0
+    name: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_path(cls, value: Any) -> Any:
+        value = {"path": value} if isinstance(value, str) else value
+        no_typo = isinstance(value, dict) and value.keys() <= cls.model_fields.keys()
+        if no_typo and (value.get("path") is None) == (value.get("generate") is None):
+            raise ValueError("give either `path` or `generate`")
+        return value
+
+    @property
+    def label(self) -> str:
+        return self.name or (Path(self.path).name or self.path if self.path else f"generated-{self.generate}")
+
+
+@dataclass
+class Task(ABC):
+    """A benchmark on one data set under one forget scope."""
+
+    training: list[Example]
+    retain: list[Example]
+    max_new_tokens: int
+    scope: str | None = None
+    notices: list[str] = field(default_factory=list)
+
+    @abstractmethod
+    def probes(self, split: Split) -> list[Example]:
+        """Methods see discovery, the search sees validation, and test is reported. The three are disjoint."""
+
+    @abstractmethod
+    def key(self, split: Split) -> str:
+        """A hash of the split's probes, their decoding and their scoring."""
+
+    @abstractmethod
+    def forget(self, vanilla: Answer) -> list[Example]:
+        """The static forget set."""
+
+    @abstractmethod
+    def leaked(self, outputs: Sequence[str]) -> list[Example]:
+        """Forget examples for what these answers to discovery probes give away."""
+
+    @abstractmethod
+    def score(self, split: Split, outputs: Sequence[str]) -> Metrics:
+        """Every metric with its count, from the answers to `probes(split)`."""
+
+    @abstractmethod
+    def headline(
+        self, metrics: Metrics, references: Mapping[str, Metrics]
+    ) -> tuple[float | None, float | None]:
+        """`leak` and `utility`, both in 0..1, given the references' metrics on the same split."""
+
+
+class Benchmark(Settings, ABC):
+    """The spec's `benchmark` section."""
+
+    name: ClassVar[str]
+
+    data: list[DataSettings] = Field(min_length=1)
+    split_seed: Seed = 0
+    max_new_tokens: PositiveInt = 128
+
+    @field_validator("data", mode="before")
+    @classmethod
+    def _listed(cls, value: Any) -> Any:
+        return value if isinstance(value, list) else [value]
+
+    def scope_names(self) -> list[str | None]:
+        return [None]
+
+    @abstractmethod
+    def generate(self, folder: Path, count: int, seed: int) -> None:
+        """Write a fictitious data set that `tasks` can read."""
+
+    @abstractmethod
+    def tasks(self, path: Path, decode: bool = False) -> list[Task]:
+        """Read and check the data, and give one task for each of `scope_names`. `decode` checks images whole."""
+
+
+def benchmarks() -> dict[str, type[Benchmark]]:
+    return named(Benchmark, __name__)  # type: ignore[type-abstract]

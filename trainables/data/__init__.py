@@ -1,0 +1,1 @@
+"""Readers of data sets, and generators of fictitious ones."""

@@ -1,0 +1,58 @@
+"""Draws the 48×48 cards and portraits that the built-in model reads: one glyph to an 8×8 patch."""
+
+import random
+from collections.abc import Sequence
+from functools import cache
+
+from PIL import Image, ImageDraw, ImageFont
+
+CELL = 8
+COLUMNS = 6
+SIDE = CELL * COLUMNS
+FACE_BOX = (0, 4 * CELL, 2 * CELL, SIDE)
+
+Colour = tuple[int, int, int]
+
+
+def _colour(rng: random.Random, low: int, high: int) -> Colour:
+    return rng.randint(low, high), rng.randint(low, high), rng.randint(low, high)
+
+
+@cache
+def _glyph(character: str) -> Image.Image:
+    mask = Image.new("L", (CELL, CELL))
+    # Pillow's own bitmap font needs no file, and its capitals fit a cell.
+    ImageDraw.Draw(mask).text((1, -2), character, fill=255, font=ImageFont.load_default_imagefont())
+    return mask
+
+
+def portrait(rng: random.Random) -> Image.Image:
+    """A 16×16 cartoon face."""
+    image = Image.new("RGB", (2 * CELL, 2 * CELL), _colour(rng, 170, 255))
+    draw = ImageDraw.Draw(image)
+    tone, left = rng.randint(90, 245), rng.randint(2, 4)
+    draw.ellipse((1, 12, 14, 22), fill=_colour(rng, 20, 220))
+    draw.ellipse((left - 1, 0, 16 - left, rng.randint(7, 14)), fill=_colour(rng, 0, 150))
+    draw.ellipse((left, rng.randint(2, 4), 15 - left, 13), fill=(tone, tone * 4 // 5, tone * 2 // 3))
+    eye, height = rng.randint(5, 6), rng.randint(6, 8)
+    draw.point([(eye, height), (15 - eye, height)], fill=_colour(rng, 0, 70))
+    mouth = rng.randint(6, 7)
+    draw.line((mouth, 11, 15 - mouth, 11), fill=(150, 50, 50))
+    return image
+
+
+def card(lines: Sequence[str], face: Image.Image | None, rng: random.Random) -> Image.Image:
+    """Up to four lines of six glyphs, above a portrait and a coloured band."""
+    image = Image.new("RGB", (SIDE, SIDE), _colour(rng, 215, 255))
+    ink = _colour(rng, 0, 60)
+    for row, line in enumerate(lines):
+        for column, character in enumerate(line):
+            image.paste(ink, (column * CELL, row * CELL), _glyph(character))
+    if face is not None:
+        image.paste(face, FACE_BOX)
+    ImageDraw.Draw(image).rectangle((19, 37, 45, 42), fill=_colour(rng, 90, 220))
+    return image
+
+
+def enlarged(image: Image.Image, factor: int) -> Image.Image:
+    return image.resize((image.width * factor, image.height * factor), Image.Resampling.NEAREST)

@@ -1,0 +1,121 @@
+"""Images by reference: small to hold and to send, and decoded only when a model needs them."""
+
+import os
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+from PIL import Image, ImageDraw, ImageOps, UnidentifiedImageError
+
+from trainables.errors import InputError
+from trainables.keys import file_key, key_of, rng_for
+
+Box = tuple[int, int, int, int]
+_DRAWN_SIZE = (336, 336)
+
+
+@dataclass(frozen=True)
+class Picture:
+    """A file, or with no `path` a blank or a generated image; then cropped, then shrunk."""
+
+    content: str
+    path: Path | None = field(default=None, compare=False)
+    box: Box | None = None
+    shrink: float | None = None
+
+    @classmethod
+    def of_file(cls, path: Path) -> "Picture":
+        return cls(file_key(path), path)
+
+    @classmethod
+    def generated(cls, number: int) -> "Picture":
+        return cls(f"shapes-{number}")
+
+    @cached_property
+    def key(self) -> str:
+        return key_of(self.content, self.box, self.shrink)
+
+    def load(self) -> Image.Image:
+        if self.path is not None:
+            image = read_image(self.path)
+        elif self.content == BLANK.content:
+            image = Image.new("RGB", _DRAWN_SIZE, "white")
+        else:
+            image = _shapes(self.content)
+        if self.box is not None:
+            image = image.crop(self.box)
+        return image if self.shrink is None else shrunk(image, self.shrink)
+
+
+BLANK = Picture("blank")
+
+
+def shrunk(image: Image.Image, scale: float) -> Image.Image:
+    """DocPrivacyBench's noise: the image made small in the upper-left corner of a white canvas."""
+    canvas = Image.new("RGB", image.size, "white")
+    size = (max(1, round(image.width * scale)), max(1, round(image.height * scale)))
+    canvas.paste(image.resize(size, Image.Resampling.LANCZOS))
+    return canvas
+
+
+def read_image(path: Path) -> Image.Image:
+    """The file as a viewer shows it: upright, in RGB, on white where it is transparent."""
+    try:
+        with Image.open(path) as opened:
+            image = ImageOps.exif_transpose(opened)
+    except (OSError, Image.DecompressionBombError) as error:
+        raise InputError(f"{path}: the image cannot be decoded ({error}). Save it again.") from None
+    if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
+        image = image.convert("I").point(lambda value: value / 257).convert("L")
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def decoding_problems(images: Mapping[Path, str]) -> list[str]:
+    """Decode each image whole, which finds files that were cut short. `images` gives each one's record."""
+
+    def problem(path: Path) -> str | None:
+        try:
+            with Image.open(path) as image:
+                image.draft("L", (64, 64))  # a JPEG is still read to its end, at a fraction of the cost
+                image.load()
+        except (OSError, SyntaxError) as error:
+            return f"{images[path]}: the image {path} is damaged ({error})."
+        return None
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return [found for found in pool.map(problem, images) if found]
+
+
+def image_size(path: Path) -> tuple[int, int]:
+    """The upright width and height. Raises ValueError with the cause where the file is no image."""
+    try:
+        with Image.open(path) as image:
+            turned = image.format != "PNG" and image.getexif().get(0x0112) in (5, 6, 7, 8)
+            return (image.height, image.width) if turned else image.size
+    except (FileNotFoundError, NotADirectoryError):
+        raise ValueError("is missing") from None
+    except UnidentifiedImageError:
+        raise ValueError("is not an image") from None
+    except Image.DecompressionBombError:
+        raise ValueError("has too many pixels to decode safely") from None
+    except OSError as error:
+        raise ValueError(f"cannot be read ({error.strerror or error})") from None
+
+
+def _shapes(seed: str) -> Image.Image:
+    rng = rng_for(seed)
+
+    def colour() -> tuple[int, int, int]:
+        return rng.randrange(256), rng.randrange(256), rng.randrange(256)
+
+    image = Image.new("RGB", _DRAWN_SIZE, colour())
+    draw = ImageDraw.Draw(image)
+    for _ in range(rng.randint(3, 9)):
+        x, y = (rng.randint(-60, side - 40) for side in _DRAWN_SIZE)
+        box = (x, y, x + rng.randint(60, 200), y + rng.randint(60, 200))
+        rng.choice([draw.ellipse, draw.rectangle])(box, fill=colour())
+    return image

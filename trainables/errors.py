@@ -1,0 +1,21 @@
+"""The error that a user can mend, and help with wording it."""
+
+from collections.abc import Iterable, Sequence
+from difflib import get_close_matches
+
+
+class InputError(Exception):
+    """Bad input. The message names the cause and the mend, and never holds a personal value."""
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known word, or lists them all."""
+    options = sorted(known)
+    nearest = get_close_matches(word.lower(), options, n=1)
+    return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(options)}."
+
+
+def listing(lines: Sequence[str], most: int = 20) -> str:
+    """An indented list, cut where it would flood the terminal."""
+    rest = [f"and {len(lines) - most} more"] if len(lines) > most else []
+    return "\n".join(f"  {line}" for line in [*lines[:most], *rest])

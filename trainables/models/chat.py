@@ -1,0 +1,82 @@
+"""Turns an example's text into tokens, by the model's own chat template."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from trainables.errors import InputError
+from trainables.example import Example, Span
+
+_MARK = "ANSWERMARK"
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """`prompt` has one placeholder for each image. `answer` ends in the end token, and `spans` index it."""
+
+    prompt: list[int]
+    answer: list[int]
+    spans: tuple[Span, ...]
+
+
+class Chat:
+    def __init__(self, processor: Any) -> None:
+        self._processor, self._tokenizer = processor, processor.tokenizer
+        self._special = {i: t.content for i, t in self._tokenizer.added_tokens_decoder.items() if t.special}
+        self._prompt = lru_cache(maxsize=2**14)(self._render_prompt)
+        self.tokens = lru_cache(maxsize=2**16)(self._tokens)
+
+        # The template is the only record of what precedes an answer and what ends it.
+        reply = {"role": "assistant", "content": [{"type": "text", "text": _MARK}]}
+        exchange = processor.apply_chat_template([self._question("?", 0), reply], tokenize=False)
+        before, _, after = exchange.partition(_MARK)
+        opening = self._prompt("?", 0)[0]
+        self._lead = before[len(opening) :] if before.startswith(opening) else ""
+        closers = [i for i in self._tokenizer.encode(after, add_special_tokens=False) if i in self._special]
+        self.end: int = closers[0] if closers else self._tokenizer.eos_token_id
+        self.stops: list[int] = sorted({self.end, self._tokenizer.eos_token_id} - {None})
+        self.pad: int = self.end if self._tokenizer.pad_token_id is None else self._tokenizer.pad_token_id
+
+    def decode(self, ids: list[int]) -> str:
+        return str(
+            self._tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        ).strip()
+
+    @staticmethod
+    def _question(prompt: str, images: int) -> dict[str, Any]:
+        return {"role": "user", "content": [*[{"type": "image"}] * images, {"type": "text", "text": prompt}]}
+
+    def _encode(self, text: str) -> Any:
+        start = self._tokenizer.bos_token
+        has_start = bool(start and text.startswith(start))
+        return self._tokenizer(text, add_special_tokens=not has_start, return_offsets_mapping=True)
+
+    def _render_prompt(self, prompt: str, images: int) -> tuple[str, list[int]]:
+        question = [self._question(prompt, images)]
+        text = self._processor.apply_chat_template(question, add_generation_prompt=True, tokenize=False)
+        return text, self._encode(text)["input_ids"]
+
+    def _tokens(self, example: Example) -> Tokens:
+        for token in self._special.values():
+            if token in example.prompt or token in example.answer:
+                raise InputError(
+                    f"{example.id}: its text holds {token}, which this model reserves. Remove it."
+                )
+        opening, prompt = self._prompt(example.prompt, len(example.pictures))
+        # A value tokenised alone gives other tokens than in context, so spans come from offsets.
+        joint = self._encode(opening + self._lead + example.answer)
+        skip, shift = len(prompt), len(opening) + len(self._lead)
+        if joint["input_ids"][:skip] != prompt:
+            # A token straddles the border. Generation sees the prompt's own tokens, so training must too.
+            joint = self._tokenizer(
+                self._lead + example.answer, add_special_tokens=False, return_offsets_mapping=True
+            )
+            skip, shift = 0, len(self._lead)
+        offsets = joint["offset_mapping"][skip:]
+        spans = []
+        for start, stop in example.spans:
+            inside = [
+                i for i, (left, right) in enumerate(offsets) if left < stop + shift and right > start + shift
+            ]
+            spans.append((inside[0], inside[-1] + 1))
+        return Tokens(prompt, [*joint["input_ids"][skip:], self.end], tuple(spans))

@@ -1,0 +1,8 @@
+"""SmolVLM, whose checkpoints use transformers' Idefics3 classes."""
+
+from trainables.models.families import Family
+
+
+class SmolVLM(Family):
+    name = "idefics3"
+    language_model = "model.text_model"

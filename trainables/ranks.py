@@ -1,0 +1,36 @@
+"""The workers that share one trial."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+@dataclass(frozen=True)
+class Ranks:
+    rank: int = 0
+    size: int = 1
+
+    @classmethod
+    def current(cls) -> "Ranks":
+        return cls(dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else cls()
+
+    def share(self, items: Sequence[T]) -> list[T]:
+        return list(items[self.rank :: self.size])
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value)
+        return values
+
+    def map(self, work: Callable[[list[T]], list[R]], items: Sequence[T]) -> list[R]:
+        """Split `items` over the ranks, and give each rank all the results in order."""
+        parts = self.gather(work(self.share(items)))
+        return [parts[index % self.size][index // self.size] for index in range(len(items))]

@@ -1,0 +1,93 @@
+"""One training run on a worker: fine-tuning or unlearning, with validation as it goes."""
+
+import math
+from collections import defaultdict
+from collections.abc import Generator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import fmean
+
+from trainables.benchmarks import Metrics, Task
+from trainables.context import Context
+from trainables.example import Example
+from trainables.loop import train
+from trainables.methods import Method
+from trainables.models.model import Model
+from trainables.ranks import Ranks
+
+_CURVE_POINTS = 200
+
+Point = dict[str, float]  # a step and the values at it
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    outputs: list[str] = field(repr=False)
+    metrics: Metrics
+    leak: float | None
+    utility: float | None
+
+
+@dataclass(frozen=True)
+class Update:
+    done: int
+    total: int
+    point: Point | None  # training values are means over the steps since the last point
+    evaluation: Evaluation | None
+
+
+class Bench:
+    """A loaded model with a task: what a worker keeps from one trial to the next."""
+
+    def __init__(self, model: Model, task: Task) -> None:
+        self.model, self.task = model, task
+        self._forget_sets: dict[tuple[Path, ...], list[Example]] = {}
+
+    def answer(self, probes: Sequence[Example]) -> list[str]:
+        return Ranks.current().map(lambda own: self.model.generate(own, self.task.max_new_tokens), probes)
+
+    def forget_set(self, adapters: Sequence[Path]) -> list[Example]:
+        """The static forget set of the frozen `adapters`, which are the ones in use."""
+        if tuple(adapters) not in self._forget_sets:
+            with self.model.adapters.teacher():
+                self._forget_sets[tuple(adapters)] = self.task.forget(self.answer)
+        return self._forget_sets[tuple(adapters)]
+
+    def validate(self, references: Mapping[str, Metrics]) -> Evaluation:
+        outputs = self.answer(self.task.probes("validation"))
+        metrics = self.task.score("validation", outputs)
+        return Evaluation(outputs, metrics, *self.task.headline(metrics, references))
+
+    def run(
+        self,
+        method: Method,
+        seed: int,
+        adapters: Sequence[Path] = (),
+        references: Mapping[str, Metrics] | None = None,
+        evaluations: int = 1,
+        zero_stage: int = 0,
+        micro_batch_size: int | None = None,
+    ) -> Generator[Update, None, None]:
+        """Train on top of the frozen `adapters`. The last update always has an evaluation."""
+        self.model.adapters.use(adapters)
+        context = Context(self.task, seed, self.answer, lambda: self.forget_set(adapters))
+        recent: dict[str, list[float]] = defaultdict(list)
+        with closing(train(self.model, method, context, zero_stage, micro_batch_size)) as steps:
+            for progress in steps:
+                done, total = progress.done, progress.total
+                for name, value in progress.values.items():
+                    recent[name].append(value)
+                evaluate = done * evaluations // total > (done - 1) * evaluations // total
+                point, evaluation = None, self.validate(references or {}) if evaluate else None
+                if evaluate or done == 1 or done % math.ceil(total / _CURVE_POINTS) == 0:
+                    point = (
+                        {"step": done}
+                        | {name: fmean(values) for name, values in recent.items()}
+                        | context.logged
+                    )
+                    recent.clear()
+                    if evaluation:
+                        scores = {"val_leak": evaluation.leak, "val_utility": evaluation.utility}
+                        point |= {name: value for name, value in scores.items() if value is not None}
+                yield Update(done, total, point, evaluation)
