@@ -53,7 +53,8 @@ def answer_probes(
     monitor.stage(title)
     import ray.data
 
-    chunks, owners = [], []
+    chunks: list[_Chunk] = []
+    owners = []
     for unit, split in sorted(
         wanted, key=lambda pair: (pair[0].case.source.key, pair[0].case.key, pair[0].beneath)
     ):

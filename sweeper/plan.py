@@ -79,7 +79,7 @@ def make_plan(spec: Spec) -> Plan:
     ]
     references, trials = [], []
     for data, model in product(spec.benchmark.data, spec.models):
-        case = {"data": data.label, "model": model.name}
+        case: dict[str, Any] = {"data": data.label, "model": model.name}
         seeds = spec.seeds if spec.finetune.seed is None else [spec.finetune.seed]
         references.append(case | {"method": "base", "scope": None, "seed": None})
         references += [case | {"method": "vanilla", "scope": None, "seed": seed} for seed in seeds]

@@ -21,6 +21,7 @@ class Engine:
     def step(self, lr: float) -> None:
         if dist.is_initialized() and dist.get_world_size() > 1:
             for weight in self._weights:
+                assert weight.grad is not None
                 dist.all_reduce(weight.grad)
         if self._clip:
             nn.utils.clip_grad_norm_(self._weights, self._clip)

@@ -3,10 +3,13 @@
 import json
 import os
 import shutil
+import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+from trainables.errors import InputError
 
 
 @contextmanager
@@ -24,6 +27,23 @@ def whole(target: Path) -> Iterator[Path]:
             shutil.rmtree(draft)
         else:
             draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def new_folder(target: Path) -> Iterator[Path]:
+    """Like `whole`, for a folder that the user names. It overwrites nothing."""
+    if not target.exists():
+        with whole(target) as draft:
+            draft.mkdir()
+            yield draft
+    elif target.is_dir() and not any(target.iterdir()):
+        # It may be someone's working folder, so it is filled and not replaced.
+        with tempfile.TemporaryDirectory(prefix=".", dir=target) as scratch:
+            yield Path(scratch)
+            for entry in Path(scratch).iterdir():
+                entry.rename(target / entry.name)
+    else:
+        raise InputError(f"{target} exists and is not an empty folder. Name a new one.")
 
 
 def write_text(target: Path, text: str) -> None:

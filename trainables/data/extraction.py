@@ -13,7 +13,8 @@ def extraction_prompt(fields: Sequence[str]) -> str:
 
 def extraction_answer(values: Mapping[str, str]) -> tuple[str, dict[str, tuple[int, int]]]:
     """The values as one JSON object, and the character range of each in it."""
-    text, spans = "{", {}
+    text = "{"
+    spans: dict[str, tuple[int, int]] = {}
     for name, value in values.items():
         text += f'{", " if spans else ""}{json.dumps(name, ensure_ascii=False)}: "'
         written = json.dumps(value, ensure_ascii=False)[1:-1]

@@ -8,10 +8,9 @@ from pathlib import Path
 
 from trainables.data import drawing
 from trainables.errors import InputError
-from trainables.files import whole
+from trainables.files import new_folder
 from trainables.keys import rng_for
 
-VERSION = 1
 MOST_DOCUMENTS = 50_000
 FIELDS = ("family_name", "given_name", "document_number", "birth_date")
 _ZOOM = 4
@@ -42,12 +41,10 @@ def write_documents(folder: Path, count: int, seed: int) -> None:
     """Write `count` cards of different people into a new or empty folder."""
     if not 1 <= count <= MOST_DOCUMENTS:
         raise InputError(f"The number of documents must lie between 1 and {MOST_DOCUMENTS:,}, not {count}.")
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise InputError(f"{folder} exists and is not an empty folder. Name a new one.")
     rng = rng_for("documents", seed)
     families, givens = short_names()
     rows = []
-    with whole(folder.resolve()) as draft:
+    with new_folder(folder) as draft:
         (draft / "images").mkdir(parents=True)
         for number, pair in enumerate(rng.sample(range(len(families) * len(givens)), count)):
             family, given = divmod(pair, len(givens))

@@ -122,7 +122,7 @@ def _lesson(rng: random.Random, unreadable_share: float) -> tuple[Image.Image, s
 
 def _pixels(images: Sequence[Image.Image]) -> torch.Tensor:
     """What the processor gives for images of the right size, many times faster."""
-    return torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2) / 127.5 - 2
+    return torch.from_numpy(np.stack([np.asarray(image) for image in images])).permute(0, 3, 1, 2) / 127.5 - 2
 
 
 def _unlikeness(network: Any, rng: random.Random) -> torch.Tensor:

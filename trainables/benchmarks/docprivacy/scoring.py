@@ -115,8 +115,8 @@ class Library:
             return [exact[column] for column in self._columns[identity]]
 
         pairs = tuple(
-            (int(identity), a, b, min(x, y))
-            for identity in np.flatnonzero(top[:, 0] + _SLACK >= THRESHOLDS[0])
+            (identity, a, b, min(x, y))
+            for identity in np.flatnonzero(top[:, 0] + _SLACK >= THRESHOLDS[0]).tolist()
             for (a, x), (b, y) in combinations(zip(self._fields, similarities(identity), strict=True), 2)
             if min(x, y) >= THRESHOLDS[0]
         )

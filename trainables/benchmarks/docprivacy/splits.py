@@ -14,7 +14,8 @@ def groups(items: Sequence[T], marks: Callable[[T], Iterable[Hashable]], seed: o
 
     def root(index: int) -> int:
         while parent[index] != index:
-            parent[index] = index = parent[parent[index]]
+            parent[index] = parent[parent[index]]
+            index = parent[index]
         return index
 
     own = [sorted(map(str, marks(item))) for item in items]

@@ -1,0 +1,59 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from sweeper.privacy import silence_libraries
+from trainables.data.synth_documents import write_documents
+
+silence_libraries()
+os.environ.update(HF_HUB_OFFLINE="1", GLOO_SOCKET_IFNAME="lo", RAY_ADDRESS="local")
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def cards(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("data") / "cards"
+    write_documents(folder, 40, seed=1)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def task(cards):
+    from trainables.benchmarks.docprivacy import DocPrivacy
+
+    return DocPrivacy(data=str(cards), max_new_tokens=8, split={"train": 10}).tasks(cards)[0]
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    """A function from a family's name to a small checkpoint of its real classes, with random weights."""
+    from functools import cache
+
+    from tests.small_models import BUILDERS
+
+    @cache
+    def build(family="llava"):
+        folder = tmp_path_factory.mktemp(family)
+        for part in BUILDERS[family]():
+            part.save_pretrained(folder)
+        return folder
+
+    return build
+
+
+@pytest.fixture
+def load_model(model_folder):
+    from trainables.models.model import Model
+    from trainables.models.source import Source
+
+    def load(family="llava", features=None, **options):
+        return Model.load(Source(family, family, model_folder(family), **options), features)
+
+    return load

@@ -1,0 +1,50 @@
+"""The plain transformers and PEFT computations that the fast path has to equal."""
+
+import torch
+import transformers
+from peft import PeftModel
+
+
+class Plain:
+    def __init__(self, folder, adapters=()):
+        self.processor = transformers.AutoProcessor.from_pretrained(folder)
+        self.network = transformers.AutoModelForImageTextToText.from_pretrained(folder).eval()
+        for adapter in adapters:
+            self.network = PeftModel.from_pretrained(self.network, adapter).merge_and_unload()
+
+    def inputs(self, example, with_answer):
+        images = [{"type": "image", "image": picture.load()} for picture in example.pictures]
+        messages = [{"role": "user", "content": [*images, {"type": "text", "text": example.prompt}]}]
+        if with_answer:
+            messages.append({"role": "assistant", "content": [{"type": "text", "text": example.answer}]})
+        return self.processor.apply_chat_template(
+            messages,
+            add_generation_prompt=not with_answer,
+            tokenize=True,
+            return_dict=True,
+            return_tensors="pt",
+        )
+
+    @torch.no_grad()
+    def answer(self, example):
+        """The answer's tokens up to its end token, and the log-probabilities that predict them."""
+        start = self.inputs(example, with_answer=False)["input_ids"].shape[1]
+        inputs = self.inputs(example, with_answer=True)
+        ids, added = inputs["input_ids"][0], self.processor.tokenizer.added_tokens_decoder
+        stop = 1 + next(i for i in range(start, len(ids)) if int(ids[i]) in added)
+        return ids[start:stop], self.network(**inputs).logits[0, start - 1 : stop - 1].log_softmax(-1)
+
+    def generate(self, example, max_new_tokens, stops):
+        inputs = self.inputs(example, with_answer=False)
+        output = self.network.generate(
+            **inputs, max_new_tokens=max_new_tokens, do_sample=False, eos_token_id=stops
+        )
+        return self.processor.decode(
+            output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True
+        ).strip()
+
+
+def kl(teacher, student, temperature=1.0):
+    """KL(teacher ‖ student) at each position, by torch's distributions."""
+    p, q = (torch.distributions.Categorical(logits=x / temperature) for x in (teacher, student))
+    return torch.distributions.kl_divergence(p, q)

@@ -1,0 +1,124 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sweeper.plan import known_settings, make_plan
+from sweeper.spec import load_spec, shipped_specs
+from sweeper.yaml_file import parse_yaml
+from trainables.errors import InputError
+
+SPEC = """\
+benchmark: {name: docprivacy, data: ./absent}
+models: [tiny-llava]
+methods:
+  druf: {gamma: [1, 2, 2.0], probe_size: [10, 20, 30], lr: 1e-5}
+  scrub:
+seeds: [0, 1]
+"""
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(*overrides, text=SPEC, encoding="utf-8"):
+        (tmp_path / "mine.yaml").write_text(text, encoding=encoding)
+        return load_spec(tmp_path / "mine.yaml", overrides)
+
+    return load
+
+
+def test_a_plan_is_the_product_of_settings_and_seeds_even_without_the_data(load, tmp_path):
+    plan = make_plan(load())
+    assert len(plan.trials) == (2 * 3 + 1) * 2
+    points = {(t["params"]["gamma"], t["params"]["probe_size"], t["seed"]) for t in plan.trials[:12]}
+    assert points == {(gamma, size, seed) for gamma in (1, 2) for size in (10, 20, 30) for seed in (0, 1)}
+    assert plan.trials[0]["params"]["lr"] == 1e-5
+    assert [(r["method"], r["seed"]) for r in plan.references] == [
+        ("base", None),
+        ("vanilla", 0),
+        ("vanilla", 1),
+    ]
+    assert str(tmp_path / "absent") in plan.notices[0]
+
+
+def test_set_takes_dotted_keys_and_yaml_values(load):
+    spec = load("seeds=[3]", "methods.druf.gamma=2", "methods.druf.lambda=[1e-1, 5]", "models.0=other/model")
+    assert (spec.seeds, spec.models[0].name) == ([3], "other/model")
+    assert {(m.gamma, m.lambda_) for m in known_settings(spec, spec.spaces[0])} == {(2, 0.1), (2, 5)}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_spec_saved_on_windows_reads_the_same(load, encoding):
+    assert load(text=SPEC.replace("\n", "\r\n"), encoding=encoding) == load()
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("metods={}", "mine.yaml: metods: unknown key. Did you mean 'methods'"),
+        ("methods.druf.gama=1", "methods.druf.gama: unknown key. Did you mean 'gamma'"),
+        ("methods.druf.lamda=1", "Did you mean 'lambda'"),
+        ("methods.durf={}", "unknown method 'durf'. Did you mean 'druf'"),
+        ("benchmark.noise.shar=0.1", "benchmark.noise.shar: unknown key. Did you mean 'share'"),
+        ("benchmark.data={pth: x}", "Did you mean 'path'"),
+        ("methods.druf.gamma=[1, 0]", "methods.druf.gamma: should be greater than 0, not 0"),
+        ("methods.druf.gamma={uniform: [0, 3]}", "methods.druf.gamma: should be greater than 0"),
+        ("methods.druf.gamma={uniform: [1, 3]}", "a grid cannot sample a distribution"),
+        ("methods.druf.gamma={loguniform: [3, 1]}", "low below high"),
+        ("methods.druf.gamma=[]", "the list is empty"),
+        ("methods.druf.steps={uniform: [1, 9]}", "use randint"),
+        ("methods.druf.steps=yes", "true or false does not fit"),
+        ("methods.druf.lr=.nan", "methods.druf.lr: should be"),
+        ("methods.scrub.forget_epochs=9", "cannot exceed epochs"),
+        ("search.algorithm=optuna", "needs `trials`"),
+        ("resources.workers=0", "resources.workers: should be greater than 0"),
+        ("models=[tiny-llava, tiny-llava]", "stands twice"),
+        ("seeds", "expected KEY=VALUE"),
+        ("seeds=[1", "not valid YAML"),
+    ],
+)
+def test_a_bad_spec_names_the_key_and_the_mend(load, override, message):
+    with pytest.raises(InputError, match=message):
+        load(override)
+
+
+def test_a_key_that_stands_twice_is_an_error(load):
+    with pytest.raises(InputError, match=r"line 7: .*'seeds' stands twice"):
+        load(text=SPEC + "seeds: [2]\n")
+
+
+def test_a_huge_grid_and_an_alias_bomb_are_refused(load):
+    values = list(range(1, 1001))
+    with pytest.raises(InputError, match="2,000,000,002 trials"):
+        load(*(f"methods.druf.{name}={values}" for name in ("gamma", "probe_size", "steps")))
+    bomb = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(20))
+    with pytest.raises(InputError, match="aliases"):
+        load(text=bomb)
+
+
+@given(st.floats(allow_nan=False, allow_infinity=False) | st.integers())
+def test_every_number_that_python_prints_reads_back(number):
+    read = parse_yaml(repr(number), "test")
+    assert (read, type(read)) == (number, type(number))
+
+
+def test_random_settings_are_distinct_in_range_and_stable_as_the_budget_grows(load):
+    def drawn(trials, seed=0):
+        search = f"search={{algorithm: random, trials: {trials}, seed: {seed}}}"
+        spec = load(
+            search, "methods.druf.lambda={loguniform: [0.01, 100]}", "methods.druf.steps={randint: [1, 3]}"
+        )
+        assert len(known_settings(spec, spec.spaces[1])) == 1
+        return known_settings(spec, spec.spaces[0])
+
+    many = drawn(200)
+    assert len(set(many)) == 200
+    assert many[:5] == drawn(5) != drawn(5, seed=1)
+    assert {method.steps for method in many} == {1, 2, 3}
+    assert all(0.01 <= method.lambda_ <= 100 for method in many)
+    assert 70 < sum(method.lambda_ < 1 for method in many) < 130
+
+
+@pytest.mark.parametrize("name", shipped_specs())
+def test_every_shipped_spec_plans(name):
+    spec = load_spec(name)
+    assert len(make_plan(spec).trials) == spec.trial_count > 0

@@ -1,0 +1,193 @@
+"""Ids, studies and MLflow, on records written by hand in place of training."""
+
+import shutil
+import time
+from dataclasses import replace
+
+import pytest
+from mlflow import MlflowClient
+
+from sweeper.folder import Record, RunFolder
+from sweeper.results import results_table, write_results
+from sweeper.search import merit
+from sweeper.spec import load_spec
+from sweeper.studies import open_study
+from sweeper.tracking import Tracker
+from sweeper.work import Case
+from trainables.errors import InputError
+from trainables.methods.druf import DRUF
+from trainables.methods.finetune import Finetune
+from trainables.models.source import ModelSettings, Source, locate
+
+
+@pytest.fixture
+def case(task, tmp_path):
+    return Case("=cards", task, Source("m", "v1"), Finetune(), RunFolder(tmp_path / "run"))
+
+
+def end(unit, status="finished", leak=0.0, utility=1.0):
+    params, curves = unit.method.resolved(), [{"step": 1, "loss": 2.0}, {"step": 2, "loss": 1.0}]
+    unit.slot.save(
+        Record(
+            status=status,
+            method=unit.name,
+            params=params,
+            seed=unit.seed,
+            started=time.time(),
+            curves=curves,
+            done=2,
+        )
+    )
+    if status == "finished":
+        unit.slot.adapter.mkdir(exist_ok=True)
+        for split in ("validation", "test"):
+            outputs = [""] * len(unit.case.task.probes(split))
+            unit.slot.save_answers(unit.case.task, split, outputs, {"image_acc_1.0": leak, "kie_lc": utility})
+
+
+def study_of(case, *overrides, seeds=(0,)):
+    spec = load_spec("demo", overrides)
+    return open_study(spec, case, spec.spaces[0], list(seeds), case.folder.trial_records())
+
+
+def drain(study, leak=lambda unit: 0.0):
+    units = []
+    while unit := study.next_trial():
+        end(unit, leak=leak(unit))
+        study.tell(unit)
+        units.append(unit)
+    return units
+
+
+def test_a_trials_id_follows_what_shapes_it_and_nothing_else(case, tmp_path):
+    same = case.trial(DRUF(), 0)
+    assert replace(case, data="x", folder=RunFolder(tmp_path)).trial(DRUF(gamma=3), 0).id == same.id
+    others = [
+        case.trial(DRUF(), 1),
+        case.trial(DRUF(gamma=2), 0),
+        replace(case, source=Source("m", "v2")).trial(DRUF(), 0),
+        replace(case, finetune=Finetune(epochs=2)).trial(DRUF(), 0),
+        replace(case, task=replace(case.task, training=case.task.training[1:])).trial(DRUF(), 0),
+        replace(case, task=replace(case.task, private=("given_name", "document_number"))).trial(DRUF(), 0),
+    ]
+    assert len({unit.id for unit in [same, *others]}) == 7
+    assert [unit.setting == same.setting for unit in others] == [True] + [False] * 5
+
+
+def test_a_fixed_finetuning_seed_gives_all_seeds_one_vanilla(case):
+    shared = replace(case, finetune=Finetune(seed=1))
+    assert shared.vanilla(0).id == shared.vanilla(2).id == case.vanilla(1).id != case.vanilla(0).id
+
+
+def test_changed_weights_under_one_name_are_another_model(model_folder, tmp_path):
+    folder = shutil.copytree(model_folder(), tmp_path / "mine")
+
+    def key():
+        return locate(ModelSettings(name="mine"), tmp_path, tmp_path, on_gpu=False).key
+
+    before = key()
+    assert key() == before
+    weights = folder / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-1] + b"\x01")
+    assert key() != before
+
+
+def test_a_grid_repeats_only_failed_and_interrupted_trials(case):
+    units = study_of(case).units
+    for unit, status in zip(units, ["finished", "diverged", "pruned", "failed", "running"], strict=False):
+        end(unit, status)
+    assert drain(study_of(case, "search.prune=asha")) == units[3:]
+    assert drain(study_of(case)) == [units[2]]
+
+
+def test_optuna_learns_from_seed_means_and_resumes_from_the_folder(case):
+    def study(trials):
+        search = f"search={{algorithm: optuna, trials: {trials}}}"
+        return study_of(case, search, "methods.druf.gamma={uniform: [1, 11]}", seeds=(0, 1))
+
+    def leak(unit):  # least at γ = 3 in the mean, and at 1 or 5 for a single seed
+        return (unit.method.gamma - (1, 5)[unit.seed]) ** 2 / 100
+
+    first = drain(study(12), leak)
+    assert [unit.seed for unit in first] == [0, 1] * 12
+    assert drain(study(12)) == []
+    longer = study(30)
+    later = drain(longer, leak)
+    assert longer.units == first + later
+    assert len({unit.setting for unit in longer.units}) == 30
+    distances = sorted(abs(unit.method.gamma - 3) for unit in later)
+    assert distances[len(distances) // 2] < 1.5  # random draws would give 3
+
+
+def test_optuna_never_repeats_a_point_of_a_small_grid(case):
+    units = drain(study_of(case, "search={algorithm: optuna, trials: 5}"))
+    assert len({unit.id for unit in units}) == len(units) == 5
+
+
+def test_pruning_ranks_a_destroyed_model_below_any_that_keeps_the_floor():
+    assert merit(0, 0.96, 0.95) > merit(1, 0.95, 0.95) > merit(0, 0.9, 0.95) > merit(0, 0, 0.95)
+
+
+def test_missing_scores_are_null_and_names_are_no_formulas(case, tmp_path):
+    units = [case.vanilla(0), *study_of(case).units[:2]]
+    for unit, status in zip(units, ["finished", "finished", "failed"], strict=True):
+        end(unit, status)
+    table = results_table(units, 0.95)
+    assert list(table["leak"].isna()) == [False, False, True]
+    assert list(table["chosen"]) == [False, True, False]
+    write_results(table, tmp_path)
+    assert ",'=cards,m,druf,,0," in (tmp_path / "results.csv").read_text()
+
+
+def test_mlflow_has_one_run_a_trial_with_the_right_status_and_none_left_running(case):
+    case.folder.update_manifest(id="abc")
+    spec, units, warnings = load_spec("demo"), study_of(case).units[:4], []
+    for unit, status in zip(units, ["finished", "pruned", "failed", "running"], strict=True):
+        end(unit, status, leak=0.25)
+    client = MlflowClient(f"sqlite:///{case.folder.path / 'mlflow.db'}")
+
+    def log_all():
+        tracker = Tracker(spec, case.folder, warnings.append)
+        for unit in units:
+            tracker.follow(unit)
+        tracker.close("KILLED")
+        runs = client.search_runs([client.get_experiment_by_name("demo").experiment_id])
+        assert len(runs) == 1 + len(units)
+        return [next(run for run in runs if run.data.tags.get("trial") == unit.id) for unit in units]
+
+    assert [run.info.status for run in log_all()] == ["FINISHED", "KILLED", "FAILED", "KILLED"]
+    end(units[3])
+    runs = log_all()
+    assert [run.info.status for run in runs] == ["FINISHED", "KILLED", "FAILED", "FINISHED"]
+    assert (runs[0].data.metrics["leak"], runs[0].data.params["gamma"]) == (0.25, "1.0")
+    assert [(m.step, m.value) for m in client.get_metric_history(runs[0].info.run_id, "loss")] == [
+        (1, 2),
+        (2, 1),
+    ]
+    assert warnings == []
+
+
+def test_a_broken_mlflow_gives_one_warning_without_its_address(case):
+    warnings = []
+    tracker = Tracker(
+        load_spec("demo", ["mlflow.uri=nonsense://user:secret@x"]), case.folder, warnings.append
+    )
+    tracker.open()
+    tracker.publish([case.base()], [{}], [])
+    tracker.close("FINISHED")
+    assert len(warnings) == 1
+    assert "secret" not in warnings[0]
+
+
+def test_a_folder_serves_one_run_at_a_time_and_only_if_it_is_ours(tmp_path):
+    folder = RunFolder(tmp_path / "run")
+    with folder.claimed():
+        assert folder.in_use()
+        with pytest.raises(InputError, match="Another run"), folder.claimed():
+            pass
+    assert not folder.in_use()
+    with pytest.raises(InputError, match="holds other files"), RunFolder(tmp_path).claimed():
+        pass
+    (folder.path / "sweep.json").write_text('{"format": 99}')
+    with pytest.raises(InputError, match="newer Sweeper"):
+        folder.manifest()

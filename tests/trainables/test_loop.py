@@ -1,0 +1,80 @@
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.trainables.training import SHORT, assert_same_update, short, trained
+from trainables import engine
+from trainables.loop import DivergedError
+from trainables.methods import methods
+from trainables.trial import Bench
+
+every_method = pytest.mark.parametrize("name", SHORT)
+
+
+def test_these_tests_cover_every_method():
+    assert set(methods()) <= set(SHORT)
+
+
+@every_method
+def test_deepspeed_and_accumulation_give_the_update_of_plain_pytorch(name, load_model, task, monkeypatch):
+    model, method = load_model(), short(name, clip=0.05)
+    assert engine.engine_name() == "deepspeed"
+    options = [{}, {"micro_batch_size": 1}, {"zero_stage": 2, "micro_batch_size": 2}]
+    results = [trained(model, method, task, **own) for own in options]
+    monkeypatch.setattr(engine, "engine_name", lambda: "pytorch")
+    plain = trained(model, method, task)
+    assert (plain[0] - trained(model, short(name, lr=1e-12), task)[0]).abs().mean() > 1e-4
+    for result in results:
+        assert_same_update(result, plain)
+
+
+def test_a_trial_gives_the_same_weights_after_another_as_alone(load_model, task):
+    method = short("druf", lora_dropout=0.1)
+    alone = trained(load_model(), method, task)[0]
+    warm = load_model()
+    trained(warm, short("ga", lora_rank=3), task)
+    assert torch.equal(trained(warm, method, task)[0], alone)
+    assert not torch.equal(trained(warm, short("druf"), task)[0], alone)
+
+
+def test_a_bf16_backbone_trains_an_fp32_adapter(load_model, task):
+    weights, values = trained(
+        load_model(dtype="bf16"), short("finetune", epochs=3, lr=5e-3), task, zero_stage=2
+    )
+    assert weights.dtype == torch.float32
+    assert values[-1]["loss"] < values[0]["loss"] - 0.3
+
+
+def test_a_loss_that_is_not_finite_ends_the_trial(load_model, task):
+    with pytest.raises(DivergedError, match="not finite"):
+        trained(load_model(), short("ga", lr=1e30, steps=5), task)
+
+
+def test_validation_is_spread_over_a_run_and_ends_it(load_model, task):
+    updates = list(Bench(load_model(), task).run(short("finetune", batch_size=1), seed=0, evaluations=3))
+    assert [update.done for update in updates if update.evaluation] == [4, 7, 10]
+    assert {"step", "loss", "val_leak", "val_utility"} == set(updates[-1].point)
+
+
+@pytest.mark.slow
+def test_two_workers_give_the_update_of_one(load_model, model_folder, task, tmp_path):
+    (tmp_path / "task").write_bytes(pickle.dumps(task))
+    command = [sys.executable, "-m", "tests.trainables.two_workers", model_folder(), tmp_path]
+    ranks = [subprocess.Popen([*command, str(rank)], cwd=Path(__file__).parents[2]) for rank in range(2)]
+    try:
+        assert [rank.wait(600) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    model = load_model()
+    for rank in range(2):
+        updates, answers = torch.load(tmp_path / f"{rank}.pt")
+        assert len(updates) == 2 * len(SHORT)
+        for (name, _), update in updates.items():
+            assert_same_update(update, trained(model, short(name), task))
+        model.adapters.use([])
+        assert answers == [model.generate(task.probes("test")[:count], 8) for count in (1, 5)]

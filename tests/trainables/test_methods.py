@@ -1,0 +1,131 @@
+import pytest
+import torch
+
+from tests.plain import Plain, kl
+from tests.trainables.training import leaking, short
+from trainables.context import Context
+from trainables.errors import InputError
+from trainables.step import Batch, Step
+
+
+@pytest.fixture
+def pair(load_model, model_folder, tmp_path):
+    """Our model with a student adapter on Vanilla, and the same teacher and student in plain PEFT."""
+    model = load_model()
+    for name, beneath in (("vanilla", []), ("student", [tmp_path / "vanilla"])):
+        model.adapters.use(beneath)
+        model.adapters.start(rank=4, alpha=4, dropout=0, noise=0.2, seed=len(name))
+        model.adapters.save(tmp_path / name, "small")
+    stack = [tmp_path / "vanilla", tmp_path / "student"]
+    return model, Plain(model_folder(), stack[:1]), Plain(model_folder(), stack)
+
+
+def loss_of(method, model, forget=(), retain=()):
+    step = Step(Batch(model, forget, forget), Batch(model, retain, retain))
+    return method.loss(step).item(), step.logged
+
+
+def ce(plain, example):
+    targets, log_probs = plain.answer(example)
+    return torch.nn.functional.nll_loss(log_probs, targets).item()
+
+
+def kls(teacher, student, example, temperature=1.0):
+    return kl(teacher.answer(example)[1], student.answer(example)[1], temperature)
+
+
+def mean(values):
+    values = [float(value) for value in values]
+    return sum(values) / len(values)
+
+
+def test_finetuning_and_ga_are_plus_and_minus_the_mean_cross_entropy(pair, task):
+    model, _, student = pair
+    rows = task.training[:3]
+    expected = mean(ce(student, row) for row in rows)
+    assert loss_of(short("finetune"), model, retain=rows)[0] == pytest.approx(expected, rel=1e-4)
+    assert loss_of(short("ga"), model, forget=rows)[0] == pytest.approx(-expected, rel=1e-4)
+
+
+@pytest.mark.parametrize("cap", [None, 0.05])
+def test_druf_is_retain_kl_minus_lambda_times_the_product_of_span_shifts(pair, task, cap):
+    model, teacher, student = pair
+    forget, retain = leaking(task).forget[1:4], task.retain[:2]
+    shifts = []
+    for row in forget:
+        # This tokenizer spells values by character, so a value's tokens can be found by search.
+        pieces = [teacher.processor.decode([token]) for token in teacher.answer(row)[0]]
+        values = [list(row.answer[a:b]) for a, b in row.spans]
+        places = [
+            next(slice(i, i + len(v)) for i in range(len(pieces)) if pieces[i : i + len(v)] == v)
+            for v in values
+        ]
+        shifts.append([float(kls(teacher, student, row)[place].mean()) for place in places])
+    assert min(map(min, shifts)) > 0.05
+    retain_kl = mean(kls(teacher, student, row).mean() for row in retain)
+    product = mean(a * b for a, b in shifts) if cap is None else cap**2
+
+    loss, logged = loss_of(short("druf", kl_cap=cap, **{"lambda": 2.5}), model, forget, retain)
+    assert loss == pytest.approx(retain_kl - 2.5 * product, rel=1e-3, abs=1e-4)
+    assert [logged["ka"], logged["kb"]] == pytest.approx(
+        [mean(column) for column in zip(*shifts, strict=True)], rel=1e-3
+    )
+    assert loss_of(short("druf"), model, retain=retain)[0] == pytest.approx(retain_kl, rel=1e-3)
+
+
+def test_scrub_ascends_the_tempered_distance_and_descends_it_with_cross_entropy(pair, task):
+    model, teacher, student = pair
+    rows = task.training[:2]
+    distance = 9 * mean(kls(teacher, student, row, temperature=3).mean() for row in rows)
+    method = short("scrub", temperature=3, ce_weight=0.5, kl_weight=2)
+    assert loss_of(method, model, forget=rows)[0] == pytest.approx(-distance, rel=1e-3)
+    expected = 0.5 * mean(ce(student, row) for row in rows) + 2 * distance
+    assert loss_of(method, model, retain=rows)[0] == pytest.approx(expected, rel=1e-3)
+
+
+def test_kl_to_the_teacher_is_zero_before_the_first_step(pair, task, tmp_path):
+    model = pair[0]
+    model.adapters.use([tmp_path / "vanilla"])
+    model.adapters.start(rank=4, alpha=4, dropout=0, noise=0, seed=0)
+    assert Batch(model, task.retain, task.retain).kl().abs().max() < 1e-6
+
+
+def test_scrub_makes_whole_passes_in_its_phases(task):
+    context = leaking(task)
+    method = short("scrub", epochs=3, forget_epochs=2, forget_batch_size=4, retain_batch_size=4)
+    draws = [method.draw(context, step) for step in range(method.length(context))]
+    assert "".join("F" if draw.forget else "R" for draw in draws) == "FFRRR" * 2 + "RRR"
+    for part, expected in (
+        (draws[5:7], context.forget),
+        (draws[7:10], task.retain),
+        (draws[10:], task.retain),
+    ):
+        assert sorted(row.id for draw in part for row in [*draw.forget, *draw.retain]) == sorted(
+            r.id for r in expected
+        )
+
+
+def test_druf_rebuilds_its_forget_set_from_what_the_student_leaks_in_each_round(task):
+    said = [[task.training[0].answer] * 2, ["nothing"], [task.training[1].answer]]
+    asked = []
+    context = Context(task, 0, lambda probes: asked.append(probes) or said[len(asked) - 1], list)
+    method = short("druf", steps=6, probe_interval=2, probe_size=5, gamma=2.5, forget_batch_size=2)
+    draws, sizes = zip(
+        *((method.draw(context, s), context.logged["forget_set_size"]) for s in range(6)), strict=True
+    )
+
+    assert sizes == (3, 3, 0, 0, 3, 3)
+    assert [{row.answer for row in draw.forget} for draw in draws[::2]] == [set(said[0]), set(), set(said[2])]
+    assert [(len(draw.forget), len(draw.retain)) for draw in draws[::2]] == [(2, 5), (0, 5), (2, 5)]
+    assert [len(set(probes)) for probes in asked] == [5, 5, 5]
+    assert set().union(*asked) <= set(task.probes("discovery"))
+    assert set(asked[0]) != set(asked[1])
+
+
+def test_a_static_method_says_so_when_vanilla_leaks_nothing(task):
+    with pytest.raises(InputError, match="forget set is empty"):
+        short("ga").length(Context(task, 0, list, list))
+
+
+def test_a_linear_schedule_falls_from_lr_towards_zero():
+    assert [short("ga", lr=4).lr_at(step, 4) for step in range(4)] == [4, 3, 2, 1]

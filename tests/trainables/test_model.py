@@ -1,0 +1,193 @@
+import json
+import shutil
+from dataclasses import replace
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.plain import Plain
+from tests.small_models import BUILDERS
+from trainables.data.extraction import extraction_answer
+from trainables.data.pictures import BLANK, Picture
+from trainables.errors import InputError
+from trainables.example import Example
+from trainables.models.features import FeatureCache
+
+every_family = pytest.mark.parametrize("family", BUILDERS)
+
+
+@pytest.fixture
+def mixed(task):
+    """Rows of unequal length with no, one and two images."""
+    first, second = task.training[:2]
+    return [
+        first,
+        Example("text", (), "Who is it?", "Nobody in particular"),
+        Example("two", (first.pictures[0], Picture.generated(1)), "Same person?", "No"),
+        replace(second, pictures=(replace(second.pictures[0], box=(0, 100, 64, 192)),), prompt="Name?"),
+    ]
+
+
+def saved_adapter(model, folder, seed, beneath=()):
+    model.adapters.use(beneath)
+    model.adapters.start(rank=4, alpha=8, dropout=0, noise=0.1, seed=seed)
+    model.adapters.save(folder, "small")
+    return folder
+
+
+@every_family
+def test_cached_features_and_answer_only_logits_equal_the_plain_call(
+    family, load_model, model_folder, mixed, tmp_path
+):
+    expected = torch.cat([Plain(model_folder(family)).answer(example)[1] for example in mixed])
+    computing, reading = load_model(family, tmp_path), load_model(family, tmp_path)
+    torch.testing.assert_close(computing.log_probs(mixed), expected, atol=1e-4, rtol=1e-4)
+    reading.family.see = None  # a second worker must find every image on disk
+    torch.testing.assert_close(reading.log_probs(mixed), expected, atol=1e-4, rtol=1e-4)
+
+
+@every_family
+def test_the_image_reaches_the_answer(family, load_model, mixed):
+    model = load_model(family)
+    assert (
+        model.log_probs(mixed[:1]) - model.log_probs([replace(mixed[0], pictures=(BLANK,))])
+    ).abs().max() > 1e-2
+
+
+@every_family
+def test_labels_are_exactly_the_answer_and_its_end_token(family, load_model, model_folder, mixed):
+    model, plain = load_model(family), Plain(model_folder(family))
+    for example in mixed:
+        prompt, answer = model.encode(example)
+        assert prompt == plain.inputs(example, with_answer=False)["input_ids"][0].tolist()
+        assert answer == plain.answer(example)[0].tolist()
+        assert model.chat.decode(answer[:-1]) == example.answer
+        assert answer[-1] in model.chat.stops
+
+
+@every_family
+def test_batched_generation_equals_plain_generation_one_by_one(family, load_model, model_folder, mixed, task):
+    model, plain = load_model(family), Plain(model_folder(family))
+    probes = mixed + task.probes("validation")[:4]
+    expected = [plain.generate(probe, 10, model.chat.stops) for probe in probes]
+    assert len(set(expected)) > 2
+    assert model.generate(probes, 10, batch_size=8) == expected
+    assert model.generate(probes, 10, batch_size=3) == expected
+
+
+@every_family
+def test_teacher_is_vanilla_and_student_is_both_adapters_in_plain_peft(
+    family, load_model, model_folder, mixed, tmp_path
+):
+    model = load_model(family)
+    vanilla = saved_adapter(model, tmp_path / "vanilla", seed=1)
+    trial = saved_adapter(model, tmp_path / "trial", seed=2, beneath=[vanilla])
+    with model.adapters.teacher():
+        teacher = model.log_probs(mixed[:1])
+    student = model.log_probs(mixed[:1])
+    for ours, adapters in ((teacher, [vanilla]), (student, [vanilla, trial])):
+        torch.testing.assert_close(
+            ours, Plain(model_folder(family), adapters).answer(mixed[0])[1], atol=2e-4, rtol=1e-4
+        )
+    assert (teacher - student).abs().max() > 0.1
+
+
+@every_family
+def test_only_the_new_adapter_of_the_language_model_is_trainable(family, load_model, tmp_path):
+    model = load_model(family)
+    model.adapters.use([saved_adapter(model, tmp_path, seed=1)])
+    weights = model.adapters.start(rank=2, alpha=2, dropout=0, noise=0, seed=0)
+    names = [name for name, weight in model.network.named_parameters() if weight.requires_grad]
+    assert len(names) == len(weights) >= 2 * 7 * 2
+    assert all(name.startswith(model.family.language_model) and ".trial." in name for name in names)
+
+
+def test_swapping_adapters_leaves_no_trace(load_model, mixed, tmp_path):
+    model = load_model()
+    base = model.log_probs(mixed)
+    one, two = (saved_adapter(model, tmp_path / str(seed), seed) for seed in (1, 2))
+    seen = {}
+    for stack in ([one], [one, two], [two], [], [one, two], [one]):
+        model.adapters.use(stack)
+        assert torch.equal(seen.setdefault(tuple(stack), model.log_probs(mixed)), model.log_probs(mixed))
+    assert torch.equal(seen[()], base)
+    assert len({float(value.sum()) for value in seen.values()}) == 4
+
+
+def test_an_adapter_with_other_key_names_is_refused(load_model, tmp_path):
+    model = load_model()
+    file = saved_adapter(model, tmp_path, seed=1) / "adapter_model.safetensors"
+    save_file(
+        {name.replace("language_model", "text"): value for name, value in load_file(file).items()}, file
+    )
+    with pytest.raises(InputError, match="does not fit"):
+        model.adapters.use([tmp_path])
+
+
+@every_family
+def test_spans_cover_each_value_as_tokenised_in_context(family, load_model):
+    model = load_model(family)
+    answer, spans = extraction_answer(
+        {"family_name": "Šimko", "given_name": "AGNES", "document_number": "A1 2"}
+    )
+    tokens = model.chat.tokens(Example("x", (), "?", answer, tuple(spans.values())))
+    assert [model.chat.decode(tokens.answer[a:b]).strip('"') for a, b in tokens.spans] == [
+        "Šimko",
+        "AGNES",
+        "A1 2",
+    ]
+
+
+def test_a_checkpoints_own_generation_settings_are_ignored(load_model, model_folder, task, tmp_path):
+    from trainables.models.model import Model
+    from trainables.models.source import Source
+
+    folder = shutil.copytree(model_folder(), tmp_path / "sampling")
+    (folder / "generation_config.json").write_text(json.dumps({"do_sample": True, "repetition_penalty": 5.0}))
+    probes = task.probes("validation")
+    assert Model.load(Source("x", "x", folder)).generate(probes, 10) == load_model().generate(probes, 10)
+
+
+def test_image_processor_options_apply_and_typos_are_named(load_model, mixed):
+    whole = load_model("smolvlm", image_processor={"do_image_splitting": False})
+    assert len(whole.encode(mixed[0])[0]) < len(load_model("smolvlm").encode(mixed[0])[0])
+    with pytest.raises(InputError, match="Did you mean 'do_image_splitting'"):
+        load_model("smolvlm", image_processor={"do_image_spliting": False})
+
+
+@pytest.mark.parametrize(
+    ("answer", "message"),
+    [
+        ("x" * 600, "row 7 takes 6.. tokens"),
+        ("x" * 20, "answer to row 7 .*max_new_tokens"),
+        ("<image>", "row 7: .* reserves"),
+    ],
+)
+def test_a_row_that_cannot_be_trained_whole_fails_by_name(load_model, answer, message):
+    with pytest.raises(InputError, match=message):
+        load_model().check([Example("row 7", (BLANK,), "?", answer)], max_new_tokens=10)
+
+
+def test_features_are_computed_once_even_beyond_the_memory_limit_and_again_if_torn(tmp_path):
+    computed = []
+
+    def compute(picture):
+        computed.append(picture)
+        return {"features": torch.full((100,), float(picture.content[-1]))}
+
+    pictures = [Picture.generated(number) for number in range(3)]
+    cache = FeatureCache(compute, tmp_path, memory=500)
+    assert [int(cache[picture]["features"][0]) for picture in pictures * 2] == [0, 1, 2] * 2
+    assert computed == pictures
+    (tmp_path / f"{pictures[1].key}.safetensors").write_bytes(b"torn")
+    assert cache[pictures[1]]["features"][0] == 1
+    assert computed == [*pictures, pictures[1]]
+
+
+def test_the_built_in_models_quick_pixels_equal_its_processors(task):
+    from trainables.models import tiny
+
+    image = task.training[0].pictures[0].load().resize((48, 48))
+    expected = tiny.untrained()[1].image_processor(image, return_tensors="pt")["pixel_values"]
+    torch.testing.assert_close(tiny._pixels([image]), expected)
