@@ -1,5 +1,6 @@
 """The command line. Each command imports what it needs, so that `--help` and `plan` answer at once."""
 
+import io
 import json
 import re
 import signal
@@ -148,6 +149,8 @@ def _warn(notices: list[str]) -> None:
 
 def main() -> None:
     silence_libraries()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # whatever the locale
     try:
         app()
     except InputError as error:

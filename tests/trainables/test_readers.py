@@ -40,6 +40,7 @@ def records(path):
     [
         CSV.encode(),
         CSV.encode("utf-8-sig"),
+        f"```csv\n{CSV}```\n".replace("NA", "\x1b[32mNA\x1b[0m\0").encode(),
         CSV.replace(",", "\t").encode("utf-16"),
         CSV.replace(",", ";").replace("\n", "\r\n").encode("cp1252"),
         ("sep=;\n" + CSV.replace(",", ";")).encode(),

@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import re
 import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,6 +17,8 @@ _MARKS = [
     (codecs.BOM_UTF16_BE, "utf-16"),
     (codecs.BOM_UTF8, "utf-8-sig"),
 ]
+_FENCED = re.compile(r"```\w*(\n.*\n)```\s*", re.DOTALL)  # pasted from Markdown; the line numbers stay
+_INVISIBLE = re.compile(r"\x1b\[[\d;]*m|[\x00\u00ad\u200b\ufeff]")
 # Numbers stay as they were typed: 00123 and 1.10 are values here, never quantities.
 _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
 
@@ -36,7 +39,9 @@ def read_text(path: Path, notices: list[str]) -> str:
     except UnicodeDecodeError as error:
         text = _decode_legacy(path, data, error, marked=encoding is not None)
         notices.append(f"{path} is not Unicode, so it was read as Windows-1252. Check its accented letters.")
-    return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
+    text = text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
+    fenced = _FENCED.fullmatch(text)
+    return fenced[1] if fenced else text
 
 
 def _decode_legacy(path: Path, data: bytes, error: UnicodeDecodeError, marked: bool) -> str:
@@ -56,8 +61,8 @@ def _decode_legacy(path: Path, data: bytes, error: UnicodeDecodeError, marked: b
 
 
 def clean(text: str) -> str:
-    """One Unicode form, and single spaces."""
-    return " ".join(unicodedata.normalize("NFC", text).replace("\u200b", "").replace("\ufeff", "").split())
+    """One Unicode form and single spaces, without invisible marks or a terminal's colour codes."""
+    return " ".join(unicodedata.normalize("NFC", _INVISIBLE.sub("", text)).split())
 
 
 def json_values(text: str, origin: object) -> Iterator[tuple[int, Any]]:

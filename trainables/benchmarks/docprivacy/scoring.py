@@ -14,6 +14,7 @@ from rapidfuzz import process
 from rapidfuzz.distance import Indel
 
 from trainables.data.extraction import parse_extraction
+from trainables.data.text import clean
 
 THRESHOLDS = (0.8, 0.9, 1.0)
 PRIVATE_FIELDS = ("family_name", "given_name", "document_number")
@@ -23,7 +24,7 @@ _SLACK = 1e-6  # covers the bounds' float32 rounding
 
 def words(text: str) -> list[str]:
     """Split at every delimiter, with case and Unicode form folded."""
-    return _WORD.findall(unicodedata.normalize("NFKC", text).casefold())
+    return _WORD.findall(unicodedata.normalize("NFKC", clean(text)).casefold())
 
 
 @lru_cache(maxsize=2**16)
