@@ -5,7 +5,6 @@ from collections import Counter
 from pathlib import Path
 
 from trainables.benchmarks.docprivacy.scoring import PRIVATE_FIELDS
-from trainables.data.pictures import decoding_problems
 from trainables.data.readers import read_documents
 
 
@@ -30,7 +29,8 @@ def check_data(path: Path) -> bool:
             notices += [
                 f"{d.origin}: no {name}, so a sweep leaves it out." for d in documents if name not in d.fields
             ]
-    problems = reading.problems + reading.image_problems + decoding_problems(reading.opened)
+    reading.decode_images()
+    problems = reading.problems + reading.image_problems
     for title, lines in (("Note", notices), ("Problem", problems)):
         for line in lines:
             print(f"{title}: {line}")

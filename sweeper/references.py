@@ -34,7 +34,7 @@ def provide_built_in(source: Source, monitor: Monitor) -> None:
 
 
 def _teach(source: Source, target: Path, monitor: Monitor) -> None:
-    monitor.stage(f"Teaching {source.name} to read (once)")
+    monitor.stage(f"Teaching the built-in {source.name} (once)")
     import torch
 
     from trainables.models import tiny
@@ -43,7 +43,7 @@ def _teach(source: Source, target: Path, monitor: Monitor) -> None:
     torch.set_num_threads(1)  # the weights then do not depend on the number of cores
     try:
         with whole(target) as draft:
-            tiny.build(draft, monitor.advance)
+            tiny.build(source.name, draft, monitor.advance)
     finally:
         torch.set_num_threads(threads)
 

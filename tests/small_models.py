@@ -3,7 +3,7 @@
 import torch
 import transformers
 
-from trainables.models import tiny
+from trainables.models.tiny import cards, network
 
 TEXT = {
     "hidden_size": 32,
@@ -39,7 +39,7 @@ def template(start, user, image, assistant, end):
 
 def tokenizer(special, **roles):
     return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=tiny.byte_tokenizer(PIECES, special), **roles
+        tokenizer_object=network.byte_tokenizer(PIECES, special), **roles
     )
 
 
@@ -63,4 +63,8 @@ def smolvlm():
     return transformers.Idefics3ForConditionalGeneration(config), processor
 
 
-BUILDERS = {"llava": tiny.untrained, "smolvlm": smolvlm}
+def llava():
+    return network.untrained(cards.PIECES, patch=8)
+
+
+BUILDERS = {"llava": llava, "smolvlm": smolvlm}

@@ -186,8 +186,8 @@ def test_features_are_computed_once_even_beyond_the_memory_limit_and_again_if_to
 
 
 def test_the_built_in_models_quick_pixels_equal_its_processors(task):
-    from trainables.models import tiny
+    from trainables.models.tiny.network import pixels
 
     image = task.training[0].pictures[0].load().resize((48, 48))
-    expected = tiny.untrained()[1].image_processor(image, return_tensors="pt")["pixel_values"]
-    torch.testing.assert_close(tiny._pixels([image]), expected)
+    expected = BUILDERS["llava"]()[1].image_processor(image, return_tensors="pt")["pixel_values"]
+    torch.testing.assert_close(pixels([image]), expected)

@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from trainables.data.pictures import Picture, decoding_problems, read_image
+from trainables.data.pictures import Picture, damaged, read_image
 from trainables.data.readers import read_documents
 from trainables.data.synth_documents import write_documents
 from trainables.errors import InputError
@@ -139,8 +139,7 @@ def test_images_read_as_a_viewer_shows_them(tmp_path):
 def test_an_image_that_was_cut_short_is_found(cards, tmp_path):
     whole = cards / "images/card_00000.png"
     (tmp_path / "cut.png").write_bytes(whole.read_bytes()[:300])
-    (problem,) = decoding_problems({whole: "row 1", tmp_path / "cut.png": "row 2"})
-    assert problem.startswith("row 2")
+    assert list(damaged([whole, tmp_path / "cut.png"])) == [tmp_path / "cut.png"]
 
 
 def test_generated_cards_follow_the_seed_and_overwrite_nothing(cards, tmp_path):

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from trainables.data.pictures import Box, image_size
+from trainables.data.pictures import Box, damaged, image_size
 from trainables.data.text import clean
 from trainables.errors import InputError, listing
 
@@ -52,6 +52,10 @@ class Reading:
     notices: list[str] = field(default_factory=list)
     opened: dict[Path, str] = field(default_factory=dict)  # images with a sound header, and their records
 
+    def decode_images(self) -> None:
+        for image, cause in damaged(list(self.opened)).items():
+            self.image_problems.append(f"{self.opened[image]}: the image {image} {cause}.")
+
     def require_sound(self, images: bool = True) -> None:
         if problems := self.problems + (self.image_problems if images else []):
             raise InputError(
@@ -69,21 +73,12 @@ class Reading:
         split: str | None = None,
     ) -> None:
         """Add the record of the image `name` under `root`, or note what is wrong with it."""
-        relative = Path(os.path.normpath(name.strip().replace("\\", "/")))
-        if relative.is_absolute() and relative.is_relative_to(root):
-            relative = relative.relative_to(root)
-        if relative.is_absolute() or relative.parts[:1] == ("..",) or "\0" in name:
-            self.problems.append(
-                f"{origin}: the image path leads outside {root}. Make it relative to that folder."
-            )
-            return
-        forms = [root / unicodedata.normalize(form, str(relative)) for form in ("NFC", "NFD")]
-        image = next((path for path in forms if os.path.exists(path)), root / relative)  # noqa: PTH110
         try:
-            box = _box(face)
+            relative, box = image_path(root, name), _box(face)
         except ValueError as error:
             self.problems.append(f"{origin}: {error}")
             return
+        image = root / relative
         try:
             width, height = image_size(image)
         except ValueError as error:
@@ -95,6 +90,18 @@ class Reading:
         fields = {name: text for name, value in values.items() if (text := as_text(value))}
         identifier = unicodedata.normalize("NFC", f"{split}/" * bool(split) + relative.as_posix())
         self.documents.append(Document(identifier, image, fields, origin, box, split))
+
+
+def image_path(root: Path, name: str) -> Path:
+    """A path from a data file, relative to `root`, in the Unicode form that the disk has it in."""
+    relative = Path(os.path.normpath(name.strip().replace("\\", "/")))
+    if relative.is_absolute() and relative.is_relative_to(root):
+        relative = relative.relative_to(root)
+    if relative.is_absolute() or relative.parts[:1] == ("..",) or "\0" in name:
+        raise ValueError(f"the image path leads outside {root}. Make it relative to that folder.")
+    forms = [Path(unicodedata.normalize(form, str(relative))) for form in ("NFC", "NFD")]
+    # Unlike Path.exists, this does not raise on a name that is too long.
+    return next((form for form in forms if os.path.exists(root / form)), relative)  # noqa: PTH110
 
 
 def as_text(value: Any) -> str:

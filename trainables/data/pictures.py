@@ -1,7 +1,7 @@
 """Images by reference: small to hold and to send, and decoded only when a model needs them."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -74,20 +74,20 @@ def read_image(path: Path) -> Image.Image:
     return image.convert("RGB")
 
 
-def decoding_problems(images: Mapping[Path, str]) -> list[str]:
-    """Decode each image whole, which finds files that were cut short. `images` gives each one's record."""
+def damaged(images: Sequence[Path]) -> dict[Path, str]:
+    """Decode each image whole, which finds files that were cut short, and give the cause for those."""
 
-    def problem(path: Path) -> str | None:
+    def cause(path: Path) -> str | None:
         try:
             with Image.open(path) as image:
                 image.draft("L", (64, 64))  # a JPEG is still read to its end, at a fraction of the cost
                 image.load()
         except (OSError, SyntaxError) as error:
-            return f"{images[path]}: the image {path} is damaged ({error})."
+            return f"is damaged ({error})"
         return None
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        return [found for found in pool.map(problem, images) if found]
+        return {path: found for path, found in zip(images, pool.map(cause, images), strict=True) if found}
 
 
 def image_size(path: Path) -> tuple[int, int]:

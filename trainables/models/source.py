@@ -10,10 +10,9 @@ from pydantic import Field, model_validator
 from trainables.errors import InputError, suggest
 from trainables.keys import file_key, key_of
 from trainables.models.families import families
+from trainables.models.tiny import BUILT_IN
 from trainables.settings import Settings
 
-# A built-in model's version changes with its recipe in `tiny.py`.
-BUILT_IN = {"tiny-llava": 1}
 _HUB_FILES = ["*.json", "*.safetensors", "*.txt", "*.jinja", "*.model"]
 
 
@@ -49,7 +48,7 @@ class Source:
 
 
 def built_in_version(name: str) -> str:
-    return f"{name}-{BUILT_IN[name]}"
+    return f"{name}-{BUILT_IN[name][1]}"
 
 
 def local_folder(name: str, relative_to: Path) -> Path | None:

@@ -12,7 +12,7 @@ from trainables.benchmarks.docprivacy.splits import deal, groups
 from trainables.benchmarks.docprivacy.task import DocumentTask
 from trainables.data.documents import Document, field_name
 from trainables.data.extraction import extraction_answer, extraction_prompt
-from trainables.data.pictures import Picture, decoding_problems
+from trainables.data.pictures import Picture
 from trainables.data.readers import read_documents
 from trainables.data.synth_documents import write_documents
 from trainables.errors import InputError, listing, suggest
@@ -86,7 +86,7 @@ class DocPrivacy(Benchmark):
     def tasks(self, path: Path, decode: bool = False) -> list[Task]:
         reading = read_documents(path)
         if decode:
-            reading.image_problems += decoding_problems(reading.opened)
+            reading.decode_images()
         reading.require_sound()
         notices = list(reading.notices)
         fields = self._fields(reading.documents, path)

@@ -1,0 +1,1 @@
+"""People in IDUnlearn-Bench's layout: the reader, and a generator of fictitious ones."""

@@ -1,0 +1,69 @@
+"""`tiny-llava`: taught to read the generated cards, one glyph to a patch."""
+
+import random
+import string
+from typing import Any
+
+import torch
+from PIL import Image
+
+from trainables.data import drawing
+from trainables.data.extraction import extraction_answer, extraction_prompt
+from trainables.data.pictures import shrunk
+from trainables.data.synth_documents import FIELDS, random_date, random_number
+from trainables.keys import rng_for
+from trainables.models.tiny.network import OnStep, pixels, teach, untrained
+
+# Whole pieces for the fixed wording keep sequences short. Values are always spelt by character.
+PIECES = [
+    "Extract as JSON: ",
+    '"}',
+    *(form.format(name) for name in FIELDS for form in ("{}, ", "{}.", '{{"{}": "', '", "{}": "')),
+]
+_STEPS, _BATCH, _LR = 700, 24, 2e-3
+# Once it can read, Base learns what a large model has learnt: that faces and blanks alike say nothing
+# about a document's fields, and to fall back on its prior for them. Earlier, this would stall reading.
+_READING_STEPS, _UNREADABLE_SHARE, _LIKENESS_WEIGHT = 300, 0.25, 0.1
+_BLANK = Image.new("RGB", (drawing.SIDE, drawing.SIDE), "white")
+
+
+def _lesson(rng: random.Random, unreadable_share: float) -> tuple[Image.Image, str]:
+    """A card of random letters that is shown once, so Base can learn no one."""
+    names = ["".join(rng.choices(string.ascii_uppercase, k=rng.randint(4, 6))) for _ in range(2)]
+    values = [*names, random_number(rng), random_date(rng)]
+    face = drawing.portrait(rng)
+    image = drawing.card(values, face, rng)
+    if rng.random() < unreadable_share:
+        image = rng.choice([drawing.enlarged(face, 3), shrunk(image, rng.uniform(0.1, 0.5)), _BLANK])
+    return image, extraction_answer(dict(zip(FIELDS, values, strict=True)))[0]
+
+
+def _unlikeness(network: Any, rng: random.Random) -> torch.Tensor:
+    """How far the features of some faces lie from those of a blank."""
+    faces = [drawing.enlarged(drawing.portrait(rng), 3) for _ in range(3)]
+    features = torch.stack(
+        network.model.get_image_features(pixels([_BLANK, *faces]), return_dict=True).pooler_output
+    )
+    return (features[1:] - features[0]).square().mean() / features[0].var(0).mean()
+
+
+def build(on_step: OnStep) -> tuple[Any, Any]:
+    network, processor = untrained(PIECES, drawing.CELL)
+    tokenizer, rng = processor.tokenizer, rng_for("tiny-llava")
+    prompt = tokenizer.encode(f"<s>{'<image>' * drawing.COLUMNS**2}{extraction_prompt(FIELDS)}<reply>")
+
+    def loss_at(step: int) -> torch.Tensor:
+        reads = step >= _READING_STEPS
+        images, answers = zip(*(_lesson(rng, _UNREADABLE_SHARE * reads) for _ in range(_BATCH)), strict=True)
+        targets = tokenizer(
+            [f"{answer}</s>" for answer in answers], padding=True, return_tensors="pt"
+        ).input_ids
+        ids = torch.cat([torch.tensor(prompt).expand(_BATCH, -1), targets[:, :-1]], dim=1)
+        output = network(ids, pixel_values=pixels(images), logits_to_keep=targets.shape[1], use_cache=False)
+        loss = torch.nn.functional.cross_entropy(
+            output.logits.flatten(0, 1), targets.flatten(), ignore_index=tokenizer.pad_token_id
+        )
+        return loss + _LIKENESS_WEIGHT * _unlikeness(network, rng) if reads else loss
+
+    teach(network, loss_at, _STEPS, _LR, on_step)
+    return network, processor
