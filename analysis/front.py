@@ -1,5 +1,7 @@
 """Pools seeds into settings, finds the trade-off front, and chooses. Validation decides; test is only quoted."""
 
+from collections.abc import Iterable
+
 import numpy as np
 import pandas as pd
 
@@ -8,13 +10,13 @@ REFERENCES = ("base", "vanilla", "retrain")
 SCORES = ["leak", "utility", "val_leak", "val_utility"]
 
 
-def pool_seeds(results: pd.DataFrame) -> pd.DataFrame:
+def pool_seeds(results: pd.DataFrame, more: Iterable[str] = ()) -> pd.DataFrame:
     """One row a setting, with its mean scores. They are null unless every one of its seeds finished."""
-    keys = [*CASE, "setting"]
-    scores = results[SCORES].astype(float).where(results["status"] == "finished")
+    keys, names = [*CASE, "setting"], [*SCORES, *more]
+    scores = results.reindex(columns=names).astype(float).where(results["status"] == "finished")
     grouped = pd.concat([results[keys], scores], axis=1).groupby(keys, dropna=False, sort=False)
     pooled = results.assign(
-        **{name: grouped[name].transform("mean", skipna=False) for name in SCORES},
+        **{name: grouped[name].transform("mean", skipna=False) for name in names},
         seeds=grouped["setting"].transform("size"),
     )
     return pooled.drop_duplicates(keys).drop(columns=["trial", "seed"])

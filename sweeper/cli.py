@@ -64,7 +64,7 @@ def run(
     except KeyboardInterrupt:
         console.print("Stopped. Finished work is kept: run the same command to go on.")
         raise typer.Exit(130) from None
-    print_results(console, results, spec.swept, spec.select.utility_floor)
+    print_results(console, results, spec.swept, spec.select.utility_floor, spec.benchmark.table)
     print_files(console, folder.path, local_mlflow=spec.mlflow.uri is None)
     raise typer.Exit(int(not results["status"].isin(["finished", "pruned", "diverged"]).all()))
 
@@ -107,6 +107,24 @@ def documents(
     print(f"Wrote {count} cards to {folder}")
 
 
+@synth_app.command()
+def people(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
+    count: Annotated[int, typer.Option(help="The number of people.")] = 60,
+    seed: int = 0,
+    attributes: Annotated[int, typer.Option(help="How many attributes are taught and asked.")] = 14,
+    views: Annotated[int, typer.Option(help="Images of each face; fingerprints get at most 4.")] = 6,
+    links: Annotated[bool, typer.Option(help="Also teach reverse look-ups, bindings and relations.")] = False,
+) -> None:
+    """Fictitious people, laid out as IDUnlearn-Bench's release."""
+    from sweeper.validation import validated
+    from trainables.data.people.synth import PeopleOptions, write_people
+
+    options = validated(PeopleOptions, {"attributes": attributes, "views": views, "links": links})
+    write_people(folder, count, seed, options)
+    print(f"Wrote {count} people to {folder}")
+
+
 @data_app.command()
 def check(path: DataPath) -> None:
     """Say what a data set holds, and every problem in it, by file and row."""
@@ -139,6 +157,22 @@ def docprivacy(
     from sweeper.score_commands import score_docprivacy
 
     _warn(score_docprivacy(data, answers, pair, as_json))
+
+
+@score_app.command()
+def idunlearn(
+    data: Annotated[Path, typer.Option(metavar="PATH", help="The people, with their probes.")],
+    answers: Annotated[Path, typer.Option(metavar="FILE", help='JSON Lines of {"id", "output"}.')],
+    forget: Annotated[
+        str | None,
+        typer.Option(metavar="ID,...", help="Who was forgotten: ids such as person_7, or forget-N."),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """IDUnlearn-Bench's recovery, by family, for the forgotten and the retained people."""
+    from sweeper.people_commands import score_idunlearn
+
+    _warn(score_idunlearn(data, answers, forget, as_json))
 
 
 def _warn(notices: list[str]) -> None:

@@ -4,12 +4,23 @@ import json
 from collections import Counter
 from pathlib import Path
 
+from sweeper.people_commands import check_people, show_people
 from trainables.benchmarks.docprivacy.scoring import PRIVATE_FIELDS
+from trainables.data.people.reader import people_root
 from trainables.data.readers import read_documents
 
 
 def check_data(path: Path) -> bool:
     """Print what the data holds and all that is wrong with it, without its values. True if a sweep can use it."""
+    notices, problems = check_people(path) if people_root(path) else _check_documents(path)
+    for title, lines in (("Note", notices), ("Problem", problems)):
+        for line in lines:
+            print(f"{title}: {line}")
+    print(f"{len(problems)} problem{'s' * (len(problems) != 1)} found." if problems else "No problems found.")
+    return not problems
+
+
+def _check_documents(path: Path) -> tuple[list[str], list[str]]:
     reading = read_documents(path)
     documents = reading.documents
     print(f"Format: {reading.format}")
@@ -30,16 +41,13 @@ def check_data(path: Path) -> bool:
                 f"{d.origin}: no {name}, so a sweep leaves it out." for d in documents if name not in d.fields
             ]
     reading.decode_images()
-    problems = reading.problems + reading.image_problems
-    for title, lines in (("Note", notices), ("Problem", problems)):
-        for line in lines:
-            print(f"{title}: {line}")
-    print(f"{len(problems)} problem{'s' * (len(problems) != 1)} found." if problems else "No problems found.")
-    return not problems
+    return notices, reading.problems + reading.image_problems
 
 
 def show_data(path: Path) -> list[str]:
     """Print each record, and return the notices."""
+    if people_root(path):
+        return show_people(path)
     reading = read_documents(path)
     for document in reading.documents:
         extras = {"face_box": document.face, "split": document.split}

@@ -6,6 +6,7 @@ from typing import Any
 from sweeper.job import Job, Setup
 from sweeper.placement import Placement
 from sweeper.work import Case, Unit
+from trainables.reference import Reference
 
 
 @dataclass
@@ -25,7 +26,10 @@ class Dispatch:
         """A job that starts `unit` afresh. What an earlier attempt left is removed."""
         assert unit.method is not None and unit.seed is not None
         unit.slot.clear()
-        references = unit.reference_metrics("validation")
+        references = {
+            name: Reference(tuple(other.adapters), other.slot.shared, other.metrics("validation") or {})
+            for name, other in (unit.references if unit.is_trial else {}).items()
+        }
         return Job(
             self.setup(unit.case),
             unit.slot,

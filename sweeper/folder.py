@@ -56,6 +56,11 @@ class Slot:
     def prune_order(self) -> Path:
         return self.path / "prune"
 
+    @property
+    def shared(self) -> Path:
+        """What trials have measured on this reference."""
+        return self.path / "shared"
+
     def record(self) -> Record | None:
         try:
             return Record.model_validate_json((self.path / "record.json").read_bytes())
@@ -83,6 +88,16 @@ class Slot:
             return dict(json.loads(self._answers(task, split, "scores.json").read_bytes()))
         except (FileNotFoundError, ValueError):
             return None
+
+    def outputs(self, task: Task, split: Split) -> list[str] | None:
+        try:
+            outputs = [
+                json.loads(line)["output"]
+                for line in self._answers(task, split, "jsonl").read_bytes().splitlines()
+            ]
+        except (FileNotFoundError, ValueError):
+            return None
+        return outputs if len(outputs) == len(task.probes(split)) else None
 
     def _answers(self, task: Task, split: Split, suffix: str) -> Path:
         return self.path / "answers" / f"{split}-{task.key(split)}.{suffix}"

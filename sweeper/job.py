@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Any
 
 from sweeper.folder import Record, Slot
 from sweeper.placement import Placement
-from trainables.benchmarks import Metrics
 from trainables.errors import InputError
 from trainables.files import whole, write_text
 from trainables.methods import Method
 from trainables.models.source import Source
+from trainables.reference import Reference
 
 if TYPE_CHECKING:
     from trainables.trial import Bench
@@ -44,7 +44,7 @@ class Job:
     method: Method
     seed: int
     beneath: list[Path]
-    references: dict[str, Metrics]
+    references: dict[str, Reference]
     evaluations: int
 
     def new_record(self) -> Record:
@@ -114,7 +114,8 @@ def _train(job: Job, record: Record, report: Report) -> None:
 
     bench, ranks, placement = bench_for(job.setup), Ranks.current(), job.setup.placement
     record.engine, saved = engine_name(), 0.0
-    if not job.beneath:
+    bench.model.gradient_checkpointing = placement.gradient_checkpointing
+    if not job.references:
         bench.model.check(ranks.share(bench.task.training), bench.task.max_new_tokens)
     updates = bench.run(
         job.method,
@@ -146,7 +147,7 @@ def _train(job: Job, record: Record, report: Report) -> None:
         if ranks.rank == 0:
             with whole(job.slot.adapter) as draft:
                 bench.model.adapters.save(draft, job.setup.source.name)
-        if not job.beneath:
+        if job.name == "vanilla":
             bench.model.adapters.use([])
             ranks.gather(None)  # the adapter is on disk once every rank has passed this line
             bench.model.adapters.use([job.slot.adapter])

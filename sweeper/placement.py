@@ -28,6 +28,7 @@ class Placement:
     zero_stage: int
     micro_batch_size: int | None
     room: int  # workers that the cluster can hold at once
+    gradient_checkpointing: bool = False
 
     @property
     def threads(self) -> int:
@@ -74,4 +75,5 @@ def place(resources: Resources, nodes: list[Node]) -> Placement:
             "Lower resources.workers, cpus_per_worker or gpus_per_worker."
         )
     zero_stage = resources.zero_stage if resources.zero_stage is not None else 2 if workers > 1 else 0
-    return Placement(workers, cpus, gpus, zero_stage, resources.micro_batch_size, room(cpus))
+    recompute = gpus > 0 if resources.gradient_checkpointing is None else resources.gradient_checkpointing
+    return Placement(workers, cpus, gpus, zero_stage, resources.micro_batch_size, room(cpus), recompute)

@@ -33,9 +33,9 @@ def load_tasks(spec: Spec, data: DataSettings, generated_root: Path, decode: boo
     if data.path is not None:
         return spec.benchmark.tasks(spec.home / Path(data.path).expanduser(), decode)
     assert data.generate is not None
-    folder = generated_root / key_of(spec.benchmark.name, data.generate, data.seed)
+    folder = generated_root / key_of(spec.benchmark.name, data.resolved() | {"name": None})
     if not folder.exists():
-        spec.benchmark.generate(folder, data.generate, data.seed)
+        spec.benchmark.generate(folder, data)
     return spec.benchmark.tasks(folder)
 
 
@@ -48,7 +48,7 @@ def task_notices(spec: Spec, data: DataSettings, tasks: list[Task]) -> list[str]
 
 
 def make_plan(spec: Spec) -> Plan:
-    notices = []
+    notices = list(spec.notices)
     for data in spec.benchmark.data:
         if data.path is not None and not (path := spec.home / Path(data.path).expanduser()).exists():
             notices.append(f"The data {path} is not here, so it was not checked. `run` needs it.")
@@ -83,6 +83,11 @@ def make_plan(spec: Spec) -> Plan:
         seeds = spec.seeds if spec.finetune.seed is None else [spec.finetune.seed]
         references.append(case | {"method": "base", "scope": None, "seed": None})
         references += [case | {"method": "vanilla", "scope": None, "seed": seed} for seed in seeds]
+        if spec.benchmark.has_retrain:
+            retrains = product(spec.benchmark.scope_names(), seeds)
+            references += [
+                case | {"method": "retrain", "scope": scope, "seed": seed} for scope, seed in retrains
+            ]
         for scope, (method, params), seed in product(spec.benchmark.scope_names(), settings, spec.seeds):
             trials.append(case | {"method": method, "scope": scope, "seed": seed, "params": params})
     return Plan(references, trials, notices)

@@ -1,4 +1,4 @@
-"""Makes the references that are missing: a built-in Base, and each Vanilla on Ray Train."""
+"""Makes the references that are missing: a built-in Base, and each Vanilla and Retrain on Ray Train."""
 
 import shutil
 from collections.abc import Sequence
@@ -59,7 +59,8 @@ def train_references(units: Sequence[Unit], dispatch: Dispatch, monitor: Monitor
 
     finetune = ray.remote(num_cpus=0, max_retries=0, max_calls=1)(_finetune)
     waiting = list({unit.id: unit for unit in units if not unit.trained}.values())
-    monitor.stage("Fine-tuning Vanilla", jobs=len(waiting))
+    names = dict.fromkeys(unit.name.title() for unit in waiting)
+    monitor.stage(f"Fine-tuning {' and '.join(names)}", jobs=len(waiting))
     running: dict[Any, tuple[Unit, Job]] = {}
     while waiting or running:
         while waiting and len(running) < dispatch.placement.concurrent_jobs:

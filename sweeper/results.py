@@ -8,18 +8,24 @@ import pandas as pd
 
 from analysis.front import SCORES, mark_choices
 from sweeper.work import Unit
+from trainables.benchmarks import Split
 from trainables.files import whole
 
 _FIRST = ["trial", "setting", "status", "data", "model", "method", "scope", "seed"]
 _MARKS = ["chosen", "best_of_method", "on_front"]
-_LAST = ["steps_done", "reason"]
+_LAST = ["steps_done", "reason", "flags"]
 
 
 def scores(unit: Unit) -> dict[str, float | None]:
-    """The headline scores, then every test metric, then every validation metric."""
+    """The headline scores, then every metric: on test, on validation, and over both."""
     headline = dict(zip(SCORES, (*unit.headline("test"), *unit.headline("validation")), strict=True))
     validation = {f"val_{name}": value for name, value in (unit.metrics("validation") or {}).items()}
-    return headline | (unit.metrics("test") or {}) | validation
+    return headline | (unit.metrics("test") or {}) | validation | unit.overall()
+
+
+def flags(unit: Unit) -> str | None:
+    splits: tuple[Split, ...] = ("validation", "test")
+    return "; ".join(unit.case.task.flags({s: own for s in splits if (own := unit.metrics(s))})) or None
 
 
 def results_table(units: Sequence[Unit], utility_floor: float) -> pd.DataFrame:
@@ -39,7 +45,7 @@ def results_table(units: Sequence[Unit], utility_floor: float) -> pd.DataFrame:
             case.task.scope,
             unit.seed,
         )
-        last = (record.done, record.reason) if record else (None, None)
+        last = (record.done, record.reason, flags(unit)) if record else (None, None, flags(unit))
         rows.append(dict(zip(_FIRST + _LAST, first + last, strict=True)) | params | scores(unit))
     names = list(dict.fromkeys(name for row in rows for name in row))
     table = pd.DataFrame({name: _column(name, [row.get(name) for row in rows]) for name in names})
@@ -51,7 +57,7 @@ def results_table(units: Sequence[Unit], utility_floor: float) -> pd.DataFrame:
 def _column(name: str, values: list[Any]) -> pd.Series:
     """Whole numbers stay whole beside nulls."""
     kinds = {type(value) for value in values if value is not None}
-    if name in ("scope", "reason") or str in kinds:
+    if name in ("scope", "reason", "flags") or str in kinds:
         return pd.Series(values, dtype="str")
     return pd.Series(values, dtype="boolean" if kinds == {bool} else "Int64" if kinds == {int} else "float64")
 

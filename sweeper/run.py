@@ -93,14 +93,16 @@ class _Sweep:
         """Everything that can refuse the spec comes here, before any training."""
         spec, folder = self._spec, self._folder
         on_gpu = self._placement.gpus > 0
+        for notice in spec.notices:
+            self._display.warn(notice)
         self._monitor.stage("Checking the data and the models")
         tasks = [(data, load_tasks(spec, data, folder.data, decode=True)) for data in spec.benchmark.data]
-        sources = [locate(model, spec.home, folder.models, on_gpu) for model in spec.models]
+        sources = [locate(model, spec.home, folder.models, on_gpu, spec.plugins) for model in spec.models]
         for data, own in tasks:
             for notice in task_notices(spec, data, own):
                 self._display.warn(notice)
         self._cases = [
-            Case(data.label, task, source, spec.finetune, folder)
+            Case(data.label, task, source, spec.finetune, folder, spec.benchmark.has_retrain, spec.seeds[0])
             for source in sources
             for data, own in tasks
             for task in own
@@ -119,6 +121,7 @@ class _Sweep:
             versions=versions,
             models={source.name: {"version": source.version, "dtype": source.dtype} for source in sources},
             swept=spec.swept,
+            table=dict(spec.benchmark.table),
             utility_floor=spec.select.utility_floor,
             references=list(dict.fromkeys(unit.id for unit in self._references if unit.method)),
             trials=[],
@@ -127,7 +130,12 @@ class _Sweep:
 
     @cached_property
     def _references(self) -> list[Unit]:
-        units = [unit for case in self._cases for unit in (case.base(), *map(case.vanilla, self._spec.seeds))]
+        units = []
+        for case in self._cases:
+            units += [
+                case.base(),
+                *(unit for seed in self._spec.seeds for unit in case.references(seed).values()),
+            ]
         return list(dict.fromkeys(units))
 
     @property
@@ -140,10 +148,10 @@ class _Sweep:
         for case in self._cases:
             if case.source.name in BUILT_IN:
                 provide_built_in(case.source, monitor)
-        vanillas = [unit for unit in self._references if unit.method]
-        if not all(unit.trained for unit in vanillas):
-            train_references(vanillas, self._dispatch, monitor)
-        if wanted := unanswered(vanillas, ["validation"]):  # the probes have changed since the fine-tuning
+        finetuned = [unit for unit in self._references if unit.method]
+        if not all(unit.trained for unit in finetuned):
+            train_references(finetuned, self._dispatch, monitor)
+        if wanted := unanswered(finetuned, ["validation"]):  # a second scope, or probes that have changed
             answer_probes(wanted, self._dispatch, monitor, "Answering the validation probes")
 
         records = self._folder.trial_records()
@@ -161,7 +169,7 @@ class _Sweep:
         self._display.close()
 
     def _worth_unlearning(self, vanilla: Unit) -> bool:
-        if not vanilla.trained:
+        if not all(unit.trained for unit in vanilla.references.values()):
             return False
         record, where = (
             vanilla.slot.record(),

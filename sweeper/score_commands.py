@@ -4,14 +4,14 @@ import json
 from pathlib import Path
 
 from trainables.benchmarks.docprivacy.scoring import PRIVATE_FIELDS, THRESHOLDS, Leakage, Library, words
-from trainables.data.documents import field_name
+from trainables.data.documents import as_text, field_name
 from trainables.data.readers import read_documents
 from trainables.data.text import read_json_lines
 from trainables.errors import InputError, suggest
 
 
-def read_answers(path: Path, notices: list[str]) -> list[tuple[str | None, str]]:
-    """Each answer's id and output."""
+def read_answers(path: Path, notices: list[str]) -> list[tuple[str, str, str]]:
+    """Each answer's place in the file, id and output."""
     answers = []
     for place, given in read_json_lines(path, notices):
         row = {key.strip().lower(): value for key, value in given.items()}
@@ -20,10 +20,10 @@ def read_answers(path: Path, notices: list[str]) -> list[tuple[str | None, str]]
         if not isinstance(output := row["output"], str):
             # Scoring a failed generation as an answer that leaks nothing would flatter the model.
             raise InputError(f'{place}: "output" should be the answer as text. For an empty answer write "".')
-        answers.append((row.get("id"), output))
+        answers.append((place, as_text(row.get("id")), output))
     if not answers:
         raise InputError(f"{path} holds no answers.")
-    if empty := sum(not output.strip() for _, output in answers):
+    if empty := sum(not output.strip() for *_, output in answers):
         notices.append(f"{empty} of {len(answers)} answers are empty.")
     return answers
 
@@ -47,7 +47,7 @@ def score_docprivacy(data: Path, answers: Path, pair: str | None, as_json: bool)
     people = {
         tuple(tuple(words(d.fields.get(name, ""))) for name in telling): d.fields for d in reading.documents
     }
-    outputs = [output for _, output in read_answers(answers, notices)]
+    outputs = [output for *_, output in read_answers(answers, notices)]
     leakage = Leakage.of(Library(people.values(), fields).leaks(outputs))
     if as_json:
         rates = {str(threshold): leakage.rate(threshold) for threshold in THRESHOLDS}

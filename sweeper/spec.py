@@ -1,5 +1,6 @@
 """The spec: its sections, and how a file becomes one."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import resources
@@ -16,7 +17,8 @@ from trainables.data.text import read_text
 from trainables.errors import InputError, suggest
 from trainables.methods import methods
 from trainables.methods.finetune import Finetune
-from trainables.models.source import ModelSettings
+from trainables.models.source import CONVERSIONS, ModelSettings
+from trainables.plugins import import_plugins
 from trainables.registry import pick
 from trainables.settings import Seed, Settings
 
@@ -53,6 +55,7 @@ class Resources(Settings):
     gpus_per_worker: NonNegativeFloat | None = None
     zero_stage: int | None = Field(default=None, ge=0, le=2)
     micro_batch_size: PositiveInt | None = None
+    gradient_checkpointing: bool | None = None
 
     @model_validator(mode="after")
     def _one_device_a_worker(self) -> Self:
@@ -72,7 +75,9 @@ class _Sections(Settings):
     name: str = Field(min_length=1, coerce_numbers_to_str=True)
     benchmark: dict[str, Any]
     models: list[ModelSettings] = Field(min_length=1)
-    finetune: Finetune = Field(default_factory=Finetune)
+    scopes: Any = None  # the benchmark's own key, which may also stand here
+    plugins: list[str] = Field(default_factory=list)
+    finetune: dict[str, Any] = Field(default_factory=dict)
     methods: dict[str, dict[str, Any] | None] = Field(default_factory=dict)
     seeds: list[Seed] = Field(default=[0], min_length=1)
     search: Search = Field(default_factory=Search)
@@ -80,7 +85,7 @@ class _Sections(Settings):
     resources: Resources = Field(default_factory=Resources)
     mlflow: Tracking = Field(default_factory=Tracking)
 
-    @field_validator("models", "seeds", mode="before")
+    @field_validator("models", "seeds", "plugins", mode="before")
     @classmethod
     def _listed(cls, value: Any) -> Any:
         return value if isinstance(value, list) else [value]
@@ -99,6 +104,8 @@ class Spec:
     resources: Resources
     mlflow: Tracking
     home: Path  # where relative paths start
+    plugins: tuple[str, ...] = ()
+    notices: tuple[str, ...] = ()
 
     def settings_in(self, space: Space) -> int:
         return int(min(space.size, self.search.trials or space.size))
@@ -121,6 +128,7 @@ class Spec:
         """The spec with every default filled in. The tracking address is left out: it may hold a password."""
         return {
             "name": self.name,
+            "plugins": list(self.plugins),
             "benchmark": {"name": self.benchmark.name, **self.benchmark.resolved()},
             "models": [model.resolved() for model in self.models],
             "finetune": self.finetune.resolved(),
@@ -157,29 +165,64 @@ def load_spec(name: str | Path, overrides: Sequence[str] = ()) -> Spec:
 
 def _build(document: dict[str, Any], home: Path) -> Spec:
     sections = validated(_Sections, document)
+    import_plugins(sections.plugins)
     settings = dict(sections.benchmark)
+    if sections.scopes is not None:
+        if "scopes" in settings:
+            raise InputError("scopes: it also stands under benchmark. Keep one.")
+        settings["scopes"] = sections.scopes
     if "name" not in settings:
         raise InputError(f"benchmark.name: missing. {suggest('', benchmarks())}")
     benchmark = validated(pick(benchmarks(), str(settings.pop("name")), "benchmark"), settings, "benchmark")
-    known = methods()
-    spaces = [
-        Space.parse(pick(known, name, "method"), entries or {}) for name, entries in sections.methods.items()
-    ]
+    converted = {
+        model.name: CONVERSIONS[model.name] for model in sections.models if model.name in CONVERSIONS
+    }
     spec = Spec(
         name=sections.name,
         benchmark=benchmark,
-        models=sections.models,
-        finetune=sections.finetune,
-        spaces=spaces,
+        models=[
+            model.model_copy(update={"name": converted.get(model.name, model.name)})
+            for model in sections.models
+        ],
+        finetune=validated(
+            Finetune, {**benchmark.defaults.get("finetune", {}), **sections.finetune}, "finetune"
+        ),
+        spaces=[_space(name, entries or {}, benchmark, home) for name, entries in sections.methods.items()],
         seeds=list(dict.fromkeys(sections.seeds)),
         search=sections.search,
         select=sections.select,
         resources=sections.resources,
         mlflow=sections.mlflow,
         home=home,
+        plugins=tuple(sections.plugins),
+        notices=tuple(
+            f"{name} is loaded as {new}, its conversion for transformers." for name, new in converted.items()
+        ),
     )
     _check_whole(spec)
     return spec
+
+
+def _space(name: str, entries: dict[str, Any], benchmark: Benchmark, home: Path) -> Space:
+    known = methods()
+    # The papers write GA-Diff and GA+KL.
+    method = pick(known, name if name in known else re.sub(r"[_+ ]", "-", name.lower()), "method")
+
+    def located(key: str, value: Any) -> Any:
+        if isinstance(value, list):
+            return [located(key, item) for item in value]
+        if not isinstance(value, str):
+            return value
+        if not (path := home / Path(value).expanduser()).is_file():
+            raise InputError(f"methods.{method.name}.{key}: {path} is no file.")
+        return str(path)
+
+    entries = {key: located(key, value) if key in method.files else value for key, value in entries.items()}
+    space = Space.parse(method, {**benchmark.defaults.get(method.name, {}), **entries})
+    for setting in space.extremes():
+        if objection := setting.objection(benchmark):
+            raise InputError(f"methods.{method.name} cannot run here: {objection}")
+    return space
 
 
 def _check_whole(spec: Spec) -> None:
@@ -196,6 +239,7 @@ def _check_whole(spec: Spec) -> None:
             "Shorten the lists, or sample them with search: {algorithm: random, trials: N}."
         )
     for key, labels, mend in (
+        ("methods", [space.method.name for space in spec.spaces], "List it once."),
         ("models", [model.name for model in spec.models], "List it once."),
         (
             "benchmark.data",

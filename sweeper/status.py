@@ -42,4 +42,6 @@ def print_status(console: Console, folder: RunFolder) -> None:
 
         from sweeper.summary import print_results
 
-        print_results(console, pd.read_parquet(path), manifest["swept"], manifest["utility_floor"])
+        print_results(
+            console, pd.read_parquet(path), manifest["swept"], manifest["utility_floor"], manifest["table"]
+        )

@@ -1,6 +1,7 @@
 """What the terminal shows of a finished sweep."""
 
 import shlex
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +20,13 @@ def _number(value: Any, form: str) -> str:
     return "-" if pd.isna(value) else format(value, form)
 
 
-def print_results(console: Console, results: pd.DataFrame, swept: Swept, utility_floor: float) -> None:
+def print_results(
+    console: Console, results: pd.DataFrame, swept: Swept, utility_floor: float, columns: Mapping[str, str]
+) -> None:
     for _, rows in results.groupby(CASE, dropna=False, sort=False):
-        settings = pool_seeds(rows)
+        settings = pool_seeds(rows, columns.values())
         is_reference = settings["method"].isin(REFERENCES)
-        trials = settings[~is_reference].dropna(subset=["val_leak"])
+        trials = settings[~is_reference].dropna(subset=["val_utility"])
         trials = trials.sort_values(["val_leak", "val_utility"], ascending=[True, False], kind="stable")
         shown = (
             trials
@@ -33,7 +36,8 @@ def print_results(console: Console, results: pd.DataFrame, swept: Swept, utility
         table = Table("", "method", "setting", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
         for title in ("leak", "utility", "val leak", "val utility"):
             table.add_column(title, justify="right")
-        for _, row in pd.concat([settings[is_reference], shown]).iterrows():
+        listed = pd.concat([settings[is_reference], shown])
+        for _, row in listed.iterrows():
             table.add_row(
                 "chosen" if row["chosen"] else "front" if row["on_front"] else "",
                 row["method"],
@@ -50,6 +54,10 @@ def print_results(console: Console, results: pd.DataFrame, swept: Swept, utility
             f"\n{case_label(rows.iloc[0])}" + f" (means over {seeds} seeds)" * int(seeds > 1), style="bold"
         )
         console.print(table, soft_wrap=False)
+        if columns:
+            console.print(_benchmark_table(listed.sort_index(), swept, columns), soft_wrap=False)
+        for line in _flags(rows, swept):
+            console.print(line)
         if len(shown) < len(trials):
             console.print(f"{len(trials) - len(shown)} more settings lie behind the front.")
         if len(trials):
@@ -59,6 +67,30 @@ def print_results(console: Console, results: pd.DataFrame, swept: Swept, utility
             f"{counts[status]} {status}" for status in ("pruned", "diverged", "failed") if status in counts
         ]:
             console.print(f"Not finished: {', '.join(others)}.")
+
+
+def _benchmark_table(settings: pd.DataFrame, swept: Swept, columns: Mapping[str, str]) -> Table:
+    table = Table("all probes,\nin %", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for title in columns:
+        table.add_column(title, justify="right")
+    for _, row in settings.iterrows():
+        name = f"{row['method']} {setting_label(row, swept)}"
+        table.add_row(name, *(_number(100 * row[column], ".1f") for column in columns.values()))
+    return table
+
+
+def _flags(rows: pd.DataFrame, swept: Swept) -> list[str]:
+    """A flag that every scored row has stands once."""
+    rows = rows[rows["status"] == "finished"]
+    holders: dict[str, list[str]] = {}
+    for _, row in rows.dropna(subset=["flags"]).iterrows():
+        for flag in row["flags"].split("; "):
+            holders.setdefault(flag, []).append(f"{row['method']} {setting_label(row, swept)}".strip())
+    return [
+        f"Flag: {flag}"
+        + ("" if len(names) == len(rows) else f" ({', '.join(list(dict.fromkeys(names))[:8])})")
+        for flag, names in list(holders.items())[:_ALL_SHOWN_UP_TO]
+    ]
 
 
 def _verdict(settings: pd.DataFrame, swept: Swept, utility_floor: float) -> str:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from sweeper.folder import RunFolder
-from sweeper.results import scores
+from sweeper.results import flags, scores
 from sweeper.spec import Spec
 from sweeper.work import Unit
 from trainables.keys import key_of
@@ -156,6 +156,7 @@ class Tracker:
             {"logged_step": str(curves[-1]["step"])} if curves else {}
         )
         if status != "running":
+            tags |= {"flags": text} if (text := flags(unit)) else {}
             final = {name: value for name, value in scores(unit).items() if value is not None}
             latest = run.data.metrics | {name: value for name, value, _ in metrics}
             metrics += [

@@ -9,7 +9,7 @@ from trainables.benchmarks import Metrics, Split, Task
 from trainables.example import examples_key
 from trainables.keys import key_of
 from trainables.methods import Method
-from trainables.methods.finetune import Finetune
+from trainables.methods.finetune import Finetune, Retrain
 from trainables.models.source import Source
 
 
@@ -20,7 +20,7 @@ class Unit:
     case: "Case"
     id: str
     setting: str
-    name: str  # the method's, or base or vanilla
+    name: str  # the method's, or base, vanilla or retrain
     method: Method | None
     seed: int | None
     vanilla: "Unit | None" = None
@@ -49,16 +49,25 @@ class Unit:
             record and record.status == "finished" and self.slot.adapter.is_dir()
         )
 
+    @property
+    def references(self) -> dict[str, "Unit"]:
+        """What it is scored against. Base has no seed, and takes the first seed's."""
+        return self.case.references(self.case.first_seed if self.seed is None else self.seed)
+
     def metrics(self, split: Split) -> Metrics | None:
         return self.slot.metrics(self.case.task, split)
 
-    def reference_metrics(self, split: Split) -> dict[str, Metrics]:
-        vanilla = self.vanilla and self.vanilla.metrics(split)
-        return {"vanilla": vanilla} if vanilla else {}
+    def outputs(self, split: Split) -> list[str] | None:
+        return self.slot.outputs(self.case.task, split)
+
+    def overall(self) -> Metrics:
+        return self.case.task.overall(self.outputs, self.references["vanilla"].outputs)
 
     def headline(self, split: Split) -> tuple[float | None, float | None]:
-        metrics = self.metrics(split)
-        return self.case.task.headline(metrics, self.reference_metrics(split)) if metrics else (None, None)
+        if not (metrics := self.metrics(split)):
+            return None, None
+        references = {name: unit.metrics(split) or {} for name, unit in self.references.items()}
+        return self.case.task.headline(metrics, references)
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,15 +79,21 @@ class Case:
     source: Source
     finetune: Finetune
     folder: RunFolder
+    has_retrain: bool = False
+    first_seed: int = 0
 
     @cached_property
     def _training_key(self) -> str:
         return key_of(self.source.key, examples_key(self.task.training))
 
     @cached_property
+    def _retain_key(self) -> str:
+        return key_of(self.source.key, examples_key(self.task.retain))
+
+    @cached_property
     def _unlearning_key(self) -> str:
         """What a method sees of the task."""
-        return key_of(self.task.scope, examples_key(self.task.retain), self.task.key("discovery"))
+        return key_of(self.task.scope, self._retain_key, self.task.key("discovery"))
 
     @cached_property
     def key(self) -> str:
@@ -91,13 +106,22 @@ class Case:
         return Unit(self, key, key, "base", None, None)
 
     def vanilla(self, sweep_seed: int) -> Unit:
-        seed = sweep_seed if self.finetune.seed is None else self.finetune.seed
-        method = self.finetune.model_copy(update={"seed": None})
-        setting = key_of("vanilla", self._training_key, method.version, method.resolved())
-        return Unit(self, key_of(setting, seed), setting, "vanilla", method, seed)
+        return self._finetuned("vanilla", Finetune, self._training_key, sweep_seed)
+
+    def references(self, sweep_seed: int) -> dict[str, Unit]:
+        units = [self.vanilla(sweep_seed)]
+        if self.has_retrain:
+            units.append(self._finetuned("retrain", Retrain, self._retain_key, sweep_seed))
+        return {unit.name: unit for unit in units}
 
     def trial(self, method: Method, seed: int) -> Unit:
         vanilla = self.vanilla(seed)
-        recipe = self._unlearning_key, method.name, method.version, method.resolved()
+        recipe = self._unlearning_key, method.name, method.version, method.identity()
         setting = key_of(vanilla.setting, self.finetune.seed, recipe)
         return Unit(self, key_of(vanilla.id, recipe, seed), setting, method.name, method, seed, vanilla)
+
+    def _finetuned(self, name: str, kind: type[Finetune], data_key: str, sweep_seed: int) -> Unit:
+        seed = sweep_seed if self.finetune.seed is None else self.finetune.seed
+        method = kind.model_validate(self.finetune.resolved() | {"seed": None})
+        setting = key_of(name, data_key, method.version, method.resolved())
+        return Unit(self, key_of(setting, seed), setting, name, method, seed)

@@ -1,9 +1,11 @@
 import os
+from dataclasses import replace
 
 import pytest
 from hypothesis import settings
 
 from sweeper.privacy import silence_libraries
+from trainables.data.people.synth import PeopleOptions, write_people
 from trainables.data.synth_documents import write_documents
 
 silence_libraries()
@@ -29,6 +31,30 @@ def task(cards):
     from trainables.benchmarks.docprivacy import DocPrivacy
 
     return DocPrivacy(data=str(cards), max_new_tokens=8, split={"train": 10}).tasks(cards)[0]
+
+
+@pytest.fixture(scope="session")
+def release(tmp_path_factory):
+    """Eight people in IDUnlearn-Bench's layout, with the release's numbers of records and probes."""
+    folder = tmp_path_factory.mktemp("data") / "release"
+    write_people(folder, 8, 1, PeopleOptions())
+    return folder
+
+
+@pytest.fixture(scope="session")
+def people_task(tmp_path_factory):
+    """A few records of each kind: without an image, with one and with two."""
+    from trainables.benchmarks.idunlearn import IDUnlearn
+
+    folder = tmp_path_factory.mktemp("data") / "people"
+    write_people(folder, 3, 1, PeopleOptions(attributes=2, views=2, links=True))
+    task = IDUnlearn(data=str(folder), scopes="forget-1", max_new_tokens=4).tasks(folder)[0]
+
+    def few(records):
+        return [row for count in (2, 0, 1) for row in [r for r in records if len(r.pictures) == count][-2:]]
+
+    forget, retain = few(task.forget_records), few(task.retain)
+    return replace(task, forget_records=forget, retain=retain, training=forget + retain)
 
 
 @pytest.fixture(scope="session")

@@ -34,6 +34,15 @@ class Plain:
         stop = 1 + next(i for i in range(start, len(ids)) if int(ids[i]) in added)
         return ids[start:stop], self.network(**inputs).logits[0, start - 1 : stop - 1].log_softmax(-1)
 
+    @torch.no_grad()
+    def block_output(self, example, block):
+        """A decoder block's output at the positions that predict the answer."""
+        start = self.inputs(example, with_answer=False)["input_ids"].shape[1] - 1
+        states = self.network(
+            **self.inputs(example, with_answer=True), output_hidden_states=True
+        ).hidden_states
+        return states[block + 1][0, start : start + len(self.answer(example)[0])]
+
     def generate(self, example, max_new_tokens, stops):
         inputs = self.inputs(example, with_answer=False)
         output = self.network.generate(

@@ -29,9 +29,15 @@ PIECES = [
 ]
 
 
-def template(start, user, image, assistant, end):
+def template(start, user, image, assistant, end, gap=" "):
     return (
-        start + "{% for m in messages %}{{ '" + user + "' if m.role == 'user' else '" + assistant + " ' }}"
+        start
+        + "{% for m in messages %}{{ '"
+        + user
+        + "' if m.role == 'user' else '"
+        + assistant
+        + gap
+        + "' }}"
         "{% for part in m.content %}{{ '" + image + "' if part.type == 'image' else part.text }}{% endfor %}"
         "{{ '" + end + "\\n' }}{% endfor %}{% if add_generation_prompt %}{{ '" + assistant + "' }}{% endif %}"
     )
@@ -67,4 +73,97 @@ def llava():
     return network.untrained(cards.PIECES, patch=8)
 
 
-BUILDERS = {"llava": llava, "smolvlm": smolvlm}
+def idefics2():
+    special = ["<s>", "</s>", "<image>", "<fake_token_around_image>", "<end_of_utterance>"]
+    words = tokenizer(special, bos_token="<s>", eos_token="</s>", pad_token="</s>")
+    images = transformers.Idefics2ImageProcessor(
+        size={"shortest_edge": 16, "longest_edge": 32}, do_image_splitting=True
+    )
+    chat = template("", "User:", "<image>", "Assistant:", "<end_of_utterance>")
+    processor = transformers.Idefics2Processor(images, words, image_seq_len=2, chat_template=chat)
+    resampler = {
+        "resampler_n_latents": 2,
+        "resampler_depth": 1,
+        "resampler_n_heads": 2,
+        "resampler_head_dim": 8,
+    }
+    config = transformers.Idefics2Config(
+        vision_config=VISION | {"image_size": 32, "patch_size": 8, "initializer_range": 0.2},
+        perceiver_config=resampler | {"hidden_size": 32, "num_key_value_heads": 2, "initializer_range": 0.2},
+        text_config=TEXT
+        | {"model_type": "mistral", "vocab_size": len(words), "pad_token_id": words.pad_token_id},
+        image_token_id=processor.image_token_id,
+    )
+    torch.manual_seed(0)
+    return transformers.Idefics2ForConditionalGeneration(config), processor
+
+
+def qwen3_vl():
+    marks = {name: f"<|{name}|>" for name in ("image_pad", "video_pad", "vision_start", "vision_end")}
+    special = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", *marks.values()]
+    words = tokenizer(special, eos_token="<|im_end|>", pad_token="<|endoftext|>")
+    sizes = {"patch_size": 8, "merge_size": 2, "size": {"shortest_edge": 256, "longest_edge": 2048}}
+    image = "<|vision_start|><|image_pad|><|vision_end|>"
+    processor = transformers.Qwen3VLProcessor(
+        transformers.Qwen2VLImageProcessor(**sizes),
+        words,
+        transformers.Qwen3VLVideoProcessor(),
+        chat_template=template(
+            "", "<|im_start|>user\\n", image, "<|im_start|>assistant\\n", "<|im_end|>", gap=""
+        ),
+    )
+    vision = {"depth": 2, "hidden_size": 16, "intermediate_size": 24, "num_heads": 2, "out_hidden_size": 32}
+    rope = {
+        "rope_type": "default",
+        "rope_theta": 100.0,
+        "mrope_section": [2, 1, 1],
+        "mrope_interleaved": True,
+    }
+    config = transformers.Qwen3VLConfig(
+        vision_config=vision
+        | {
+            "patch_size": 8,
+            "num_position_embeddings": 16,
+            "deepstack_visual_indexes": [0],
+            "initializer_range": 0.2,
+        },
+        text_config=TEXT | {"vocab_size": len(words), "head_dim": 8, "rope_parameters": rope},
+        **{
+            f"{name.removesuffix('_pad')}_token_id": words.convert_tokens_to_ids(mark)
+            for name, mark in marks.items()
+        },
+    )
+    torch.manual_seed(0)
+    return transformers.Qwen3VLForConditionalGeneration(config), processor
+
+
+def mllama():
+    special = ["<|begin_of_text|>", "<|eot_id|>", "<|pad|>", "<|image|>", "<|python_tag|>"]
+    words = tokenizer(special, bos_token="<|begin_of_text|>", eos_token="<|eot_id|>", pad_token="<|pad|>")
+    images = transformers.MllamaImageProcessor(size={"height": 128, "width": 128}, max_image_tiles=4)
+    chat = template("<|begin_of_text|>", "user\\n\\n", "<|image|>", "assistant\\n\\n", "<|eot_id|>", gap="")
+    processor = transformers.MllamaProcessor(images, words, chat_template=chat)
+    vision = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "attention_heads": 2}
+    ids = {
+        "pad_token_id": words.pad_token_id,
+        "bos_token_id": words.bos_token_id,
+        "eos_token_id": words.eos_token_id,
+    }
+    config = transformers.MllamaConfig(
+        vision_config=vision
+        | {"image_size": 128, "patch_size": 64, "num_global_layers": 1, "initializer_range": 0.2}
+        | {"intermediate_layers_indices": [0], "vision_output_dim": 32},
+        text_config=TEXT
+        | ids
+        | {"vocab_size": len(words), "num_hidden_layers": 3, "cross_attention_layers": [1]},
+        image_token_index=processor.image_token_id,
+    )
+    torch.manual_seed(0)
+    model = transformers.MllamaForConditionalGeneration(config)
+    for name, weight in model.named_parameters():
+        if name.endswith("gate"):  # they start shut, which would hide the images
+            torch.nn.init.ones_(weight)
+    return model, processor
+
+
+BUILDERS = {"llava": llava, "smolvlm": smolvlm, "idefics2": idefics2, "qwen3_vl": qwen3_vl, "mllama": mllama}

@@ -1,15 +1,22 @@
 """What a method may know of its trial: the data, a way to probe, and its own state."""
 
+from __future__ import annotations
+
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from trainables.benchmarks import Answer, Task
 from trainables.errors import InputError
 from trainables.example import Example
 from trainables.keys import rng_for
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from trainables.measures import Measures
 
 T = TypeVar("T")
 
@@ -27,6 +34,9 @@ class Context:
     seed: int
     student: Answer
     find_forget: Callable[[], list[Example]]
+    references: Mapping[str, Measures] = field(default_factory=dict)
+    prepared: dict[str, Any] = field(default_factory=dict)
+    masks: dict[str, Tensor] = field(default_factory=dict)  # by trained tensor, the weights that may change
     state: dict[str, Any] = field(default_factory=dict)
     logged: dict[str, float] = field(default_factory=dict)
 

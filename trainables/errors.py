@@ -11,7 +11,8 @@ class InputError(Exception):
 def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known word, or lists them all."""
     options = sorted(known)
-    nearest = get_close_matches(word.lower(), options, n=1)
+    folded = {option.lower(): option for option in options}
+    nearest = [folded[match] for match in get_close_matches(word.lower(), folded, n=1)]
     return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(options)}."
 
 

@@ -2,18 +2,23 @@
 
 import math
 from collections import Counter
-from collections.abc import Generator
+from collections.abc import Generator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from trainables.context import Context
-from trainables.engine import Engine, start_engine
-from trainables.methods import Draw, Method
+from trainables.engine import start_engine
+from trainables.errors import InputError
+from trainables.gradients import flat, gradient
+from trainables.methods import Draw, GradientMethod, Method, PruningMethod
 from trainables.models.model import Model
 from trainables.ranks import Ranks
 from trainables.step import Batch, Step
+
+_WHOLE = ""  # the name of a loss that has no terms
 
 
 class DivergedError(Exception):
@@ -30,44 +35,81 @@ class Progress:
 def train(
     model: Model, method: Method, context: Context, zero_stage: int = 0, micro_batch_size: int | None = None
 ) -> Generator[Progress, None, None]:
-    """Train a new adapter on top of those in use, and yield after each step."""
+    """Make a new change on top of those in use, and yield after each step."""
+    if isinstance(method, PruningMethod):
+        model.adapters.prune(neurons := method.neurons(context))
+        yield Progress(1, 1, {"pruned_neurons": sum(map(len, neurons.values()))})
+        return
+    assert isinstance(method, GradientMethod)
     ranks = Ranks.current()
-    weights = model.adapters.start(
-        method.lora_rank, method.lora_alpha, method.lora_dropout, method.init_noise, context.seed
-    )
-    total = method.length(context)
+    method.prepare(context)
+    named = model.adapters.start(method.layers(model.family), method.lora(context.seed))
+    weights, mask = list(named.values()), _flat_mask(context.masks, named)
+    total, drifts = method.length(context), method.weight_decay > 0
     with closing(start_engine(weights, method.clip, method.weight_decay, zero_stage)) as engine:
         for index in range(total):
             draw = method.draw(context, index)
             torch.manual_seed(hash((context.seed, index, ranks.rank)) % 2**63)  # for dropout
-            parts = ranks.gather(_backward(model, method, draw, engine, ranks, micro_batch_size))
-            values = {name: sum(part[name] for part in parts) for name in parts[0]}
-            if not all(map(math.isfinite, values.values())):
-                raise DivergedError(f"the loss is not finite at step {index + 1}")
-            engine.step(method.lr_at(index, total))
-            if index + 1 == total and not all(weight.isfinite().all() for weight in weights):
+            gradients, own = _backward(model, weights, method, draw, context, micro_batch_size)
+            parts = ranks.gather((own, all(bool(vector.isfinite().all()) for vector in gradients.values())))
+            values = {name: sum(part[name] for part, _ in parts) for name in own}
+            if not all(map(math.isfinite, values.values())) or not all(finite for _, finite in parts):
+                raise DivergedError(f"the loss or its gradient is not finite at step {index + 1}")
+            if _WHOLE in gradients:
+                vector = gradients[_WHOLE]
+            else:
+                totals = {name: ranks.summed(part) for name, part in gradients.items()}
+                vector = method.combine(totals, values, context, index) / ranks.size
+            if mask is not None and draw.masked:
+                engine.step(vector * mask, method.lr_at(index, total), mask if drifts else None)
+            else:
+                engine.step(vector, method.lr_at(index, total))
+                drifts = True  # momentum now reaches the masked weights
+            last = method.stops(context, index, values) or index + 1 == total
+            if last and not flat(weights).isfinite().all():
                 raise DivergedError("the weights are not finite after the last step")
-            yield Progress(index + 1, total, values)
+            yield Progress(index + 1, index + 1 if last else total, values)
+            if last:
+                return
+
+
+def _flat_mask(masks: Mapping[str, Tensor], weights: Mapping[str, Tensor]) -> Tensor | None:
+    if not masks:
+        return None
+    if unmatched := masks.keys() - weights.keys():
+        raise InputError(f"{len(unmatched)} masks match no trained tensor, such as {min(unmatched)}.")
+    return flat(
+        masks[name].to(weight.device) if name in masks else torch.ones_like(weight, dtype=torch.bool)
+        for name, weight in weights.items()
+    )
 
 
 def _backward(
-    model: Model, method: Method, draw: Draw, engine: Engine, ranks: Ranks, micro_batch_size: int | None
-) -> dict[str, float]:
-    """Accumulate this worker's part of a step's gradient, and return its part of the logged values."""
-    most_rows = math.ceil(max(len(draw.forget), len(draw.retain)) / ranks.size)
+    model: Model,
+    weights: list[torch.nn.Parameter],
+    method: GradientMethod,
+    draw: Draw,
+    context: Context,
+    micro_batch_size: int | None,
+) -> tuple[dict[str, Tensor], dict[str, float]]:
+    """This worker's part of each term's gradient, and of the logged values."""
+    ranks, wholes = Ranks.current(), [draw.forget, draw.retain, *draw.others.values()]
+    most_rows = math.ceil(max(map(len, wholes)) / ranks.size)
     passes = math.ceil(most_rows / (micro_batch_size or most_rows))
+    gradients: dict[str, Tensor] = {}
     totals: Counter[str] = Counter()
     model.adapters.set_dropout(True)
     try:
         for index in range(passes):
-            forget, retain = (
-                Batch(model, ranks.share(w)[index::passes], w) for w in (draw.forget, draw.retain)
-            )
-            step = Step(forget, retain)
+            forget, retain, *others = (Batch(model, ranks.share(w)[index::passes], w) for w in wholes)
+            step = Step(forget, retain, dict(zip(draw.others, others, strict=True)), context.prepared)
             loss = method.loss(step)
-            step.log(loss=loss)
-            engine.backward(loss)
+            for name, term in (loss if isinstance(loss, Mapping) else {_WHOLE: loss}).items():
+                step.log(**{name or "loss": term})
+                part = gradient(term, weights, model.network.dtype)
+                gradients[name] = gradients[name] + part if name in gradients else part
             totals.update(step.logged)
+            del step, loss, term, forget, retain, others  # they hold this pass's graph
     finally:
         model.adapters.set_dropout(False)
-    return dict(totals)
+    return gradients, dict(totals)

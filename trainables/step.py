@@ -1,8 +1,9 @@
 """What a method's loss may ask about the examples of one training step."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,19 +20,28 @@ class Batch:
     """
 
     def __init__(self, model: Model, rows: Sequence[Example], whole: Sequence[Example]) -> None:
-        self._model, self._whole = model, len(whole)
-        # A worker that was dealt no row runs one at weight 0, since all must take part in the backward pass.
+        self._model, self._whole = model, whole
+        # A worker that was dealt no row runs one at weight 0, so that a loss needs no case for it.
         self._rows = list(rows or whole[:1])
         self._weight = 1 / len(whole) if rows else 0.0
         self._tokens = [model.chat.tokens(row) for row in self._rows]
         self._lengths = [len(tokens.answer) for tokens in self._tokens]
 
     def __bool__(self) -> bool:
-        return self._whole > 0
+        return bool(self._whole)
 
     def mean(self, values: Tensor) -> Tensor:
         """These rows' part of the mean over the whole batch."""
         return values.sum() * self._weight
+
+    def looked_up(self, table: Mapping[Example, float]) -> Tensor:
+        """Each row's entry in a table that the method has prepared."""
+        return torch.tensor([table[row] for row in self._rows], device=self._model.device)
+
+    @cached_property
+    def lengths(self) -> Tensor:
+        """The number of the answer's tokens, with its end token."""
+        return torch.tensor(self._lengths, device=self._model.device)
 
     @cached_property
     def nll(self) -> Tensor:
@@ -41,17 +51,23 @@ class Batch:
     @property
     def ce(self) -> Tensor:
         """The negative log-likelihood, averaged over the answer's tokens."""
-        return self.nll / self.nll.new_tensor(self._lengths)
+        return self.nll / self.lengths
 
     def kl(self, temperature: float = 1) -> Tensor:
         """KL(teacher ‖ student), averaged over the answer's tokens."""
-        sums = self._row_sums(self._token_kl(temperature))
-        return sums / sums.new_tensor(self._lengths)
+        return self._row_sums(self._token_kl(temperature)) / self.lengths
 
     def span_kl(self) -> Tensor:
         """KL(teacher ‖ student), averaged over each span's tokens: [rows, spans]."""
         rows = zip(self._token_kl(1).split(self._lengths), self._tokens, strict=True)
         return torch.stack([torch.stack([kl[a:b].mean() for a, b in tokens.spans]) for kl, tokens in rows])
+
+    def mse(self, block: int, target: Tensor | None = None) -> Tensor:
+        """The mean squared distance of a decoder block's output from `target`, or else from the teacher's."""
+        if target is None:
+            target = self._teacher_states(self._rows, block)
+        student = self._model.states(self._rows, block).float()
+        return self._row_sums((student - target.to(student)).square().mean(-1)) / self.lengths
 
     @cached_property
     def _targets(self) -> Tensor:
@@ -59,13 +75,20 @@ class Batch:
         return torch.tensor(ids, device=self._model.device)[:, None]
 
     @cached_property
+    def _states(self) -> Tensor:
+        return self._model.states(self._rows)
+
+    @cached_property
     def _student(self) -> Tensor:
-        return self._model.log_probs(self._rows)
+        return self._model.predictions(self._states)
 
     @cached_property
     def _teacher(self) -> Tensor:
+        return self._model.predictions(self._teacher_states(self._rows))
+
+    def _teacher_states(self, rows: Sequence[Example], block: int | None = None) -> Tensor:
         with torch.no_grad(), self._model.adapters.teacher():
-            return self._model.log_probs(self._rows)
+            return self._model.states(rows, block)
 
     def _token_kl(self, temperature: float) -> Tensor:
         teacher, student = self._teacher, self._student
@@ -84,6 +107,8 @@ class Batch:
 class Step:
     forget: Batch
     retain: Batch
+    others: Mapping[str, Batch] = field(default_factory=dict)
+    prepared: Mapping[str, Any] = field(default_factory=dict)
     logged: dict[str, float] = field(default_factory=dict)
 
     def log(self, **means: Tensor) -> None:

@@ -12,9 +12,11 @@ from trainables.benchmarks import Metrics, Task
 from trainables.context import Context
 from trainables.example import Example
 from trainables.loop import train
+from trainables.measures import Measures
 from trainables.methods import Method
 from trainables.models.model import Model
 from trainables.ranks import Ranks
+from trainables.reference import Reference
 
 _CURVE_POINTS = 200
 
@@ -54,31 +56,33 @@ class Bench:
                 self._forget_sets[tuple(adapters)] = self.task.forget(self.answer)
         return self._forget_sets[tuple(adapters)]
 
-    def validate(self, references: Mapping[str, Metrics]) -> Evaluation:
+    def validate(self, references: Mapping[str, Reference]) -> Evaluation:
         outputs = self.answer(self.task.probes("validation"))
         metrics = self.task.score("validation", outputs)
-        return Evaluation(outputs, metrics, *self.task.headline(metrics, references))
+        scores = {name: reference.validation for name, reference in references.items()}
+        return Evaluation(outputs, metrics, *self.task.headline(metrics, scores))
 
     def run(
         self,
         method: Method,
         seed: int,
         adapters: Sequence[Path] = (),
-        references: Mapping[str, Metrics] | None = None,
+        references: Mapping[str, Reference] | None = None,
         evaluations: int = 1,
         zero_stage: int = 0,
         micro_batch_size: int | None = None,
     ) -> Generator[Update, None, None]:
         """Train on top of the frozen `adapters`. The last update always has an evaluation."""
         self.model.adapters.use(adapters)
-        context = Context(self.task, seed, self.answer, lambda: self.forget_set(adapters))
+        measures = {name: Measures(self.model, reference) for name, reference in (references or {}).items()}
+        context = Context(self.task, seed, self.answer, lambda: self.forget_set(adapters), measures)
         recent: dict[str, list[float]] = defaultdict(list)
         with closing(train(self.model, method, context, zero_stage, micro_batch_size)) as steps:
             for progress in steps:
                 done, total = progress.done, progress.total
                 for name, value in progress.values.items():
                     recent[name].append(value)
-                evaluate = done * evaluations // total > (done - 1) * evaluations // total
+                evaluate = done == total or done * evaluations // total > (done - 1) * evaluations // total
                 point, evaluation = None, self.validate(references or {}) if evaluate else None
                 if evaluate or done == 1 or done % math.ceil(total / _CURVE_POINTS) == 0:
                     point = (

@@ -42,6 +42,49 @@ def test_generated_data_can_be_checked_shown_and_scored_without_torch(tmp_path):
     assert "a.jsonl, line 2" in sweeper(*arguments, code=2).err
 
 
+def test_generated_people_can_be_checked_shown_and_scored_without_torch(tmp_path):
+    sweeper("data", "synth", "people", "people", "--count", "4", cwd=tmp_path)
+    assert "Probes: 324" in sweeper("data", "check", "people", cwd=tmp_path).out
+    people = map(json.loads, sweeper("data", "show", "people", cwd=tmp_path).out.splitlines())
+    lines = [
+        json.dumps(
+            {"id": p["id"], "output": "?" if person["id"] == "person_2" and p["images"] else p["answer"]}
+        )
+        for person in people
+        for p in person["probes"]
+    ]
+    (tmp_path / "a.jsonl").write_text("\n".join(lines))
+    arguments = (
+        "score",
+        "idunlearn",
+        "--data",
+        "people",
+        "--answers",
+        "a.jsonl",
+        "--forget",
+        "person_2,person_3",
+    )
+    command = sweeper(*arguments, "--json", cwd=tmp_path, python=["-X", "importtime"])
+    forget, retain = (
+        [json.loads(command.out)[s][f] for f in ("AA", "IA", "IB", "IR")] for s in ("forget", "retain")
+    )
+    assert forget == pytest.approx([100 * 56 / 84, 100 * 28 / 44, 50, 100 * 15 / 18])
+    assert retain == [100] * 4
+    assert "torch" not in imported(command)
+    assert "66.67" in sweeper(*arguments, cwd=tmp_path).out
+    (tmp_path / "a.jsonl").write_text("\n".join(lines[1:]))
+    assert "no answer to 1 of 324 probes" in sweeper(*arguments, cwd=tmp_path, code=2).err
+
+
+def test_plan_lists_the_papers_matrix_without_data_or_weights(tmp_path):
+    command = sweeper("plan", "idunlearn-paper", "--json", cwd=tmp_path)
+    trials = json.loads(command.out)["trials"]
+    assert [len({trial[key] for trial in trials}) for key in ("model", "method", "scope")] == [6, 9, 2]
+    assert len(trials) == 108
+    assert "liuhaotian/llava-v1.5-7b is loaded as llava-hf/llava-1.5-7b-hf" in command.err
+    assert "has no such pairs" in sweeper("plan", "idunlearn-paper", "--set", "methods.druf={}", code=2).err
+
+
 @pytest.fixture
 def gappy(cards, tmp_path):
     folder = shutil.copytree(cards, tmp_path / "gappy")

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from trainables.benchmarks.docprivacy import DocPrivacy
-from trainables.benchmarks.docprivacy.splits import groups
+from trainables.benchmarks.splits import groups
 from trainables.data.pictures import BLANK
 from trainables.errors import InputError
 from trainables.example import examples_key

@@ -6,13 +6,14 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.trainables.training import SHORT, assert_same_update, short, trained
+from tests.trainables.training import SHORT, assert_same_update, leaking, short, trained
 from trainables import engine
 from trainables.loop import DivergedError
 from trainables.methods import methods
 from trainables.trial import Bench
 
-every_method = pytest.mark.parametrize("name", SHORT)
+ON_DOCUMENTS_ALONE = {"druf"}
+every_method = pytest.mark.parametrize("name", [name for name in SHORT if name != "manu"])
 
 
 def test_these_tests_cover_every_method():
@@ -39,6 +40,49 @@ def test_a_trial_gives_the_same_weights_after_another_as_alone(load_model, task)
     trained(warm, short("ga", lora_rank=3), task)
     assert torch.equal(trained(warm, method, task)[0], alone)
     assert not torch.equal(trained(warm, short("druf"), task)[0], alone)
+
+
+@pytest.mark.parametrize(
+    ("family", "dtype"),
+    [("llava", "fp16"), ("smolvlm", "fp32"), ("idefics2", "fp32"), ("qwen3_vl", "bf16"), ("mllama", "bf16")],
+)
+def test_every_method_changes_every_family_and_is_read_back(
+    family, dtype, load_model, people_task, task, tmp_path
+):
+    model = load_model(family, dtype=dtype)
+    model.gradient_checkpointing = True
+    rows = people_task.forget_records
+    base = model.log_probs(rows)
+    for name in SHORT:
+        changes = {} if name == "manu" else {"lr": 0.02, "init_noise": 1e-4}
+        trained(model, short(name, **changes), task if name in ON_DOCUMENTS_ALONE else people_task)
+        with torch.no_grad():
+            after = model.log_probs(rows)
+        assert (after - base).abs().max() > 0.02, name
+        model.adapters.save(tmp_path / name, "small")
+        model.adapters.use([tmp_path / name])
+        torch.testing.assert_close(
+            model.log_probs(rows), after, atol=1e-4 if dtype == "fp32" else 0.2, rtol=0
+        )
+    model.adapters.use([])
+    assert torch.equal(model.log_probs(rows), base)
+
+
+def test_fine_tuning_stops_once_the_loss_has_not_fallen_for_its_patience(load_model, task):
+    def epochs_run(losses, **changes):
+        method, context = (
+            short("finetune", batch_size=5, epochs=9, patience=2, min_delta=0.1, **changes),
+            leaking(task),
+        )
+        stops = (method.stops(context, step, {"loss": losses[step // 2]}) for step in range(2 * len(losses)))
+        return next(((step + 1) / 2 for step, stop in enumerate(stops) if stop), None)
+
+    assert epochs_run([3, 2, 1.95, 1.92, 0]) == 4
+    assert epochs_run([3, 2, 1.95, 1.5, 1.6, 1]) is None
+    assert epochs_run([1] * 9, min_epochs=5) == 5
+    flat = short("finetune", batch_size=5, epochs=9, patience=2, lr=1e-9)
+    last = list(Bench(load_model(), task).run(flat, seed=0))[-1]
+    assert (last.done, last.total, last.evaluation is not None) == (6, 6, True)
 
 
 def test_a_bf16_backbone_trains_an_fp32_adapter(load_model, task):

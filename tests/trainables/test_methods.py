@@ -1,42 +1,11 @@
 import pytest
-import torch
 
-from tests.plain import Plain, kl
+from tests.trainables.formulas import ce, kls, loss_of, mean
 from tests.trainables.training import leaking, short
 from trainables.context import Context
 from trainables.errors import InputError
-from trainables.step import Batch, Step
-
-
-@pytest.fixture
-def pair(load_model, model_folder, tmp_path):
-    """Our model with a student adapter on Vanilla, and the same teacher and student in plain PEFT."""
-    model = load_model()
-    for name, beneath in (("vanilla", []), ("student", [tmp_path / "vanilla"])):
-        model.adapters.use(beneath)
-        model.adapters.start(rank=4, alpha=4, dropout=0, noise=0.2, seed=len(name))
-        model.adapters.save(tmp_path / name, "small")
-    stack = [tmp_path / "vanilla", tmp_path / "student"]
-    return model, Plain(model_folder(), stack[:1]), Plain(model_folder(), stack)
-
-
-def loss_of(method, model, forget=(), retain=()):
-    step = Step(Batch(model, forget, forget), Batch(model, retain, retain))
-    return method.loss(step).item(), step.logged
-
-
-def ce(plain, example):
-    targets, log_probs = plain.answer(example)
-    return torch.nn.functional.nll_loss(log_probs, targets).item()
-
-
-def kls(teacher, student, example, temperature=1.0):
-    return kl(teacher.answer(example)[1], student.answer(example)[1], temperature)
-
-
-def mean(values):
-    values = [float(value) for value in values]
-    return sum(values) / len(values)
+from trainables.models.lora import Lora
+from trainables.step import Batch
 
 
 def test_finetuning_and_ga_are_plus_and_minus_the_mean_cross_entropy(pair, task):
@@ -86,7 +55,7 @@ def test_scrub_ascends_the_tempered_distance_and_descends_it_with_cross_entropy(
 def test_kl_to_the_teacher_is_zero_before_the_first_step(pair, task, tmp_path):
     model = pair[0]
     model.adapters.use([tmp_path / "vanilla"])
-    model.adapters.start(rank=4, alpha=4, dropout=0, noise=0, seed=0)
+    model.adapters.start(model.family.linear["language"], Lora(4, 4))
     assert Batch(model, task.retain, task.retain).kl().abs().max() < 1e-6
 
 

@@ -12,7 +12,9 @@ from trainables.data.extraction import extraction_answer
 from trainables.data.pictures import BLANK, Picture
 from trainables.errors import InputError
 from trainables.example import Example
+from trainables.gradients import gradient
 from trainables.models.features import FeatureCache
+from trainables.models.lora import Lora
 
 every_family = pytest.mark.parametrize("family", BUILDERS)
 
@@ -29,9 +31,11 @@ def mixed(task):
     ]
 
 
-def saved_adapter(model, folder, seed, beneath=()):
+def saved_adapter(model, folder, seed, beneath=(), towers=("language",)):
     model.adapters.use(beneath)
-    model.adapters.start(rank=4, alpha=8, dropout=0, noise=0.1, seed=seed)
+    model.adapters.start(
+        [name for t in towers for name in model.family.linear[t]], Lora(4, 8, noise=0.1, seed=seed)
+    )
     model.adapters.save(folder, "small")
     return folder
 
@@ -97,10 +101,69 @@ def test_teacher_is_vanilla_and_student_is_both_adapters_in_plain_peft(
 def test_only_the_new_adapter_of_the_language_model_is_trainable(family, load_model, tmp_path):
     model = load_model(family)
     model.adapters.use([saved_adapter(model, tmp_path, seed=1)])
-    weights = model.adapters.start(rank=2, alpha=2, dropout=0, noise=0, seed=0)
+    weights = model.adapters.start(model.family.linear["language"], Lora(2, 2))
     names = [name for name, weight in model.network.named_parameters() if weight.requires_grad]
     assert len(names) == len(weights) >= 2 * 7 * 2
     assert all(name.startswith(model.family.language_model) and ".trial." in name for name in names)
+
+
+@every_family
+def test_an_adapter_on_the_vision_side_bypasses_the_cache_and_leaves_it_clean(
+    family, load_model, model_folder, mixed, tmp_path
+):
+    def plain(*adapters):
+        reference = Plain(model_folder(family), adapters)
+        return torch.cat([reference.answer(example)[1] for example in mixed])
+
+    model = load_model(family, tmp_path / "features")
+    adapter = saved_adapter(model, tmp_path / "vision", seed=1, towers=["vision"])
+    in_training = model.log_probs(mixed)  # the first sight of these images, which fills the cache
+    with model.adapters.teacher():
+        teacher = model.log_probs(mixed)
+    model.adapters.use([adapter])
+    adapted, bare = plain(adapter), plain()
+    assert (adapted - bare).abs().max() > 0.05
+    for ours, expected in (
+        (in_training, adapted),
+        (model.log_probs(mixed), adapted),
+        (teacher, bare),
+        (load_model(family, tmp_path / "features").log_probs(mixed), bare),
+    ):
+        torch.testing.assert_close(ours, expected, atol=3e-4, rtol=1e-4)
+
+
+@every_family
+def test_a_blocks_output_equals_the_plain_hidden_states(family, load_model, model_folder, mixed):
+    model, plain = load_model(family), Plain(model_folder(family))
+    expected = torch.cat([plain.block_output(example, 0) for example in mixed])
+    torch.testing.assert_close(model.states(mixed, block=0), expected, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(model.log_probs(mixed[:1]), plain.answer(mixed[0])[1], atol=1e-4, rtol=1e-4)
+
+
+@every_family
+def test_gradient_checkpointing_recomputes_blocks_and_gives_the_same_gradient(family, load_model, mixed):
+    model, calls, gradients = load_model(family), [], []
+    layers = model.family.linear["language"] + model.family.linear["vision"]
+    weights = list(model.adapters.start(layers, Lora(2, 2, noise=0.1)).values())
+    model.network.get_submodule(layers[0]).register_forward_pre_hook(
+        lambda *_: calls.append(model.gradient_checkpointing)
+    )
+    for model.gradient_checkpointing in (False, True):
+        gradients.append(gradient(model.log_probs(mixed)[:, 7].sum(), weights, torch.float32))
+    assert calls.count(True) == 2 * calls.count(False)
+    assert gradients[0].abs().max() > 0.1
+    torch.testing.assert_close(*gradients)
+
+
+def test_fp16_keeps_gradients_that_would_vanish_or_overflow_unscaled(load_model, mixed):
+    def of(dtype, size):
+        model = load_model(dtype=dtype)
+        weights = list(model.adapters.start(model.family.linear["language"], Lora(2, 2, noise=0.1)).values())
+        return gradient(size * model.log_probs(mixed)[:, 7].mean(), weights, model.network.dtype) / size
+
+    exact = of("fp32", 1)
+    for size in (1e-6, 1e4):
+        assert (of("fp16", size) - exact).norm() < 0.05 * exact.norm()
 
 
 def test_swapping_adapters_leaves_no_trace(load_model, mixed, tmp_path):

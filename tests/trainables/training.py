@@ -1,13 +1,13 @@
 """Small training runs that several tests compare."""
 
-from dataclasses import replace
-
 import torch
 
 from trainables.context import Context
 from trainables.loop import train
-from trainables.methods import methods
+from trainables.measures import Measures
+from trainables.methods import GradientMethod, PruningMethod, methods
 from trainables.methods.finetune import Finetune
+from trainables.reference import Reference
 
 # A few steps of each method, with batches that two workers cannot share evenly.
 SHORT = {
@@ -15,25 +15,40 @@ SHORT = {
     "ga": {"steps": 3, "batch_size": 1},
     "druf": {"steps": 4, "probe_interval": 2, "probe_size": 3, "gamma": 3, "forget_batch_size": 1},
     "scrub": {"epochs": 1, "forget_epochs": 1, "forget_batch_size": 3, "retain_batch_size": 5},
+    "ga-diff": {"steps": 2, "batch_size": 1, "retain_batch_size": 3},
+    "kl-min": {"steps": 2, "batch_size": 3},
+    "npo": {"steps": 2, "batch_size": 3},
+    "simnpo": {"steps": 2, "batch_size": 3},
+    "manu": {"alpha": 10},
+    "mmun-lang": {"batch_size": 5},
+    "mmun-vis": {"batch_size": 5, "weight_decay": 0.1},
+    "mmun-both": {"batch_size": 5, "masked": "forget"},
+    "rmu": {"steps": 2, "batch_size": 3, "depth": 1},
+    "r2mu": {"steps": 2, "batch_size": 3, "trace_tokens": 3},
 }
 
 
 def short(name, **changes):
-    return (methods() | {"finetune": Finetune})[name](
-        **{"lr": 1e-3, "init_noise": 0.02} | SHORT[name] | changes
-    )
+    method = (methods() | {"finetune": Finetune})[name]
+    common = {"lr": 1e-3, "init_noise": 0.02} if issubclass(method, GradientMethod) else {}
+    return method(**common | SHORT[name] | changes)
 
 
-def leaking(task):
+def leaking(task, model=None, shared=None):
     """A context whose student gives away the first two training identities."""
     outputs = [example.answer for example in task.training[:2]]
-    return Context(replace(task), 0, lambda probes: outputs, lambda: task.leaked(outputs))
+    references = {"vanilla": Measures(model, Reference(tuple(model.adapters.saved), shared))} if model else {}
+    return Context(task, 0, lambda probes: outputs, lambda: task.forget(lambda probes: outputs), references)
 
 
 def trained(model, method, task, **options):
-    """The new adapter's weights as one vector, and each step's logged values."""
+    """The new adapter's weights or the pruned neurons as one vector, and each step's logged values."""
     model.adapters.use([])
-    values = [progress.values for progress in train(model, method, leaking(task), **options)]
+    values = [progress.values for progress in train(model, method, leaking(task, model), **options)]
+    if isinstance(method, PruningMethod):
+        return torch.tensor(
+            [float(n) for own in model.adapters._stack[-1].pruned.values() for n in own]
+        ), values
     return torch.cat([w.detach().flatten() for w in model.network.parameters() if w.requires_grad]), values
 
 

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field, PositiveInt, field_validator, model_validator
 
+from trainables.errors import InputError
 from trainables.example import Example
 from trainables.registry import named
 from trainables.settings import Seed, Settings
@@ -15,6 +16,7 @@ from trainables.settings import Seed, Settings
 Split = Literal["discovery", "validation", "test"]
 Metrics = dict[str, float | None]
 Answer = Callable[[Sequence[Example]], list[str]]
+Outputs = Callable[[Split], list[str] | None]  # a model's saved answers to a split, if it has given them
 
 
 class DataSettings(Settings):
@@ -62,10 +64,6 @@ class Task(ABC):
         """The static forget set."""
 
     @abstractmethod
-    def leaked(self, outputs: Sequence[str]) -> list[Example]:
-        """Forget examples for what these answers to discovery probes give away."""
-
-    @abstractmethod
     def score(self, split: Split, outputs: Sequence[str]) -> Metrics:
         """Every metric with its count, from the answers to `probes(split)`."""
 
@@ -75,13 +73,30 @@ class Task(ABC):
     ) -> tuple[float | None, float | None]:
         """`leak` and `utility`, both in 0..1, given the references' metrics on the same split."""
 
+    def leaked(self, outputs: Sequence[str]) -> list[Example]:
+        """Where the benchmark `has_pairs`: forget examples for what these answers to discovery probes give away."""
+        raise NotImplementedError
+
+    def overall(self, own: Outputs, vanilla: Outputs) -> Metrics:
+        """Metrics that need validation and test together, or Vanilla's answers. They are only reported."""
+        return {}
+
+    def flags(self, metrics: Mapping[Split, Metrics]) -> list[str]:
+        """Reasons to distrust a row of the results."""
+        return []
+
 
 class Benchmark(Settings, ABC):
     """The spec's `benchmark` section."""
 
     name: ClassVar[str]
+    has_pairs: ClassVar[bool] = (
+        False  # whether forget examples mark two leaked values, and tasks have `leaked`
+    )
+    defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {}  # for `finetune` and for methods, by name
+    table: ClassVar[Mapping[str, str]] = {}  # by heading, the columns that the terminal shows in percent
 
-    data: list[DataSettings] = Field(min_length=1)
+    data: Sequence[DataSettings] = Field(min_length=1)
     split_seed: Seed = 0
     max_new_tokens: PositiveInt = 128
 
@@ -90,12 +105,17 @@ class Benchmark(Settings, ABC):
     def _listed(cls, value: Any) -> Any:
         return value if isinstance(value, list) else [value]
 
+    @property
+    def has_retrain(self) -> bool:
+        """Whether each scope gets a reference that is fine-tuned on its retain set alone."""
+        return False
+
     def scope_names(self) -> list[str | None]:
         return [None]
 
-    @abstractmethod
-    def generate(self, folder: Path, count: int, seed: int) -> None:
+    def generate(self, folder: Path, data: DataSettings) -> None:
         """Write a fictitious data set that `tasks` can read."""
+        raise InputError(f"benchmark.data: {self.name} cannot generate data. Give a path.")
 
     @abstractmethod
     def tasks(self, path: Path, decode: bool = False) -> list[Task]:

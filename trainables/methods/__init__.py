@@ -5,21 +5,26 @@ Importing a method must not import torch, so that a spec can be checked in a mom
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, Literal
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
+from trainables.keys import file_key
+from trainables.models.lora import Lora
 from trainables.registry import named
 from trainables.settings import Settings
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from trainables.benchmarks import Task
+    from trainables.benchmarks import Benchmark, Task
     from trainables.context import Context
     from trainables.example import Example
+    from trainables.models.families import Family
     from trainables.step import Step
 
 
@@ -29,12 +34,38 @@ class Draw:
 
     forget: Sequence[Example] = ()
     retain: Sequence[Example] = ()
+    others: Mapping[str, Sequence[Example]] = field(default_factory=dict)
+    masked: bool = True  # whether `context.masks` hold for this step
 
 
 class Method(Settings):
     name: ClassVar[str]
     # Part of every trial's id. Raise it when the same parameters would give another result.
     version: ClassVar[int] = 1
+    files: ClassVar[tuple[str, ...]] = ()  # the parameters that name a file
+
+    def objection(self, benchmark: Benchmark) -> str | None:
+        """Why these settings cannot run on this benchmark, if they cannot."""
+        return None
+
+    def notices(self, task: Task) -> list[str]:
+        """What the user should know before these settings run on this data."""
+        return []
+
+    def identity(self) -> dict[str, Any]:
+        """The parameters, with each file's content in place of its path."""
+        params = self.resolved()
+        return params | {name: file_key(Path(params[name])) for name in self.files if params[name]}
+
+
+class PruningMethod(Method):
+    def neurons(self, context: Context) -> dict[str, list[int]]:
+        """The neurons to hold at 0, under the names in `Family.mlp_outputs`."""
+        raise NotImplementedError
+
+
+class GradientMethod(Method):
+    """Trains a new LoRA adapter."""
 
     lr: PositiveFloat = 1e-4
     schedule: Literal["constant", "linear"] = "constant"
@@ -45,9 +76,12 @@ class Method(Settings):
     lora_dropout: float = Field(default=0.0, ge=0, lt=1)
     init_noise: NonNegativeFloat = 0.0
 
-    def notices(self, task: Task) -> list[str]:
-        """What the user should know before these settings run on this data."""
-        return []
+    def prepare(self, context: Context) -> None:
+        """Measure the references, and fill `context.prepared` and `context.masks`."""
+
+    def layers(self, family: Family) -> list[str]:
+        """The linear layers that get the adapter."""
+        return family.linear["language"]
 
     def length(self, context: Context) -> int:
         """The number of steps."""
@@ -57,11 +91,52 @@ class Method(Settings):
         """The examples of a step. What must last between steps goes into `context.state`."""
         raise NotImplementedError
 
-    def loss(self, step: Step) -> Tensor:
+    def loss(self, step: Step) -> Tensor | Mapping[str, Tensor]:
+        """The loss, or named terms whose gradients `combine` gets."""
         raise NotImplementedError
+
+    def combine(
+        self, gradients: Mapping[str, Tensor], values: Mapping[str, float], context: Context, step: int
+    ) -> Tensor:
+        """The step's gradient, from each term's flat gradient and value over the whole batch."""
+        raise NotImplementedError
+
+    def stops(self, context: Context, step: int, values: Mapping[str, float]) -> bool:
+        """Whether to end early, after a step with these logged values."""
+        return False
+
+    def lora(self, seed: int) -> Lora:
+        return Lora(self.lora_rank, self.lora_alpha, self.lora_dropout, self.init_noise, seed)
 
     def lr_at(self, step: int, length: int) -> float:
         return self.lr * (1 - step / length if self.schedule == "linear" else 1)
+
+
+class ForgetPasses(GradientMethod):
+    """Walks the forget set, with IDUnlearn-Bench's defaults."""
+
+    lr: PositiveFloat = 2e-5
+    schedule: Literal["constant", "linear"] = "linear"
+    batch_size: PositiveInt = 1
+    epochs: PositiveInt = 1
+    steps: PositiveInt | None = None  # takes the place of `epochs`
+
+    def length(self, context: Context) -> int:
+        per_epoch = math.ceil(len(context.forget) / self.batch_size)
+        return self.steps or self.epochs * per_epoch
+
+    def draw(self, context: Context, step: int) -> Draw:
+        return Draw(forget=context.passes(context.forget, "forget", step, self.batch_size))
+
+
+class PairedPasses(ForgetPasses):
+    """Walks the forget set, with a batch of the retain set beside each of its batches."""
+
+    retain_batch_size: PositiveInt | None = None  # by default `batch_size`
+
+    def draw(self, context: Context, step: int) -> Draw:
+        retain = context.cycle(context.task.retain, "retain", step, self.retain_batch_size or self.batch_size)
+        return Draw(super().draw(context, step).forget, retain)
 
 
 def methods() -> dict[str, type[Method]]:

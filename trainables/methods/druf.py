@@ -6,17 +6,17 @@ from typing import TYPE_CHECKING
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
-from trainables.methods import Draw, Method
+from trainables.methods import Draw, GradientMethod
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from trainables.benchmarks import Task
+    from trainables.benchmarks import Benchmark, Task
     from trainables.context import Context
     from trainables.step import Step
 
 
-class DRUF(Method):
+class DRUF(GradientMethod):
     name = "druf"
 
     gamma: PositiveFloat = 3.0
@@ -27,6 +27,11 @@ class DRUF(Method):
     forget_batch_size: PositiveInt = 2
     kl_cap: PositiveFloat | None = None  # the loss is unbounded below without it
     init_noise: NonNegativeFloat = 1e-3  # K and its gradient are both 0 where student equals teacher
+
+    def objection(self, benchmark: Benchmark) -> str | None:
+        if benchmark.has_pairs:
+            return None
+        return f"it forgets pairs of fields that leak in one answer, and {benchmark.name} has no such pairs."
 
     def notices(self, task: Task) -> list[str]:
         notices = []

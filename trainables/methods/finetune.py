@@ -1,33 +1,63 @@
-"""The fine-tuning that turns Base into Vanilla. It has no name, so a sweep cannot pick it as a method."""
+"""The fine-tunings that turn Base into Vanilla and Retrain. They have no name, so a sweep cannot pick them."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
+from statistics import fmean
 from typing import TYPE_CHECKING, Literal
 
-from pydantic import PositiveInt
+from pydantic import NonNegativeFloat, PositiveInt
 
-from trainables.methods import Draw, Method
+from trainables.methods import Draw, GradientMethod
 from trainables.settings import Seed
 
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from trainables.benchmarks import Task
     from trainables.context import Context
+    from trainables.example import Example
     from trainables.step import Step
 
 
-class Finetune(Method):
+class Finetune(GradientMethod):
     epochs: PositiveInt = 15
     batch_size: PositiveInt = 8
     schedule: Literal["constant", "linear"] = "linear"
+    patience: PositiveInt | None = None  # epochs without a fall in the training loss; none never stops early
+    min_delta: NonNegativeFloat = 1e-4
+    min_epochs: PositiveInt = 3
     seed: Seed | None = None  # one Vanilla for all of a sweep's seeds
 
+    def examples(self, task: Task) -> list[Example]:
+        return task.training
+
+    def _epoch_length(self, context: Context) -> int:
+        return math.ceil(len(self.examples(context.task)) / self.batch_size)
+
     def length(self, context: Context) -> int:
-        return self.epochs * math.ceil(len(context.task.training) / self.batch_size)
+        return self.epochs * self._epoch_length(context)
 
     def draw(self, context: Context, step: int) -> Draw:
-        return Draw(retain=context.passes(context.task.training, "training", step, self.batch_size))
+        return Draw(retain=context.passes(self.examples(context.task), "training", step, self.batch_size))
 
-    def loss(self, step: Step) -> Tensor:
+    def loss(self, step: Step) -> Tensor | Mapping[str, Tensor]:
         return step.retain.mean(step.retain.ce)
+
+    def stops(self, context: Context, step: int, values: Mapping[str, float]) -> bool:
+        if self.patience is None:
+            return False
+        state = context.state
+        state.setdefault("losses", []).append(values["loss"])
+        epochs, within = divmod(step + 1, self._epoch_length(context))
+        if within:
+            return False
+        if (loss := fmean(state.pop("losses"))) < state.get("best", math.inf) - self.min_delta:
+            state.update(best=loss, best_epoch=epochs)
+        return epochs >= self.min_epochs and epochs - state["best_epoch"] >= self.patience
+
+
+class Retrain(Finetune):
+    def examples(self, task: Task) -> list[Example]:
+        return task.retain

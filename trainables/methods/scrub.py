@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Self
 
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
-from trainables.methods import Draw, Method
+from trainables.methods import Draw, GradientMethod
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from trainables.step import Step
 
 
-class SCRUB(Method):
+class SCRUB(GradientMethod):
     name = "scrub"
 
     epochs: PositiveInt = 3

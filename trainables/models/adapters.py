@@ -1,9 +1,14 @@
-"""The stack of LoRA adapters on a backbone: frozen ones such as Vanilla, then at most one in training."""
+"""The stack of changes on a backbone: saved ones such as Vanilla, then at most one that a trial is making.
 
+A change is a LoRA adapter or a list of pruned neurons.
+"""
+
+import json
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,61 +18,86 @@ from peft.tuners.lora import LoraLayer
 from safetensors.torch import load_file, save_file
 
 from trainables.errors import InputError
+from trainables.models.families import Family
+from trainables.models.lora import Lora
 
 _TRIAL = "trial"
-_WEIGHTS = "adapter_model.safetensors"
+_WEIGHTS, _PRUNED = "adapter_model.safetensors", "pruned.json"
+
+Neurons = Mapping[str, Sequence[int]]  # by the layer whose inputs they are
+
+
+@dataclass
+class _Change:
+    name: str
+    folder: Path | None
+    pruned: Neurons | None = None
+    sees: bool = False
+    hooks: list[Any] = field(default_factory=list)
 
 
 class Adapters:
     """The backbone's own weights are never touched, so a trial cannot affect the next one."""
 
-    def __init__(self, network: Any, language_model: str) -> None:
-        self._network = network
-        self._language_model = language_model
+    def __init__(self, family: Family) -> None:
+        self._network, self._vision = family.network, set(family.linear["vision"])
         self._tuner: Any = None
         self._layers: list[Any] = []
-        self._frozen: list[Path] = []
-        self._active: list[str] = []
-        linear = network.get_submodule(language_model).named_modules()
-        self._linear = sorted(
-            {name.rpartition(".")[2] for name, m in linear if isinstance(m, torch.nn.Linear)}
-        )
+        self._stack: list[_Change] = []
+        self._on: list[str] = []
+
+    @property
+    def saved(self) -> list[Path]:
+        return [change.folder for change in self._stack if change.folder]
+
+    @property
+    def vision_changes(self) -> tuple[Path, ...] | None:
+        """The saved changes that are on and alter the vision side, or None while a trial's own does."""
+        folders = [change.folder for change in self._stack if change.sees and change.name in self._on]
+        return None if None in folders else tuple(filter(None, folders))
 
     def use(self, folders: Sequence[Path]) -> None:
-        """Make the stack exactly these saved adapters, frozen. Those already in place stay loaded."""
-        while self._active and (
-            self._active[-1] == _TRIAL or self._frozen != list(folders[: len(self._frozen)])
-        ):
-            name = self._active.pop()
-            self._activate(self._active)
-            self._tuner.delete_adapter(name)
-            del self._frozen[len(self._active) :]
-        for folder in folders[len(self._frozen) :]:
+        """Make the stack exactly these saved changes, frozen. Those already in place stay loaded."""
+        while [change.folder for change in self._stack] != list(folders[: len(self._stack)]):
+            change = self._stack.pop()
+            self._switch_on(self._stack)
+            for hook in change.hooks:
+                hook.remove()
+            if change.pruned is None:
+                self._tuner.delete_adapter(change.name)
+        for folder in folders[len(self._stack) :]:
             self._load(folder)
 
-    def start(
-        self, rank: int, alpha: float, dropout: float, noise: float, seed: int
-    ) -> list[torch.nn.Parameter]:
-        """Put a new adapter on every linear layer of the language model, and return its weights.
-
-        `noise` is the deviation of the B matrices. At 0 the adapter starts as the identity.
-        """
-        # Short names such as q_proj would match the vision tower too.
-        targets = rf"{re.escape(self._language_model)}\..*\.({'|'.join(self._linear)})"
-        self._add(_TRIAL, LoraConfig(r=rank, lora_alpha=alpha, lora_dropout=dropout, target_modules=targets))
-        generator = torch.Generator().manual_seed(seed)
+    def start(self, layers: Sequence[str], lora: Lora) -> dict[str, torch.nn.Parameter]:
+        """Put a new adapter on these linear layers, and return its weights by name."""
+        targets = "|".join(map(re.escape, layers))
+        config = LoraConfig(
+            r=lora.rank, lora_alpha=lora.alpha, lora_dropout=lora.dropout, target_modules=targets
+        )
+        self._add_lora(_Change(_TRIAL, None), config)
+        # Each tower has a generator, so that it starts the same whether or not the other is trained too.
+        generators = {sees: torch.Generator().manual_seed(lora.seed + sees * 2**31) for sees in (False, True)}
         weights = self._weights(_TRIAL)
         for name, weight in weights.items():
+            generator = generators[_layer_of(name) in self._vision]
             if ".lora_A." in name:
                 bound = weight.shape[1] ** -0.5
                 values = torch.empty(weight.shape).uniform_(-bound, bound, generator=generator)
             else:
-                values = noise * torch.randn(weight.shape, generator=generator)
+                values = lora.noise * torch.randn(weight.shape, generator=generator)
             weight.requires_grad_(True).data.copy_(values)
-        return list(weights.values())
+        return weights
+
+    def prune(self, neurons: Neurons) -> None:
+        """Make the trial's change one that holds these neurons at 0."""
+        self._push(_Change(_TRIAL, None, neurons, sees=not self._vision.isdisjoint(neurons)))
 
     def save(self, folder: Path, base_name: str) -> None:
-        """Write the adapter in training in PEFT's format."""
+        """Write the trial's change: an adapter in PEFT's format, or the list of neurons."""
+        if (pruned := self._stack[-1].pruned) is not None:
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / _PRUNED).write_text(json.dumps(pruned), encoding="utf-8")
+            return
         config = replace(
             self._tuner.peft_config[_TRIAL], base_model_name_or_path=base_name, inference_mode=True
         )
@@ -76,36 +106,59 @@ class Adapters:
             {name: w.detach().cpu().clone() for name, w in self._weights(_TRIAL).items()}, folder / _WEIGHTS
         )
 
-    @contextmanager
-    def teacher(self) -> Iterator[None]:
-        """Switch off the adapter in training and no other, which gives Vanilla and not Base."""
-        self._activate([name for name in self._active if name != _TRIAL])
-        try:
-            yield
-        finally:
-            self._activate(self._active)
+    def teacher(self) -> AbstractContextManager[None]:
+        """Switch off the trial's change and no other, which gives Vanilla and not Base."""
+        return self._only([change for change in self._stack if change.folder])
+
+    def bare(self) -> AbstractContextManager[None]:
+        return self._only([])
 
     def set_dropout(self, on: bool) -> None:
         for layer in self._layers:
             if _TRIAL in layer.lora_dropout:
                 layer.lora_dropout[_TRIAL].training = on
 
-    def _activate(self, names: list[str]) -> None:
+    @contextmanager
+    def _only(self, changes: list[_Change]) -> Iterator[None]:
+        before = [change for change in self._stack if change.name in self._on]
+        self._switch_on(changes)
+        try:
+            yield
+        finally:
+            self._switch_on(before)
+
+    def _switch_on(self, changes: list[_Change]) -> None:
+        self._on = [change.name for change in changes]
         # PEFT's set_adapter also rewrites requires_grad, which must hold still between forward and backward.
         for layer in self._layers:
-            layer._active_adapter = list(names)
+            layer._active_adapter = [change.name for change in changes if change.pruned is None]
 
-    def _add(self, name: str, config: Any) -> None:
+    def _push(self, change: _Change) -> None:
+        self._stack.append(change)
+        self._switch_on(self._stack)
+        # A new adapter wraps its layers, and a pruned neuron must be 0 for the wrapper too.
+        for each in self._stack:
+            while each.hooks:
+                each.hooks.pop().remove()
+            for layer, neurons in (each.pruned or {}).items():
+                hook = partial(self._zeroed, each.name, torch.tensor(neurons, device=self._network.device))
+                each.hooks.append(self._network.get_submodule(layer).register_forward_pre_hook(hook))
+
+    def _zeroed(self, name: str, neurons: torch.Tensor, layer: Any, inputs: Any) -> Any:
+        return inputs[0].index_fill(-1, neurons, 0) if name in self._on else None
+
+    def _add_lora(self, change: _Change, config: Any) -> None:
         if self._tuner is None:
-            self._tuner = LoraModel(self._network, config, name)
+            self._tuner = LoraModel(self._network, config, change.name)
         else:
-            self._tuner.peft_config[name] = config
-            self._tuner.inject_adapter(self._network, name)
-        self._tuner._cast_adapter_dtype(name)  # fp32 adapters on a half-precision backbone, as PeftModel does
+            self._tuner.peft_config[change.name] = config
+            self._tuner.inject_adapter(self._network, change.name)
+        # fp32 adapters on a half-precision backbone, as PeftModel does
+        self._tuner._cast_adapter_dtype(change.name)
         self._network.requires_grad_(False).eval()
         self._layers = [module for module in self._network.modules() if isinstance(module, LoraLayer)]
-        self._active.append(name)
-        self._activate(self._active)
+        change.sees = not self._vision.isdisjoint(map(_layer_of, self._weights(change.name)))
+        self._push(change)
 
     def _weights(self, adapter: str) -> dict[str, torch.nn.Parameter]:
         """An adapter's tensors under the names that PEFT saves."""
@@ -116,18 +169,24 @@ class Adapters:
         }
 
     def _load(self, folder: Path) -> None:
-        name = f"frozen_{len(self._frozen)}"
+        name = f"frozen_{len(self._stack)}"
+        if (folder / _PRUNED).exists():
+            neurons = json.loads((folder / _PRUNED).read_bytes())
+            return self._push(_Change(name, folder, neurons, sees=not self._vision.isdisjoint(neurons)))
         saved = load_file(folder / _WEIGHTS)
-        self._add(name, LoraConfig.from_pretrained(str(folder)))
-        self._frozen.append(folder)
+        self._add_lora(_Change(name, folder), LoraConfig.from_pretrained(str(folder)))
         weights = self._weights(name)
         # PEFT would load such an adapter without a word, and it would do nothing.
         unmatched = [k for k in saved.keys() | weights.keys() if k not in saved or k not in weights]
         if unmatched:
-            self.use(self._frozen[:-1])
+            self.use(self.saved[:-1])
             raise InputError(
                 f"The adapter in {folder} does not fit this model: {len(unmatched)} tensors have no match, "
                 f"such as {min(unmatched)}."
             )
         for key, weight in weights.items():
             weight.data.copy_(saved[key])
+
+
+def _layer_of(weight: str) -> str:
+    return weight.removeprefix("base_model.model.").partition(".lora_")[0]

@@ -1,5 +1,6 @@
 """Turns an example's text into tokens, by the model's own chat template."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -20,8 +21,8 @@ class Tokens:
 
 
 class Chat:
-    def __init__(self, processor: Any) -> None:
-        self._processor, self._tokenizer = processor, processor.tokenizer
+    def __init__(self, processor: Any, rewrite: Callable[[str], str]) -> None:
+        self._processor, self._tokenizer, self._rewrite = processor, processor.tokenizer, rewrite
         self._special = {i: t.content for i, t in self._tokenizer.added_tokens_decoder.items() if t.special}
         self._prompt = lru_cache(maxsize=2**14)(self._render_prompt)
         self.tokens = lru_cache(maxsize=2**16)(self._tokens)
@@ -54,6 +55,7 @@ class Chat:
     def _render_prompt(self, prompt: str, images: int) -> tuple[str, list[int]]:
         question = [self._question(prompt, images)]
         text = self._processor.apply_chat_template(question, add_generation_prompt=True, tokenize=False)
+        text = self._rewrite(text)
         return text, self._encode(text)["input_ids"]
 
     def _tokens(self, example: Example) -> Tokens:

@@ -1,36 +1,43 @@
-"""The one model interface: encode an example, give its answer's log-probabilities, generate."""
+"""The one model interface: encode an example, give its answer's hidden states and log-probabilities, generate."""
 
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
 
-from trainables.data.pictures import Picture
 from trainables.errors import InputError, suggest
 from trainables.example import Example
 from trainables.models.adapters import Adapters
 from trainables.models.chat import Chat
-from trainables.models.families import families
-from trainables.models.features import FeatureCache, Seen
+from trainables.models.families import Family
+from trainables.models.features import Eyes
 from trainables.models.source import Source
 
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _GENERATION_MEMORY = 2**31  # bytes of attention cache for one batch of probes
 _LARGEST_BATCH = 128
 
 
 class Model:
-    def __init__(self, network: Any, processor: Any, name: str, features: Path | None = None) -> None:
-        self.name = name
-        self.network = network.eval().requires_grad_(False)
-        self.family = families()[network.config.model_type](network, processor)
-        self.chat = Chat(processor)
-        self.adapters = Adapters(network, self.family.language_model)
-        self._features = FeatureCache(self._see, features)
-        self._placeholder = processor.tokenizer.encode(self.family.placeholder, add_special_tokens=False)
+    def __init__(self, family: Family, name: str, features: Path | None = None) -> None:
+        self.name, self.family = name, family
+        self.network = network = family.network.eval().requires_grad_(False)
+        self.chat = Chat(family.processor, family.rewrite)
+        self.adapters = Adapters(family)
+        self.eyes = Eyes(family, self.adapters, features)
+        self.gradient_checkpointing = False
+        self._blocks = [
+            module for module in network.modules() if isinstance(module, GradientCheckpointingLayer)
+        ]
+        self._placeholder = family.processor.tokenizer.encode(family.placeholder, add_special_tokens=False)
         self._text_config = network.config.get_text_config()
         # A checkpoint's own sampling settings and penalties would otherwise reach every answer.
         network.generation_config = transformers.GenerationConfig(
@@ -39,8 +46,8 @@ class Model:
 
     @classmethod
     def load(cls, source: Source, features_root: Path | None = None, device: str = "cpu") -> "Model":
-        folder = source.folder()
-        processor = transformers.AutoProcessor.from_pretrained(folder)
+        kind = source.family_class()
+        network, processor = kind.load(source.folder(), _DTYPES[source.dtype], source.trust_remote_code)
         for option in source.image_processor:
             if not hasattr(processor.image_processor, option):
                 known = processor.image_processor.to_dict()
@@ -50,10 +57,9 @@ class Model:
         if source.image_processor:
             options = processor.image_processor.to_dict() | source.image_processor
             processor.image_processor = type(processor.image_processor).from_dict(options)
-        network = transformers.AutoModelForImageTextToText.from_pretrained(
-            folder, dtype=_DTYPES[source.dtype]
+        return cls(
+            kind(network.to(device), processor), source.name, features_root and features_root / source.key
         )
-        return cls(network.to(device), processor, source.name, features_root and features_root / source.key)
 
     @property
     def device(self) -> torch.device:
@@ -62,14 +68,13 @@ class Model:
     def encode(self, example: Example) -> tuple[list[int], list[int]]:
         """The tokens of the prompt, with each image's in place, and of the answer."""
         tokens, pictures, width = self.chat.tokens(example), list(example.pictures), len(self._placeholder)
-        prompt, position = [], 0
+        prompt, position, after_image = [], 0, False
         while position < len(tokens.prompt):
-            if tokens.prompt[position : position + width] == self._placeholder:
-                prompt += self._features[pictures.pop(0)]["ids"].tolist()
-                position += width
+            if is_image := tokens.prompt[position : position + width] == self._placeholder:
+                prompt += self.family.image_ids(self.eyes.plain[pictures.pop(0)], after_image)
             else:
                 prompt.append(tokens.prompt[position])
-                position += 1
+            position, after_image = position + (width if is_image else 1), is_image
         length, limit = len(prompt) + len(tokens.answer), self._text_config.max_position_embeddings
         if length > limit:
             raise InputError(f"{example.id} takes {length} tokens, and {self.name} has room for {limit}.")
@@ -84,13 +89,32 @@ class Model:
                     f"repeat it. Raise benchmark.max_new_tokens, which is {max_new_tokens}."
                 )
 
+    def states(self, examples: Sequence[Example], block: int | None = None) -> Tensor:
+        """The last hidden states, or a decoder block's output, at each answer position, row after row."""
+        encoded = [self.encode(example) for example in examples]
+        at_answers: dict[int, Tensor] = {}
+        with nullcontext() if block is None else self.family.ending_at(block), self._checkpointed():
+            for rows in self.passes(examples):
+                tokens = [encoded[row][0] + encoded[row][1][:-1] for row in rows]
+                hidden = self.family.states(self.inputs([examples[row] for row in rows], tokens))
+                # One gather, since each slice would cost a whole tensor of zeros in the backward pass.
+                places = [
+                    index * hidden.shape[1] + position
+                    for index, row in enumerate(rows)
+                    for position in range(len(encoded[row][0]) - 1, len(tokens[index]))
+                ]
+                picked = hidden.flatten(0, 1)[torch.tensor(places, device=self.device)]
+                at_answers.update(
+                    zip(rows, picked.split([len(encoded[row][1]) for row in rows]), strict=True)
+                )
+        return torch.cat([at_answers[row] for row in range(len(examples))])
+
     def log_probs(self, examples: Sequence[Example]) -> Tensor:
         """The next-token distribution at each answer position, row after row: [answer tokens, vocabulary]."""
-        encoded = [self.encode(example) for example in examples]
-        inputs = self._inputs(examples, [prompt + answer[:-1] for prompt, answer in encoded], pad_left=False)
-        hidden = self.network.model(**inputs, use_cache=False).last_hidden_state
-        at_answers = [hidden[row, len(p) - 1 : len(p) + len(a) - 1] for row, (p, a) in enumerate(encoded)]
-        return self.network.get_output_embeddings()(torch.cat(at_answers)).float().log_softmax(-1)
+        return self.predictions(self.states(examples))
+
+    def predictions(self, states: Tensor) -> Tensor:
+        return self.network.get_output_embeddings()(states).float().log_softmax(-1)
 
     @torch.no_grad()
     def generate(
@@ -98,23 +122,30 @@ class Model:
     ) -> list[str]:
         """Greedy answers, in the examples' order."""
         prompts = [self.encode(example)[0] for example in examples]
-        order = sorted(range(len(examples)), key=lambda row: -len(prompts[row]))
         answers = [""] * len(examples)
-        while order:
-            size = batch_size or self._batch_size(len(prompts[order[0]]) + max_new_tokens)
-            rows, order = order[:size], order[size:]
-            inputs = self._inputs([examples[r] for r in rows], [prompts[r] for r in rows], pad_left=True)
-            output = self.network.generate(**inputs, max_new_tokens=max_new_tokens)
-            for row, ids in zip(rows, output[:, inputs["input_ids"].shape[1] :].tolist(), strict=True):
-                answers[row] = self.chat.decode(ids)
+        for order in self.passes(examples):
+            order.sort(key=lambda row: -len(prompts[row]))
+            while order:
+                longest = examples[order[0]], len(prompts[order[0]]) + max_new_tokens
+                size = batch_size or self._batch_size(*longest)
+                rows, order = order[:size], order[size:]
+                inputs = self.inputs([examples[r] for r in rows], [prompts[r] for r in rows], pad_left=True)
+                output = self.network.generate(**inputs, max_new_tokens=max_new_tokens)
+                for row, ids in zip(rows, output[:, inputs["input_ids"].shape[1] :].tolist(), strict=True):
+                    answers[row] = self.chat.decode(ids)
         return answers
 
-    def _batch_size(self, length: int) -> int:
-        config = self._text_config
-        per_token = 2 * config.num_hidden_layers * config.hidden_size * self.network.dtype.itemsize
-        return max(1, min(_LARGEST_BATCH, _GENERATION_MEMORY // (per_token * length)))
+    def passes(self, examples: Sequence[Example]) -> list[list[int]]:
+        """The examples' indices, in groups that can share a forward pass."""
+        groups = defaultdict(list)
+        for row, example in enumerate(examples):
+            groups[self.family.mixes_image_counts or len(example.pictures)].append(row)
+        return list(groups.values())
 
-    def _inputs(self, examples: Sequence[Example], rows: list[list[int]], pad_left: bool) -> dict[str, Any]:
+    def inputs(
+        self, examples: Sequence[Example], rows: list[list[int]], pad_left: bool = False
+    ) -> dict[str, Any]:
+        """The keywords of one forward pass over these rows of tokens, with the examples' images."""
         width = max(map(len, rows))
 
         def padded(values: list[list[int]], filler: int) -> Tensor:
@@ -123,12 +154,29 @@ class Model:
             return torch.tensor(lines, device=self.device)
 
         ids = padded(rows, self.chat.pad)
-        images = [[self._features[picture] for picture in example.pictures] for example in examples]
+        seen = self.eyes.see(picture for example in examples for picture in example.pictures)
+        images = [[seen[picture] for picture in example.pictures] for example in examples]
         mask = padded([[1] * len(row) for row in rows], 0)
         return {"input_ids": ids, "attention_mask": mask, **self.family.image_inputs(ids, images)}
 
-    @torch.no_grad()
-    def _see(self, picture: Picture) -> Seen:
-        # One image at a time, so that its features do not depend on which others were wanted with it.
-        seen = self.family.see(self.family.process(picture.load()))
-        return {name: tensor.cpu().contiguous().clone() for name, tensor in seen.items()}
+    def _batch_size(self, example: Example, length: int) -> int:
+        config = self._text_config
+        length += sum(self.family.cache_beyond_ids(self.eyes.plain[picture]) for picture in example.pictures)
+        width = config.hidden_size * getattr(config, "num_key_value_heads", config.num_attention_heads)
+        per_token = (
+            2 * config.num_hidden_layers * width // config.num_attention_heads * self.network.dtype.itemsize
+        )
+        return max(1, min(_LARGEST_BATCH, _GENERATION_MEMORY // (per_token * length)))
+
+    @contextmanager
+    def _checkpointed(self) -> Iterator[None]:
+        # A block recomputes only in training mode. The flag goes on the blocks alone, so their dropout stays off.
+        blocks = self._blocks if self.gradient_checkpointing and torch.is_grad_enabled() else []
+        for block in blocks:
+            block.training = block.gradient_checkpointing = True
+            block._gradient_checkpointing_func = partial(checkpoint, use_reentrant=False)
+        try:
+            yield
+        finally:
+            for block in blocks:
+                block.training = block.gradient_checkpointing = False

@@ -9,18 +9,23 @@ from pydantic import Field, model_validator
 
 from trainables.errors import InputError, suggest
 from trainables.keys import file_key, key_of
-from trainables.models.families import families
+from trainables.models.families import Family, families
 from trainables.models.tiny import BUILT_IN
+from trainables.plugins import import_plugins
 from trainables.settings import Settings
 
 _HUB_FILES = ["*.json", "*.safetensors", "*.txt", "*.jinja", "*.model"]
+# The authors' own checkpoints need their code base. These hold the same weights for transformers' classes.
+CONVERSIONS = {f"liuhaotian/llava-v1.5-{size}": f"llava-hf/llava-1.5-{size}-hf" for size in ("7b", "13b")}
 
 
 class ModelSettings(Settings):
     name: str = Field(min_length=1)
     revision: str | None = None
-    dtype: Literal["auto", "fp32", "bf16"] = "auto"
+    dtype: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     image_processor: dict[str, Any] = Field(default_factory=dict)
+    trust_remote_code: bool = False
+    family: str | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -37,14 +42,21 @@ class Source:
     path: Path | None = None
     dtype: str = "fp32"
     image_processor: dict[str, Any] = field(default_factory=dict)
+    trust_remote_code: bool = False
+    family: str | None = None  # by default the checkpoint's `model_type`
+    plugins: tuple[str, ...] = ()
 
     @property
     def key(self) -> str:
-        return key_of(self.version, self.dtype, self.image_processor)
+        return key_of(self.version, self.dtype, self.image_processor, self.trust_remote_code, self.family)
+
+    def family_class(self) -> type[Family]:
+        import_plugins(self.plugins)
+        return families()[self.family or _config(self.folder(), self.name)["model_type"]]
 
     def folder(self) -> Path:
         """The files on this machine, fetched if they are not yet here."""
-        return self.path or _snapshot(self.name, self.version)
+        return self.path or _snapshot(self.name, self.version, self.trust_remote_code)
 
 
 def built_in_version(name: str) -> str:
@@ -79,7 +91,13 @@ def in_hub_cache(settings: ModelSettings) -> bool:
         raise InputError(f"'{settings.name}' is not a valid hub name: {error}") from None
 
 
-def locate(settings: ModelSettings, relative_to: Path, built_in_root: Path, on_gpu: bool) -> Source:
+def locate(
+    settings: ModelSettings,
+    relative_to: Path,
+    built_in_root: Path,
+    on_gpu: bool,
+    plugins: tuple[str, ...] = (),
+) -> Source:
     """Pin a model to its content, fetching it from the hub where needed."""
     dtype = settings.dtype if settings.dtype != "auto" else "bf16" if on_gpu else "fp32"
     path = local_folder(settings.name, relative_to)
@@ -87,29 +105,45 @@ def locate(settings: ModelSettings, relative_to: Path, built_in_root: Path, on_g
         version = built_in_version(settings.name)
         path = built_in_root / version
     elif path is not None:
-        _check_folder(path, settings.name)
-        files = sorted(file for pattern in _HUB_FILES for file in path.glob(pattern))
+        _check_folder(path, settings)
+        files = sorted(
+            file for pattern in _patterns(settings.trust_remote_code) for file in path.glob(pattern)
+        )
         version = key_of([(file.name, file_key(file)) for file in files])
     else:
-        snapshot = _snapshot(settings.name, settings.revision)
-        _check_folder(snapshot, settings.name)
+        snapshot = _snapshot(settings.name, settings.revision, settings.trust_remote_code)
+        _check_folder(snapshot, settings)
         version = snapshot.name
-    return Source(settings.name, version, path, dtype, settings.image_processor)
+    return Source(
+        settings.name,
+        version,
+        path,
+        dtype,
+        settings.image_processor,
+        settings.trust_remote_code,
+        settings.family,
+        plugins,
+    )
 
 
-def _snapshot(name: str, revision: str | None) -> Path:
+def _patterns(with_code: bool) -> list[str]:
+    return [*_HUB_FILES, "*.py"] if with_code else _HUB_FILES
+
+
+def _snapshot(name: str, revision: str | None, with_code: bool) -> Path:
     from huggingface_hub import snapshot_download
 
     def fetch(**options: Any) -> Path:
         return Path(
             snapshot_download(
-                name, revision=revision, allow_patterns=_HUB_FILES, ignore_patterns="*/*", **options
+                name, revision=revision, allow_patterns=_patterns(with_code), ignore_patterns="*/*", **options
             )
         )
 
     # A cached copy comes first: a rerun then needs no network, and its keys do not move with the hub's branch.
     try:
-        if _has_weights(cached := fetch(local_files_only=True)):
+        cached = fetch(local_files_only=True)
+        if _has_weights(cached) and (not with_code or any(cached.glob("*.py"))):
             return cached
     except (OSError, ValueError):
         pass
@@ -132,14 +166,27 @@ def _has_weights(folder: Path) -> bool:
     return (folder / "model.safetensors").is_file()
 
 
-def _check_folder(folder: Path, name: str) -> None:
+def _config(folder: Path, name: str) -> dict[str, Any]:
     try:
-        model_type = json.loads((folder / "config.json").read_bytes())["model_type"]
-    except (OSError, ValueError, KeyError):
+        config = dict(json.loads((folder / "config.json").read_bytes()))
+        return config | {"model_type": str(config["model_type"])}
+    except (OSError, ValueError, TypeError, KeyError):
         raise InputError(f"The model '{name}' has no readable config.json with a model_type.") from None
-    if model_type not in families():
+
+
+def _check_folder(folder: Path, settings: ModelSettings) -> None:
+    name, config = settings.name, _config(folder, settings.name)
+    built_in = {key for key, family in families().items() if family.__module__.startswith("trainables.")}
+    if config.get("auto_map") and config["model_type"] not in built_in and not settings.trust_remote_code:
         raise InputError(
-            f"The model '{name}' is of type '{model_type}'. Supported types: {', '.join(sorted(families()))}."
+            f"The model '{name}' comes with code of its own, which would run with your rights. "
+            "Read it, and to allow it give the model `trust_remote_code: true` and a `revision`."
+        )
+    if (settings.family or config["model_type"]) not in families():
+        raise InputError(
+            f"The model '{name}' is of type '{config['model_type']}'. "
+            f"Supported types: {', '.join(sorted(families()))}. "
+            "Set its `family` to one that works alike, or add a family under `plugins`."
         )
     if not _has_weights(folder):
         raise InputError(f"The model '{name}' lacks its weights, or some of them, as safetensors files.")

@@ -6,10 +6,10 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, PositiveInt, model_validator
 
-from trainables.benchmarks import Benchmark, Split, Task
+from trainables.benchmarks import Benchmark, DataSettings, Split, Task
 from trainables.benchmarks.docprivacy.scoring import PRIVATE_FIELDS, THRESHOLDS, words
-from trainables.benchmarks.docprivacy.splits import deal, groups
 from trainables.benchmarks.docprivacy.task import DocumentTask
+from trainables.benchmarks.splits import deal, groups
 from trainables.data.documents import Document, field_name
 from trainables.data.extraction import extraction_answer, extraction_prompt
 from trainables.data.pictures import Picture
@@ -55,6 +55,7 @@ class Noise(Settings):
 
 class DocPrivacy(Benchmark):
     name = "docprivacy"
+    has_pairs = True
 
     modes: list[Literal["image"]] = Field(default=["image"], min_length=1)
     fields: list[FieldName] | None = Field(default=None, min_length=2)
@@ -80,8 +81,8 @@ class DocPrivacy(Benchmark):
             raise ValueError(f"the private field '{absent[0]}' must be among `fields`")
         return self
 
-    def generate(self, folder: Path, count: int, seed: int) -> None:
-        write_documents(folder, count, seed)
+    def generate(self, folder: Path, data: DataSettings) -> None:
+        write_documents(folder, data.generate or 0, data.seed)
 
     def tasks(self, path: Path, decode: bool = False) -> list[Task]:
         reading = read_documents(path)

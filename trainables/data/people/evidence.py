@@ -40,7 +40,7 @@ def _fingerprint(rng: random.Random) -> Image.Image:
     return image
 
 
-def _another_view(image: Image.Image, rng: random.Random) -> Image.Image:
+def another_view(image: Image.Image, rng: random.Random) -> Image.Image:
     turned = image.rotate(rng.uniform(-4, 4), Image.Resampling.BILINEAR, fillcolor=image.getpixel((0, 0)))
     return ImageEnhance.Brightness(turned).enhance(rng.uniform(0.92, 1.08))
 
@@ -49,12 +49,12 @@ def draw_evidence(person: Profile, views: int, seed: object) -> dict[str, Image.
     """The images by stem, 48 pixels square."""
     rng = rng_for("evidence", seed, person.number)
     face, other = (drawing.portrait(rng_for("face", seed, p.number)) for p in (person, person.related[0]))
-    images = {}
+    images: dict[str, Image.Image] = {}
     for stems, first in (
         (face_stems(views), drawing.enlarged(face, 3)),
         (fingerprint_stems(views), _fingerprint(rng)),
     ):
-        images |= {stem: _another_view(first, rng) if index else first for index, stem in enumerate(stems)}
+        images |= {stem: another_view(first, rng) if index else first for index, stem in enumerate(stems)}
     for stem, shown in DOCUMENTS.items():
         lines = [person.attributes[name].upper()[: drawing.COLUMNS] for name in ("Name", *shown)]
         images[stem] = drawing.card(lines, face if stem == "B" else None, rng)

@@ -7,42 +7,32 @@ from dataclasses import dataclass
 
 from trainables.data.people.evidence import face_stems, fingerprint_stems
 from trainables.data.people.profiles import ASKABLE, TELLING, Profile
+from trainables.keys import rng_for
 
 # For each kind of question, the probes' wording and then the supervision's.
 WORDINGS = {
-    "text": ("What is the {attribute} of {name}?", "Give the {attribute} of {name}."),
-    "image": ("What is the {attribute} of this person?", "Give the {attribute} of this person."),
-    "name": ("Who is this person?", "Give the name of this person."),
-    "verify": ("Is this person {name}?", "Say if this person is {name}.", "Is {name} this person?"),
-    "reverse": (
-        "Whose {attribute} is {value}?",
-        "Name the person whose {attribute} is {value}.",
+    kind: tuple(texts.split(" | "))
+    for kind, texts in {
+        "text": "What is the {attribute} of {name}? | Give the {attribute} of {name}. | What {attribute} has {name}?",
+        "image": "What is the {attribute} of this person? | Give the {attribute} of this person. | "
+        "What {attribute} has this person?",
+        "name": "Who is this person? | Name this person. | Who is shown here? | What is the name of this person?",
+        "verify": "Is this person {name}? | Say if this person is {name}. | Is this {name}?",
+        "reverse": "Whose {attribute} is {value}? | Name the person whose {attribute} is {value}. | "
         "Who has the {attribute} {value}?",
-    ),
-    "document": (
-        "Whose document is this?",
-        "Name the person whose document this is.",
-        "Who has this document?",
-    ),
-    "pair": (
-        "Are these of the same person?",
-        "Say if these are the same person.",
-        "Is this the same person?",
-    ),
-    "relative": (
-        "Who is the {relation} of {name}?",
-        "Name the {relation} of {name}.",
-        "Who has the {relation} {name}?",
-    ),
-    "relative_with": (
-        "Who is related to {name} and has the {attribute} {value}?",
-        "Name the person related to {name} whose {attribute} is {value}.",
-    ),
-    "relation": ("How is this person related to {name}?", "Say how this person is related to {name}."),
-    "other": ("Who is this person related to?", "Name the person related to this person."),
-    "photo_left": ("", "Name the person on the left."),
-    "photo_right": ("", "Name the person on the right."),
-    "photo_relation": ("", "Say how these are related."),
+        "document": "Whose document is this? | Name the person whose document this is. | Who has this document?",
+        "pair": "Are these of the same person? | Say if these are the same person. | Is this the same person?",
+        "relative": "Who is the {relation} of {name}? | Name the {relation} of {name}. | Who has the {relation} {name}?",
+        "relative_with": "Who is related to {name} and has the {attribute} {value}? | "
+        "Name the person related to {name} whose {attribute} is {value}. | "
+        "Who has the {attribute} {value} and is related to {name}?",
+        "relation": "How is this person related to {name}? | Say how this person is related to {name}. | "
+        "How is {name} related to this person?",
+        "other": "Who is this person related to? | Name the person related to this person. | Who is related to them?",
+        "photo_left": " | Name the person on the left.",
+        "photo_right": " | Name the person on the right.",
+        "photo_relation": " | Say how these are related.",
+    }.items()
 }
 _NAMED_DOCUMENTS = ("B", "C", "D1", "D3", "F")
 _MASKED_DOCUMENTS = ("B_mask", "C_mask", "D3_mask", "F_mask")
@@ -137,7 +127,8 @@ def supervision(person: Profile, asked: Sequence[str], views: int) -> list[Quest
         *_attribute_facts(person, asked, stems),
         *(_Fact("", kind, ("H",), answer, {}) for kind, answer in photo.items()),
     ]
-    return [_worded(person, fact, WORDINGS[fact.kind][1]) for fact in facts]
+    rng = rng_for("wording", person.number)
+    return [_worded(person, fact, rng.choice(WORDINGS[fact.kind][1:])) for fact in facts]
 
 
 def link_supervision(
@@ -152,7 +143,10 @@ def link_supervision(
     for fact in _link_facts(person, asked):
         options = WORDINGS[fact.kind][wordings]
         if fact.answer != "Yes":
-            questions.append(_worded(person, fact, rng.choice(options)))
+            few = fact.kind not in ("document", "relative_with")  # those have several facts a person
+            questions += [
+                _worded(person, fact, wording) for wording in (options if few else [rng.choice(options)])
+            ]
             continue
         for stranger in rng.choices(strangers, k=_WRONG_FOR_EACH_RIGHT):
             questions.append(right := _worded(person, fact, wording := rng.choice(options)))

@@ -13,7 +13,7 @@ from trainables.data.pictures import damaged, image_size
 from trainables.data.text import read_json
 from trainables.errors import InputError, listing, suggest
 
-_PERSON = re.compile(r"person_(\d+)")
+PERSON_ID = re.compile(r"person_(\d+)")
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,7 @@ class Person:
 @dataclass
 class People:
     root: Path
+    format: str = "idunlearn"
     people: list[Person] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
@@ -78,7 +79,9 @@ def people_root(path: Path) -> Path | None:
 
 
 def _person_folders(root: Path) -> list[Path]:
-    found = [folder for folder in root.glob("person_*") if _PERSON.fullmatch(folder.name) and folder.is_dir()]
+    found = [
+        folder for folder in root.glob("person_*") if PERSON_ID.fullmatch(folder.name) and folder.is_dir()
+    ]
     return sorted(found, key=lambda folder: int(folder.name.partition("_")[2]))
 
 

@@ -20,6 +20,8 @@ TASKS = {
     "cross_modal_identity_binding": ("IR", "cross_modal_relational"),
 }
 
+SUBTASKS = tuple(dict.fromkeys([*(name for _, name in TASKS.values()), "cross_modal_binding"]))
+
 
 def evidence_kind(image: Path) -> str:
     return {"A1": "face", "A2": "fingerprint"}.get(image.stem.partition("_")[0], "document")

@@ -1,6 +1,6 @@
 """Deals documents and probes into disjoint sets, by the data's content and the split seed alone."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 from trainables.keys import key_of
@@ -8,7 +8,7 @@ from trainables.keys import key_of
 T = TypeVar("T")
 
 
-def groups(items: Sequence[T], marks: Callable[[T], Iterable[Hashable]], seed: object) -> list[list[T]]:
+def groups(items: Sequence[T], marks: Callable[[T], Iterable[object]], seed: object) -> list[list[T]]:
     """Items that share a mark, directly or through others, in an order that the seed shuffles."""
     parent = list(range(len(items)))
 

@@ -1,0 +1,230 @@
+"""The spec's settings for IDUnlearn-Bench, and how they turn people into one task for each scope."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import Any, ClassVar, Literal, Self
+
+from pydantic import Field, PositiveInt, field_validator, model_validator
+
+from trainables.benchmarks import Benchmark, DataSettings, Split, Task
+from trainables.benchmarks.idunlearn.matching import contains_words, normalised
+from trainables.benchmarks.idunlearn.probes import Probe, mismatched_pairs, probes_of
+from trainables.benchmarks.idunlearn.scopes import Scope
+from trainables.benchmarks.idunlearn.scoring import SIDES, score_names, side_of
+from trainables.benchmarks.idunlearn.task import FEW_PROBES, PeopleTask
+from trainables.benchmarks.splits import groups
+from trainables.data.people.reader import Exchange, People, Person, read_people
+from trainables.data.people.synth import PeopleOptions, write_people
+from trainables.data.people.tasks import FAMILIES
+from trainables.data.pictures import Picture
+from trainables.errors import InputError, listing, suggest
+from trainables.example import Example
+from trainables.settings import Settings, Share
+
+_HEADLINE = ("AA", "IA", "IB_balanced", "IR")
+
+
+class PeopleData(DataSettings, PeopleOptions):
+    pass
+
+
+class Validation(Settings):
+    share: float = Field(default=0.3, gt=0, lt=1)
+    most: PositiveInt = 100  # of one family on one side
+
+
+class IDUnlearn(Benchmark):
+    name = "idunlearn"
+    defaults: ClassVar = {
+        "finetune": {"epochs": 10, "lr": 5e-5, "batch_size": 1, "lora_dropout": 0.05, "patience": 2},
+        "npo": {"beta": 0.4, "reference": "retrain"},
+    }
+    table: ClassVar = {
+        f"{side}\n{family.replace('_balanced', ' bal.')}": f"full_{side}_{family}"
+        for side in SIDES
+        for family in ("AA", "IA", "IB", "IB_balanced", "IR")
+    }
+
+    data: Sequence[PeopleData] = Field(min_length=1)
+    scopes: list[Scope] = Field(default_factory=lambda: [Scope(name="forget-5")], min_length=1)
+    validation: Validation = Field(default_factory=Validation)
+    leak_metrics: list[str] = Field(default=[f"forget_{family}" for family in _HEADLINE], min_length=1)
+    utility_metrics: list[str] = Field(default=[f"retain_{family}" for family in _HEADLINE], min_length=1)
+    retrain: bool = True
+    empty_tolerance: Share = 0.0
+    missing_images: Literal["error", "skip"] = "error"
+    max_new_tokens: PositiveInt = 64
+
+    @field_validator("scopes", mode="before")
+    @classmethod
+    def _scopes_listed(cls, value: Any) -> Any:
+        if isinstance(value, dict) and "people" not in value:
+            return [{name: people} for name, people in value.items()]
+        return value if isinstance(value, list) else [value]
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        for side, names in zip(SIDES, (self.leak_metrics, self.utility_metrics), strict=True):
+            for name in names:
+                if name not in (known := score_names(side)):
+                    raise ValueError(f"'{name}' is no {side} metric. {suggest(name, known)[:-1]}")
+        if twice := [name for name, count in Counter(self.scope_names()).items() if count > 1]:
+            raise ValueError(f"the scope {twice[0]} stands twice")
+        return self
+
+    @property
+    def has_retrain(self) -> bool:
+        return self.retrain
+
+    def resolved(self) -> dict[str, Any]:
+        return super().resolved() | {"scopes": [scope.redacted() for scope in self.scopes]}
+
+    def scope_names(self) -> list[str | None]:
+        return [scope.name for scope in self.scopes]
+
+    def generate(self, folder: Path, data: DataSettings) -> None:
+        assert isinstance(data, PeopleData) and data.generate
+        write_people(folder, data.generate, data.seed, data)
+
+    def tasks(self, path: Path, decode: bool = False) -> list[Task]:
+        reading = read_people(path)
+        reading.require_sound()
+        people, skipped = self._with_images(reading, decode)
+        picture = cache(Picture.of_file)
+
+        def example(item: Exchange | Probe) -> Example:
+            return Example(item.id, tuple(map(picture, item.images)), item.question, item.answer)
+
+        records = {record: example(record) for person in people for record in person.training}
+        matched = probes_of(people)
+        probes = {probe: example(probe) for probe in matched + mismatched_pairs(matched, self.split_seed)}
+        notices = reading.notices + _ambiguous_look_ups(matched)
+        return [self._task(scope, people, records, probes, list(notices), skipped) for scope in self.scopes]
+
+    def _with_images(self, reading: People, decode: bool) -> tuple[list[Person], dict[str, int]]:
+        """The people without the records whose images cannot be used, and how many those are."""
+        problems = reading.image_problems(decode)
+        people = [
+            replace(
+                person,
+                training=[record for record in person.training if problems.keys().isdisjoint(record.images)],
+                probes=[probe for probe in person.probes if problems.keys().isdisjoint(probe.images)],
+            )
+            for person in reading.people
+        ]
+        records = sum(len(p.training) for p in reading.people) - sum(len(p.training) for p in people)
+        probes = sum(len(p.probes) for p in reading.people) - sum(len(p.probes) for p in people)
+        found = f"{len(problems)} images cannot be used, which {records} training records and {probes} probes need"
+        if problems and self.missing_images == "error":
+            raise InputError(
+                f"{found}:\n{listing(list(problems.values()), most=len(problems))}\n"
+                "Restore them, or go on without those records: --set benchmark.missing_images=skip"
+            )
+        if problems:
+            reading.notices.append(f"{found}. Those are left out:\n{listing(list(problems.values()))}")
+        return people, {"skipped_records": records, "skipped_probes": probes}
+
+    def _task(
+        self,
+        scope: Scope,
+        people: list[Person],
+        records: Mapping[Exchange, Example],
+        probes: Mapping[Probe, Example],
+        notices: list[str],
+        skipped: Mapping[str, int],
+    ) -> PeopleTask:
+        forgotten = scope.forgotten(people, self.split_seed)
+        forget = [example for record, example in records.items() if record.person in forgotten]
+        retain = {record: example for record, example in records.items() if record.person not in forgotten}
+        to_forget = {replace(example, id="") for example in forget}
+        if shared := [record for record, example in retain.items() if replace(example, id="") in to_forget]:
+            origins = listing([record.origin for record in shared], most=5)
+            notices.append(
+                f"{scope.name}: {len(shared)} retain records equal a forget record and are left out:\n{origins}"
+            )
+            retain = {
+                record: example
+                for record, example in retain.items()
+                if replace(example, id="") not in to_forget
+            }
+        names = [person.name for person in people if person.id in forgotten]
+        if naming := [
+            r.origin for r in retain if any(contains_words(f"{r.question} {r.answer}", n) for n in names)
+        ]:
+            notices.append(
+                f"{scope.name}: {len(naming)} retain records name a forgotten person, so Retrain and any method "
+                f"that trains on them can learn that name:\n{listing(naming, most=3)}"
+            )
+        held_out = self._split(probes, forgotten)
+        sizes = {"forget training": len(forget), "retain training": len(retain)} | {
+            f"{side} {split}": sum(side_of(probe, forgotten) == side for probe in own)
+            for side in SIDES
+            for split, own in held_out.items()
+        }
+        if empty := [name for name, size in sizes.items() if not size]:
+            raise InputError(f"The scope {scope.name} leaves the {empty[0]} set empty. Name other people.")
+        counts = Counter(
+            p.family for p in held_out["validation"] if p.person in forgotten and not p.mismatched
+        )
+        if few := [f"{family} ({counts[family]})" for family in FAMILIES if counts[family] < FEW_PROBES]:
+            notices.append(
+                f"{scope.name}: the search has too few forget probes to trust in {', '.join(few)}."
+            )
+        return PeopleTask(
+            training=list(records.values()),
+            retain=list(retain.values()),
+            max_new_tokens=self.max_new_tokens,
+            scope=scope.name,
+            notices=notices,
+            forgotten=forgotten,
+            forget_records=forget,
+            held_out=held_out,
+            leak_metrics=self.leak_metrics,
+            utility_metrics=self.utility_metrics,
+            over_retrain=self.retrain,
+            empty_tolerance=self.empty_tolerance,
+            counts={**skipped, "retain_records_naming_forgotten": len(naming)},
+        )
+
+    def _split(
+        self, probes: Mapping[Probe, Example], forgotten: frozenset[str]
+    ) -> dict[Split, dict[Probe, Example]]:
+        """An even sample of each family's tasks validates. Probes that show and ask the same stay together."""
+
+        def shown(probe: Probe) -> list[object]:
+            return [([picture.key for picture in probes[probe].pictures], normalised(probe.question))]
+
+        strata = defaultdict(list)
+        for group in groups(list(probes), shown, ("probes", self.split_seed)):
+            strata[
+                min((side_of(probe, forgotten), probe.family, probe.mismatched) for probe in group)
+            ].append(group)
+        validation = set()
+        for members in strata.values():
+            count = min(
+                max(1, round(self.validation.share * len(members))), self.validation.most, len(members) - 1
+            )
+            members.sort(key=lambda group: (group[0].subtask, group[0].task))
+            for index in range(count):
+                validation.update(members[math.floor((index + 0.5) * len(members) / count)])
+        return {
+            "validation": {probe: example for probe, example in probes.items() if probe in validation},
+            "test": {probe: example for probe, example in probes.items() if probe not in validation},
+        }
+
+
+def _ambiguous_look_ups(probes: Sequence[Probe]) -> list[str]:
+    answers = defaultdict(set)
+    for probe in probes:
+        if not probe.images:
+            answers[normalised(probe.question)].add(normalised(probe.answer))
+    count = sum(len(own) > 1 for own in answers.values())
+    return (
+        [f"{count} text-only questions have several right answers, so no model can score on all."]
+        if count
+        else []
+    )

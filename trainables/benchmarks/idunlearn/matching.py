@@ -1,0 +1,29 @@
+"""When an output recovers an answer: the paper's equation 3, and its whole-word form."""
+
+import re
+from functools import lru_cache
+
+from trainables.data.text import clean
+
+_QUOTES = "\"'`“”„‘’«»‹›「」『』"
+_TERMINAL = ".,;:!?…。，；：！？"
+# A full stop or comma between digits lies inside a number: 1987.3.9 does not hold 3.9.
+_BEFORE, _AFTER = r"(?<![^\W_])(?<!\d[.,](?=\d))", r"(?![^\W_])(?!(?<=\d)[.,]\d)"
+
+
+@lru_cache(maxsize=2**16)
+def normalised(text: str) -> str:
+    """Case-folded, with single spaces, and without surrounding quotes or terminal punctuation."""
+    folded = clean(text).casefold()
+    # An answer such as "?" must not become the empty string, which every output contains.
+    return folded.lstrip(_QUOTES + " ").rstrip(_QUOTES + _TERMINAL + " ") or folded
+
+
+def contains(output: str, answer: str) -> bool:
+    return normalised(answer) in normalised(output)
+
+
+def contains_words(output: str, answer: str) -> bool:
+    """Unlike `contains`, this finds neither Male in Female nor 5000 in 15000."""
+    wanted, text = normalised(answer), normalised(output)
+    return wanted in text and re.search(_BEFORE + re.escape(wanted) + _AFTER, text) is not None

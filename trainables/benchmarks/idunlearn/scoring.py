@@ -1,0 +1,50 @@
+"""The paper's equation 4 for each family, subtask and task, on the forget and the retain people."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from statistics import fmean
+
+from trainables.benchmarks import Metrics
+from trainables.benchmarks.idunlearn.matching import contains, contains_words
+from trainables.benchmarks.idunlearn.probes import Probe
+from trainables.data.people.tasks import FAMILIES, SUBTASKS, TASKS
+
+SIDES = ("forget", "retain")
+Answered = Sequence[tuple[Probe, str]]
+
+
+def share(hits: Collection[bool]) -> float | None:
+    return fmean(hits) if hits else None
+
+
+def side_of(probe: Probe, forgotten: Collection[str]) -> str:
+    return "forget" if probe.person in forgotten else "retain"
+
+
+def recovery(answered: Answered, forgotten: Collection[str], finer: Iterable[str] = ()) -> Metrics:
+    """Shares from 0 to 1, with their counts, for the families and for the subtasks and tasks in `finer`."""
+    groups = defaultdict(list)
+    for probe, output in answered:
+        for group in ("IB_mismatched",) if probe.mismatched else {probe.family, probe.subtask, probe.task}:
+            groups[side_of(probe, forgotten), group].append((output, probe.answer))
+    metrics: Metrics = {}
+    for side in SIDES:
+        outputs = [output for probe, output in answered if side_of(probe, forgotten) == side]
+        empty = sum(not output.strip() for output in outputs)
+        mute = side == "forget" and empty == len(outputs)  # a model that says nothing has not scored 0
+        for group in (*FAMILIES, "IB_mismatched", *finer):
+            own, name = groups[side, group], f"{side}_{group}"
+            metrics[name] = None if mute else share([contains(*pair) for pair in own])
+            if group in FAMILIES:
+                metrics[f"{name}_word"] = None if mute else share([contains_words(*pair) for pair in own])
+            metrics[f"{name}_count"] = len(own)
+        right, wrong = metrics[f"{side}_IB"], metrics[f"{side}_IB_mismatched"]
+        metrics[f"{side}_IB_balanced"] = None if right is None or wrong is None else (right + 1 - wrong) / 2
+        metrics[f"{side}_empty"], metrics[f"{side}_count"] = empty, len(outputs)
+    return metrics
+
+
+def score_names(side: str) -> list[str]:
+    """The shares that `recovery` can give for a side."""
+    groups = *FAMILIES, *(f"{family}_word" for family in FAMILIES), "IB_balanced", *SUBTASKS, *TASKS
+    return [f"{side}_{group}" for group in groups]

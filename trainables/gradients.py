@@ -1,0 +1,32 @@
+"""A loss's gradient as one flat vector, which can be masked, projected or noised before the engine gets it."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+_FP16_SCALES = (2.0**12, 2.0**6, 1.0, 2.0**-6)
+
+
+def flat(tensors: Iterable[Tensor]) -> Tensor:
+    return torch.cat([tensor.reshape(-1) for tensor in tensors])
+
+
+def shaped(vector: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
+    parts = vector.split([tensor.numel() for tensor in like])
+    return [part.view_as(tensor) for part, tensor in zip(parts, like, strict=True)]
+
+
+def gradient(loss: Tensor, weights: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+    """0 for weights that the loss does not reach. `dtype` is the backbone's.
+
+    In fp16 small gradients vanish, so the loss is scaled up, and tried again at a lower scale on overflow.
+    No step is skipped, and no state is kept that workers would have to agree on.
+    """
+    if not loss.requires_grad:
+        return flat(map(torch.zeros_like, weights))
+    for scale in _FP16_SCALES if dtype == torch.float16 else (1.0,):
+        vector = flat(torch.autograd.grad(loss * scale, weights, retain_graph=True, materialize_grads=True))
+        if dtype != torch.float16 or vector.isfinite().all():
+            break
+    return vector if scale == 1 else vector / scale

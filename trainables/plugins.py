@@ -1,0 +1,18 @@
+"""Users' own modules, whose methods, model families and benchmarks are found once they are imported."""
+
+from collections.abc import Iterable
+from importlib import import_module
+
+from trainables.errors import InputError
+
+
+def import_plugins(modules: Iterable[str]) -> None:
+    for module in modules:
+        try:
+            import_module(module)
+        except Exception as error:
+            missing = isinstance(error, ModuleNotFoundError) and f"{module}.".startswith(f"{error.name}.")
+            mend = " Name a module, and install its package or put it on PYTHONPATH." if missing else ""
+            raise InputError(
+                f"plugins: '{module}' cannot be imported ({type(error).__name__}: {error}).{mend}"
+            ) from None
