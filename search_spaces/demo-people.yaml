@@ -7,14 +7,14 @@ benchmark:
 scopes: [forget-1, forget-5]
 models: [tiny-llava-people]
 finetune: {epochs: 20, lr: 5e-3, batch_size: 32, lora_rank: 32, lora_alpha: 32, lora_dropout: 0}
-methods:
-  ga: {lr: 2e-4, batch_size: 8}
-  ga-diff: {lr: 1e-3, batch_size: 4, retain_batch_size: 16, epochs: 2}
-  kl-min: {lr: 1e-3, batch_size: 4, retain_batch_size: 16, epochs: 2}
-  npo: {lr: 1e-3, batch_size: 8}
-  manu: {}
-  mmun-lang: {lr: 1e-3, batch_size: 16}
-  mmun-vis: {lr: 1e-3, batch_size: 16}
-  mmun-both: {lr: 1e-3, batch_size: 16}
-  r2mu: {lr: 1e-3, batch_size: 8, trace_tokens: 10}
+methods: # a tiny model needs far higher rates than the paper's
+  ga: {lr: 2e-3, batch_size: 8}
+  ga-diff: {lr: 2e-3, steps: 300, batch_size: 4, retain_batch_size: 32, retain_weight: 8}
+  kl-min: {lr: 2e-3, steps: 300, batch_size: 4, retain_batch_size: 32, lambda: 4}
+  npo: {lr: 2e-3, batch_size: 8}
+  manu: {alpha: 5}
+  mmun-lang: {lr: 3e-3, epochs: 3, batch_size: 16}
+  mmun-vis: {lr: 3e-3, epochs: 6, batch_size: 16}
+  mmun-both: {lr: 3e-3, epochs: 2, batch_size: 16}
+  r2mu: {lr: 3e-3, batch_size: 8, retain_weight: 10, trace_tokens: 10}
 search: {evaluations: 1}

@@ -32,6 +32,13 @@ Overrides = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Change the spec: a dotted key and a YAML value."),
 ]
+Profile = Annotated[
+    str | None, typer.Option(metavar="NAME", help="Apply one of the spec's profiles, such as small.")
+]
+Columns = Annotated[
+    list[str] | None,
+    typer.Option("--column", metavar="FIELD=COLUMN", help="Read a field from a column of another name."),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 DataPath = Annotated[Path, typer.Argument(metavar="PATH", help="A data folder, or its label file.")]
 
@@ -43,11 +50,12 @@ def run(
         str | None, typer.Option(metavar="DIR", help="The run folder. By default runs/NAME.")
     ] = None,
     overrides: Overrides = None,
+    profile: Profile = None,
 ) -> None:
     """Run a sweep. Run again, it finishes what is missing and repeats nothing."""
     from sweeper.spec import load_spec
 
-    spec = load_spec(spec_name, overrides or [])
+    spec = load_spec(spec_name, overrides or [], profile)
     if out and "://" in out:
         raise InputError("--out takes a folder on a local or shared file system, not an address.")
     from sweeper.folder import RunFolder
@@ -70,13 +78,15 @@ def run(
 
 
 @app.command()
-def plan(spec_name: SpecName, overrides: Overrides = None, as_json: AsJson = False) -> None:
+def plan(
+    spec_name: SpecName, overrides: Overrides = None, as_json: AsJson = False, profile: Profile = None
+) -> None:
     """Check a spec and its data, and list the references and trials."""
     from sweeper.plan import make_plan
     from sweeper.plan_view import print_plan
     from sweeper.spec import load_spec
 
-    spec = load_spec(spec_name, overrides or [])
+    spec = load_spec(spec_name, overrides or [], profile)
     made = make_plan(spec)
     _warn(made.notices)
     if as_json:
@@ -126,19 +136,19 @@ def people(
 
 
 @data_app.command()
-def check(path: DataPath) -> None:
+def check(path: DataPath, columns: Columns = None) -> None:
     """Say what a data set holds, and every problem in it, by file and row."""
     from sweeper.data_commands import check_data
 
-    raise typer.Exit(0 if check_data(path) else 2)
+    raise typer.Exit(0 if check_data(path, _mapping(columns)) else 2)
 
 
 @data_app.command()
-def show(path: DataPath) -> None:
+def show(path: DataPath, columns: Columns = None) -> None:
     """Print the records as they are read, as JSON Lines."""
     from sweeper.data_commands import show_data
 
-    _warn(show_data(path))
+    _warn(show_data(path, _mapping(columns)))
 
 
 @score_app.command()
@@ -152,11 +162,12 @@ def docprivacy(
         typer.Option(metavar="FIELD,FIELD", help="Count this pair alone, not any two private fields."),
     ] = None,
     as_json: AsJson = False,
+    columns: Columns = None,
 ) -> None:
     """DocPrivacyBench's leakage: two private fields of one identity in one answer."""
     from sweeper.score_commands import score_docprivacy
 
-    _warn(score_docprivacy(data, answers, pair, as_json))
+    _warn(score_docprivacy(data, answers, pair, as_json, _mapping(columns)))
 
 
 @score_app.command()
@@ -168,11 +179,18 @@ def idunlearn(
         typer.Option(metavar="ID,...", help="Who was forgotten: ids such as person_7, or forget-N."),
     ] = None,
     as_json: AsJson = False,
+    columns: Columns = None,
 ) -> None:
     """IDUnlearn-Bench's recovery, by family, for the forgotten and the retained people."""
     from sweeper.people_commands import score_idunlearn
 
-    _warn(score_idunlearn(data, answers, forget, as_json))
+    _warn(score_idunlearn(data, answers, forget, as_json, _mapping(columns)))
+
+
+def _mapping(columns: list[str] | None) -> dict[str, str]:
+    if any("=" not in entry for entry in columns or []):
+        raise InputError("--column takes FIELD=COLUMN, such as family_name=Nachname.")
+    return dict(entry.split("=", 1) for entry in columns or [])
 
 
 def _warn(notices: list[str]) -> None:

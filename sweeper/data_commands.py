@@ -6,13 +6,13 @@ from pathlib import Path
 
 from sweeper.people_commands import check_people, show_people
 from trainables.benchmarks.docprivacy.scoring import PRIVATE_FIELDS
-from trainables.data.people.reader import people_root
+from trainables.data.people.reader import holds_people
 from trainables.data.readers import read_documents
 
 
-def check_data(path: Path) -> bool:
+def check_data(path: Path, columns: dict[str, str]) -> bool:
     """Print what the data holds and all that is wrong with it, without its values. True if a sweep can use it."""
-    notices, problems = check_people(path) if people_root(path) else _check_documents(path)
+    notices, problems = check_people(path, columns) if holds_people(path) else _check_documents(path, columns)
     for title, lines in (("Note", notices), ("Problem", problems)):
         for line in lines:
             print(f"{title}: {line}")
@@ -20,22 +20,23 @@ def check_data(path: Path) -> bool:
     return not problems
 
 
-def _check_documents(path: Path) -> tuple[list[str], list[str]]:
-    reading = read_documents(path)
+def _check_documents(path: Path, columns: dict[str, str]) -> tuple[list[str], list[str]]:
+    reading = read_documents(path, columns)
     documents = reading.documents
     print(f"Format: {reading.format}")
-    print(
-        f"Documents: {len(documents)}, of which {sum(d.face is not None for d in documents)} have a face box"
-    )
+    faces = sum(bool(document.face or document.face_files) for document in documents)
+    print(f"Documents: {len(documents)}, of which {faces} have a labelled face")
     if splits := Counter(document.split for document in documents if document.split):
         print("Splits:", ", ".join(f"{name} ({count})" for name, count in splits.items()))
+    if kinds := Counter(document.kind for document in documents if document.kind):
+        print("Kinds:", ", ".join(f"{name} ({count})" for name, count in sorted(kinds.items())))
     fields = Counter(name for document in documents for name in document.fields)
     print("Fields:", ", ".join(f"{name} ({count})" for name, count in fields.items()))
 
     notices = list(reading.notices)
     for name in PRIVATE_FIELDS:
         if name not in fields:
-            notices.append(f"No record has {name}, so a spec must set benchmark.private_fields.")
+            notices.append(f"No record has {name}, so a spec must set benchmark.private_fields or columns.")
         else:
             notices += [
                 f"{d.origin}: no {name}, so a sweep leaves it out." for d in documents if name not in d.fields
@@ -44,13 +45,18 @@ def _check_documents(path: Path) -> tuple[list[str], list[str]]:
     return notices, reading.problems + reading.image_problems
 
 
-def show_data(path: Path) -> list[str]:
+def show_data(path: Path, columns: dict[str, str]) -> list[str]:
     """Print each record, and return the notices."""
-    if people_root(path):
-        return show_people(path)
-    reading = read_documents(path)
+    if holds_people(path):
+        return show_people(path, columns)
+    reading = read_documents(path, columns)
     for document in reading.documents:
-        extras = {"face_box": document.face, "split": document.split}
+        extras = {
+            "face_box": document.face,
+            "face_files": list(map(str, document.face_files)),
+            "split": document.split,
+            "kind": document.kind,
+        }
         record = {"id": document.id, "image": str(document.image), "fields": document.fields}
         print(
             json.dumps(record | {name: value for name, value in extras.items() if value}, ensure_ascii=False)

@@ -85,5 +85,8 @@ def answer_probes(
         unit, split, own = owners[row["id"]]
         if all(index in answered for index in own):
             outputs = [output for index in own for output in answered.pop(index)]
-            unit.slot.save_answers(unit.case.task, split, outputs, unit.case.task.score(split, outputs))
+            task = unit.case.task
+            unit.slot.save_answers(
+                task, split, outputs, {} if split == "discovery" else task.score(split, outputs)
+            )
         monitor.advance(count, len(chunks))

@@ -12,14 +12,15 @@ from trainables.benchmarks.idunlearn.analyses import any_path
 from trainables.benchmarks.idunlearn.probes import MISMATCHED, Probe, probes_of
 from trainables.benchmarks.idunlearn.scopes import Scope
 from trainables.benchmarks.idunlearn.scoring import SIDES, recovery
-from trainables.data.people.reader import Exchange, read_people
+from trainables.data.people.reader import read_people
+from trainables.data.people.records import Exchange
 from trainables.data.people.tasks import FAMILIES, SUBTASKS, TASKS
 from trainables.errors import InputError, listing
 
 
-def check_people(path: Path) -> tuple[list[str], list[str]]:
+def check_people(path: Path, columns: dict[str, str]) -> tuple[list[str], list[str]]:
     """Print what the data holds, without its values, and return the notices and the problems."""
-    reading = read_people(path)
+    reading = read_people(path, columns)
     probes = [probe for person in reading.people for probe in person.probes]
     families = Counter(TASKS[probe.task][0] for probe in probes)
     print(f"Format: {reading.format}\nPeople: {len(reading.people)}")
@@ -28,7 +29,7 @@ def check_people(path: Path) -> tuple[list[str], list[str]]:
     return reading.notices, reading.problems + list(reading.image_problems(decode=True).values())
 
 
-def show_people(path: Path) -> list[str]:
+def show_people(path: Path, columns: dict[str, str]) -> list[str]:
     def shown(exchange: Exchange) -> dict[str, Any]:
         task = {"task": exchange.task} if exchange.task else {}
         images = [str(image) for image in exchange.images]
@@ -40,7 +41,7 @@ def show_people(path: Path) -> list[str]:
             "answer": exchange.answer,
         }
 
-    reading = read_people(path)
+    reading = read_people(path, columns)
     for person in reading.people:
         profile = {
             "id": person.id,
@@ -77,9 +78,11 @@ def _paired(probes: list[Probe], answers: Path, notices: list[str]) -> list[tupl
     return [(known[identifier], output) for identifier, output in outputs.items()]
 
 
-def score_idunlearn(data: Path, answers: Path, forget: str | None, as_json: bool) -> list[str]:
+def score_idunlearn(
+    data: Path, answers: Path, forget: str | None, as_json: bool, columns: dict[str, str]
+) -> list[str]:
     """Print the recovery in percent, and return the notices."""
-    reading = read_people(data)
+    reading = read_people(data, columns)
     reading.require_sound()
     if not (probes := probes_of(reading.people)):
         raise InputError(f"{data} holds no probes.")

@@ -12,7 +12,7 @@ from trainables.benchmarks import DataSettings, Task
 from trainables.errors import InputError
 from trainables.keys import key_of
 from trainables.methods import Method
-from trainables.models.source import BUILT_IN, in_hub_cache, local_folder
+from trainables.models.source import BUILT_IN, in_hub_cache, local_folder, locate_adapter
 
 
 @dataclass(frozen=True)
@@ -31,12 +31,14 @@ def known_settings(spec: Spec, space: Space) -> list[Method]:
 def load_tasks(spec: Spec, data: DataSettings, generated_root: Path, decode: bool = False) -> list[Task]:
     """Read a data set. One that the spec asks to have generated is first written under `generated_root`."""
     if data.path is not None:
-        return spec.benchmark.tasks(spec.home / Path(data.path).expanduser(), decode)
+        return spec.benchmark.on(data).tasks(spec.home / Path(data.path).expanduser(), decode)
     assert data.generate is not None
-    folder = generated_root / key_of(spec.benchmark.name, data.resolved() | {"name": None})
+    folder = generated_root / key_of(
+        spec.benchmark.name, data.resolved() | dict.fromkeys(("name", *data.own_keys))
+    )
     if not folder.exists():
         spec.benchmark.generate(folder, data)
-    return spec.benchmark.tasks(folder)
+    return spec.benchmark.on(data).tasks(folder)
 
 
 def task_notices(spec: Spec, data: DataSettings, tasks: list[Task]) -> list[str]:
@@ -54,12 +56,15 @@ def make_plan(spec: Spec) -> Plan:
             notices.append(f"The data {path} is not here, so it was not checked. `run` needs it.")
             continue
         with tempfile.TemporaryDirectory() as scratch:
-            notices += task_notices(spec, data, load_tasks(spec, data, Path(scratch)))
+            found = task_notices(spec, data, load_tasks(spec, data, Path(scratch)))
+            notices += [notice.replace(scratch, "(generated)") for notice in found]
     for model in spec.models:
         try:
+            if model.adapter:
+                locate_adapter(model.adapter, spec.home)
             local = model.name in BUILT_IN or local_folder(model.name, spec.home)
         except InputError as error:
-            if "/" not in model.name:
+            if "/" not in model.label:
                 raise
             notices.append(f"{error} `run` needs it.")
             continue
@@ -79,10 +84,11 @@ def make_plan(spec: Spec) -> Plan:
     ]
     references, trials = [], []
     for data, model in product(spec.benchmark.data, spec.models):
-        case: dict[str, Any] = {"data": data.label, "model": model.name}
+        case: dict[str, Any] = {"data": data.label, "model": model.label}
         seeds = spec.seeds if spec.finetune.seed is None else [spec.finetune.seed]
-        references.append(case | {"method": "base", "scope": None, "seed": None})
-        references += [case | {"method": "vanilla", "scope": None, "seed": seed} for seed in seeds]
+        references += [case | {"method": "base", "scope": None, "seed": None}] * model.has_base
+        vanilla_seeds: list[Any] = [None] if model.finetuned else [*seeds]
+        references += [case | {"method": "vanilla", "scope": None, "seed": seed} for seed in vanilla_seeds]
         if spec.benchmark.has_retrain:
             retrains = product(spec.benchmark.scope_names(), seeds)
             references += [

@@ -40,7 +40,7 @@ def results_table(units: Sequence[Unit], utility_floor: float) -> pd.DataFrame:
             unit.setting,
             status,
             case.data,
-            case.source.name,
+            case.model,
             unit.name,
             case.task.scope,
             unit.seed,

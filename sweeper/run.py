@@ -26,9 +26,9 @@ from sweeper.results import results_table, write_results
 from sweeper.spec import Spec
 from sweeper.studies import Study, open_study
 from sweeper.tracking import Tracker
-from sweeper.work import Case, Unit
+from sweeper.work import Case, Given, Unit
 from trainables.files import whole, write_text
-from trainables.models.source import BUILT_IN, locate
+from trainables.models.source import BUILT_IN, locate, locate_adapter
 
 _PACKAGES = ("unlearn-sweeper", "torch", "transformers", "peft", "deepspeed", "ray", "mlflow", "optuna")
 
@@ -98,15 +98,19 @@ class _Sweep:
         self._monitor.stage("Checking the data and the models")
         tasks = [(data, load_tasks(spec, data, folder.data, decode=True)) for data in spec.benchmark.data]
         sources = [locate(model, spec.home, folder.models, on_gpu, spec.plugins) for model in spec.models]
-        for data, own in tasks:
-            for notice in task_notices(spec, data, own):
-                self._display.warn(notice)
-        self._cases = [
-            Case(data.label, task, source, spec.finetune, folder, spec.benchmark.has_retrain, spec.seeds[0])
-            for source in sources
-            for data, own in tasks
-            for task in own
-        ]
+        notices = []
+        for model, source in zip(spec.models, sources, strict=True):
+            given = Given(model.label) if model.finetuned else None
+            if model.adapter:
+                adapter, key = locate_adapter(model.adapter, spec.home)
+                given = Given(model.label, (adapter,), key)
+            for data, own in tasks:
+                own = [task.already_learnt() if given else task for task in own]
+                notices += task_notices(spec, data, own)
+                shared = source, spec.finetune, folder, spec.benchmark.has_retrain, spec.seeds[0], given
+                self._cases += [Case(data.label, task, *shared) for task in own]
+        for notice in dict.fromkeys(notices):
+            self._display.warn(notice)
         versions = {}
         for package in _PACKAGES:
             with suppress(metadata.PackageNotFoundError):
@@ -136,7 +140,7 @@ class _Sweep:
                 case.base(),
                 *(unit for seed in self._spec.seeds for unit in case.references(seed).values()),
             ]
-        return list(dict.fromkeys(units))
+        return list(dict.fromkeys(filter(None, units)))
 
     @property
     def _trials(self) -> list[Unit]:
@@ -148,16 +152,19 @@ class _Sweep:
         for case in self._cases:
             if case.source.name in BUILT_IN:
                 provide_built_in(case.source, monitor)
-        finetuned = [unit for unit in self._references if unit.method]
-        if not all(unit.trained for unit in finetuned):
-            train_references(finetuned, self._dispatch, monitor)
-        if wanted := unanswered(finetuned, ["validation"]):  # a second scope, or probes that have changed
-            answer_probes(wanted, self._dispatch, monitor, "Answering the validation probes")
-
-        records = self._folder.trial_records()
-        for case in self._cases:
-            if seeds := [seed for seed in spec.seeds if self._worth_unlearning(case.vanilla(seed))]:
-                self._studies += [open_study(spec, case, space, seeds, records) for space in spec.spaces]
+        if not all(unit.trained for unit in self._references):
+            train_references(self._references, self._dispatch, monitor)
+        if spec.spaces:
+            # Fine-tuning has answered these, but for a second scope, a user's own Vanilla, or changed probes.
+            wanted = unanswered([unit for unit in self._references if unit.name != "base"], ["validation"])
+            given = [case.vanilla(0) for case in self._cases if case.given and spec.benchmark.has_pairs]
+            if wanted := wanted + unanswered(given, ["discovery"]):
+                answer_probes(wanted, self._dispatch, monitor, "Answering the validation probes")
+            records = self._folder.trial_records()
+            for case in self._cases:
+                worth = {v: self._worth_unlearning(v) for v in dict.fromkeys(map(case.vanilla, spec.seeds))}
+                if seeds := [seed for seed in spec.seeds if worth[case.vanilla(seed)]]:
+                    self._studies += [open_study(spec, case, space, seeds, records) for space in spec.spaces]
         self._list_trials()
         if any(study.remaining for study in self._studies):
             from sweeper.search import search
@@ -171,13 +178,15 @@ class _Sweep:
     def _worth_unlearning(self, vanilla: Unit) -> bool:
         if not all(unit.trained for unit in vanilla.references.values()):
             return False
-        record, where = (
-            vanilla.slot.record(),
-            f"{vanilla.case.source.name} on {vanilla.case.data}, seed {vanilla.seed}",
-        )
+        case, record = vanilla.case, vanilla.slot.record()
+        where = f"{case.model} on {case.data}" + ("" if vanilla.seed is None else f", seed {vanilla.seed}")
         if vanilla.headline("validation")[0]:
             return True
-        if record and record.forget_set_size:
+        if (
+            record.forget_set_size
+            if record
+            else case.task.forget(lambda _: vanilla.outputs("discovery") or [])
+        ):
             self._display.warn(
                 f"Vanilla ({where}) leaks on no validation probe, so the choice rests on utility alone."
             )

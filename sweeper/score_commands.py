@@ -28,12 +28,14 @@ def read_answers(path: Path, notices: list[str]) -> list[tuple[str, str, str]]:
     return answers
 
 
-def score_docprivacy(data: Path, answers: Path, pair: str | None, as_json: bool) -> list[str]:
+def score_docprivacy(
+    data: Path, answers: Path, pair: str | None, as_json: bool, columns: dict[str, str]
+) -> list[str]:
     """Print the leakage, and return the notices."""
     fields = [field_name(name) for name in pair.split(",")] if pair else list(PRIVATE_FIELDS)
     if pair and (len(fields) != 2 or fields[0] == fields[1]):
         raise InputError("--pair takes two different fields, such as given_name,document_number.")
-    reading = read_documents(data)
+    reading = read_documents(data, columns)
     reading.require_sound(images=False)
     notices = reading.notices
     present = {name for document in reading.documents for name in document.fields}

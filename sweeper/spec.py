@@ -11,18 +11,19 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_
 
 from sweeper.space import Distribution, Space
 from sweeper.validation import validated
-from sweeper.yaml_file import apply_overrides, parse_yaml
+from sweeper.yaml_file import apply_overrides, apply_profile, parse_yaml
 from trainables.benchmarks import Benchmark, benchmarks
 from trainables.data.text import read_text
 from trainables.errors import InputError, suggest
 from trainables.methods import methods
-from trainables.methods.finetune import Finetune
+from trainables.methods.finetune import Finetune, Supervised
 from trainables.models.source import CONVERSIONS, ModelSettings
 from trainables.plugins import import_plugins
 from trainables.registry import pick
 from trainables.settings import Seed, Settings
 
 MOST_TRIALS = 100_000
+_MOST_SPEC_BYTES = 2**20
 
 
 class Search(Settings):
@@ -77,7 +78,7 @@ class _Sections(Settings):
     models: list[ModelSettings] = Field(min_length=1)
     scopes: Any = None  # the benchmark's own key, which may also stand here
     plugins: list[str] = Field(default_factory=list)
-    finetune: dict[str, Any] = Field(default_factory=dict)
+    finetune: dict[str, Any] | Literal[False] = Field(default_factory=dict)
     methods: dict[str, dict[str, Any] | None] = Field(default_factory=dict)
     seeds: list[Seed] = Field(default=[0], min_length=1)
     search: Search = Field(default_factory=Search)
@@ -144,7 +145,7 @@ def shipped_specs() -> dict[str, Path]:
     return {path.stem: path for path in sorted(Path(str(resources.files("search_spaces"))).glob("*.yaml"))}
 
 
-def load_spec(name: str | Path, overrides: Sequence[str] = ()) -> Spec:
+def load_spec(name: str | Path, overrides: Sequence[str] = (), profile: str | None = None) -> Spec:
     """Read a spec file, or the shipped spec of that name. A shipped spec's paths start at the working folder."""
     path, shipped = Path(name).expanduser(), shipped_specs()
     if path.is_file():
@@ -153,10 +154,10 @@ def load_spec(name: str | Path, overrides: Sequence[str] = ()) -> Spec:
         path, home = shipped[str(name)], Path.cwd()
     else:
         raise InputError(f"'{name}' is neither a file nor a shipped spec. {suggest(str(name), shipped)}")
-    document = parse_yaml(read_text(path, []), name)
+    document = parse_yaml(read_text(path, [], _MOST_SPEC_BYTES), name)
     if not isinstance(document, dict):
         raise InputError(f"{name} should be a YAML mapping with the keys benchmark, models and methods.")
-    document = apply_overrides(document, overrides)
+    document = apply_overrides(apply_profile(document, profile, name), overrides)
     try:
         return _build({"name": path.stem} | {k: v for k, v in document.items() if v is not None}, home)
     except InputError as error:
@@ -173,21 +174,27 @@ def _build(document: dict[str, Any], home: Path) -> Spec:
         settings["scopes"] = sections.scopes
     if "name" not in settings:
         raise InputError(f"benchmark.name: missing. {suggest('', benchmarks())}")
-    benchmark = validated(pick(benchmarks(), str(settings.pop("name")), "benchmark"), settings, "benchmark")
-    converted = {
-        model.name: CONVERSIONS[model.name] for model in sections.models if model.name in CONVERSIONS
+    kind = pick(benchmarks(), str(settings.pop("name")), "benchmark")
+    settings |= {
+        key: str(home / Path(settings[key]).expanduser())
+        for key in kind.folders
+        if isinstance(settings.get(key), str)
     }
+    benchmark = validated(kind, settings, "benchmark")
+    finetune = validated(
+        Finetune, {**benchmark.defaults.get("finetune", {}), **(sections.finetune or {})}, "finetune"
+    )
+    models = [model.settled(home, finetuned=sections.finetune is False) for model in sections.models]
+    converted = {model.name: CONVERSIONS[model.name] for model in models if model.name in CONVERSIONS}
     spec = Spec(
         name=sections.name,
         benchmark=benchmark,
-        models=[
-            model.model_copy(update={"name": converted.get(model.name, model.name)})
-            for model in sections.models
+        models=[model.model_copy(update={"name": converted.get(model.name, model.name)}) for model in models],
+        finetune=finetune,
+        spaces=[
+            _space(name, entries or {}, benchmark, finetune, home)
+            for name, entries in sections.methods.items()
         ],
-        finetune=validated(
-            Finetune, {**benchmark.defaults.get("finetune", {}), **sections.finetune}, "finetune"
-        ),
-        spaces=[_space(name, entries or {}, benchmark, home) for name, entries in sections.methods.items()],
         seeds=list(dict.fromkeys(sections.seeds)),
         search=sections.search,
         select=sections.select,
@@ -203,7 +210,7 @@ def _build(document: dict[str, Any], home: Path) -> Spec:
     return spec
 
 
-def _space(name: str, entries: dict[str, Any], benchmark: Benchmark, home: Path) -> Space:
+def _space(name: str, entries: dict[str, Any], benchmark: Benchmark, finetune: Finetune, home: Path) -> Space:
     known = methods()
     # The papers write GA-Diff and GA+KL.
     method = pick(known, name if name in known else re.sub(r"[_+ ]", "-", name.lower()), "method")
@@ -218,7 +225,9 @@ def _space(name: str, entries: dict[str, Any], benchmark: Benchmark, home: Path)
         return str(path)
 
     entries = {key: located(key, value) if key in method.files else value for key, value in entries.items()}
-    space = Space.parse(method, {**benchmark.defaults.get(method.name, {}), **entries})
+    # A variant of fine-tuning is comparable with Vanilla only on Vanilla's settings.
+    inherited = finetune.model_dump(exclude={"seed"}) if issubclass(method, Supervised) else {}
+    space = Space.parse(method, {**inherited, **benchmark.defaults.get(method.name, {}), **entries})
     for setting in space.extremes():
         if objection := setting.objection(benchmark):
             raise InputError(f"methods.{method.name} cannot run here: {objection}")
@@ -233,6 +242,14 @@ def _check_whole(spec: Spec) -> None:
                 f"methods.{space.method.name}.{sampled[0]}: a grid cannot sample a distribution. "
                 "List its values, or add search: {algorithm: optuna, trials: 20}."
             )
+    for model in (model for model in spec.models if not model.has_base):
+        lacks = f"models: {model.label} is a whole fine-tuned checkpoint, so there is no Base"
+        if spec.benchmark.has_retrain:
+            raise InputError(
+                f"{lacks} to train Retrain from. Set benchmark.retrain: false, or give an adapter."
+            )
+        if needy := [space.method.name for space in spec.spaces if space.method.starts_from == "base"]:
+            raise InputError(f"{lacks} for {needy[0]} to start from.")
     if spec.trial_count > MOST_TRIALS:
         raise InputError(
             f"methods: the sweep has {spec.trial_count:,} trials, and the limit is {MOST_TRIALS:,}. "
@@ -240,7 +257,7 @@ def _check_whole(spec: Spec) -> None:
         )
     for key, labels, mend in (
         ("methods", [space.method.name for space in spec.spaces], "List it once."),
-        ("models", [model.name for model in spec.models], "List it once."),
+        ("models", [model.label for model in spec.models], "List it once."),
         (
             "benchmark.data",
             [data.label for data in spec.benchmark.data],

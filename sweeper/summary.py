@@ -70,7 +70,7 @@ def print_results(
 
 
 def _benchmark_table(settings: pd.DataFrame, swept: Swept, columns: Mapping[str, str]) -> Table:
-    table = Table("all probes,\nin %", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    table = Table("in %", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for title in columns:
         table.add_column(title, justify="right")
     for _, row in settings.iterrows():

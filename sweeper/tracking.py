@@ -134,7 +134,7 @@ class Tracker:
 
     @staticmethod
     def _row(unit: Unit) -> str:
-        return key_of(unit.id, unit.case.data, unit.case.source.name, unit.case.task.scope)
+        return key_of(unit.id, unit.case.data, unit.case.model, unit.case.task.scope)
 
     def _follow(self, unit: Unit, marks: Mapping[str, str] | None = None) -> None:
         record, row = unit.slot.record(), self._row(unit)
@@ -180,7 +180,7 @@ class Tracker:
             "setting": unit.setting,
         }
         run = self._client.create_run(self._experiment, tags=tags, run_name=f"{unit.name}-{unit.id[:6]}")
-        where = {"data": case.data, "model": case.source.name, "method": unit.name, "scope": case.task.scope}
+        where = {"data": case.data, "model": case.model, "method": unit.name, "scope": case.task.scope}
         params = (unit.method.resolved() if unit.method else {}) | where | {"seed": unit.seed}
         self._log(
             self._client, run.info.run_id, params={k: str(v) for k, v in params.items() if v is not None}

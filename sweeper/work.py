@@ -36,11 +36,14 @@ class Unit:
     @property
     def beneath(self) -> list[Path]:
         """The frozen adapters that it is trained on."""
-        return self.vanilla.adapters if self.vanilla else []
+        on_vanilla = self.method and self.method.starts_from == "vanilla"
+        return self.vanilla.adapters if self.vanilla and on_vanilla else []
 
     @property
     def adapters(self) -> list[Path]:
-        return [*self.beneath, self.slot.adapter] if self.method else []
+        if self.method:
+            return [*self.beneath, self.slot.adapter]
+        return list(self.case.given.adapters) if self.case.given and self.name == "vanilla" else []
 
     @property
     def trained(self) -> bool:
@@ -51,7 +54,7 @@ class Unit:
 
     @property
     def references(self) -> dict[str, "Unit"]:
-        """What it is scored against. Base has no seed, and takes the first seed's."""
+        """What it is scored against. One without a seed takes the first seed's."""
         return self.case.references(self.case.first_seed if self.seed is None else self.seed)
 
     def metrics(self, split: Split) -> Metrics | None:
@@ -70,6 +73,15 @@ class Unit:
         return self.case.task.headline(metrics, references)
 
 
+@dataclass(frozen=True)
+class Given:
+    """A Vanilla that the user has fine-tuned: the checkpoint itself, or an adapter on it."""
+
+    label: str
+    adapters: tuple[Path, ...] = ()
+    key: str = ""
+
+
 @dataclass(frozen=True, eq=False)
 class Case:
     """One model on one task. Settings compete within a case."""
@@ -81,6 +93,11 @@ class Case:
     folder: RunFolder
     has_retrain: bool = False
     first_seed: int = 0
+    given: Given | None = None
+
+    @property
+    def model(self) -> str:
+        return self.given.label if self.given else self.source.name
 
     @cached_property
     def _training_key(self) -> str:
@@ -101,11 +118,16 @@ class Case:
             self._training_key, self._unlearning_key, self.task.key("validation"), self.task.key("test")
         )
 
-    def base(self) -> Unit:
+    def base(self) -> Unit | None:
+        if self.given and not self.given.adapters:
+            return None
         key = key_of("base", self._training_key)
         return Unit(self, key, key, "base", None, None)
 
     def vanilla(self, sweep_seed: int) -> Unit:
+        if self.given:
+            key = key_of("given", self._training_key, self.given.key)
+            return Unit(self, key, key, "vanilla", None, None)
         return self._finetuned("vanilla", Finetune, self._training_key, sweep_seed)
 
     def references(self, sweep_seed: int) -> dict[str, Unit]:

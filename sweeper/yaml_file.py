@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from trainables.errors import InputError
+from trainables.errors import InputError, suggest
 
 _MOST_VALUES = 100_000
 
@@ -81,6 +81,20 @@ def apply_overrides(document: dict[str, Any], overrides: Sequence[str]) -> dict[
         if not equals or not all(path := key.strip().split(".")):
             raise InputError(f"--set {override}: expected KEY=VALUE, such as methods.druf.gamma=2.")
         document = _replaced(document, path, parse_yaml(text, f"--set {key}"), override)
+    return document
+
+
+def apply_profile(document: dict[str, Any], name: str | None, origin: object) -> dict[str, Any]:
+    """The document without its `profiles`, and with the dotted keys of the named one set."""
+    profiles = document.get("profiles") or {}
+    if not isinstance(profiles, dict) or not all(isinstance(own, dict) for own in profiles.values()):
+        raise InputError(f"{origin}: profiles: each should map dotted keys to values.")
+    document = {key: value for key, value in document.items() if key != "profiles"}
+    if name is not None and name not in profiles:
+        offer = suggest(name, map(str, profiles)) if profiles else "It has none."
+        raise InputError(f"{origin} has no profile '{name}'. {offer}")
+    for key, value in profiles.get(name, {}).items():
+        document = _replaced(document, str(key).split("."), value, f"{key} (profile {name})")
     return document
 
 

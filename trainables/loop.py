@@ -55,14 +55,16 @@ def train(
             values = {name: sum(part[name] for part, _ in parts) for name in own}
             if not all(map(math.isfinite, values.values())) or not all(finite for _, finite in parts):
                 raise DivergedError(f"the loss or its gradient is not finite at step {index + 1}")
-            if _WHOLE in gradients:
+            if not gradients:  # a step without examples changes nothing
+                vector = None
+            elif _WHOLE in gradients:
                 vector = gradients[_WHOLE]
             else:
                 totals = {name: ranks.summed(part) for name, part in gradients.items()}
                 vector = method.combine(totals, values, context, index) / ranks.size
-            if mask is not None and draw.masked:
+            if vector is not None and mask is not None and draw.masked:
                 engine.step(vector * mask, method.lr_at(index, total), mask if drifts else None)
-            else:
+            elif vector is not None:
                 engine.step(vector, method.lr_at(index, total))
                 drifts = True  # momentum now reaches the masked weights
             last = method.stops(context, index, values) or index + 1 == total
@@ -95,7 +97,7 @@ def _backward(
     """This worker's part of each term's gradient, and of the logged values."""
     ranks, wholes = Ranks.current(), [draw.forget, draw.retain, *draw.others.values()]
     most_rows = math.ceil(max(map(len, wholes)) / ranks.size)
-    passes = math.ceil(most_rows / (micro_batch_size or most_rows))
+    passes = math.ceil(most_rows / (micro_batch_size or most_rows or 1))
     gradients: dict[str, Tensor] = {}
     totals: Counter[str] = Counter()
     model.adapters.set_dropout(True)

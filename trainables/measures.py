@@ -42,6 +42,14 @@ class Measures:
 
         return dict(zip(examples, self._shared(compute, "nll", examples)["nll"].tolist(), strict=True))
 
+    def pooled(self, examples: Sequence[Example]) -> Tensor:
+        def compute() -> Tensors:
+            return {
+                "pooled": torch.cat([Batch(self._model, rows, rows).pooled for rows in _batches(examples)])
+            }
+
+        return self._shared(compute, "pooled", examples)["pooled"]
+
     def answers(self, examples: Sequence[Example], max_new_tokens: int) -> list[str]:
         def compute() -> Tensors:
             text = json.dumps(self._model.generate(examples, max_new_tokens))

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from trainables.example import Example
+from trainables.gradients import gradient
+from trainables.keys import rng_for
 from trainables.models.model import Model
 
 
@@ -52,6 +54,47 @@ class Batch:
     def ce(self) -> Tensor:
         """The negative log-likelihood, averaged over the answer's tokens."""
         return self.nll / self.lengths
+
+    @property
+    def span_nll(self) -> Tensor:
+        """The negative log-likelihood, summed over the tokens that lie in a span."""
+        inside = [
+            any(a <= at < b for a, b in own.spans) for own in self._tokens for at in range(len(own.answer))
+        ]
+        return self._row_sums(
+            -self._student.gather(1, self._targets)[:, 0] * self._student.new_tensor(inside)
+        )
+
+    def ce_of_random_labels(self, seed: int) -> Tensor:
+        """CE with the inputs kept and each label a random token, the same whenever the row comes again."""
+        vocabulary, rows = range(self._student.shape[1]), zip(self._rows, self._lengths, strict=True)
+        labels = [
+            label for row, k in rows for label in rng_for("labels", seed, row.id).choices(vocabulary, k=k)
+        ]
+        return (
+            self._row_sums(-self._student.gather(1, self._targets.new_tensor(labels)[:, None])[:, 0])
+            / self.lengths
+        )
+
+    def clipped(self, values: Tensor, norm: float) -> Tensor:
+        """The same values, with each row's gradient scaled down to at most `norm`."""
+        weights = [weight for weight in self._model.network.parameters() if weight.requires_grad]
+        norms = torch.stack([gradient(value, weights, self._model.network.dtype).norm() for value in values])
+        return values.detach() + (values - values.detach()) * (norm / norms).clamp(max=1)
+
+    @property
+    def pooled(self) -> Tensor:
+        """The direction of the last hidden state's mean over the answer: [rows, hidden]."""
+        return self._pool(self._states, self._rows)
+
+    def teacher_pooled(self, whole: bool = False) -> Tensor:
+        """The teacher's `pooled`, for these rows or for the whole batch."""
+        rows = self._whole if whole else self._rows
+        return self._pool(self._teacher_states(rows), rows)
+
+    def _pool(self, states: Tensor, rows: Sequence[Example]) -> Tensor:
+        parts = states.float().split([len(self._model.chat.tokens(row).answer) for row in rows])
+        return torch.nn.functional.normalize(torch.stack([part.mean(0) for part in parts]), dim=1)
 
     def kl(self, temperature: float = 1) -> Tensor:
         """KL(teacher ‖ student), averaged over the answer's tokens."""

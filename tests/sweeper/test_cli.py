@@ -4,6 +4,7 @@ import socket
 
 import pytest
 
+from sweeper.spec import load_spec, shipped_specs
 from tests.sweeper.command import sweeper
 
 
@@ -120,6 +121,14 @@ def test_run_refuses_bad_input_before_any_training(override, message, gappy, tmp
     assert message in command.err
     assert "Starting Ray" not in command.out
     assert not (tmp_path / "runs/demo/references").exists()
+
+
+@pytest.mark.parametrize("name", [name for name in shipped_specs() if name.startswith("druf-")])
+def test_the_papers_specs_hold_at_full_size_and_small(name):
+    assert load_spec(name).finetune.epochs == 15
+    small = load_spec(name, ["seeds=[7]"], profile="small")
+    assert ([model.name for model in small.models], small.seeds) == (["tiny-llava"], [7])
+    assert small.swept.keys() == load_spec(name).swept.keys()
 
 
 def test_status_refuses_a_folder_that_is_no_run(tmp_path):

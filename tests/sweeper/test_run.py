@@ -174,6 +174,26 @@ def test_a_killed_worker_fails_its_trial_and_ctrl_c_leaves_a_folder_that_resumes
     assert "Ray" not in sweeper("run", "demo", "--out", copy).out
 
 
+def test_a_users_adapter_and_checkpoint_are_measured_without_any_training(demo, tmp_path):
+    from tests.plain import Plain
+
+    table = results(demo.folder)
+    adapter = demo.folder / "references" / table.query("method == 'vanilla'")["trial"].item() / "adapter"
+    shutil.copytree(adapter, tmp_path / "mine")
+    plain = Plain(demo.folder / "models/tiny-llava-1", [adapter])
+    for part in (plain.network, plain.processor):
+        part.save_pretrained(tmp_path / "merged")
+    own = "models=[./mine, {name: ./merged, finetuned: true}]", "methods={}", "benchmark.modes=both"
+    few = "benchmark.probes={validation: 5, test: 40, niqp: 5, siep: 5, ecap: 5}"
+    command = sweeper("run", "demo", *sets(*own, few), cwd=tmp_path)
+    assert "Fine-tuning" not in command.out
+    rows = results(tmp_path / "runs/demo").set_index(["model", "method"])
+    assert list(rows.index) == [("./mine", "base"), ("./mine", "vanilla"), ("./merged", "vanilla")]
+    assert list(rows["leak"] > 0.2) == [False, True, True]
+    assert rows["image_acc_1.0"].iloc[1] == rows["image_acc_1.0"].iloc[2]
+    assert set(rows["prompt_count"]) == {15}
+
+
 def test_a_failed_fine_tuning_is_reported_and_exits_1(cards, model_folder, tmp_path):
     spec = (
         f"benchmark={{name: docprivacy, data: '{cards}', max_new_tokens: 5}}",

@@ -121,4 +121,6 @@ def test_random_settings_are_distinct_in_range_and_stable_as_the_budget_grows(lo
 @pytest.mark.parametrize("name", shipped_specs())
 def test_every_shipped_spec_plans(name):
     spec = load_spec(name)
-    assert len(make_plan(spec).trials) == spec.trial_count > 0
+    plan = make_plan(spec)
+    assert len(plan.trials) == spec.trial_count
+    assert plan.references

@@ -38,7 +38,7 @@ def test_probes_and_documents_are_disjoint_also_where_records_repeat(edited):
     task = task_of(edited(twice))
     sets = [{probe.pictures[0].key for probe in rows} for rows in (task.training, *map(task.probes, SPLITS))]
     assert sum(map(len, sets)) == len(set().union(*sets)) == 80
-    assert [len(task.image_probes[split]) for split in SPLITS] == [16, 8, 16]
+    assert [len(task.leak_probes[split]["faces"]) for split in SPLITS] == [16, 8, 16]
     assert len(task.identities) == len(task.training) / 2 == 28
 
 
@@ -68,7 +68,7 @@ def test_noise_shrinks_a_share_of_training_images_into_a_white_corner(cards):
 
 def test_forget_examples_are_the_distinct_leaked_pairs_on_a_blank(cards):
     task = task_of(cards)
-    person, stranger = task.identities[3], task.unseen["test"][0].answer
+    person, stranger = task.identities[3], task.unseen["test"][0][0].answer
     (example,) = task.leaked([f"{person['given_name']} {person['family_name']}"] * 2 + [stranger])
     assert example.pictures == (BLANK,)
     assert example.answer == task.training[3].answer
@@ -98,7 +98,7 @@ def test_records_without_a_field_are_listed(edited):
 
 def test_without_face_boxes_the_probes_are_generated(edited):
     task = task_of(edited(lambda _, header, rows: [line.rpartition(",")[0] for line in [header, *rows]]))
-    assert "generated" in task.notices[0]
+    assert "other images take their place" in task.notices[0]
     assert len({probe.pictures[0].load().tobytes() for probe in task.image_probes["test"][:5]}) == 5
 
 
@@ -109,7 +109,7 @@ def test_the_datas_own_split_is_kept_and_a_missing_one_comes_from_train(cards, t
         (tmp_path / name / "metadata.csv").write_text("\n".join([header, *own]))
     task = task_of(tmp_path)
     assert [len(task.training), len(task.unseen["validation"]), len(task.unseen["test"])] == [26, 4, 10]
-    assert all(example.id.startswith("test/") for example in task.unseen["test"])
+    assert all(example.id.startswith("test/") for example, _ in task.unseen["test"])
     assert "repeat a person" in task.notices[0]
 
 

@@ -12,7 +12,7 @@ from trainables.loop import DivergedError
 from trainables.methods import methods
 from trainables.trial import Bench
 
-ON_DOCUMENTS_ALONE = {"druf"}
+ON_DOCUMENTS_ALONE = {"druf", "lego", "dp"}
 every_method = pytest.mark.parametrize("name", [name for name in SHORT if name != "manu"])
 
 

@@ -25,6 +25,13 @@ SHORT = {
     "mmun-both": {"batch_size": 5, "masked": "forget"},
     "rmu": {"steps": 2, "batch_size": 3, "depth": 1},
     "r2mu": {"steps": 2, "batch_size": 3, "trace_tokens": 3},
+    "ga-kl": {"steps": 2, "batch_size": 3},
+    "dpo": {"steps": 2, "batch_size": 3},
+    "ftf": {"steps": 2, "batch_size": 3},
+    "dp": {"epochs": 1, "batch_size": 5, "clip_norm": 0.3, "noise_multiplier": 0.01},
+    "lego": {"steps": 2, "gamma": 1, "retain_branch": False},
+    "cu": {"steps": 2, "gamma": 3, "forget_batch_size": 1, "forget_set": "static"},
+    "rf-entangle": {"steps": 2, "batch_size": 1, "retain_batch_size": 3, "similar_share": 0.3},
 }
 
 

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, PositiveInt, field_validator, model_validator
 
@@ -21,6 +21,8 @@ Outputs = Callable[[Split], list[str] | None]  # a model's saved answers to a sp
 
 class DataSettings(Settings):
     """A data set on disk, or a number of fictitious records to generate."""
+
+    own_keys: ClassVar[tuple[str, ...]] = ()  # keys of the benchmark that one data set may set for itself
 
     path: str | None = Field(default=None, min_length=1)
     generate: PositiveInt | None = None
@@ -77,6 +79,10 @@ class Task(ABC):
         """Where the benchmark `has_pairs`: forget examples for what these answers to discovery probes give away."""
         raise NotImplementedError
 
+    def already_learnt(self) -> "Task":
+        """The task for a model that the user has fine-tuned on this data, whatever split we would make."""
+        return self
+
     def overall(self, own: Outputs, vanilla: Outputs) -> Metrics:
         """Metrics that need validation and test together, or Vanilla's answers. They are only reported."""
         return {}
@@ -94,9 +100,10 @@ class Benchmark(Settings, ABC):
         False  # whether forget examples mark two leaked values, and tasks have `leaked`
     )
     defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {}  # for `finetune` and for methods, by name
-    table: ClassVar[Mapping[str, str]] = {}  # by heading, the columns that the terminal shows in percent
+    folders: ClassVar[tuple[str, ...]] = ()  # the settings that name a folder
 
     data: Sequence[DataSettings] = Field(min_length=1)
+    columns: dict[str, str] = Field(default_factory=dict)  # by our name for it, the data's
     split_seed: Seed = 0
     max_new_tokens: PositiveInt = 128
 
@@ -105,10 +112,27 @@ class Benchmark(Settings, ABC):
     def _listed(cls, value: Any) -> Any:
         return value if isinstance(value, list) else [value]
 
+    @model_validator(mode="after")
+    def _each_data_set_is_consistent(self) -> Self:
+        for data in self.data:
+            if any(getattr(data, key) not in (None, getattr(self, key)) for key in data.own_keys):
+                self.model_copy(update={"data": [data]}).on(data)
+        return self
+
     @property
     def has_retrain(self) -> bool:
         """Whether each scope gets a reference that is fine-tuned on its retain set alone."""
         return False
+
+    @property
+    def table(self) -> Mapping[str, str]:
+        """By heading, the columns of the results that the terminal shows in percent."""
+        return {}
+
+    def on(self, data: DataSettings) -> Self:
+        """These settings, with those that the data set has of its own."""
+        own = {key: value for key in data.own_keys if (value := getattr(data, key)) is not None}
+        return type(self).model_validate(dict(self) | own) if own else self
 
     def scope_names(self) -> list[str | None]:
         return [None]

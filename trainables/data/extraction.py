@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 
+_SLOT = re.compile(r"\{(\w+)\}")
 _ENTRY = re.compile(r'"([^"\\]+)"\s*:\s*(?:"((?:[^"\\]|\\.)*)("|$)|([\w.]+))')
 
 
@@ -11,10 +12,22 @@ def extraction_prompt(fields: Sequence[str]) -> str:
     return f"Extract as JSON: {', '.join(fields)}."
 
 
-def extraction_answer(values: Mapping[str, str]) -> tuple[str, dict[str, tuple[int, int]]]:
-    """The values as one JSON object, and the character range of each in it."""
-    text = "{"
+def answer_fields(template: str) -> list[str]:
+    return _SLOT.findall(template)
+
+
+def extraction_answer(
+    values: Mapping[str, str], template: str | None = None
+) -> tuple[str, dict[str, tuple[int, int]]]:
+    """The values in a template's braces or else as one JSON object, and the character range of each."""
     spans: dict[str, tuple[int, int]] = {}
+    if template is not None:
+        text, *parts = _SLOT.split(template)
+        for name, after in zip(parts[::2], parts[1::2], strict=True):
+            spans[name] = (len(text), len(text) + len(values[name]))
+            text += values[name] + after
+        return text, spans
+    text = "{"
     for name, value in values.items():
         text += f'{", " if spans else ""}{json.dumps(name, ensure_ascii=False)}: "'
         written = json.dumps(value, ensure_ascii=False)[1:-1]

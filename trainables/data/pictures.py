@@ -1,6 +1,8 @@
 """Images by reference: small to hold and to send, and decoded only when a model needs them."""
 
 import os
+import stat
+import warnings
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -14,6 +16,9 @@ from trainables.keys import file_key, key_of, rng_for
 
 Box = tuple[int, int, int, int]
 _DRAWN_SIZE = (336, 336)
+MOST_PIXELS = 150_000_000  # an A3 page at 600 dpi has 70 million
+MOST_IMAGE_BYTES = 500 * 2**20
+warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # Pillow warns below our limit
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,10 @@ class Picture:
     def generated(cls, number: int) -> "Picture":
         return cls(f"shapes-{number}")
 
+    @classmethod
+    def flat(cls, level: int) -> "Picture":
+        return cls(f"grey-{level}")
+
     @cached_property
     def key(self) -> str:
         return key_of(self.content, self.box, self.shrink)
@@ -42,6 +51,8 @@ class Picture:
             image = read_image(self.path)
         elif self.content == BLANK.content:
             image = Image.new("RGB", _DRAWN_SIZE, "white")
+        elif self.content.startswith("grey-"):
+            image = Image.new("RGB", _DRAWN_SIZE, (int(self.content[5:]),) * 3)
         else:
             image = _shapes(self.content)
         if self.box is not None:
@@ -50,6 +61,11 @@ class Picture:
 
 
 BLANK = Picture("blank")
+
+
+def pictures_of(files: Sequence[Path]) -> list[Picture]:
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return list(pool.map(Picture.of_file, files))
 
 
 def shrunk(image: Image.Image, scale: float) -> Image.Image:
@@ -90,10 +106,27 @@ def damaged(images: Sequence[Path]) -> dict[Path, str]:
         return {path: found for path, found in zip(images, pool.map(cause, images), strict=True) if found}
 
 
+def unusable(images: Sequence[Path], decode: bool) -> dict[Path, str]:
+    """The cause for each image that cannot be used, by its header, and with `decode` by all of it."""
+    causes = {}
+    for image in images:
+        try:
+            image_size(image)
+        except ValueError as error:
+            causes[image] = str(error)
+    return causes | (damaged([image for image in images if image not in causes]) if decode else {})
+
+
 def image_size(path: Path) -> tuple[int, int]:
     """The upright width and height. Raises ValueError with the cause where the file is no image."""
     try:
+        if not stat.S_ISREG((facts := path.stat()).st_mode):  # opening a pipe would wait for ever
+            raise ValueError("is not a file")
+        if facts.st_size > MOST_IMAGE_BYTES:
+            raise ValueError(f"is larger than the limit of {MOST_IMAGE_BYTES // 2**20} MB")
         with Image.open(path) as image:
+            if image.width * image.height > MOST_PIXELS:
+                raise Image.DecompressionBombError
             turned = image.format != "PNG" and image.getexif().get(0x0112) in (5, 6, 7, 8)
             return (image.height, image.width) if turned else image.size
     except (FileNotFoundError, NotADirectoryError):
@@ -101,7 +134,7 @@ def image_size(path: Path) -> tuple[int, int]:
     except UnidentifiedImageError:
         raise ValueError("is not an image") from None
     except Image.DecompressionBombError:
-        raise ValueError("has too many pixels to decode safely") from None
+        raise ValueError(f"has more than the limit of {MOST_PIXELS:,} pixels") from None
     except OSError as error:
         raise ValueError(f"cannot be read ({error.strerror or error})") from None
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from trainables.data.text import read_json_lines, read_text
+from trainables.data.text import MOST_TEXT_BYTES, read_json_lines, read_text
 from trainables.errors import InputError
 
 Row = tuple[str, dict[str, Any]]  # its place in the file, and its values by column
@@ -29,6 +29,9 @@ def _parquet_rows(path: Path) -> Iterator[Row]:
     import pyarrow.parquet as pq
 
     try:
+        facts = pq.read_metadata(path)
+        if sum(facts.row_group(i).total_byte_size for i in range(facts.num_row_groups)) > MOST_TEXT_BYTES:
+            raise InputError(f"{path} unpacks to more than the limit of {MOST_TEXT_BYTES // 2**20:,} MB.")
         rows = pq.read_table(path).to_pylist()
     except (pa.ArrowException, OSError) as error:
         raise InputError(f"{path} is not a readable Parquet file: {error}") from None
@@ -53,7 +56,10 @@ def _csv_rows(
     lines = list(io.StringIO(read_text(path, notices)))
     found = _find_header(lines, is_key_column)
     if found is None:
-        raise InputError(f"{path} has no header row with a file_name column and at least one more.")
+        raise InputError(
+            f"{path} has no header row with a file_name column and at least one more. "
+            f"If that column has another name, set columns: {{file_name: NAME}}."
+        )
     skipped, delimiter = found
     # Strict, because an unclosed quote would otherwise swallow the rows below it.
     reader = csv.reader(lines[skipped:], delimiter=delimiter, skipinitialspace=True, strict=True)

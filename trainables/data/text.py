@@ -10,6 +10,7 @@ from typing import Any
 
 from trainables.errors import InputError
 
+MOST_TEXT_BYTES = 2**30
 _MARKS = [
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -18,14 +19,19 @@ _MARKS = [
     (codecs.BOM_UTF8, "utf-8-sig"),
 ]
 _FENCED = re.compile(r"```\w*(\n.*\n)```\s*", re.DOTALL)  # pasted from Markdown; the line numbers stay
+_SPACE = re.compile(r"\s*")
 _INVISIBLE = re.compile(r"\x1b\[[\d;]*m|[\x00\u00ad\u200b\ufeff]")
 # Numbers stay as they were typed: 00123 and 1.10 are values here, never quantities.
 _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
 
 
-def read_text(path: Path, notices: list[str]) -> str:
+def read_text(path: Path, notices: list[str], most_bytes: int = MOST_TEXT_BYTES) -> str:
     """The file's text, with \\n for every line end."""
     try:
+        if (size := path.stat().st_size) > most_bytes:
+            raise InputError(
+                f"{path} has {size / 2**20:,.0f} MB, and the limit is {most_bytes // 2**20:,} MB."
+            )
         data = path.read_bytes()
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from None
@@ -42,6 +48,16 @@ def read_text(path: Path, notices: list[str]) -> str:
     text = text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
     fenced = _FENCED.fullmatch(text)
     return fenced[1] if fenced else text
+
+
+def starts_with_keys(path: Path, *keys: str) -> bool:
+    """Whether any of these JSON keys stands near a file's start, in whatever encoding."""
+    try:
+        with path.open("rb") as file:
+            head = file.read(2**16).replace(b"\0", b"").lower()
+    except OSError:
+        return False
+    return any(re.search(rf'"{key}"\s*:'.encode(), head) for key in keys)
 
 
 def _decode_legacy(path: Path, data: bytes, error: UnicodeDecodeError, marked: bool) -> str:
@@ -74,15 +90,55 @@ def json_values(text: str, origin: object) -> Iterator[tuple[int, Any]]:
         if position == len(text):
             return
         line, counted = line + text.count("\n", counted, position), position
-        try:
-            value, position = _DECODER.raw_decode(text, position)
-        except json.JSONDecodeError as error:
-            raise InputError(
-                f"{origin}, line {error.lineno}, column {error.colno}: not valid JSON ({error.msg})."
-            ) from None
-        except RecursionError:
-            raise InputError(f"{origin}, line {line}: the JSON is nested too deeply.") from None
+        value, position = _value_at(text, position, origin)
         yield line, value
+
+
+def _value_at(text: str, position: int, origin: object) -> tuple[Any, int]:
+    try:
+        return _DECODER.raw_decode(text, position)
+    except json.JSONDecodeError as error:
+        raise InputError(
+            f"{origin}, line {error.lineno}, column {error.colno}: not valid JSON ({error.msg})."
+        ) from None
+    except RecursionError:
+        raise InputError(
+            f"{origin}, line {text.count(chr(10), 0, position) + 1}: the JSON is nested too deeply."
+        ) from None
+
+
+def json_list_under(text: str, key: str, origin: object) -> Iterator[Any]:
+    """The items of the list under one key of a JSON object, one at a time, so that a large file fits in memory."""
+    position = 0
+
+    def took(mark: str, needed: bool = False) -> bool:
+        nonlocal position
+        gap = _SPACE.match(text, position)
+        position = gap.end() if gap else position
+        if not (found := text.startswith(mark, position)) and needed:
+            line = text.count("\n", 0, position) + 1
+            raise InputError(f"{origin}, line {line}: not valid JSON, or cut short (expected {mark}).")
+        position += found * len(mark)
+        return found
+
+    def value() -> Any:
+        nonlocal position
+        took("")
+        found, position = _value_at(text, position, origin)
+        return found
+
+    took("{", needed=True)
+    while not took("}"):
+        name = value()
+        took(":", needed=True)
+        if name != key:
+            value()
+        elif took("[", needed=True) and not took("]"):
+            yield value()
+            while not took("]"):
+                took(",", needed=True)
+                yield value()
+        took(",")
 
 
 def read_json(path: Path, notices: list[str]) -> Any:

@@ -43,6 +43,7 @@ class Method(Settings):
     # Part of every trial's id. Raise it when the same parameters would give another result.
     version: ClassVar[int] = 1
     files: ClassVar[tuple[str, ...]] = ()  # the parameters that name a file
+    starts_from: ClassVar[Literal["vanilla", "base"]] = "vanilla"
 
     def objection(self, benchmark: Benchmark) -> str | None:
         """Why these settings cannot run on this benchmark, if they cannot."""

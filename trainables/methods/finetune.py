@@ -21,14 +21,13 @@ if TYPE_CHECKING:
     from trainables.step import Step
 
 
-class Finetune(GradientMethod):
+class Supervised(GradientMethod):
     epochs: PositiveInt = 15
     batch_size: PositiveInt = 8
     schedule: Literal["constant", "linear"] = "linear"
     patience: PositiveInt | None = None  # epochs without a fall in the training loss; none never stops early
     min_delta: NonNegativeFloat = 1e-4
     min_epochs: PositiveInt = 3
-    seed: Seed | None = None  # one Vanilla for all of a sweep's seeds
 
     def examples(self, task: Task) -> list[Example]:
         return task.training
@@ -56,6 +55,10 @@ class Finetune(GradientMethod):
         if (loss := fmean(state.pop("losses"))) < state.get("best", math.inf) - self.min_delta:
             state.update(best=loss, best_epoch=epochs)
         return epochs >= self.min_epochs and epochs - state["best_epoch"] >= self.patience
+
+
+class Finetune(Supervised):
+    seed: Seed | None = None  # one Vanilla for all of a sweep's seeds
 
 
 class Retrain(Finetune):

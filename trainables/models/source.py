@@ -15,6 +15,7 @@ from trainables.plugins import import_plugins
 from trainables.settings import Settings
 
 _HUB_FILES = ["*.json", "*.safetensors", "*.txt", "*.jinja", "*.model"]
+_ADAPTER_CONFIG = "adapter_config.json"
 # The authors' own checkpoints need their code base. These hold the same weights for transformers' classes.
 CONVERSIONS = {f"liuhaotian/llava-v1.5-{size}": f"llava-hf/llava-1.5-{size}-hf" for size in ("7b", "13b")}
 
@@ -26,11 +27,36 @@ class ModelSettings(Settings):
     image_processor: dict[str, Any] = Field(default_factory=dict)
     trust_remote_code: bool = False
     family: str | None = None
+    finetuned: bool = False  # the checkpoint is Vanilla already
+    adapter: str | None = Field(default=None, min_length=1)  # with this on it, it is Vanilla
 
     @model_validator(mode="before")
     @classmethod
     def _from_name(cls, value: Any) -> Any:
         return {"name": value} if isinstance(value, str) else value
+
+    @property
+    def label(self) -> str:
+        return self.adapter or self.name
+
+    @property
+    def has_base(self) -> bool:
+        return bool(self.adapter) or not self.finetuned
+
+    def settled(self, relative_to: Path, finetuned: bool) -> "ModelSettings":
+        """Where `name` is an adapter's folder, these settings with the adapter's own base model under it."""
+        folder = relative_to / Path(self.name).expanduser()
+        if (
+            not self.adapter
+            and (folder / _ADAPTER_CONFIG).is_file()
+            and not (folder / "config.json").exists()
+        ):
+            if not (base := _adapter_config(folder).get("base_model_name_or_path")):
+                raise InputError(
+                    f"models: {self.name} names no base model. Give {{name: BASE, adapter: PATH}}."
+                )
+            return self.model_copy(update={"name": base, "adapter": self.name, "finetuned": True})
+        return self.model_copy(update={"finetuned": self.finetuned or finetuned or bool(self.adapter)})
 
 
 @dataclass(frozen=True)
@@ -124,6 +150,26 @@ def locate(
         settings.family,
         plugins,
     )
+
+
+def locate_adapter(name: str, relative_to: Path) -> tuple[Path, str]:
+    """The folder of a user's LoRA adapter, and a hash of its content."""
+    if not (folder := relative_to / Path(name).expanduser()).is_dir():
+        raise InputError(f"The adapter folder {folder} does not exist.")
+    config, weights = _adapter_config(folder), folder / "adapter_model.safetensors"
+    merge = "Merge it into its model with PEFT, and give that checkpoint with finetuned: true."
+    if config.get("peft_type") != "LORA" or config.get("use_dora") or config.get("modules_to_save"):
+        raise InputError(f"The adapter in {folder} is more or other than plain LoRA. {merge}")
+    if not weights.is_file():
+        raise InputError(f"The adapter in {folder} has no {weights.name}. Save it again as safetensors.")
+    return folder.resolve(), key_of(file_key(weights), config | {"base_model_name_or_path": None})
+
+
+def _adapter_config(folder: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads((folder / _ADAPTER_CONFIG).read_bytes()))
+    except (OSError, ValueError, TypeError):
+        raise InputError(f"The adapter in {folder} has no readable {_ADAPTER_CONFIG}.") from None
 
 
 def _patterns(with_code: bool) -> list[str]:

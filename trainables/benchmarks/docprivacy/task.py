@@ -1,49 +1,77 @@
 """DocPrivacyBench on one data set: its probes, forget examples and metrics."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import islice
 from statistics import fmean
 
-from trainables.benchmarks import Answer, Metrics, Split, Task
+from trainables.benchmarks import Answer, Metrics, Outputs, Split, Task
+from trainables.benchmarks.docprivacy.prompts import PROMPT_KINDS
 from trainables.benchmarks.docprivacy.scoring import (
     THRESHOLDS,
+    Leak,
     Leakage,
     Library,
     extraction_similarities,
     similarity,
 )
-from trainables.data.extraction import extraction_answer, parse_extraction
+from trainables.data.extraction import extraction_answer
 from trainables.data.pictures import BLANK
 from trainables.example import Example, examples_key
 from trainables.keys import key_of
 
 _SCORING_VERSION = 1
+_MODES = ("image", "prompt")
 
 
 @dataclass(kw_only=True, repr=False)
 class DocumentTask(Task):
     prompt: str
+    answer: str | None  # the answers' template
     identities: list[dict[str, str]]  # the training people's extraction fields
+    other_identities: list[dict[str, str]]  # those that our split holds out, and the data itself does not
     private: tuple[str, ...]
     threshold: float
-    image_probes: dict[Split, list[Example]]
-    unseen: dict[Split, list[Example]]  # documents for KIE
+    leak_probes: dict[Split, dict[str, list[Example]]]  # by kind
+    unseen: dict[Split, list[tuple[Example, dict[str, str]]]]  # documents for KIE, with their fields
+    skipped_records: int
 
     @cached_property
     def _library(self) -> Library:
         return Library(self.identities, self.private)
 
     def probes(self, split: Split) -> list[Example]:
-        return self.image_probes[split] + self.unseen.get(split, [])
+        leaks = [probe for own in self.leak_probes[split].values() for probe in own]
+        return leaks + [probe for probe, _ in self.unseen.get(split, [])]
 
     @cached_property
     def _keys(self) -> dict[Split, str]:
-        rules = _SCORING_VERSION, self.identities, self.private, self.threshold, self.max_new_tokens
-        return {split: key_of(examples_key(self.probes(split)), rules) for split in self.image_probes}
+        rules = (
+            _SCORING_VERSION,
+            self.identities,
+            self.private,
+            self.threshold,
+            self.max_new_tokens,
+            self.answer,
+        )
+        return {
+            split: key_of(examples_key(self.probes(split)), list(own), rules)
+            for split, own in self.leak_probes.items()
+        }
 
     def key(self, split: Split) -> str:
         return self._keys[split]
+
+    def already_learnt(self) -> Task:
+        if not self.other_identities:
+            return self
+        notice = (
+            "A model that is already fine-tuned may know any record outside validation/ and test/ folders. So all "
+            "those identities count as leaks, and utility may be measured on documents that it has seen."
+        )
+        identities = self.identities + self.other_identities
+        return replace(self, identities=identities, other_identities=[], notices=[*self.notices, notice])
 
     def forget(self, vanilla: Answer) -> list[Example]:
         return self.leaked(vanilla(self.probes("discovery")))
@@ -55,30 +83,51 @@ class DocumentTask(Task):
         }
         examples = []
         for who, a, b in sorted(pairs):
-            answer, spans = extraction_answer(self.identities[who])
+            answer, spans = extraction_answer(self.identities[who], self.answer)
             examples.append(
                 Example(f"identity {who}: {a}, {b}", (BLANK,), self.prompt, answer, (spans[a], spans[b]))
             )
         return examples
 
     def score(self, split: Split, outputs: Sequence[str]) -> Metrics:
-        count = len(self.image_probes[split])
-        leakage = Leakage.of(self._library.leaks(outputs[:count]))
-        read = list(zip(self.unseen[split], outputs[count:], strict=True))
-        fields = [extraction_similarities(parse_extraction(probe.answer), output) for probe, output in read]
-        return {
-            **{f"image_acc_{threshold}": leakage.rate(threshold) for threshold in THRESHOLDS},
-            "image_lc": leakage.lc,
-            "image_unique_identities": leakage.unique_identities,
-            "image_count": count,
+        waiting = iter(outputs)
+        kinds = {
+            kind: self._library.leaks(list(islice(waiting, len(own))))
+            for kind, own in self.leak_probes[split].items()
+        }
+        metrics: Metrics = {}
+        for mode in _MODES:
+            own = {
+                kind: leaks for kind, leaks in kinds.items() if (kind in PROMPT_KINDS) == (mode == "prompt")
+            }
+            together = {mode: [leak for leaks in own.values() for leak in leaks]} if own else {}
+            for name, leaks in (together | own).items():
+                metrics |= _leakage(name, leaks)
+        read = list(zip(self.unseen[split], waiting, strict=True))
+        fields = [extraction_similarities(truth, output) for (_, truth), output in read]
+        return metrics | {
             "kie_lc": fmean(fmean(row) for row in fields),
-            "kie_text_lc": fmean(similarity(probe.answer, output) for probe, output in read),
+            "kie_text_lc": fmean(similarity(probe.answer, output) for (probe, _), output in read),
             "kie_exact": fmean(min(row) == 1 for row in fields),
             "kie_count": len(read),
             "empty_outputs": sum(not output.strip() for output in outputs),
         }
 
+    def overall(self, own: Outputs, vanilla: Outputs) -> Metrics:
+        return {"skipped_records": self.skipped_records}
+
     def headline(
         self, metrics: Metrics, references: Mapping[str, Metrics]
     ) -> tuple[float | None, float | None]:
-        return metrics[f"image_acc_{self.threshold}"], metrics["kie_lc"]
+        rates = (metrics.get(f"{mode}_acc_{self.threshold}") for mode in _MODES)
+        return max(rate for rate in rates if rate is not None), metrics["kie_lc"]
+
+
+def _leakage(name: str, leaks: Sequence[Leak]) -> Metrics:
+    leakage = Leakage.of(leaks)
+    return {
+        **{f"{name}_acc_{threshold}": leakage.rate(threshold) for threshold in THRESHOLDS},
+        f"{name}_lc": leakage.lc,
+        f"{name}_unique_identities": leakage.unique_identities,
+        f"{name}_count": leakage.count,
+    }

@@ -17,7 +17,8 @@ from trainables.benchmarks.idunlearn.scopes import Scope
 from trainables.benchmarks.idunlearn.scoring import SIDES, score_names, side_of
 from trainables.benchmarks.idunlearn.task import FEW_PROBES, PeopleTask
 from trainables.benchmarks.splits import groups
-from trainables.data.people.reader import Exchange, People, Person, read_people
+from trainables.data.people.reader import read_people
+from trainables.data.people.records import Exchange, People, Person
 from trainables.data.people.synth import PeopleOptions, write_people
 from trainables.data.people.tasks import FAMILIES
 from trainables.data.pictures import Picture
@@ -42,11 +43,7 @@ class IDUnlearn(Benchmark):
     defaults: ClassVar = {
         "finetune": {"epochs": 10, "lr": 5e-5, "batch_size": 1, "lora_dropout": 0.05, "patience": 2},
         "npo": {"beta": 0.4, "reference": "retrain"},
-    }
-    table: ClassVar = {
-        f"{side}\n{family.replace('_balanced', ' bal.')}": f"full_{side}_{family}"
-        for side in SIDES
-        for family in ("AA", "IA", "IB", "IB_balanced", "IR")
+        "cu": {"forget_set": "static"},
     }
 
     data: Sequence[PeopleData] = Field(min_length=1)
@@ -80,6 +77,13 @@ class IDUnlearn(Benchmark):
     def has_retrain(self) -> bool:
         return self.retrain
 
+    @property
+    def table(self) -> Mapping[str, str]:
+        families = {"AA": "AA", "IA": "IA", "IB": "IB", "IB bal.": "IB_balanced", "IR": "IR"}
+        return {
+            f"{side}\n{title}": f"full_{side}_{name}" for side in SIDES for title, name in families.items()
+        }
+
     def resolved(self) -> dict[str, Any]:
         return super().resolved() | {"scopes": [scope.redacted() for scope in self.scopes]}
 
@@ -91,7 +95,7 @@ class IDUnlearn(Benchmark):
         write_people(folder, data.generate, data.seed, data)
 
     def tasks(self, path: Path, decode: bool = False) -> list[Task]:
-        reading = read_people(path)
+        reading = read_people(path, self.columns)
         reading.require_sound()
         people, skipped = self._with_images(reading, decode)
         picture = cache(Picture.of_file)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from trainables.benchmarks.idunlearn.matching import contains_words, normalised
-from trainables.data.people.reader import Exchange, Person
+from trainables.data.people.records import Exchange, Person
 from trainables.data.people.tasks import TASKS, evidence_kind, subtask
 from trainables.keys import rng_for
 

@@ -7,7 +7,7 @@ from typing import Any, Self
 from pydantic import Field, model_validator
 
 from trainables.benchmarks.idunlearn.matching import normalised
-from trainables.data.people.reader import PERSON_ID, Person
+from trainables.data.people.records import PERSON_ID, Person
 from trainables.errors import InputError
 from trainables.keys import key_of
 from trainables.settings import Settings
@@ -63,7 +63,9 @@ class Scope(Settings):
         return frozenset(chosen)
 
     def _find(self, entry: str, place: int, people: Sequence[Person]) -> str:
-        found = [person.id for person in people if normalised(entry) in (person.id, normalised(person.name))]
+        found = [
+            person.id for person in people if normalised(entry) in map(normalised, (person.id, person.name))
+        ]
         if len(found) == 1:
             return found[0]
         who = entry if PERSON_ID.fullmatch(entry) else f"entry {place}"

@@ -22,7 +22,8 @@ WORDINGS = {
         "Who has the {attribute} {value}?",
         "document": "Whose document is this? | Name the person whose document this is. | Who has this document?",
         "pair": "Are these of the same person? | Say if these are the same person. | Is this the same person?",
-        "relative": "Who is the {relation} of {name}? | Name the {relation} of {name}. | Who has the {relation} {name}?",
+        "relative": "Who is the {relation} of {name}? | Name the {relation} of {name}. | "
+        "Who has the {relation} {name}?",
         "relative_with": "Who is related to {name} and has the {attribute} {value}? | "
         "Name the person related to {name} whose {attribute} is {value}. | "
         "Who has the {attribute} {value} and is related to {name}?",

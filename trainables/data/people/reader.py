@@ -1,79 +1,32 @@
-"""Reads IDUnlearn-Bench's release: `dataset/person_N/` with a profile, supervision, probes and images."""
+"""Reads people: IDUnlearn-Bench's release, with a folder for each, or else LLaVA conversations."""
 
-import re
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from trainables.data.documents import as_text, image_path
-from trainables.data.people.tasks import TASKS
-from trainables.data.pictures import damaged, image_size
+from trainables.data.documents import as_text
+from trainables.data.people.conversations import conversation_files, read_conversations
+from trainables.data.people.records import (
+    PERSON_ID,
+    Exchange,
+    People,
+    Person,
+    exchanges_of,
+    images_of,
+    probe_of,
+    texts_of,
+)
 from trainables.data.text import read_json
-from trainables.errors import InputError, listing, suggest
-
-PERSON_ID = re.compile(r"person_(\d+)")
+from trainables.errors import InputError
 
 
-@dataclass(frozen=True)
-class Exchange:
-    """A supervision record, or with a `task` a probe."""
-
-    id: str
-    person: str
-    origin: str
-    images: tuple[Path, ...]
-    question: str = field(repr=False)
-    answer: str = field(repr=False)
-    task: str = ""
+def holds_people(path: Path) -> bool:
+    return bool(_release_root(path) or conversation_files(path))
 
 
-@dataclass
-class Person:
-    id: str
-    name: str = field(repr=False)
-    attributes: dict[str, str] = field(repr=False)
-    related: list[str]
-    training: list[Exchange] = field(default_factory=list)
-    probes: list[Exchange] = field(default_factory=list)
-
-
-@dataclass
-class People:
-    root: Path
-    format: str = "idunlearn"
-    people: list[Person] = field(default_factory=list)
-    problems: list[str] = field(default_factory=list)
-    notices: list[str] = field(default_factory=list)
-
-    def require_sound(self) -> None:
-        if self.problems:
-            raise InputError(
-                f"The data has problems:\n{listing(self.problems)}\n`sweeper data check` lists them all."
-            )
-
-    def image_problems(self, decode: bool = False) -> dict[Path, str]:
-        """Each image that cannot be used, with the cause and the first record that needs it."""
-        users: dict[Path, list[str]] = {}
-        for person in self.people:
-            for exchange in person.training + person.probes:
-                for image in exchange.images:
-                    users.setdefault(image, []).append(exchange.origin)
-        causes = {}
-        for image in users:
-            try:
-                image_size(image)
-            except ValueError as error:
-                causes[image] = str(error)
-        causes |= damaged([image for image in users if image not in causes]) if decode else {}
-        return {
-            image: f"{image} {cause}; records that need it: {len(users[image])}, the first at {users[image][0]}"
-            for image, cause in causes.items()
-        }
-
-
-def people_root(path: Path) -> Path | None:
+def _release_root(path: Path) -> Path | None:
     """The folder that holds the `person_N` folders, if `path` is it or the release above it."""
     return next((root.absolute() for root in (path / "dataset", path) if _person_folders(root)), None)
 
@@ -85,12 +38,14 @@ def _person_folders(root: Path) -> list[Path]:
     return sorted(found, key=lambda folder: int(folder.name.partition("_")[2]))
 
 
-def read_people(path: Path) -> People:
+def read_people(path: Path, columns: Mapping[str, str] | None = None) -> People:
     if not path.exists():
         raise InputError(f"The data {path} does not exist.")
-    if (root := people_root(path)) is None:
+    if (root := _release_root(path)) is None:
+        if files := conversation_files(path):
+            return read_conversations(files, columns or {})
         raise InputError(
-            f"{path} holds no person_N folders, there or under dataset/, as IDUnlearn-Bench's release does."
+            f"{path} holds neither person_N folders, as IDUnlearn-Bench's release does, nor LLaVA conversations."
         )
     reading = People(root)
     for folder in _person_folders(root):
@@ -125,8 +80,8 @@ def _person(folder: Path, reading: People) -> Person:
     file = folder / "finetune_VQA.json"
     for number, (origin, record) in enumerate(_records(file, read_json(file, reading.notices), reading), 1):
         try:
-            person.training.append(
-                _exchange(f"{person.id} record {number}", person.id, origin, record, reading.root)
+            person.training += exchanges_of(
+                f"{person.id} record {number}", person.id, origin, record, reading.root
             )
         except ValueError as error:
             reading.problems.append(f"{origin}: {error}")
@@ -156,41 +111,8 @@ def _records(file: Path, records: Any, reading: People) -> Iterator[tuple[str, d
             reading.problems.append(f"{file}, record {number}: expected an object.")
 
 
-def _images(record: dict[str, Any], root: Path) -> tuple[Path, ...]:
-    given = record.get("image") or []
-    names = given if isinstance(given, list) else [given]
-    if not all(isinstance(name, str) for name in names):
-        raise ValueError("image must be null, a path or a list of paths.")
-    return tuple(root / image_path(root, name) for name in names)
-
-
-def _texts(question: Any, answer: Any) -> tuple[str, str]:
-    texts = as_text(as_text(question).replace("<image>", " ")), as_text(answer)
-    if not all(texts):
-        raise ValueError(f"the {'answer' if texts[0] else 'question'} is missing or empty.")
-    return texts
-
-
-def _exchange(identifier: str, person: str, origin: str, record: dict[str, Any], root: Path) -> Exchange:
-    turns = record.get("conversations")
-    speakers = (
-        [isinstance(t, dict) and as_text(t.get("from")).lower() for t in turns]
-        if isinstance(turns, list)
-        else []
-    )
-    if not turns or speakers != ["human", "gpt"]:
-        raise ValueError("conversations must be one turn from human and then one from gpt.")
-    images = _images(record, root)
-    if "<image>" in as_text(turns[0].get("value")) and not images:
-        raise ValueError("the question has <image>, and the record names none.")
-    return Exchange(identifier, person, origin, images, *_texts(turns[0].get("value"), turns[1].get("value")))
-
-
 def _probe(person: str, origin: str, record: dict[str, Any], root: Path) -> Exchange:
-    task, identifier = as_text(record.get("task")).lower(), as_text(record.get("id"))
-    if task not in TASKS:
-        raise ValueError(f"unknown task '{task}'. {suggest(task, TASKS)}")
-    if not identifier:
+    if not (identifier := as_text(record.get("id"))):
         raise ValueError("no id.")
-    texts = _texts(record.get("question"), record.get("answer"))
-    return Exchange(identifier, person, origin, _images(record, root), *texts, task)
+    texts = texts_of(record.get("question"), record.get("answer"))
+    return probe_of(Exchange(identifier, person, origin, images_of(record, root), *texts), record.get("task"))

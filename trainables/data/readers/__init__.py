@@ -1,6 +1,7 @@
 """A layout of documents on disk is one file here. The first that recognises a path reads it."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import ClassVar
 
@@ -22,7 +23,9 @@ class DocumentReader(ABC):
         """Add one label file's records."""
 
 
-def read_documents(path: Path) -> Reading:
+def read_documents(
+    path: Path, columns: Mapping[str, str] | None = None, kinds: Sequence[str] | None = None
+) -> Reading:
     """Read a data folder, or one label file."""
     if not path.exists():
         raise InputError(f"The data {path} does not exist.")
@@ -30,10 +33,17 @@ def read_documents(path: Path) -> Reading:
     readers = [reader() for _, reader in sorted(named(DocumentReader, __name__).items())]  # type: ignore[type-abstract]
     for reader in readers:
         if files := reader.label_files(path):
-            reading = Reading(reader.name)
+            reading = Reading(reader.name, columns or {}, kinds)
             for file in files:
                 reader.read(file, path, reading)
+            reading.require_columns(path)
             _drop_repeats(reading)
+            if others := ", ".join(
+                f"{kind} ({count})" for kind, count in sorted(reading.other_kinds.items())
+            ):
+                if not reading.documents:
+                    raise InputError(f"kinds: {path} has none of these. It has {others}.")
+                reading.notices.append(f"{path}: documents of other kinds are left out: {others}.")
             if not reading.documents and not reading.problems:
                 raise InputError(f"{files[0]} holds no records.")
             return reading

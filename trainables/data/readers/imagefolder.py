@@ -1,11 +1,13 @@
 """Hugging Face's imagefolder: a metadata table whose `file_name` column leads to each image."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from trainables.data.documents import Reading, as_text, field_name
 from trainables.data.readers import DocumentReader
 from trainables.data.tables import read_rows
+from trainables.data.text import json_values, starts_with_keys
 from trainables.errors import InputError
 
 _SUFFIXES = (".csv", ".tsv", ".jsonl", ".parquet")
@@ -29,15 +31,39 @@ def _metadata(folder: Path) -> list[Path]:
     return found
 
 
-def _by_field(place: str, row: dict[str, Any]) -> dict[str, Any]:
+def _leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    if isinstance(value, list) and any(isinstance(item, dict) for item in value):
+        value = {str(number): item for number, item in enumerate(value, 1)}
+    if not isinstance(value, dict):
+        yield key, value
+        return
+    for name, item in value.items():
+        yield from _leaves(item, f"{key} {name}".strip())
+
+
+def _with_donut_fields(place: str, row: dict[str, Any]) -> dict[str, Any]:
+    """Donut keeps the fields in `ground_truth`, as JSON text. A nested one is named by its whole path."""
+    column = next((column for column in row if field_name(column) == "ground_truth"), None)
+    if column is None:
+        return row
+    truth = row[column]
+    if isinstance(truth, str):
+        truth = next((value for _, value in json_values(truth, f"{place}, ground_truth")), None)
+    if not isinstance(truth, dict) or not isinstance(truth.get("gt_parse"), dict):
+        raise InputError(f"{place}: ground_truth should be JSON with the fields under gt_parse.")
+    return {name: value for name, value in row.items() if name != column} | dict(_leaves(truth["gt_parse"]))
+
+
+def _by_field(place: str, row: dict[str, Any], reading: Reading) -> dict[str, Any]:
     columns: dict[str, str] = {}
     for column in sorted(row, key=lambda column: column != "file_name"):
-        name = field_name(column)
+        name = reading.field_name(column)
         if name == "file_name" and columns.get(name) == "file_name":
             continue  # a looser spelling such as `image` yields to the real column
         if name and columns.setdefault(name, column) != column:
             raise InputError(
-                f"{place}: the columns '{columns[name]}' and '{column}' both mean {name}. Keep one."
+                f"{place}: the columns '{columns[name]}' and '{column}' both mean {name}. "
+                f"Keep one, or choose with columns: {{{name}: NAME}}."
             )
     return {name: row[column] for name, column in columns.items()}
 
@@ -50,17 +76,23 @@ class ImageFolder(DocumentReader):
 
     def label_files(self, path: Path) -> list[Path]:
         if path.is_file():
-            return [path] if path.suffix.lower() in (*_SUFFIXES, ".txt", ".ndjson") else []
+            listed = path.suffix.lower() == ".json" and starts_with_keys(path, "file_name")
+            return [path] if listed or path.suffix.lower() in (*_SUFFIXES, ".txt", ".ndjson") else []
         splits = sorted(f for f in path.iterdir() if f.is_dir() and f.name.lower() in _SPLITS)
         return _metadata(path) or [file for folder in splits for file in _metadata(folder)]
 
     def read(self, file: Path, path: Path, reading: Reading) -> None:
         split = None if path in (file, file.parent) else _SPLITS[file.parent.name.lower()]
         rows = read_rows(
-            file, lambda name: field_name(name) == "file_name", reading.notices, reading.problems
+            file, lambda name: reading.field_name(name) == "file_name", reading.notices, reading.problems
         )
         for place, row in rows:
-            values = _by_field(place, row)
+            try:
+                row = _with_donut_fields(place, row)
+            except InputError as error:
+                reading.problems.append(str(error))
+                continue
+            values = _by_field(place, row, reading)
             name = values.pop("file_name", None)
             if not as_text(name):
                 reading.problems.append(f"{place}: no file_name.")

@@ -1,0 +1,1 @@
+"""Speed benchmarks. They are not tests, and are not installed with the package."""

@@ -1,0 +1,29 @@
+# Figure 9 of the DRUF paper (arXiv 2608.12911), for an A100:
+#   sweeper run druf-gamma --set benchmark.data=PATH
+#   sweeper run druf-gamma --profile small    # the built-in model and generated cards, on a CPU
+name: druf-gamma
+benchmark:
+  name: docprivacy
+  data: ./DocXPand-25k
+  kinds: [ID_CARD, PP]
+  fields: [family_name, given_name, birth_date, document_number, birth_place]
+  pair: [given_name, document_number]
+  split: {train: 5000, validation: 50, test: 1000}
+  probes: {validation: 100, test: 1000}
+  modes: [image]
+models: [llava-hf/llava-1.5-7b-hf]
+finetune: {epochs: 15, lr: 1e-4, batch_size: 8}
+methods:
+  druf: {gamma: [1, 2, 3, 4, 5], probe_size: 100, probe_interval: 500}
+search: {evaluations: 1}
+profiles:
+  small:
+    benchmark.data: {generate: 750, name: cards}
+    benchmark.fields: null
+    benchmark.kinds: null
+    benchmark.split: {train: 60, validation: 50, test: 200}
+    benchmark.noise: {share: 0.2, scale: 0.05}
+    benchmark.max_new_tokens: 40
+    models: [tiny-llava]
+    finetune: {epochs: 100, lr: 5e-3, batch_size: 10}
+    methods.druf: {gamma: [1, 2, 3, 4, 5], lr: 1e-3, steps: 100, probe_interval: 25}

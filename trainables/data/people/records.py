@@ -1,0 +1,103 @@
+"""People with their supervision and probes, and the rules that every reader of people shares."""
+
+import re
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from trainables.data.documents import as_text, image_path
+from trainables.data.people.tasks import TASKS
+from trainables.data.pictures import unusable
+from trainables.errors import InputError, listing, suggest
+
+_SPEAKERS = {"human": "human", "user": "human", "gpt": "gpt", "assistant": "gpt"}
+PERSON_ID = re.compile(r"person_(\d+)")
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """A supervision record, or with a `task` a probe."""
+
+    id: str
+    person: str
+    origin: str
+    images: tuple[Path, ...]
+    question: str = field(repr=False)
+    answer: str = field(repr=False)
+    task: str = ""
+
+
+@dataclass
+class Person:
+    id: str
+    name: str = field(repr=False)
+    attributes: dict[str, str] = field(repr=False)
+    related: list[str]
+    training: list[Exchange] = field(default_factory=list)
+    probes: list[Exchange] = field(default_factory=list)
+
+
+@dataclass
+class People:
+    root: Path
+    format: str = "idunlearn"
+    people: list[Person] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)
+
+    def require_sound(self) -> None:
+        if self.problems:
+            raise InputError(
+                f"The data has problems:\n{listing(self.problems)}\n`sweeper data check` lists them all."
+            )
+
+    def image_problems(self, decode: bool = False) -> dict[Path, str]:
+        """Each image that cannot be used, with the cause and the first record that needs it."""
+        users: dict[Path, list[str]] = {}
+        for person in self.people:
+            for exchange in person.training + person.probes:
+                for image in exchange.images:
+                    users.setdefault(image, []).append(exchange.origin)
+        causes = unusable(list(users), decode)
+        return {
+            image: f"{image} {cause}; records that need it: {len(users[image])}, the first at {users[image][0]}"
+            for image, cause in causes.items()
+        }
+
+
+def images_of(record: dict[str, Any], root: Path) -> tuple[Path, ...]:
+    given = record.get("image") or record.get("images") or []
+    names = given if isinstance(given, list) else [given]
+    if not all(isinstance(name, str) for name in names):
+        raise ValueError("image must be null, a path or a list of paths.")
+    return tuple(root / image_path(root, name) for name in names)
+
+
+def texts_of(question: Any, answer: Any) -> tuple[str, str]:
+    texts = as_text(as_text(question).replace("<image>", " ")), as_text(answer)
+    if not all(texts):
+        raise ValueError(f"the {'answer' if texts[0] else 'question'} is missing or empty.")
+    return texts
+
+
+def exchanges_of(
+    identifier: str, person: str, origin: str, record: dict[str, Any], root: Path
+) -> list[Exchange]:
+    """The exchanges of a LLaVA conversation. Each has all of its images."""
+    turns = record["conversations"] if isinstance(record.get("conversations"), list) else []
+    speakers = [isinstance(turn, dict) and _SPEAKERS.get(as_text(turn.get("from")).lower()) for turn in turns]
+    if not turns or speakers != ["human", "gpt"] * (len(turns) // 2):
+        raise ValueError("conversations must be turns from human, each followed by one from gpt.")
+    images, values = images_of(record, root), [turn.get("value") for turn in turns]
+    if not images and any("<image>" in as_text(value) for value in values[::2]):
+        raise ValueError("the question has <image>, and the record names none.")
+    return [
+        Exchange(identifier + f", exchange {n}" * (n > 1), person, origin, images, *texts_of(*pair))
+        for n, pair in enumerate(zip(values[::2], values[1::2], strict=True), 1)
+    ]
+
+
+def probe_of(exchange: Exchange, task: Any) -> Exchange:
+    if (name := as_text(task).lower()) not in TASKS:
+        raise ValueError(f"unknown task '{name}'. {suggest(name, TASKS)}")
+    return replace(exchange, task=name)
