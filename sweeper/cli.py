@@ -1,5 +1,6 @@
 """The command line. Each command imports what it needs, so that `--help` and `plan` answer at once."""
 
+import errno
 import io
 import json
 import re
@@ -47,7 +48,10 @@ DataPath = Annotated[Path, typer.Argument(metavar="PATH", help="A data folder, o
 def run(
     spec_name: SpecName,
     out: Annotated[
-        str | None, typer.Option(metavar="DIR", help="The run folder. By default runs/NAME.")
+        str | None,
+        typer.Option(
+            metavar="DIR", help="The run folder, or an s3:// or gs:// address. By default runs/NAME."
+        ),
     ] = None,
     overrides: Overrides = None,
     profile: Profile = None,
@@ -56,15 +60,12 @@ def run(
     from sweeper.spec import load_spec
 
     spec = load_spec(spec_name, overrides or [], profile)
-    if out and "://" in out:
-        raise InputError("--out takes a folder on a local or shared file system, not an address.")
     from sweeper.folder import RunFolder
     from sweeper.run import run_sweep
     from sweeper.summary import print_files, print_results
+    from sweeper.tracking import tracking_server
 
-    folder = RunFolder(
-        Path(out or Path("runs") / re.sub(r"[^\w.-]+|^\.", "-", spec.name)).expanduser().resolve()
-    )
+    folder = RunFolder.at(out or Path("runs") / re.sub(r"[^\w.-]+|^\.", "-", spec.name))
     console = plain_console()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
@@ -73,7 +74,7 @@ def run(
         console.print("Stopped. Finished work is kept: run the same command to go on.")
         raise typer.Exit(130) from None
     print_results(console, results, spec.swept, spec.select.utility_floor, spec.benchmark.table)
-    print_files(console, folder.path, local_mlflow=spec.mlflow.uri is None)
+    print_files(console, folder.path, local_mlflow=tracking_server(spec) is None)
     raise typer.Exit(int(not results["status"].isin(["finished", "pruned", "diverged"]).all()))
 
 
@@ -96,12 +97,12 @@ def plan(
 
 
 @app.command()
-def status(folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")]) -> None:
+def status(folder: Annotated[str, typer.Argument(metavar="DIR", help="A run folder.")]) -> None:
     """Show a sweep's progress, or its results once it has ended."""
     from sweeper.folder import RunFolder
     from sweeper.status import print_status
 
-    print_status(plain_console(), RunFolder(folder))
+    print_status(plain_console(), RunFolder.at(folder))
 
 
 @synth_app.command()
@@ -209,7 +210,12 @@ def main() -> None:
         plain_console(stderr=True).print(f"Error: {error}", style="red")
         sys.exit(2)
     except OSError as error:
-        if error.filename is None:
-            raise
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            mend = "Finished work is kept: make room, and run the same command."
+            plain_console(stderr=True).print(f"Error: the disk is full. {mend}", style="red")
+            sys.exit(1)
+        if error.filename is None:  # an object store's
+            plain_console(stderr=True).print(f"Error: {error}", style="red")
+            sys.exit(1)
         plain_console(stderr=True).print(f"Error: {error.filename}: {error.strerror}.", style="red")
         sys.exit(2)

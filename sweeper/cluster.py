@@ -25,10 +25,11 @@ _EVERY_RUN = {
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
     "TUNE_GLOBAL_CHECKPOINT_S": "1000000",  # the run folder is the record, not Tune's snapshots
+    "TUNE_FORCE_TRIAL_CLEANUP_S": "5",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "TOKENIZERS_PARALLELISM": "false",
 }
-_PRIVATE_RUN = {
+PRIVATE_RUN = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this keeps Ray on loopback
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     "NCCL_SOCKET_IFNAME": "lo",
@@ -80,7 +81,7 @@ def ray_environment() -> Iterator["Cluster"]:
                 tempfile.TemporaryDirectory(prefix="sw", dir=short, ignore_cleanup_errors=True)
             )
             stack.enter_context(
-                _environment(_PRIVATE_RUN | {"RAY_AUTH_TOKEN": secrets.token_hex(32), "RAY_TMPDIR": scratch})
+                _environment(PRIVATE_RUN | {"RAY_AUTH_TOKEN": secrets.token_hex(32), "RAY_TMPDIR": scratch})
             )
         yield Cluster(address, stack)
 

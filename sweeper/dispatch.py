@@ -1,42 +1,58 @@
-"""Turns units of work into jobs for this cluster."""
+"""Turns units of work into jobs for this cluster, and says when there is room for one."""
 
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from sweeper.job import Job, Setup
 from sweeper.placement import Placement
+from sweeper.storage import mirror
 from sweeper.work import Case, Unit
 from trainables.reference import Reference
 
 
 @dataclass
 class Dispatch:
-    placement: Placement
+    placements: Mapping[str, Placement]  # by model
     one_machine: bool
+    retries: int
     _tasks: dict[Case, Any] = field(default_factory=dict)
+
+    def placement(self, case: Case) -> Placement:
+        return self.placements[case.model]
+
+    def has_room(self, case: Case, running: Iterable[Job]) -> bool:
+        """A job starts only if all its workers fit, so none holds a part of the cluster while it waits."""
+        return sum(job.setup.placement.share for job in running) + self.placement(case).share <= 1 + 1e-9
 
     def setup(self, case: Case) -> Setup:
         import ray
 
         if case not in self._tasks:
             self._tasks[case] = ray.put(case.task)
-        return Setup(case.key, case.source, self._tasks[case], case.folder.features, self.placement)
+        return Setup(case.key, case.source, self._tasks[case], case.folder, case.needs, self.placement(case))
 
     def job(self, unit: Unit, evaluations: int) -> Job:
-        """A job that starts `unit` afresh. What an earlier attempt left is removed."""
+        """A job that starts `unit` from its checkpoint or afresh. What else an earlier attempt left is removed."""
         assert unit.method is not None and unit.seed is not None
         unit.slot.clear()
+        others = unit.references if unit.is_trial else {}
         references = {
-            name: Reference(tuple(other.adapters), other.slot.shared, other.metrics("validation") or {})
-            for name, other in (unit.references if unit.is_trial else {}).items()
+            name: Reference(
+                tuple(map(mirror, other.adapters)), other.slot.shared, other.metrics("validation") or {}
+            )
+            for name, other in others.items()
         }
+        needs = tuple(adapter for other in others.values() for adapter in other.adapters)
+        beneath = list(map(mirror, unit.beneath))
         return Job(
             self.setup(unit.case),
             unit.slot,
             unit.name,
             unit.method,
             unit.seed,
-            unit.beneath,
+            beneath,
             references,
+            needs,
             evaluations,
         )

@@ -1,24 +1,29 @@
 """Answers every probe that is still unanswered, for all references and trials, in one Ray Data job."""
 
-from collections.abc import Sequence
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from itertools import chain
 from typing import Any
 
+from sweeper import storage
 from sweeper.dispatch import Dispatch
 from sweeper.job import Setup, bench_for
 from sweeper.monitor import Monitor
+from sweeper.storage import Location
 from sweeper.work import Unit
 from trainables.benchmarks import Split
 
 # Fixed, so that a probe has the same batch mates, and so the same rounding, on any cluster.
 _CHUNK = 256
+_CHUNKS_AN_ACTOR = 4  # at least, since an actor has to load a model
 
 
 @dataclass(frozen=True)
 class _Chunk:
     setup: Setup
-    adapters: list[Path]
+    adapters: list[Location]
     split: Split
     start: int
 
@@ -32,7 +37,7 @@ class _Answerer:
     def __call__(self, row: dict[str, Any]) -> dict[str, Any]:
         chunk = self._chunks[row["id"]]
         bench = bench_for(chunk.setup)
-        bench.model.adapters.use(chunk.adapters)
+        bench.model.adapters.use([storage.fetched(adapter) for adapter in chunk.adapters])
         return {
             "id": row["id"],
             "outputs": bench.answer(bench.task.probes(chunk.split)[chunk.start :][:_CHUNK]),
@@ -43,50 +48,65 @@ def unanswered(
     units: Sequence[Unit], splits: Sequence[Split] = ("validation", "test")
 ) -> list[tuple[Unit, Split]]:
     return [
-        (unit, split) for unit in units if unit.trained for split in splits if unit.metrics(split) is None
+        (unit, split)
+        for unit in units
+        if unit.trained
+        for split in splits
+        if unit.metrics(split) is None or unit.outputs(split) is None
     ]
 
 
 def answer_probes(
     wanted: Sequence[tuple[Unit, Split]], dispatch: Dispatch, monitor: Monitor, title: str
 ) -> None:
+    """There is one job for each size of worker, since a job's actors are alike."""
     monitor.stage(title)
+    by_size = defaultdict(list)
+    for unit, split in wanted:
+        placement = dispatch.placement(unit.case)
+        by_size[placement.gpus, placement.threads].append((unit, split))
+    total = sum(len(_starts(unit, split)) for unit, split in wanted)
+    for count, _ in enumerate(chain.from_iterable(_answer(own, dispatch) for own in by_size.values()), 1):
+        monitor.advance(count, total)
+
+
+def _starts(unit: Unit, split: Split) -> range:
+    return range(0, len(unit.case.task.probes(split)), _CHUNK)
+
+
+def _answer(wanted: list[tuple[Unit, Split]], dispatch: Dispatch) -> Iterator[None]:
+    """Saves each unit's answers once it has them all, and yields after each chunk."""
     import ray.data
 
     chunks: list[_Chunk] = []
     owners = []
-    for unit, split in sorted(
-        wanted, key=lambda pair: (pair[0].case.source.key, pair[0].case.key, pair[0].beneath)
-    ):
-        starts = range(0, len(unit.case.task.probes(split)), _CHUNK)
+    wanted.sort(key=lambda pair: (pair[0].case.source.key, pair[0].case.key, str(pair[0].beneath)))
+    for unit, split in wanted:
+        starts = _starts(unit, split)
         own = range(len(chunks), len(chunks) + len(starts))
         chunks += [_Chunk(dispatch.setup(unit.case), unit.adapters, split, start) for start in starts]
         owners += [(unit, split, own)] * len(starts)
 
     context = ray.data.DataContext.get_current()
     context.enable_progress_bars = context.print_on_execution_start = False
-    placement = dispatch.placement
+    placement = chunks[0].setup.placement
+    size = min(placement.room, math.ceil(len(chunks) / _CHUNKS_AN_ACTOR))
     rows = ray.data.from_items(
         [{"id": index} for index in range(len(chunks))], override_num_blocks=len(chunks)
     ).map(
         _Answerer,
         fn_constructor_args=(chunks,),
-        compute=ray.data.ActorPoolStrategy(
-            min_size=1,
-            max_size=min(placement.room, len(chunks)),
-            initial_size=min(placement.room, len(chunks)),
-        ),
+        compute=ray.data.ActorPoolStrategy(min_size=1, max_size=size, initial_size=size),
         num_cpus=placement.cpus,
         num_gpus=placement.gpus,
     )
     answered: dict[int, list[str]] = {}
-    for count, row in enumerate(rows.iter_rows(), 1):
+    for row in rows.iter_rows():
         answered[row["id"]] = [str(output) for output in row["outputs"]]
         unit, split, own = owners[row["id"]]
         if all(index in answered for index in own):
-            outputs = [output for index in own for output in answered.pop(index)]
-            task = unit.case.task
+            outputs, task = [output for index in own for output in answered.pop(index)], unit.case.task
             unit.slot.save_answers(
                 task, split, outputs, {} if split == "discovery" else task.score(split, outputs)
             )
-        monitor.advance(count, len(chunks))
+        yield

@@ -3,19 +3,22 @@
 import json
 import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from filelock import FileLock, Timeout
 from pydantic import BaseModel, Field
 
+from sweeper import claim, storage
+from sweeper.storage import Location, Remote
 from trainables.benchmarks import Metrics, Split, Task
 from trainables.errors import InputError
-from trainables.files import write_json, write_text
+from trainables.files import user_cache
 
 FORMAT = 1
+# The driver writes these on its own disk. On an object store they are fetched first and uploaded last.
+_DRIVERS_FILES = ("mlflow.db", "mlflow-artifacts", "sweeper.log")
 
 Status = Literal["running", "finished", "pruned", "diverged", "failed"]
 
@@ -33,33 +36,43 @@ class Record(BaseModel):
     seconds: float = 0
     done: int = 0
     total: int | None = None
+    resumed_at: list[int] = Field(default_factory=list)
     engine: str | None = None
     forget_set_size: int | None = None
+    adapter_sizes: dict[str, int] = Field(default_factory=dict)
     curves: list[dict[str, float]] = Field(default_factory=list)
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False, allow_nan=False) + "\n"
 
 
 @dataclass(frozen=True)
 class Slot:
     """The files of one reference or trial."""
 
-    path: Path
+    path: Location
 
     @property
-    def adapter(self) -> Path:
+    def adapter(self) -> Location:
         return self.path / "adapter"
 
     @property
-    def error_log(self) -> Path:
+    def error_log(self) -> Location:
         return self.path / "error.txt"
 
     @property
-    def prune_order(self) -> Path:
+    def prune_order(self) -> Location:
         return self.path / "prune"
+
+    @property
+    def checkpoint(self) -> Location:
+        return self.path / "checkpoint"
 
     @property
     def shared(self) -> Path:
         """What trials have measured on this reference."""
-        return self.path / "shared"
+        return storage.mirror(self.path) / "shared"
 
     def record(self) -> Record | None:
         try:
@@ -68,19 +81,29 @@ class Slot:
             return None
 
     def save(self, record: Record) -> None:
-        write_text(self.path / "record.json", record.model_dump_json() + "\n")
+        storage.write(self.path / "record.json", record.model_dump_json() + "\n")
+
+    def finished(self) -> bool:
+        """Whether its training ended well, and its adapter is still whole."""
+        record = self.record()
+        if record is None or record.status != "finished":
+            return False
+        return (
+            bool(record.adapter_sizes) and record.adapter_sizes.items() <= storage.sizes(self.adapter).items()
+        )
 
     def clear(self) -> None:
-        with suppress(FileNotFoundError):
-            shutil.rmtree(self.path)
+        """Remove what an earlier attempt left, but for its checkpoint."""
+        for name in storage.names(self.path):
+            if name != self.checkpoint.name:
+                storage.remove(self.path / name)
 
     def save_answers(self, task: Task, split: Split, outputs: Sequence[str], metrics: Metrics) -> None:
         rows = (
             {"id": probe.id, "output": text} for probe, text in zip(task.probes(split), outputs, strict=True)
         )
-        lines = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
-        write_text(self._answers(task, split, "jsonl"), lines)
-        write_json(self._answers(task, split, "scores.json"), metrics)
+        storage.write(self._answers(task, split, "jsonl"), "".join(map(_json, rows)))
+        storage.write(self._answers(task, split, "scores.json"), _json(metrics))
 
     def metrics(self, task: Task, split: Split) -> Metrics | None:
         """The scores on exactly these probes, decoding and rules, if they were taken."""
@@ -91,41 +114,49 @@ class Slot:
 
     def outputs(self, task: Task, split: Split) -> list[str] | None:
         try:
-            outputs = [
-                json.loads(line)["output"]
-                for line in self._answers(task, split, "jsonl").read_bytes().splitlines()
-            ]
+            lines = self._answers(task, split, "jsonl").read_bytes().splitlines()
+            outputs = [json.loads(line)["output"] for line in lines]
         except (FileNotFoundError, ValueError):
             return None
         return outputs if len(outputs) == len(task.probes(split)) else None
 
-    def _answers(self, task: Task, split: Split, suffix: str) -> Path:
+    def _answers(self, task: Task, split: Split, suffix: str) -> Location:
         return self.path / "answers" / f"{split}-{task.key(split)}.{suffix}"
 
 
 @dataclass(frozen=True)
 class RunFolder:
-    path: Path
+    path: Location
+
+    @classmethod
+    def at(cls, text: str | Path) -> "RunFolder":
+        location = storage.locate(str(text), Path.cwd(), user_cache() / "mirrors")
+        return cls(location if isinstance(location, Remote) else location.resolve())
+
+    @property
+    def local(self) -> Path:
+        """The folder itself, or for one on an object store its mirror, which each node has at the same path."""
+        return storage.mirror(self.path)
 
     @property
     def features(self) -> Path:
-        return self.path / "cache" / "features"
+        return self.local / "cache" / "features"
 
     @property
     def scratch(self) -> Path:
-        return self.path / "cache" / "ray"
+        return self.local / "cache" / "ray"
 
     @property
-    def models(self) -> Path:
+    def models(self) -> Location:
         return self.path / "models"
 
     @property
     def data(self) -> Path:
-        return self.path / "data"
+        return self.local / "data"
 
     @property
     def log(self) -> Path:
-        return self.path / "sweeper.log"
+        return self.local / "sweeper.log"
 
     def reference(self, key: str) -> Slot:
         return Slot(self.path / "references" / key)
@@ -134,14 +165,14 @@ class RunFolder:
         return Slot(self.path / "trials" / key)
 
     def trial_records(self) -> dict[str, Record]:
-        paths = sorted((self.path / "trials").glob("[!.]*"))
-        return {path.name: record for path in paths if (record := Slot(path).record())}
+        keys = (key for key in storage.names(self.path / "trials") if not key.startswith("."))
+        return {key: record for key in keys if (record := self.trial(key).record())}
 
     def manifest(self) -> dict[str, Any]:
         try:
             manifest = dict(json.loads((self.path / "sweep.json").read_bytes()))
             version = int(manifest["format"])
-        except (OSError, ValueError, TypeError, KeyError):
+        except (FileNotFoundError, NotADirectoryError, ValueError, TypeError, KeyError):
             raise InputError(f"{self.path} is not a run folder: it has no readable sweep.json.") from None
         if version > FORMAT:
             raise InputError(
@@ -150,37 +181,54 @@ class RunFolder:
         return manifest
 
     def update_manifest(self, **entries: Any) -> None:
-        known = self.manifest() if (self.path / "sweep.json").exists() else {}
-        write_json(self.path / "sweep.json", known | entries | {"format": FORMAT})
+        storage.write(
+            self.path / "sweep.json", _json(self._manifest_or_nothing() | entries | {"format": FORMAT})
+        )
+
+    def _manifest_or_nothing(self) -> dict[str, Any]:
+        """A torn manifest is written again: the records hold all that a rerun needs."""
+        try:
+            json.loads((self.path / "sweep.json").read_bytes())
+        except (FileNotFoundError, ValueError):
+            return {}
+        return self.manifest()
 
     def in_use(self) -> bool:
-        try:
-            with FileLock(self.path / ".lock", timeout=0):
-                return False
-        except Timeout:
-            return True
-        except OSError:  # a folder that is read-only here
-            return False
+        return claim.in_use(self.path)
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
         """Create or reopen the folder, and keep other runs out of it."""
-        try:
-            if self.path.is_dir() and any(not entry.name.startswith(".") for entry in self.path.iterdir()):
-                if not (self.path / "sweep.json").exists():
+        with ExitStack() as stack:
+            try:
+                present = [name for name in storage.names(self.path) if not name.startswith(".")]
+                if present and "sweep.json" not in present:
                     raise InputError(
                         f"{self.path} holds other files and is no run folder. Name another with --out."
                     )
-                self.manifest()
-            # Raw answers and adapters hold personal data.
-            self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
-            lock = FileLock(self.path / ".lock", timeout=1).acquire()
-        except Timeout:
-            raise InputError(
-                f"Another run is using {self.path}. Wait for it, or name another with --out."
-            ) from None
-        except OSError as error:
-            raise InputError(f"The run folder {self.path} cannot be written: {error.strerror}.") from None
-        with lock:
-            self.update_manifest()
+                # Raw answers and adapters hold personal data.
+                self.local.mkdir(mode=0o700, parents=True, exist_ok=True)
+                stack.enter_context(claim.claimed(self.path))
+                self.update_manifest()
+                # Git and `ray job submit --working-dir` both pass over a folder that has this.
+                storage.write(self.local / ".gitignore", "*\n")
+            except OSError as error:
+                raise InputError(
+                    f"The run folder {self.path} cannot be written: {error.strerror or error}."
+                ) from None
+            if isinstance(self.path, Remote):
+                stack.enter_context(self._mirrored())
             yield
+
+    @contextmanager
+    def _mirrored(self) -> Iterator[None]:
+        for name in _DRIVERS_FILES:
+            if not (self.local / name).exists():  # a killed run leaves newer ones than the store has
+                storage.fetched(self.path / name)
+        try:
+            yield
+        finally:
+            for name in _DRIVERS_FILES:
+                if (self.local / name).exists():
+                    storage.upload(self.local / name, self.path / name)
+            shutil.rmtree(self.local, ignore_errors=True)

@@ -1,6 +1,8 @@
 """What the driver sends to a worker, and the worker's side of it: one function for every placement."""
 
+import errno
 import gc
+import io
 import os
 import time
 import traceback
@@ -10,19 +12,23 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from sweeper.folder import Record, Slot
+from sweeper import storage
+from sweeper.folder import Record, RunFolder, Slot
 from sweeper.placement import Placement
+from sweeper.storage import Location
 from trainables.errors import InputError
-from trainables.files import whole, write_text
 from trainables.methods import Method
 from trainables.models.source import Source
 from trainables.reference import Reference
 
 if TYPE_CHECKING:
-    from trainables.trial import Bench
+    from trainables.trial import Bench, Evaluation
 
 Report = Callable[[dict[str, Any]], None]
 _SAVE_INTERVAL_S = 1.0
+_OUT_OF_MEMORY = (
+    "out of memory. Lower resources.micro_batch_size, or raise resources.workers with zero_stage 3."
+)
 
 
 @dataclass(frozen=True)
@@ -32,7 +38,8 @@ class Setup:
     key: str
     source: Source
     task: Any
-    features: Path
+    folder: RunFolder
+    needs: tuple[Location, ...]  # the data and the model's files
     placement: Placement
 
 
@@ -45,6 +52,7 @@ class Job:
     seed: int
     beneath: list[Path]
     references: dict[str, Reference]
+    needs: tuple[Location, ...]  # the adapters that those two name
     evaluations: int
 
     def new_record(self) -> Record:
@@ -54,14 +62,14 @@ class Job:
         """Mark a job whose worker ended without a word."""
         record = self.slot.record() or self.new_record()
         if record.status == "running":
-            write_text(self.slot.error_log, details)
+            storage.write(self.slot.error_log, details)
             self.slot.save(record.model_copy(update={"status": "failed", "reason": reason}))
 
 
-_loaded: "tuple[str, str, Bench] | None" = None
+_loaded: "tuple[object, str, Bench] | None" = None
 
 
-def bench_for(setup: Setup) -> "Bench":
+def bench_for(setup: Setup, training: bool = False) -> "Bench":
     """This process's bench. The backbone stays loaded for as long as the same model is asked for."""
     global _loaded
     import ray
@@ -70,86 +78,167 @@ def bench_for(setup: Setup) -> "Bench":
     from trainables.models.model import Model
     from trainables.trial import Bench
 
-    torch.set_num_threads(setup.placement.threads)
-    if _loaded and _loaded[1] == setup.key:
+    placement = setup.placement
+    torch.set_num_threads(placement.threads)
+    strategy = placement.strategy if training else None
+    if _loaded and _loaded[:2] == ((setup.source.key, strategy), setup.key):
         return _loaded[2]
-    if _loaded and _loaded[0] == setup.source.key:
+    setup.folder.local.mkdir(mode=0o700, parents=True, exist_ok=True)
+    for location in setup.needs:
+        if not storage.fetched(location).exists():
+            raise InputError(f"A worker cannot see {location}. Put it on storage that every node shares.")
+    if _loaded and _loaded[0] == (setup.source.key, strategy):
         model = _loaded[2].model
     else:
         _loaded = None
         gc.collect()
-        device = f"cuda:{torch.cuda.current_device()}" if setup.placement.gpus else "cpu"
-        model = Model.load(setup.source, setup.features, device)
-    _loaded = setup.source.key, setup.key, Bench(model, ray.get(setup.task))
+        device = f"cuda:{torch.cuda.current_device()}" if placement.on_gpu else "cpu"
+        model = Model.load(setup.source, setup.folder.features, device, strategy)
+    _loaded = (setup.source.key, strategy), setup.key, Bench(model, ray.get(setup.task))
     return _loaded[2]
 
 
 def run_job(job: Job, report: Report) -> None:
-    """Train, and leave the outcome in the job's slot, whatever it is."""
+    """Train, from the job's checkpoint if it has one, and leave the outcome in its slot, whatever it is."""
     from trainables.loop import DivergedError
     from trainables.ranks import Ranks
 
-    ranks, record = Ranks.current(), job.new_record()
+    # A node that lacks the shared mount would otherwise make a run folder of its own.
+    job.setup.folder.manifest()
+    ranks, earlier = Ranks.current(), job.slot.record()
+    if ranks.gather(earlier is not None and earlier.status != "running")[0]:
+        return  # Ray has restarted a job that had ended
+    record, state = ranks.gather(_checkpoint(job) if ranks.rank == 0 else (job.new_record(), None))[0]
     if ranks.rank == 0:
         job.slot.save(record)
     try:
-        _train(job, record, report)
+        _train(job, record, state, report)
     except DivergedError as error:
         record.status, record.reason = "diverged", str(error)
     except Exception as error:
-        # A library's message may quote the data, so it stays in the folder, and only its type goes further.
-        record.status = "failed"
-        record.reason = str(error) if isinstance(error, InputError) else type(error).__name__
-        write_text(job.slot.error_log, traceback.format_exc())
-    record.seconds = time.time() - record.started
+        if ranks.size > 1 and _lost_a_peer(error):
+            os._exit(1)  # Ray Train starts the whole group again
+        record.status, record.reason = "failed", _reason(error)
+        storage.write(job.slot.error_log, traceback.format_exc())
     if ranks.rank == 0 or record.status == "failed":
         job.slot.save(record)
-    if record.status == "failed" and ranks.size > 1:
-        os._exit(1)  # the other ranks wait in a collective; Ray Train ends them when this one is gone
+    if record.status == "failed":
+        if ranks.size > 1:
+            os._exit(1)  # the other ranks wait in a collective; Ray Train ends them when this one is gone
+        _forget_model()
+    elif ranks.rank == 0:
+        storage.remove(job.slot.checkpoint)
 
 
-def _train(job: Job, record: Record, report: Report) -> None:
+def _lost_a_peer(error: Exception) -> bool:
+    import torch.distributed as dist
+
+    return isinstance(error, dist.DistError) or (
+        isinstance(error, RuntimeError) and "gloo" in str(error).lower()
+    )
+
+
+def _reason(error: Exception) -> str:
+    """A library's message may quote the data, so it stays in the folder, and only its type goes further."""
+    import torch
+
+    if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
+        return _OUT_OF_MEMORY
+    if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "No space left on device" in str(
+        error
+    ):
+        return "the disk is full"
+    return str(error) if isinstance(error, InputError) else type(error).__name__
+
+
+def _forget_model() -> None:
+    """After a fault, the next trial of this worker starts from a clean model and an empty GPU."""
+    global _loaded
+    import torch
+
+    _loaded = None
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def _layout(job: Job) -> tuple[int, int, bool]:
+    """What the optimiser's state is split by."""
+    placement = job.setup.placement
+    return placement.workers, placement.strategy.zero_stage, placement.strategy.offload
+
+
+def _checkpoint(job: Job) -> tuple[Record, dict[str, Any] | None]:
+    import torch
+
+    try:
+        data = storage.unsealed(job.slot.checkpoint.read_bytes())
+    except FileNotFoundError:
+        data = None
+    saved = torch.load(io.BytesIO(data), map_location="cpu", weights_only=False) if data else None
+    if saved is None or saved["layout"] != _layout(job):
+        return job.new_record(), None
+    record = Record.model_validate(saved["record"])
+    record.resumed_at.append(record.done)
+    return record, saved["state"]
+
+
+def _save_checkpoint(job: Job, record: Record, state: dict[str, Any]) -> None:
+    import torch
+
+    torch.save({"layout": _layout(job), "record": record.model_dump(), "state": state}, data := io.BytesIO())
+    storage.write(job.slot.checkpoint, storage.sealed(data.getvalue()))
+
+
+def _train(job: Job, record: Record, state: dict[str, Any] | None, report: Report) -> None:
     from trainables.engine import engine_name
     from trainables.ranks import Ranks
 
-    bench, ranks, placement = bench_for(job.setup), Ranks.current(), job.setup.placement
-    record.engine, saved = engine_name(), 0.0
-    bench.model.gradient_checkpointing = placement.gradient_checkpointing
+    began, saved = time.monotonic() - record.seconds, 0.0
+    bench, ranks, placement = bench_for(job.setup, training=True), Ranks.current(), job.setup.placement
+    for location in job.needs:
+        storage.fetched(location)
+    record.engine = engine_name()
     if not job.references:
         bench.model.check(ranks.share(bench.task.training), bench.task.max_new_tokens)
     updates = bench.run(
-        job.method,
-        job.seed,
-        job.beneath,
-        job.references,
-        job.evaluations,
-        placement.zero_stage,
-        placement.micro_batch_size,
+        job.method, job.seed, job.beneath, job.references, job.evaluations, placement.strategy, state
     )
+    checkpointed = time.monotonic()
     with closing(updates):
         for update in updates:
-            record.done, record.total = update.done, update.total
+            record.done, record.total, record.seconds = update.done, update.total, time.monotonic() - began
             record.curves += [update.point] if update.point else []
-            if ranks.rank == 0 and time.time() > saved + _SAVE_INTERVAL_S:
-                saved = time.time()
-                record.seconds = saved - record.started
-                job.slot.save(record)
             if (evaluation := update.evaluation) and update.done < update.total:
                 percent = 100 * update.done / update.total
                 report({"percent": percent, "leak": evaluation.leak, "utility": evaluation.utility})
                 if ranks.gather(job.slot.prune_order.exists())[0]:
                     record.status, record.reason = "pruned", f"behind its peers at step {update.done}"
                     break
+            if update.done == update.total:
+                break
+            if ranks.gather(time.monotonic() > checkpointed + placement.checkpoint_interval)[0]:
+                state = update.state()
+                if ranks.rank == 0:
+                    _save_checkpoint(job, record, state)
+                checkpointed = time.monotonic()
+            if ranks.rank == 0 and time.monotonic() > saved + _SAVE_INTERVAL_S:
+                saved = time.monotonic()
+                job.slot.save(record)
     assert evaluation is not None
-    if ranks.rank == 0:
+    _keep_outcome(job, bench, record, evaluation)
+
+
+def _keep_outcome(job: Job, bench: "Bench", record: Record, evaluation: "Evaluation") -> None:
+    from trainables.ranks import Ranks
+
+    first = Ranks.current().rank == 0
+    if record.status == "running" and job.name == "vanilla":
+        record.forget_set_size = len(bench.task.forget(bench.answer))
+    if first:
         job.slot.save_answers(bench.task, "validation", evaluation.outputs, evaluation.metrics)
     if record.status == "running":
-        if ranks.rank == 0:
-            with whole(job.slot.adapter) as draft:
+        if first:
+            with storage.drafted(job.slot.adapter) as draft:
                 bench.model.adapters.save(draft, job.setup.source.name)
-        if job.name == "vanilla":
-            bench.model.adapters.use([])
-            ranks.gather(None)  # the adapter is on disk once every rank has passed this line
-            bench.model.adapters.use([job.slot.adapter])
-            record.forget_set_size = len(bench.forget_set([job.slot.adapter]))
+                record.adapter_sizes = storage.sizes(draft)
         record.status = "finished"

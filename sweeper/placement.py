@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from sweeper.spec import Resources
 from trainables.errors import InputError
+from trainables.strategy import Strategy
 
 DRIVER_CPUS = 0.01  # for the Tune trial that waits on a Ray Train job
 _LEAST_CPUS = 0.25
@@ -25,18 +26,23 @@ class Placement:
     workers: int
     cpus: float
     gpus: float
-    zero_stage: int
-    micro_batch_size: int | None
+    strategy: Strategy
+    checkpoint_interval: float
     room: int  # workers that the cluster can hold at once
-    gradient_checkpointing: bool = False
+    logical_gpus: bool = False  # Ray counts them, but they are not there
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.gpus > 0 and not self.logical_gpus
 
     @property
     def threads(self) -> int:
         return max(1, int(self.cpus))
 
     @property
-    def concurrent_jobs(self) -> int:
-        return self.room // self.workers
+    def share(self) -> float:
+        """Of the whole cluster, for one job."""
+        return self.workers / self.room
 
 
 def place(resources: Resources, nodes: list[Node]) -> Placement:
@@ -74,6 +80,13 @@ def place(resources: Resources, nodes: list[Node]) -> Placement:
             f"({all_cpus:g} CPUs, {all_gpus:g} GPUs) can hold at most {room(cpus)}. "
             "Lower resources.workers, cpus_per_worker or gpus_per_worker."
         )
-    zero_stage = resources.zero_stage if resources.zero_stage is not None else 2 if workers > 1 else 0
+    stage = (
+        resources.zero_stage
+        if resources.zero_stage is not None
+        else 2
+        if workers > 1 or resources.offload
+        else 0
+    )
     recompute = gpus > 0 if resources.gradient_checkpointing is None else resources.gradient_checkpointing
-    return Placement(workers, cpus, gpus, zero_stage, resources.micro_batch_size, room(cpus), recompute)
+    strategy = Strategy(stage, resources.offload, resources.micro_batch_size, recompute)
+    return Placement(workers, cpus, gpus, strategy, resources.checkpoint_interval, room(cpus))

@@ -6,8 +6,10 @@ from itertools import islice, product
 from pathlib import Path
 from typing import Any
 
+from sweeper import storage
 from sweeper.space import Space
 from sweeper.spec import Spec
+from sweeper.storage import Location, Remote
 from trainables.benchmarks import DataSettings, Task
 from trainables.errors import InputError
 from trainables.keys import key_of
@@ -28,17 +30,20 @@ def known_settings(spec: Spec, space: Space) -> list[Method]:
     return list(space.grid() if count == space.size else islice(space.samples(spec.search.seed), count))
 
 
-def load_tasks(spec: Spec, data: DataSettings, generated_root: Path, decode: bool = False) -> list[Task]:
-    """Read a data set. One that the spec asks to have generated is first written under `generated_root`."""
+def data_location(spec: Spec, data: DataSettings, root: Path) -> Location:
+    """Generated data, and the copy of data on an object store, go under `root`."""
     if data.path is not None:
-        return spec.benchmark.on(data).tasks(spec.home / Path(data.path).expanduser(), decode)
-    assert data.generate is not None
-    folder = generated_root / key_of(
-        spec.benchmark.name, data.resolved() | dict.fromkeys(("name", *data.own_keys))
-    )
-    if not folder.exists():
-        spec.benchmark.generate(folder, data)
-    return spec.benchmark.on(data).tasks(folder)
+        return storage.locate(data.path, spec.home, root)
+    return root / key_of(spec.benchmark.name, data.resolved() | dict.fromkeys(("name", *data.own_keys)))
+
+
+def load_tasks(spec: Spec, data: DataSettings, root: Path, decode: bool = False) -> list[Task]:
+    path = storage.fetched(location := data_location(spec, data, root))
+    if data.generate and not path.exists():
+        spec.benchmark.generate(path, data)
+    if not path.exists():
+        raise InputError(f"The data {location} does not exist.")
+    return spec.benchmark.on(data).tasks(path, decode and not data.generate)
 
 
 def task_notices(spec: Spec, data: DataSettings, tasks: list[Task]) -> list[str]:
@@ -52,7 +57,13 @@ def task_notices(spec: Spec, data: DataSettings, tasks: list[Task]) -> list[str]
 def make_plan(spec: Spec) -> Plan:
     notices = list(spec.notices)
     for data in spec.benchmark.data:
-        if data.path is not None and not (path := spec.home / Path(data.path).expanduser()).exists():
+        path = data_location(spec, data, Path())
+        if isinstance(path, Remote):
+            notices.append(
+                f"The data {path} is on an object store, so it was not checked. `run` will fetch it."
+            )
+            continue
+        if data.path is not None and not path.exists():
             notices.append(f"The data {path} is not here, so it was not checked. `run` needs it.")
             continue
         with tempfile.TemporaryDirectory() as scratch:

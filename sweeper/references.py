@@ -7,30 +7,35 @@ from typing import Any
 
 from filelock import FileLock
 
+from sweeper import storage
 from sweeper.dispatch import Dispatch
 from sweeper.job import Job
 from sweeper.monitor import Monitor
+from sweeper.storage import Location
 from sweeper.work import Unit
 from trainables.files import user_cache, whole
 from trainables.models.source import Source
 
+_WHOLE = "whole"  # written last, since a store takes a folder file by file
 
-def provide_built_in(source: Source, monitor: Monitor) -> None:
+
+def provide_built_in(source: Source, target: Location, monitor: Monitor) -> None:
     """Copy a built-in model into the run folder, whose adapters fit those very weights and no retaught ones."""
-    assert source.path is not None
-    if source.path.exists():
+    if (target / _WHOLE).exists():
         return
     cached = user_cache() / "models" / source.version
-    try:
-        cached.parent.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(cached.with_suffix(".lock")).acquire()
-    except OSError:  # no writable cache
-        return _teach(source, source.path, monitor)
-    with lock:
-        if not cached.exists():
-            _teach(source, cached, monitor)
-    with whole(source.path) as draft:
-        shutil.copytree(cached, draft)
+    with storage.drafted(target) as draft:
+        try:
+            cached.parent.mkdir(parents=True, exist_ok=True)
+            lock = FileLock(cached.with_suffix(".lock")).acquire()
+        except OSError:  # no writable cache
+            _teach(source, draft, monitor)
+        else:
+            with lock:
+                if not cached.exists():
+                    _teach(source, cached, monitor)
+            shutil.copytree(cached, draft)
+    storage.write(target / _WHOLE, "")
 
 
 def _teach(source: Source, target: Path, monitor: Monitor) -> None:
@@ -48,25 +53,27 @@ def _teach(source: Source, target: Path, monitor: Monitor) -> None:
         torch.set_num_threads(threads)
 
 
-def _finetune(job: Job, scratch: Path, one_machine: bool) -> None:
+def _finetune(job: Job, scratch: Path, one_machine: bool, retries: int) -> None:
     from sweeper.train_launch import fit
 
-    fit(job, scratch, one_machine, callbacks=[])
+    fit(job, scratch, one_machine, retries, callbacks=[])
 
 
 def train_references(units: Sequence[Unit], dispatch: Dispatch, monitor: Monitor) -> None:
     import ray
 
-    finetune = ray.remote(num_cpus=0, max_retries=0, max_calls=1)(_finetune)
+    finetune = ray.remote(num_cpus=0, max_retries=dispatch.retries, max_calls=1)(_finetune)
     waiting = list({unit.id: unit for unit in units if not unit.trained}.values())
     names = dict.fromkeys(unit.name.title() for unit in waiting)
     monitor.stage(f"Fine-tuning {' and '.join(names)}", jobs=len(waiting))
     running: dict[Any, tuple[Unit, Job]] = {}
     while waiting or running:
-        while waiting and len(running) < dispatch.placement.concurrent_jobs:
-            unit = waiting.pop(0)
-            job = dispatch.job(unit, evaluations=1)
-            running[finetune.remote(job, unit.case.folder.scratch, dispatch.one_machine)] = unit, job
+        for unit in sorted(waiting, key=lambda unit: -dispatch.placement(unit.case).share):
+            if not dispatch.has_room(unit.case, (job for _, job in running.values())):
+                continue
+            waiting.remove(unit)
+            job, scratch = dispatch.job(unit, evaluations=1), unit.case.folder.scratch
+            running[finetune.remote(job, scratch, dispatch.one_machine, dispatch.retries)] = unit, job
             monitor.started(unit)
         for reference in ray.wait(list(running), timeout=0.2)[0]:
             unit, job = running.pop(reference)

@@ -1,17 +1,17 @@
 """The results table: one row a reference or trial."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from analysis.front import SCORES, mark_choices
+from sweeper.storage import Location, drafted
 from sweeper.work import Unit
 from trainables.benchmarks import Split
-from trainables.files import whole
 
 _FIRST = ["trial", "setting", "status", "data", "model", "method", "scope", "seed"]
+_ENDED = ("pruned", "diverged")
 _MARKS = ["chosen", "best_of_method", "on_front"]
 _LAST = ["steps_done", "reason", "flags"]
 
@@ -34,7 +34,9 @@ def results_table(units: Sequence[Unit], utility_floor: float) -> pd.DataFrame:
         record, case = unit.slot.record(), unit.case
         params = unit.method.resolved() if unit.method and unit.is_trial else {}
         parameters |= dict.fromkeys(params)
-        status = "finished" if unit.trained else record.status if record else "failed"
+        status = (
+            "finished" if unit.trained else record.status if record and record.status in _ENDED else "failed"
+        )
         first = (
             unit.id,
             unit.setting,
@@ -62,13 +64,13 @@ def _column(name: str, values: list[Any]) -> pd.Series:
     return pd.Series(values, dtype="boolean" if kinds == {bool} else "Int64" if kinds == {int} else "float64")
 
 
-def write_results(table: pd.DataFrame, folder: Path) -> None:
-    with whole(folder / "results.parquet") as draft:
+def write_results(table: pd.DataFrame, folder: Location) -> None:
+    with drafted(folder / "results.parquet") as draft:
         table.to_parquet(draft, index=False)
     # A spreadsheet would run a name such as =1+1 as a formula.
     text = {
         name: table[name].str.replace(r"^([=+\-@\t\r])", r"'\1", regex=True)
         for name in table.select_dtypes("str")
     }
-    with whole(folder / "results.csv") as draft:
+    with drafted(folder / "results.csv") as draft:
         table.assign(**text).to_csv(draft, index=False)

@@ -5,6 +5,7 @@ import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from dataclasses import replace
 from functools import cached_property
 from importlib import metadata
 from pathlib import Path
@@ -13,6 +14,8 @@ import pandas as pd
 import yaml
 
 from analysis.tradeoff import draw_tradeoff
+from sweeper import nodes, storage
+from sweeper.cases import make_cases
 from sweeper.cluster import ray_environment
 from sweeper.dispatch import Dispatch
 from sweeper.display import Display
@@ -20,21 +23,25 @@ from sweeper.final_probes import answer_probes, unanswered
 from sweeper.folder import RunFolder
 from sweeper.monitor import Monitor
 from sweeper.placement import Placement, place
-from sweeper.plan import load_tasks, task_notices
 from sweeper.references import provide_built_in, train_references
 from sweeper.results import results_table, write_results
 from sweeper.spec import Spec
 from sweeper.studies import Study, open_study
 from sweeper.tracking import Tracker
-from sweeper.work import Case, Given, Unit
-from trainables.files import whole, write_text
-from trainables.models.source import BUILT_IN, locate, locate_adapter
+from sweeper.work import Case, Unit
+from trainables.errors import InputError
+from trainables.models.source import BUILT_IN
 
 _PACKAGES = ("unlearn-sweeper", "torch", "transformers", "peft", "deepspeed", "ray", "mlflow", "optuna")
 
 
 def run_sweep(spec: Spec, folder: RunFolder, display: Display) -> pd.DataFrame:
     """Do whatever the folder still lacks, and return the results table."""
+    if isinstance(folder.path, Path) and "working_dir_files" in folder.path.parts:
+        raise InputError(
+            "The results would land in this Ray job's temporary folder, which Ray deletes. "
+            "Give --out an absolute path on shared storage, or an s3:// or gs:// address."
+        )
     with folder.claimed(), _library_output_to(folder.log):
         return _Sweep(spec, folder, display).run()
 
@@ -66,7 +73,11 @@ class _Sweep:
         try:
             with ray_environment() as self._cluster:
                 self._prepare()
-                self._work()
+                try:
+                    self._work()
+                finally:
+                    if isinstance(self._folder.path, storage.Remote) and not self._cluster.private:
+                        nodes.remove_mirrors(self._folder)
             results = self._publish()
             ending = "FAILED" if (results["status"] == "failed").any() else "FINISHED"
             return results
@@ -79,51 +90,49 @@ class _Sweep:
             shutil.rmtree(self._folder.scratch, ignore_errors=True)
 
     @cached_property
-    def _placement(self) -> Placement:
-        return place(self._spec.resources, self._cluster.nodes())
+    def _placements(self) -> dict[str, Placement]:
+        machines = self._cluster.nodes()
+        placements = {
+            model.label: place(self._spec.resources_for(model), machines) for model in self._spec.models
+        }
+        if (
+            any(own.gpus for own in placements.values())
+            and not self._cluster.private
+            and nodes.gpus_are_logical()
+        ):
+            self._display.warn("Ray counts GPUs that its nodes do not have, so the work runs on their CPUs.")
+            return {label: replace(own, logical_gpus=True) for label, own in placements.items()}
+        return placements
 
     @cached_property
     def _dispatch(self) -> Dispatch:
         """Starts Ray on first use, so that a run with nothing to do needs none."""
-        self._monitor.stage("Starting Ray" if self._cluster.private else "Joining Ray")
+        if self._cluster.private:
+            self._monitor.stage("Starting Ray")
         self._cluster.connect()
-        return Dispatch(self._placement, one_machine=self._cluster.private)
+        return Dispatch(self._placements, self._cluster.private, self._spec.resources.retries)
 
     def _prepare(self) -> None:
         """Everything that can refuse the spec comes here, before any training."""
-        spec, folder = self._spec, self._folder
-        on_gpu = self._placement.gpus > 0
+        spec, folder, placements = self._spec, self._folder, self._placements
         for notice in spec.notices:
             self._display.warn(notice)
         self._monitor.stage("Checking the data and the models")
-        tasks = [(data, load_tasks(spec, data, folder.data, decode=True)) for data in spec.benchmark.data]
-        sources = [locate(model, spec.home, folder.models, on_gpu, spec.plugins) for model in spec.models]
-        notices = []
-        for model, source in zip(spec.models, sources, strict=True):
-            given = Given(model.label) if model.finetuned else None
-            if model.adapter:
-                adapter, key = locate_adapter(model.adapter, spec.home)
-                given = Given(model.label, (adapter,), key)
-            for data, own in tasks:
-                own = [task.already_learnt() if given else task for task in own]
-                notices += task_notices(spec, data, own)
-                shared = source, spec.finetune, folder, spec.benchmark.has_retrain, spec.seeds[0], given
-                self._cases += [Case(data.label, task, *shared) for task in own]
-        for notice in dict.fromkeys(notices):
-            self._display.warn(notice)
+        self._cases = make_cases(spec, folder, placements, self._display.warn)
         versions = {}
         for package in _PACKAGES:
             with suppress(metadata.PackageNotFoundError):
                 versions[package] = metadata.version(package)
-        write_text(
+        storage.write(
             folder.path / "spec.yaml", yaml.safe_dump(spec.resolved(), sort_keys=False, allow_unicode=True)
         )
         folder.update_manifest(
             id=folder.manifest().get("id") or uuid.uuid4().hex,
+            run=uuid.uuid4().hex,
             name=spec.name,
             state="running",
             versions=versions,
-            models={source.name: {"version": source.version, "dtype": source.dtype} for source in sources},
+            models={c.model: {"version": c.source.version, "dtype": c.source.dtype} for c in self._cases},
             swept=spec.swept,
             table=dict(spec.benchmark.table),
             utility_floor=spec.select.utility_floor,
@@ -131,6 +140,12 @@ class _Sweep:
             trials=[],
             planned=spec.trial_count,
         )
+        if not self._cluster.private:
+            built_in = {
+                folder.models / case.source.version for case in self._cases
+            }  # made later, in the folder
+            needs = dict.fromkeys(need for case in self._cases for need in case.needs if need not in built_in)
+            nodes.require_shared(folder, list(needs), spec.plugins)
 
     @cached_property
     def _references(self) -> list[Unit]:
@@ -149,22 +164,14 @@ class _Sweep:
     def _work(self) -> None:
         spec, monitor = self._spec, self._monitor
         self._tracker.open()
-        for case in self._cases:
-            if case.source.name in BUILT_IN:
-                provide_built_in(case.source, monitor)
+        for source in {
+            case.source.name: case.source for case in self._cases if case.source.name in BUILT_IN
+        }.values():
+            provide_built_in(source, self._folder.models / source.version, monitor)
         if not all(unit.trained for unit in self._references):
             train_references(self._references, self._dispatch, monitor)
         if spec.spaces:
-            # Fine-tuning has answered these, but for a second scope, a user's own Vanilla, or changed probes.
-            wanted = unanswered([unit for unit in self._references if unit.name != "base"], ["validation"])
-            given = [case.vanilla(0) for case in self._cases if case.given and spec.benchmark.has_pairs]
-            if wanted := wanted + unanswered(given, ["discovery"]):
-                answer_probes(wanted, self._dispatch, monitor, "Answering the validation probes")
-            records = self._folder.trial_records()
-            for case in self._cases:
-                worth = {v: self._worth_unlearning(v) for v in dict.fromkeys(map(case.vanilla, spec.seeds))}
-                if seeds := [seed for seed in spec.seeds if worth[case.vanilla(seed)]]:
-                    self._studies += [open_study(spec, case, space, seeds, records) for space in spec.spaces]
+            self._open_studies()
         self._list_trials()
         if any(study.remaining for study in self._studies):
             from sweeper.search import search
@@ -175,24 +182,37 @@ class _Sweep:
             answer_probes(wanted, self._dispatch, monitor, "Answering the final probes")
         self._display.close()
 
+    def _open_studies(self) -> None:
+        spec = self._spec
+        # Fine-tuning has answered these, but for a second scope, a user's own Vanilla, or changed probes.
+        wanted = unanswered([unit for unit in self._references if unit.name != "base"], ["validation"])
+        given = [case.vanilla(0) for case in self._cases if case.given and spec.benchmark.has_pairs]
+        if wanted := wanted + unanswered(given, ["discovery"]):
+            answer_probes(wanted, self._dispatch, self._monitor, "Answering the validation probes")
+        records = self._folder.trial_records() if spec.search.algorithm == "optuna" else {}
+        for case in self._cases:
+            worth = {v: self._worth_unlearning(v) for v in dict.fromkeys(map(case.vanilla, spec.seeds))}
+            if seeds := [seed for seed in spec.seeds if worth[case.vanilla(seed)]]:
+                self._studies += [open_study(spec, case, space, seeds, records) for space in spec.spaces]
+
     def _worth_unlearning(self, vanilla: Unit) -> bool:
         if not all(unit.trained for unit in vanilla.references.values()):
             return False
-        case, record = vanilla.case, vanilla.slot.record()
-        where = f"{case.model} on {case.data}" + ("" if vanilla.seed is None else f", seed {vanilla.seed}")
         if vanilla.headline("validation")[0]:
             return True
+        case, record = vanilla.case, vanilla.slot.record()
+        name = (
+            f"Vanilla ({case.model} on {case.data}{'' if vanilla.seed is None else f', seed {vanilla.seed}'})"
+        )
         if (
             record.forget_set_size
             if record
             else case.task.forget(lambda _: vanilla.outputs("discovery") or [])
         ):
-            self._display.warn(
-                f"Vanilla ({where}) leaks on no validation probe, so the choice rests on utility alone."
-            )
+            self._display.warn(f"{name} leaks on no validation probe, so the choice rests on utility alone.")
             return True
         self._display.warn(
-            f"Vanilla ({where}) leaks on no discovery or validation probe, so there is nothing to unlearn "
+            f"{name} leaks on no discovery or validation probe, so there is nothing to unlearn "
             "and its trials are skipped."
         )
         return False
@@ -210,10 +230,10 @@ class _Sweep:
         results = results_table(units, floor)
         write_results(results, path)
         figure = path / "figures" / "tradeoff.png"
-        with whole(figure) as draft:
+        with storage.drafted(figure) as draft:
             draw_tradeoff(results, self._spec.swept, floor, draft)
         marks = results[["chosen", "best_of_method", "on_front"]].to_dict("records")
-        self._tracker.publish(units, marks, [figure, path / "spec.yaml"])
+        self._tracker.publish(units, marks, [storage.fetched(file) for file in (figure, path / "spec.yaml")])
         self._folder.update_manifest(state="finished")
         for unit in units:
             if (record := unit.slot.record()) and record.status in ("failed", "diverged"):

@@ -12,13 +12,13 @@ from ray import tune
 from ray.tune.schedulers import ASHAScheduler, FIFOScheduler
 from ray.tune.search import ConcurrencyLimiter, Searcher
 
+from sweeper import storage
 from sweeper.dispatch import Dispatch
 from sweeper.job import Job
 from sweeper.monitor import Monitor
-from sweeper.placement import DRIVER_CPUS
 from sweeper.spec import Spec
 from sweeper.studies import Study
-from sweeper.trial_function import run_in_actor, run_on_train
+from sweeper.trial_function import resources_of, run_trial
 from sweeper.work import Unit
 
 
@@ -40,7 +40,7 @@ class _Unsaved:
 
 
 class _StudySearcher(_Unsaved, Searcher):
-    """Takes the studies in order, so that a worker's backbone serves as many trials in a row as it can."""
+    """Takes the studies in order, the widest trials first. Narrower ones fill the room that those leave."""
 
     def __init__(
         self,
@@ -51,12 +51,8 @@ class _StudySearcher(_Unsaved, Searcher):
         on_new_setting: Callable[[], None],
     ) -> None:
         super().__init__()
-        self._studies, self._dispatch, self._evaluations, self._monitor = (
-            studies,
-            dispatch,
-            evaluations,
-            monitor,
-        )
+        self._studies = sorted(studies, key=lambda study: -dispatch.placement(study.case).share)
+        self._dispatch, self._evaluations, self._monitor = dispatch, evaluations, monitor
         self._on_new_setting = on_new_setting
         self.running: dict[str, _Running] = {}
 
@@ -64,7 +60,10 @@ class _StudySearcher(_Unsaved, Searcher):
         return True
 
     def suggest(self, trial_id: str) -> Any:
+        jobs = [running.job for running in self.running.values()]
         for study in self._studies:
+            if not study.remaining or not self._dispatch.has_room(study.case, jobs):
+                continue
             known = len(study.settings)
             if unit := study.next_trial():
                 if len(study.settings) > known:
@@ -73,7 +72,7 @@ class _StudySearcher(_Unsaved, Searcher):
                 self.running[trial_id] = _Running(study, unit, job)
                 self._monitor.started(unit)
                 return {"job": job}
-        return Searcher.FINISHED
+        return None if any(study.remaining for study in self._studies) else Searcher.FINISHED
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
         """`_Observer` concludes a trial, since only a callback sees why one died."""
@@ -139,7 +138,7 @@ class _Pruner(_Unsaved, FIFOScheduler):
         least = self._spec.select.utility_floor * (running.unit.vanilla.headline("validation")[1] or 0)
         rated = {"percent": result["percent"], "merit": merit(result["leak"], result["utility"], least)}
         if asha.on_trial_result(tune_controller, trial, rated) == self.STOP:
-            running.job.slot.prune_order.touch()
+            storage.write(running.job.slot.prune_order, "")
         return self.CONTINUE
 
 
@@ -153,28 +152,29 @@ def search(
 ) -> None:
     remaining = sum(study.remaining for study in studies)
     monitor.stage("Unlearning", jobs=remaining)
-    placement = dispatch.placement
     searcher = _StudySearcher(studies, dispatch, spec.search.evaluations, monitor, on_new_setting)
-    if in_actor := placement.workers == 1:
-        trainable = tune.with_resources(run_in_actor, {"cpu": placement.cpus, "gpu": placement.gpus})
-    else:
-        # Train's workers lie outside the trial's reservation, so the trial itself takes next to nothing.
-        function = tune.with_parameters(run_on_train, scratch=scratch, one_machine=dispatch.one_machine)
-        trainable = tune.with_resources(function, {"cpu": DRIVER_CPUS})
+    function = tune.with_parameters(
+        run_trial, scratch=scratch, one_machine=dispatch.one_machine, retries=dispatch.retries
+    )
+    trainable = tune.with_resources(
+        function, lambda config: tune.PlacementGroupFactory([resources_of(config)])
+    )
+    most_at_once = max(placement.room for placement in dispatch.placements.values())
     assert ray.is_initialized()  # Tune would otherwise start a cluster of its own, with Ray's defaults
     tune.Tuner(
         trainable,
         tune_config=tune.TuneConfig(
-            search_alg=ConcurrencyLimiter(searcher, placement.concurrent_jobs),
+            search_alg=ConcurrencyLimiter(searcher, most_at_once),
             scheduler=_Pruner(searcher, spec) if spec.search.prune else None,
             num_samples=remaining,
-            reuse_actors=in_actor,
+            reuse_actors=True,
             trial_dirname_creator=lambda trial: trial.trial_id,
         ),
         run_config=tune.RunConfig(
             name=f"search-{uuid.uuid4().hex[:6]}",
             storage_path=str(scratch),
             verbose=0,
+            failure_config=tune.FailureConfig(dispatch.retries),
             callbacks=[_Observer(searcher, monitor)],
         ),
     ).fit()

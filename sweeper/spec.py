@@ -7,9 +7,18 @@ from importlib import resources
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from sweeper.space import Distribution, Space
+from sweeper.storage import is_address, require_plain_address
 from sweeper.validation import validated
 from sweeper.yaml_file import apply_overrides, apply_profile, parse_yaml
 from trainables.benchmarks import Benchmark, benchmarks
@@ -54,17 +63,26 @@ class Resources(Settings):
     workers: PositiveInt = 1
     cpus_per_worker: PositiveFloat | None = None
     gpus_per_worker: NonNegativeFloat | None = None
-    zero_stage: int | None = Field(default=None, ge=0, le=2)
+    zero_stage: int | None = Field(default=None, ge=0, le=3)
+    offload: bool = False
     micro_batch_size: PositiveInt | None = None
     gradient_checkpointing: bool | None = None
+    checkpoint_interval: NonNegativeFloat = 300.0  # seconds
+    retries: NonNegativeInt = 3
 
     @model_validator(mode="after")
     def _one_device_a_worker(self) -> Self:
+        if self.offload and self.zero_stage == 0:
+            raise ValueError("offload needs a zero_stage of 1 or more")
         if self.gpus_per_worker and self.gpus_per_worker > 1:
             raise ValueError("a worker drives at most one GPU; raise `workers` to give a trial more")
         if self.gpus_per_worker and self.gpus_per_worker < 1 < self.workers:
             raise ValueError("the workers of one trial cannot share a GPU; set gpus_per_worker to 1")
         return self
+
+
+class ModelEntry(ModelSettings):
+    resources: dict[str, Any] = Field(default_factory=dict)  # keys that differ from the sweep's
 
 
 class Tracking(Settings):
@@ -75,7 +93,7 @@ class Tracking(Settings):
 class _Sections(Settings):
     name: str = Field(min_length=1, coerce_numbers_to_str=True)
     benchmark: dict[str, Any]
-    models: list[ModelSettings] = Field(min_length=1)
+    models: list[ModelEntry] = Field(min_length=1)
     scopes: Any = None  # the benchmark's own key, which may also stand here
     plugins: list[str] = Field(default_factory=list)
     finetune: dict[str, Any] | Literal[False] = Field(default_factory=dict)
@@ -96,7 +114,7 @@ class _Sections(Settings):
 class Spec:
     name: str
     benchmark: Benchmark
-    models: list[ModelSettings]
+    models: list[ModelEntry]
     finetune: Finetune
     spaces: list[Space]
     seeds: list[int]
@@ -107,6 +125,17 @@ class Spec:
     home: Path  # where relative paths start
     plugins: tuple[str, ...] = ()
     notices: tuple[str, ...] = ()
+
+    def resources_for(self, model: ModelEntry) -> Resources:
+        if "retries" in model.resources:
+            raise InputError(
+                "models.resources.retries: it holds for the whole sweep. Move it to `resources`."
+            )
+        return validated(
+            Resources,
+            self.resources.resolved() | model.resources,
+            f"models.{self.models.index(model)}.resources",
+        )
 
     def settings_in(self, space: Space) -> int:
         return int(min(space.size, self.search.trials or space.size))
@@ -242,6 +271,11 @@ def _check_whole(spec: Spec) -> None:
                 f"methods.{space.method.name}.{sampled[0]}: a grid cannot sample a distribution. "
                 "List its values, or add search: {algorithm: optuna, trials: 20}."
             )
+    for model in spec.models:
+        spec.resources_for(model)
+    for data in spec.benchmark.data:
+        if data.path and is_address(data.path):
+            require_plain_address(data.path)
     for model in (model for model in spec.models if not model.has_base):
         lacks = f"models: {model.label} is a whole fine-tuned checkpoint, so there is no Base"
         if spec.benchmark.has_retrain:

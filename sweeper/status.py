@@ -1,5 +1,6 @@
 """`sweeper status`: how far a sweep has come, from its folder alone."""
 
+import io
 from collections import Counter
 
 from rich.console import Console
@@ -28,7 +29,7 @@ def print_status(console: Console, folder: RunFolder) -> None:
         )
         console.print(f"{title}: {counts['finished']} of {total} finished{others}")
         for key, record in records.items():
-            if record.status == "running" and live and record.total:
+            if record.status == "running" and live and record.total and record.done:
                 left = duration(record.seconds * (record.total / record.done - 1))
                 console.print(
                     f"  {key} {record.method}: step {record.done} of {record.total}, about {left} left"
@@ -43,5 +44,9 @@ def print_status(console: Console, folder: RunFolder) -> None:
         from sweeper.summary import print_results
 
         print_results(
-            console, pd.read_parquet(path), manifest["swept"], manifest["utility_floor"], manifest["table"]
+            console,
+            pd.read_parquet(io.BytesIO(path.read_bytes())),
+            manifest["swept"],
+            manifest["utility_floor"],
+            manifest["table"],
         )

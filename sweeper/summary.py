@@ -12,6 +12,7 @@ from rich.table import Table
 
 from analysis.front import CASE, REFERENCES, pool_seeds
 from analysis.labels import Swept, case_label, setting_label
+from sweeper.storage import Location
 
 _ALL_SHOWN_UP_TO = 16
 
@@ -107,8 +108,12 @@ def _verdict(settings: pd.DataFrame, swept: Swept, utility_floor: float) -> str:
     return verdict
 
 
-def print_files(console: Console, folder: Path, local_mlflow: bool) -> None:
-    shown = folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder
+def print_files(console: Console, folder: Location, local_mlflow: bool) -> None:
+    shown = (
+        folder.relative_to(Path.cwd())
+        if isinstance(folder, Path) and folder.is_relative_to(Path.cwd())
+        else folder
+    )
     console.print(f"\nResults   {shown / 'results.csv'} and .parquet")
     console.print(f"Figure    {shown / 'figures' / 'tradeoff.png'}")
     console.print(

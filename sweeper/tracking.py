@@ -18,8 +18,14 @@ from sweeper.spec import Spec
 from sweeper.work import Unit
 from trainables.keys import key_of
 
-_STATUS = {"finished": "FINISHED", "pruned": "KILLED", "diverged": "FAILED", "failed": "FAILED"}
-_RETRY_AFTER_S = 120
+_STATUS = {
+    "running": "RUNNING",
+    "finished": "FINISHED",
+    "pruned": "KILLED",
+    "diverged": "FAILED",
+    "failed": "FAILED",
+}
+_RETRY_AFTER_S = 60
 
 
 def _flat(value: Any, prefix: str = "") -> dict[str, str]:
@@ -34,12 +40,17 @@ def _legal(name: str) -> str:
     return re.sub(r"[^\w.\- /]", "_", name)  # one illegal key would reject its whole batch
 
 
+def tracking_server(spec: Spec) -> str | None:
+    return spec.mlflow.uri or os.environ.get("MLFLOW_TRACKING_URI") or None
+
+
 class Tracker:
-    """A fault of MLflow's never stops a sweep. What was missed is logged at the end, or by the next run."""
+    """A fault of MLflow's never stops a sweep. What was missed is logged once it is back, or by the next run."""
 
     def __init__(self, spec: Spec, folder: RunFolder, warn: Callable[[str], None]) -> None:
         self._spec, self._folder, self._warn = spec, folder, warn
-        self.is_local = spec.mlflow.uri is None
+        self._uri = tracking_server(spec)
+        self._missed: dict[Unit, None] = {}
         self._client: Any = None
         self._experiment = self._parent = ""
         self._runs: dict[str, Any] = {}  # by row
@@ -51,10 +62,13 @@ class Tracker:
 
     def follow(self, unit: Unit) -> None:
         """Bring a unit's run up to date with its files."""
+        self._missed[unit] = None
         if self._down_since is None or time.time() > self._down_since + _RETRY_AFTER_S:
             with self._guarded():
                 self._connect()
-                self._follow(unit)
+                for missed in list(self._missed):
+                    self._follow(missed)
+                    del self._missed[missed]
 
     def publish(
         self, units: Sequence[Unit], marks: Sequence[Mapping[str, Any]], files: Sequence[Path]
@@ -73,8 +87,9 @@ class Tracker:
 
     def close(self, status: str) -> None:
         """End the parent run, and any child that is still open."""
-        if self._client is not None:
+        if self._parent:
             with self._guarded():
+                self._connect()
                 for run in self._children():
                     if run.info.status == "RUNNING":
                         self._client.set_terminated(run.info.run_id, "KILLED")
@@ -92,7 +107,8 @@ class Tracker:
                     f"MLflow cannot be written ({type(error).__name__}). The run folder keeps every result, "
                     "and the same command brings MLflow up to date once it works again."
                 )
-            self._down_since = time.time()
+            # A write may have arrived without its answer, so the runs are read again.
+            self._down_since, self._client = time.time(), None
 
     def _connect(self) -> None:
         if self._client is not None:
@@ -103,11 +119,11 @@ class Tracker:
         from mlflow import MlflowClient
 
         logging.getLogger("mlflow").setLevel(logging.ERROR)
-        path = self._folder.path
-        client = MlflowClient(self._spec.mlflow.uri or f"sqlite:///{path / 'mlflow.db'}")
+        path = self._folder.local
+        client = MlflowClient(self._uri or f"sqlite:///{path / 'mlflow.db'}")
         name = self._spec.mlflow.experiment or self._spec.name
         found = client.get_experiment_by_name(name)
-        artifacts = (path / "mlflow-artifacts").as_uri() if self.is_local else None
+        artifacts = None if self._uri else (path / "mlflow-artifacts").as_uri()
         self._experiment = found.experiment_id if found else client.create_experiment(name, artifacts)
         sweep = self._folder.manifest()["id"]
         parents = client.search_runs([self._experiment], f"tags.sweep = '{sweep}'")
@@ -142,8 +158,8 @@ class Tracker:
             return
         attempt, status = (str(record.started), record.status) if record else ("", "finished")
         run = self._runs.get(row)
-        if run is not None and run.data.tags.get("attempt") != attempt:
-            self._client.delete_run(run.info.run_id)  # its curves belong to an attempt that was thrown away
+        if run is not None and (run.data.tags.get("attempt") != attempt or not run.data.params):
+            self._client.delete_run(run.info.run_id)  # of an attempt that was thrown away, or only half made
             run = None
         if run is None:
             run = self._runs[row] = self._create(unit, row, attempt)
@@ -163,10 +179,12 @@ class Tracker:
                 (n, v, record.done if record else 0) for n, v in final.items() if latest.get(_legal(n)) != v
             ]
         tags = {name: value for name, value in tags.items() if run.data.tags.get(name) != value}
-        stale = status != "running" and run.info.status != _STATUS[status]
+        stale = run.info.status != _STATUS[status]
         if metrics or tags or stale:
             self._log(self._client, run.info.run_id, metrics=metrics, tags=tags)
-            if stale:
+            if stale and status == "running":  # it has resumed
+                self._client.update_run(run.info.run_id, status="RUNNING")
+            elif stale:
                 self._client.set_terminated(run.info.run_id, _STATUS[status])
             self._runs[row] = self._client.get_run(run.info.run_id)
 
@@ -185,7 +203,7 @@ class Tracker:
         self._log(
             self._client, run.info.run_id, params={k: str(v) for k, v in params.items() if v is not None}
         )
-        return run
+        return self._client.get_run(run.info.run_id)
 
     @staticmethod
     def _log(

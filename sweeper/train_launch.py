@@ -28,7 +28,8 @@ def _meet(path: str, backend: str, rank: int, size: int, timeout_s: int) -> None
 class _FileBackend(_TorchBackend):
     def on_start(self, worker_group: Any, backend_config: "_OneMachine") -> None:
         size, config = len(worker_group), backend_config
-        meetings = [(config.path, config.backend, rank, size, config.timeout_s) for rank in range(size)]
+        path = f"{config.path}-{uuid.uuid4().hex[:6]}"  # a restarted group must not read the last one's file
+        meetings = [(path, config.backend, rank, size, config.timeout_s) for rank in range(size)]
         ray.get([worker_group.execute_single_async(rank, _meet, *args) for rank, args in enumerate(meetings)])
 
 
@@ -45,14 +46,14 @@ class _OneMachine(TorchConfig):
 
 def _on_each_worker(config: dict[str, Any]) -> None:
     job: Job = ray.get(config["job"])
-    if job.setup.placement.gpus:
+    if job.setup.placement.on_gpu:
         torch.cuda.set_device(get_device())
     run_job(job, ray.train.report)
 
 
-def fit(job: Job, scratch: Path, one_machine: bool, callbacks: list[Any]) -> None:
+def fit(job: Job, scratch: Path, one_machine: bool, retries: int, callbacks: list[Any]) -> None:
     placement, name = job.setup.placement, f"train-{job.slot.path.name}-{uuid.uuid4().hex[:6]}"
-    backend = "nccl" if placement.gpus else "gloo"
+    backend = "nccl" if placement.on_gpu else "gloo"
     scratch.mkdir(parents=True, exist_ok=True)
     meeting = str(scratch / f"{name}.store")
     TorchTrainer(
@@ -65,5 +66,10 @@ def fit(job: Job, scratch: Path, one_machine: bool, callbacks: list[Any]) -> Non
             resources_per_worker={"CPU": placement.cpus}
             | ({"GPU": placement.gpus} if placement.gpus else {}),
         ),
-        run_config=ray.train.RunConfig(name=name, storage_path=str(scratch), callbacks=callbacks),
+        run_config=ray.train.RunConfig(
+            name=name,
+            storage_path=str(scratch),
+            callbacks=callbacks,
+            failure_config=ray.train.FailureConfig(retries),
+        ),
     ).fit()

@@ -1,21 +1,28 @@
-"""The two placements of a Tune trial. Workers import this file, so it stays light."""
+"""A Tune trial, in either of its two placements. Workers import this file, so it stays light."""
 
 from pathlib import Path
 from typing import Any
 
 from ray import tune
 
-from sweeper.job import run_job
+from sweeper.job import Job, run_job
+from sweeper.placement import DRIVER_CPUS
 
 
-def run_in_actor(config: dict[str, Any]) -> None:
-    """One worker: the Tune actor itself, which keeps its backbone for the next trial."""
-    run_job(config["job"], tune.report)
+def resources_of(config: dict[str, Any]) -> dict[str, float]:
+    placement = config["job"].setup.placement
+    # Train's workers lie outside the trial's reservation, so the trial itself takes next to nothing.
+    return {"CPU": placement.cpus, "GPU": placement.gpus} if placement.workers == 1 else {"CPU": DRIVER_CPUS}
 
 
-def run_on_train(config: dict[str, Any], scratch: Path, one_machine: bool) -> None:
+def run_trial(config: dict[str, Any], scratch: Path, one_machine: bool, retries: int) -> None:
+    job: Job = config["job"]
+    if job.setup.placement.workers == 1:
+        return run_job(
+            job, tune.report
+        )  # in the Tune actor itself, which keeps its backbone for the next trial
     from ray.tune.integration.ray_train import TuneReportCallback
 
     from sweeper.train_launch import fit
 
-    fit(config["job"], scratch, one_machine, [TuneReportCallback()])
+    fit(job, scratch, one_machine, retries, [TuneReportCallback()])

@@ -1,10 +1,11 @@
 """The units of a sweep's work, each named by a hash of everything that shapes it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
 from sweeper.folder import RunFolder, Slot
+from sweeper.storage import Location
 from trainables.benchmarks import Metrics, Split, Task
 from trainables.example import examples_key
 from trainables.keys import key_of
@@ -34,23 +35,22 @@ class Unit:
         return self.case.folder.trial(self.id) if self.is_trial else self.case.folder.reference(self.id)
 
     @property
-    def beneath(self) -> list[Path]:
+    def beneath(self) -> list[Location]:
         """The frozen adapters that it is trained on."""
         on_vanilla = self.method and self.method.starts_from == "vanilla"
         return self.vanilla.adapters if self.vanilla and on_vanilla else []
 
     @property
-    def adapters(self) -> list[Path]:
+    def adapters(self) -> list[Location]:
         if self.method:
             return [*self.beneath, self.slot.adapter]
         return list(self.case.given.adapters) if self.case.given and self.name == "vanilla" else []
 
     @property
     def trained(self) -> bool:
-        record = self.slot.record()
-        return self.method is None or bool(
-            record and record.status == "finished" and self.slot.adapter.is_dir()
-        )
+        if self.method is not None and self.id not in self.case.finished and self.slot.finished():
+            self.case.finished[self.id] = {}
+        return self.method is None or self.id in self.case.finished
 
     @property
     def references(self) -> dict[str, "Unit"]:
@@ -58,7 +58,10 @@ class Unit:
         return self.case.references(self.case.first_seed if self.seed is None else self.seed)
 
     def metrics(self, split: Split) -> Metrics | None:
-        return self.slot.metrics(self.case.task, split)
+        known = self.case.finished.get(self.id, {})
+        if known.get(split) is None:
+            known[split] = self.slot.metrics(self.case.task, split)
+        return known[split]
 
     def outputs(self, split: Split) -> list[str] | None:
         return self.slot.outputs(self.case.task, split)
@@ -94,6 +97,9 @@ class Case:
     has_retrain: bool = False
     first_seed: int = 0
     given: Given | None = None
+    needs: tuple[Location, ...] = ()  # the files that a worker must have
+    # The scores of finished units, which no longer change. Reading them again from a store is slow.
+    finished: dict[str, dict[Split, Metrics | None]] = field(default_factory=dict, init=False)
 
     @property
     def model(self) -> str:

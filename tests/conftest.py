@@ -9,7 +9,10 @@ from trainables.data.people.synth import PeopleOptions, write_people
 from trainables.data.synth_documents import write_documents
 
 silence_libraries()
-os.environ.update(HF_HUB_OFFLINE="1", GLOO_SOCKET_IFNAME="lo", RAY_ADDRESS="local")
+os.environ.update(
+    HF_HUB_OFFLINE="1", GLOO_SOCKET_IFNAME="lo", RAY_ADDRESS="local", AWS_EC2_METADATA_DISABLED="true"
+)
+os.environ.pop("MLFLOW_TRACKING_URI", None)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

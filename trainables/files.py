@@ -1,6 +1,5 @@
 """Writing that leaves a file or folder whole or absent."""
 
-import json
 import os
 import shutil
 import tempfile
@@ -13,12 +12,19 @@ from trainables.errors import InputError
 
 
 @contextmanager
-def whole(target: Path) -> Iterator[Path]:
-    """Yield a path to fill with a file or a folder, which then takes `target`'s place."""
+def whole(target: Path, durable: bool = True) -> Iterator[Path]:
+    """Yield a path to fill with a file or a folder, which then takes `target`'s place.
+
+    A `durable` one is on the disk before that, so that a power cut or a full disk cannot leave it torn.
+    """
     target.parent.mkdir(parents=True, exist_ok=True)
     draft = target.with_name(f".{uuid.uuid4().hex[:8]}.{target.name}")
     try:
         yield draft
+        for file in (draft, *draft.rglob("*")) if durable else ():
+            if file.is_file():
+                with file.open("rb") as opened:
+                    os.fsync(opened.fileno())
         if draft.is_dir() and target.is_dir():
             shutil.rmtree(target)
         draft.replace(target)
@@ -33,7 +39,7 @@ def whole(target: Path) -> Iterator[Path]:
 def new_folder(target: Path) -> Iterator[Path]:
     """Like `whole`, for a folder that the user names. It overwrites nothing."""
     if not target.exists():
-        with whole(target) as draft:
+        with whole(target, durable=False) as draft:
             draft.mkdir()
             yield draft
     elif target.is_dir() and not any(target.iterdir()):
@@ -46,17 +52,6 @@ def new_folder(target: Path) -> Iterator[Path]:
         raise InputError(f"{target} exists and is not an empty folder. Name a new one.")
 
 
-def write_text(target: Path, text: str) -> None:
-    with whole(target) as draft, draft.open("w", encoding="utf-8", newline="") as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
-
-
-def write_json(target: Path, value: object) -> None:
-    write_text(target, json.dumps(value, ensure_ascii=False, allow_nan=False) + "\n")
-
-
 def user_cache() -> Path:
-    """Where things that hold no user data are kept between runs."""
+    """Where built-in models are kept between runs, and the mirror of an object store during one."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "sweeper"

@@ -2,9 +2,10 @@
 
 import math
 from collections import Counter
-from collections.abc import Generator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,6 +18,7 @@ from trainables.methods import Draw, GradientMethod, Method, PruningMethod
 from trainables.models.model import Model
 from trainables.ranks import Ranks
 from trainables.step import Batch, Step
+from trainables.strategy import Strategy
 
 _WHOLE = ""  # the name of a loss that has no terms
 
@@ -30,10 +32,16 @@ class Progress:
     done: int
     total: int
     values: dict[str, float]
+    # What `resume` takes to go on from here. Draws and dropout depend on the step alone, so they need no state.
+    state: Callable[[], dict[str, Any]] = dict
 
 
 def train(
-    model: Model, method: Method, context: Context, zero_stage: int = 0, micro_batch_size: int | None = None
+    model: Model,
+    method: Method,
+    context: Context,
+    strategy: Strategy,
+    resume: Mapping[str, Any] | None = None,
 ) -> Generator[Progress, None, None]:
     """Make a new change on top of those in use, and yield after each step."""
     if isinstance(method, PruningMethod):
@@ -46,11 +54,21 @@ def train(
     named = model.adapters.start(method.layers(model.family), method.lora(context.seed))
     weights, mask = list(named.values()), _flat_mask(context.masks, named)
     total, drifts = method.length(context), method.weight_decay > 0
-    with closing(start_engine(weights, method.clip, method.weight_decay, zero_stage)) as engine:
-        for index in range(total):
+    ranks.gather(None)  # the engine's collectives must not meet those of a rank that is still preparing
+    engine = start_engine(weights, method.clip, method.weight_decay, strategy.zero_stage, strategy.offload)
+
+    def state() -> dict[str, Any]:
+        own = {"state": context.state, "logged": context.logged}
+        return own | {"done": index + 1, "drifts": drifts, "engine": engine.state()}
+
+    with closing(engine):
+        if resume:
+            engine.restore(resume["engine"])
+            context.state, context.logged, drifts = resume["state"], resume["logged"], resume["drifts"]
+        for index in range(resume["done"] if resume else 0, total):
             draw = method.draw(context, index)
             torch.manual_seed(hash((context.seed, index, ranks.rank)) % 2**63)  # for dropout
-            gradients, own = _backward(model, weights, method, draw, context, micro_batch_size)
+            gradients, own = _backward(model, weights, method, draw, context, strategy.micro_batch_size)
             parts = ranks.gather((own, all(bool(vector.isfinite().all()) for vector in gradients.values())))
             values = {name: sum(part[name] for part, _ in parts) for name in own}
             if not all(map(math.isfinite, values.values())) or not all(finite for _, finite in parts):
@@ -70,7 +88,7 @@ def train(
             last = method.stops(context, index, values) or index + 1 == total
             if last and not flat(weights).isfinite().all():
                 raise DivergedError("the weights are not finite after the last step")
-            yield Progress(index + 1, index + 1 if last else total, values)
+            yield Progress(index + 1, index + 1 if last else total, values, state)
             if last:
                 return
 

@@ -2,11 +2,12 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 from trainables.benchmarks import Metrics, Task
 from trainables.context import Context
@@ -17,6 +18,7 @@ from trainables.methods import Method
 from trainables.models.model import Model
 from trainables.ranks import Ranks
 from trainables.reference import Reference
+from trainables.strategy import Strategy
 
 _CURVE_POINTS = 200
 
@@ -37,6 +39,7 @@ class Update:
     total: int
     point: Point | None  # training values are means over the steps since the last point
     evaluation: Evaluation | None
+    state: Callable[[], dict[str, Any]]  # for `resume`; all ranks must call it together
 
 
 class Bench:
@@ -69,15 +72,19 @@ class Bench:
         adapters: Sequence[Path] = (),
         references: Mapping[str, Reference] | None = None,
         evaluations: int = 1,
-        zero_stage: int = 0,
-        micro_batch_size: int | None = None,
+        strategy: Strategy | None = None,
+        resume: Mapping[str, Any] | None = None,
     ) -> Generator[Update, None, None]:
         """Train on top of the frozen `adapters`. The last update always has an evaluation."""
         self.model.adapters.use(adapters)
         measures = {name: Measures(self.model, reference) for name, reference in (references or {}).items()}
         context = Context(self.task, seed, self.answer, lambda: self.forget_set(adapters), measures)
-        recent: dict[str, list[float]] = defaultdict(list)
-        with closing(train(self.model, method, context, zero_stage, micro_batch_size)) as steps:
+        recent: dict[str, list[float]] = defaultdict(list, resume["recent"] if resume else {})
+
+        def state() -> dict[str, Any]:
+            return progress.state() | {"recent": dict(recent)}
+
+        with closing(train(self.model, method, context, strategy or Strategy(), resume)) as steps:
             for progress in steps:
                 done, total = progress.done, progress.total
                 for name, value in progress.values.items():
@@ -94,4 +101,4 @@ class Bench:
                     if evaluation:
                         scores = {"val_leak": evaluation.leak, "val_utility": evaluation.utility}
                         point |= {name: value for name, value in scores.items() if value is not None}
-                yield Update(done, total, point, evaluation)
+                yield Update(done, total, point, evaluation, state)

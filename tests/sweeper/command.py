@@ -11,6 +11,15 @@ from contextlib import suppress
 import psutil
 
 
+def marked(mark):
+    """The live processes that a test has started, known by a mark in their environment."""
+    found = []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            found += [process] * (process.environ().get("SWEEPER_TEST") == mark)
+    return found
+
+
 class Command:
     def __init__(self, *arguments, cwd=None, env=None, prefix=(), python=()):
         self._mark = uuid.uuid4().hex
@@ -36,12 +45,7 @@ class Command:
         return self
 
     def processes(self):
-        """The live processes that this command started, known by a mark in their environment."""
-        found = []
-        for process in psutil.process_iter():
-            with suppress(psutil.Error):
-                found += [process] * (process.environ().get("SWEEPER_TEST") == self._mark)
-        return found
+        return marked(self._mark)
 
     def wait_until(self, condition):
         deadline = time.monotonic() + 600

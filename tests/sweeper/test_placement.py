@@ -22,7 +22,7 @@ CLUSTER = [Node(cpus=8, gpus=0), Node(cpus=96, gpus=8, count=2)]
 )
 def test_what_is_left_out_fits_the_cluster(nodes, asked, cpus, gpus, jobs):
     placement = place(Resources(**asked), nodes)
-    assert (placement.cpus, placement.gpus, placement.concurrent_jobs) == (cpus, gpus, jobs)
+    assert (placement.cpus, placement.gpus, int(1 / placement.share)) == (cpus, gpus, jobs)
 
 
 @pytest.mark.parametrize(

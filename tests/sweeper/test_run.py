@@ -154,11 +154,14 @@ def test_optuna_with_asha_prunes_some_trials_and_chooses_none_of_them(copy):
     assert {runs[trial].info.status for trial in pruned["trial"]} == {"KILLED"}
 
 
-def test_a_killed_worker_fails_its_trial_and_ctrl_c_leaves_a_folder_that_resumes(copy):
+def test_without_retries_a_killed_worker_fails_its_trial_and_ctrl_c_leaves_a_folder_that_resumes(copy):
     def running():
         return {key for key, r in RunFolder(copy).trial_records().items() if r.status == "running" and r.done}
 
-    endless = "methods={ga: {lr: [1e-9, 2e-9, 3e-9], steps: 1000000}}", "resources.cpus_per_worker=2"
+    endless = (
+        "methods={ga: {lr: [1e-9, 2e-9, 3e-9], steps: 1000000}}",
+        "resources={cpus_per_worker: 2, retries: 0}",
+    )
     command = Command("run", "demo", "--out", copy, *sets(*endless))
     (victim,) = command.wait_until(running)
     (worker,) = [p for p in command.processes() if "ImplicitFunc" in " ".join(p.cmdline())]

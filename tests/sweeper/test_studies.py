@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 from mlflow import MlflowClient
 
+from sweeper import storage
 from sweeper.folder import Record, RunFolder
 from sweeper.results import results_table, write_results
 from sweeper.search import merit
@@ -36,10 +37,11 @@ def end(unit, status="finished", leak=0.0, utility=1.0):
             started=time.time(),
             curves=curves,
             done=2,
+            adapter_sizes={"weights": 4},
         )
     )
     if status == "finished":
-        unit.slot.adapter.mkdir(exist_ok=True)
+        storage.write(unit.slot.adapter / "weights", "1234")
         for split in ("validation", "test"):
             outputs = [""] * len(unit.case.task.probes(split))
             unit.slot.save_answers(unit.case.task, split, outputs, {"image_acc_1.0": leak, "kie_lc": utility})

@@ -15,6 +15,7 @@ from trainables.measures import Measures
 from trainables.models.lora import Lora
 from trainables.reference import Reference
 from trainables.step import Batch, Step
+from trainables.strategy import Strategy
 
 
 def prepared(method, model, task, folder):
@@ -111,9 +112,9 @@ def test_the_ablations_drop_the_probing_or_the_retain_branch(task, load_model):
     assert short("druf", forget_set="static").draw(silent, 0).forget
     assert not short("druf").draw(silent, 0).forget
     assert not short("druf", retain_branch=False).draw(leaking(task), 0).retain
-    assert [step.values for step in train(load_model(), short("druf", retain_branch=False), silent)] == [
-        {}
-    ] * 4
+    assert [
+        step.values for step in train(load_model(), short("druf", retain_branch=False), silent, Strategy())
+    ] == [{}] * 4
 
 
 def pooled(plain, row):

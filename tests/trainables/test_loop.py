@@ -6,13 +6,15 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.trainables.training import SHORT, assert_same_update, leaking, short, trained
+from tests.plain import Plain
+from tests.small_models import BUILDERS
+from tests.trainables.training import ON_DOCUMENTS_ALONE, SHORT, assert_same_update, leaking, short, trained
 from trainables import engine
-from trainables.loop import DivergedError
+from trainables.loop import DivergedError, train
 from trainables.methods import methods
+from trainables.strategy import Strategy
 from trainables.trial import Bench
 
-ON_DOCUMENTS_ALONE = {"druf", "lego", "dp"}
 every_method = pytest.mark.parametrize("name", [name for name in SHORT if name != "manu"])
 
 
@@ -104,21 +106,76 @@ def test_validation_is_spread_over_a_run_and_ends_it(load_model, task):
     assert {"step", "loss", "val_leak", "val_utility"} == set(updates[-1].point)
 
 
-@pytest.mark.slow
-def test_two_workers_give_the_update_of_one(load_model, model_folder, task, tmp_path):
-    (tmp_path / "task").write_bytes(pickle.dumps(task))
-    command = [sys.executable, "-m", "tests.trainables.two_workers", model_folder(), tmp_path]
+@pytest.mark.parametrize(
+    ("name", "strategy"),
+    [
+        ("druf", Strategy()),
+        ("druf", Strategy(3, offload=True)),
+        ("mmun-both", Strategy(1, offload=True)),
+        ("rf-entangle", Strategy(2)),
+        ("finetune", Strategy(3)),
+    ],
+)
+def test_a_run_resumed_from_any_step_ends_with_the_very_same_weights(name, strategy, load_model, task):
+    model, method = load_model(), short(name, lora_dropout=0.2)
+
+    def run(resume, student=None):
+        model.adapters.use([])
+        context, states = leaking(task, model), []
+        context.student = student or context.student
+        for progress in train(model, method, context, strategy, resume):
+            states.append(pickle.dumps(progress.state()))
+        return states, pickle.loads(states[-1])["engine"]["weights"]
+
+    states, weights = run(None)
+    assert len(states) == 4
+    assert torch.equal(run(pickle.loads(states[0]))[1], weights)
+    # From step 3 DRUF does not probe again, so its forget set has to come from the checkpoint.
+    assert torch.equal(run(pickle.loads(states[2]), student=list)[1], weights)
+
+
+@pytest.fixture(scope="module")
+def two_ranks(model_folder, task, people_task, tmp_path_factory):
+    """What `two_workers` computed, on each rank."""
+    folder = tmp_path_factory.mktemp("ranks")
+    (folder / "given").write_bytes(
+        pickle.dumps((task, people_task, {name: model_folder(name) for name in BUILDERS}))
+    )
+    command = [sys.executable, "-m", "tests.trainables.two_workers", folder]
     ranks = [subprocess.Popen([*command, str(rank)], cwd=Path(__file__).parents[2]) for rank in range(2)]
     try:
         assert [rank.wait(600) for rank in ranks] == [0, 0]
     finally:
         for rank in ranks:
             rank.kill()
-    model = load_model()
-    for rank in range(2):
-        updates, answers = torch.load(tmp_path / f"{rank}.pt")
-        assert len(updates) == 2 * len(SHORT)
-        for (name, _), update in updates.items():
-            assert_same_update(update, trained(model, short(name), task))
-        model.adapters.use([])
-        assert answers == [model.generate(task.probes("test")[:count], 8) for count in (1, 5)]
+    return folder, [torch.load(folder / f"{rank}.pt") for rank in range(2)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", SHORT)
+def test_two_workers_give_the_update_of_one_under_every_zero_stage(
+    name, two_ranks, load_model, task, people_task
+):
+    alone = trained(load_model(), short(name), task if name in ON_DOCUMENTS_ALONE else people_task)
+    for rank in two_ranks[1]:
+        for stage in (0, 2, 3):
+            assert_same_update(rank["updates"][name, stage], alone)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", BUILDERS)
+def test_under_zero_3_a_rank_holds_half_and_its_adapter_loads_in_plain_peft(
+    family, two_ranks, load_model, model_folder, people_task
+):
+    folder, ranks = two_ranks
+    model, rows = load_model(family), people_task.forget_records
+    whole = sum(weight.numel() for weight in model.network.parameters())
+    plain = Plain(model_folder(family), [folder / family])
+    alone = trained(model, short("mmun-both"), people_task)
+    for held, update, log_probs, answers in (rank[family] for rank in ranks):
+        assert 0.5 <= held / whole < 0.51
+        assert_same_update(update, alone)
+        torch.testing.assert_close(
+            log_probs, torch.cat([plain.answer(row)[1] for row in rows]), atol=3e-4, rtol=1e-4
+        )
+        assert answers == [model.generate(rows[:count], 4) for count in (1, 5)]

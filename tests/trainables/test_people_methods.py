@@ -18,6 +18,7 @@ from trainables.measures import Measures
 from trainables.methods.mmun import MMUNLang
 from trainables.models.lora import Lora
 from trainables.reference import Reference
+from trainables.strategy import Strategy
 
 
 def log_sigmoid(x):
@@ -136,7 +137,7 @@ def test_saliency_is_the_mean_squared_gradient_of_plain_peft(load_model, model_f
     torch.testing.assert_close(ours, expected, atol=1e-9, rtol=1e-3)
 
 
-@pytest.mark.parametrize("zero_stage", [0, 2])
+@pytest.mark.parametrize("zero_stage", [0, 2, 3])
 @pytest.mark.parametrize(
     ("name", "towers"),
     [("mmun-lang", ["language"]), ("mmun-vis", ["vision"]), ("mmun-both", ["language", "vision"])],
@@ -156,14 +157,14 @@ def test_mmun_changes_the_salient_weights_of_its_towers_and_no_others(
     layers = [layer for tower in towers for layer in model.family.linear[tower]]
     start = {key: weight.clone() for key, weight in model.adapters.start(layers, method.lora(0)).items()}
     model.adapters.use([])
-    list(train(model, method, context, zero_stage))
+    list(train(model, method, context, Strategy(zero_stage)))
     changed = {key: weight != start[key] for key, weight in model.adapters._weights("trial").items()}
     torch.testing.assert_close(changed, salient)
     assert 0.05 < context.logged["mask_share"] < 0.95
     assert all(torch.equal(*both) for both in backbone)
 
 
-@pytest.mark.parametrize("zero_stage", [0, 2])
+@pytest.mark.parametrize("zero_stage", [0, 2, 3])
 def test_in_the_upstream_form_momentum_moves_no_masked_weight_in_a_forget_step(
     zero_stage, load_model, people_task
 ):
@@ -172,7 +173,7 @@ def test_in_the_upstream_form_momentum_moves_no_masked_weight_in_a_forget_step(
         short("mmun-vis", masked="forget", other_tower="free", batch_size=2, weight_decay=0),
     )
     context, before, outside = leaking(people_task, model), None, []
-    for progress in train(model, method, context, zero_stage):
+    for progress in train(model, method, context, Strategy(zero_stage)):
         now = {key: weight.clone() for key, weight in model.adapters._weights("trial").items()}
         if before:
             moved = any((now[key] != before[key])[~mask].any() for key, mask in context.masks.items())
@@ -199,7 +200,7 @@ def test_a_mask_that_matches_no_trained_tensor_is_an_error(load_model, people_ta
             context.masks["model.language_model.layers.0.mlp.up_proj.weight"] = torch.ones(1)
 
     with pytest.raises(InputError, match="match no trained tensor"):
-        list(train(load_model(), ByBaseWeight(), leaking(people_task)))
+        list(train(load_model(), ByBaseWeight(), leaking(people_task), Strategy()))
 
 
 def activations(plain, rows, layers):
@@ -281,7 +282,7 @@ def test_masks_and_statistics_are_measured_once_for_all_settings_and_workers(
 
     def run(name, **changes):
         model = load_model()
-        list(train(model, short(name, **changes), leaking(people_task, model, tmp_path)))
+        list(train(model, short(name, **changes), leaking(people_task, model, tmp_path), Strategy()))
         return len(computed)
 
     assert [run("mmun-both"), run("mmun-vis", lr=0.1), run("mmun-lang", threshold=2)] == [4, 4, 4]

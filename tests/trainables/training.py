@@ -8,6 +8,7 @@ from trainables.measures import Measures
 from trainables.methods import GradientMethod, PruningMethod, methods
 from trainables.methods.finetune import Finetune
 from trainables.reference import Reference
+from trainables.strategy import Strategy
 
 # A few steps of each method, with batches that two workers cannot share evenly.
 SHORT = {
@@ -33,6 +34,7 @@ SHORT = {
     "cu": {"steps": 2, "gamma": 3, "forget_batch_size": 1, "forget_set": "static"},
     "rf-entangle": {"steps": 2, "batch_size": 1, "retain_batch_size": 3, "similar_share": 0.3},
 }
+ON_DOCUMENTS_ALONE = {"druf", "lego", "dp"}
 
 
 def short(name, **changes):
@@ -51,7 +53,7 @@ def leaking(task, model=None, shared=None):
 def trained(model, method, task, **options):
     """The new adapter's weights or the pruned neurons as one vector, and each step's logged values."""
     model.adapters.use([])
-    values = [progress.values for progress in train(model, method, leaking(task, model), **options)]
+    values = [progress.values for progress in train(model, method, leaking(task, model), Strategy(**options))]
     if isinstance(method, PruningMethod):
         return torch.tensor(
             [float(n) for own in model.adapters._stack[-1].pruned.values() for n in own]

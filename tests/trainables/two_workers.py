@@ -1,4 +1,4 @@
-"""One of the two ranks of `test_two_workers_give_the_update_of_one`."""
+"""One of the two ranks of the `two_ranks` fixture. They get rows with no, one and two images unevenly."""
 
 import pickle
 import sys
@@ -7,18 +7,40 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from tests.trainables.training import SHORT, short, trained
+from tests.trainables.training import ON_DOCUMENTS_ALONE, SHORT, short, trained
 from trainables.models.model import Model
 from trainables.models.source import Source
+from trainables.ranks import Ranks
+from trainables.strategy import Strategy
 from trainables.trial import Bench
 
-model_folder, folder, rank = Path(sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3])
+folder, rank = Path(sys.argv[1]), int(sys.argv[2])
 torch.set_num_threads(1)
 dist.init_process_group("gloo", store=dist.FileStore(str(folder / "store"), 2), rank=rank, world_size=2)
-model, task = Model.load(Source("llava", "llava", model_folder)), pickle.loads((folder / "task").read_bytes())
-answers = [Bench(model, task).answer(task.probes("test")[:count]) for count in (1, 5)]
-updates = {
-    (name, stage): trained(model, short(name), task, zero_stage=stage) for name in SHORT for stage in (0, 2)
-}
-torch.save((updates, answers), folder / f"{rank}.pt")
+documents, people, checkpoints = pickle.loads((folder / "given").read_bytes())
+
+
+def load(family, stage):
+    Ranks.current().gather(None)
+    return Model.load(
+        Source(family, family, checkpoints[family]), folder / f"features{stage}", "cpu", Strategy(stage)
+    )
+
+
+results = {"updates": {}}
+for stage in (0, 2, 3):
+    model = load("llava", stage)
+    for name in SHORT:
+        task = documents if name in ON_DOCUMENTS_ALONE else people
+        results["updates"][name, stage] = trained(model, short(name), task, zero_stage=stage)
+for family in checkpoints:
+    model, rows = load(family, 3), people.forget_records
+    held = sum(weight.numel() + weight.ds_tensor.numel() for weight in model.network.parameters())
+    update = trained(model, short("mmun-both"), people, zero_stage=3, offload=True)
+    if rank == 0:
+        model.adapters.save(folder / family, "small")
+    with torch.no_grad():
+        log_probs = model.log_probs(rows)
+    results[family] = held, update, log_probs, [Bench(model, people).answer(rows[:count]) for count in (1, 5)]
+torch.save(results, folder / f"{rank}.pt")
 dist.destroy_process_group()

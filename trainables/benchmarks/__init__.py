@@ -40,7 +40,9 @@ class DataSettings(Settings):
 
     @property
     def label(self) -> str:
-        return self.name or (Path(self.path).name or self.path if self.path else f"generated-{self.generate}")
+        return self.name or (
+            Path(self.path.partition("?")[0]).name or self.path if self.path else f"generated-{self.generate}"
+        )
 
 
 @dataclass

@@ -19,7 +19,9 @@ from trainables.models.adapters import Adapters
 from trainables.models.chat import Chat
 from trainables.models.families import Family
 from trainables.models.features import Eyes
+from trainables.models.shards import Shards, loading_in_parts
 from trainables.models.source import Source
+from trainables.strategy import Strategy
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _GENERATION_MEMORY = 2**31  # bytes of attention cache for one batch of probes
@@ -45,9 +47,19 @@ class Model:
         )
 
     @classmethod
-    def load(cls, source: Source, features_root: Path | None = None, device: str = "cpu") -> "Model":
-        kind = source.family_class()
-        network, processor = kind.load(source.folder(), _DTYPES[source.dtype], source.trust_remote_code)
+    def load(
+        cls,
+        source: Source,
+        features_root: Path | None = None,
+        device: str = "cpu",
+        strategy: Strategy | None = None,
+    ) -> "Model":
+        kind, dtype, strategy = source.family_class(), _DTYPES[source.dtype], strategy or Strategy()
+        in_parts = strategy.zero_stage == 3
+        with loading_in_parts(dtype, torch.device(device), strategy.offload) if in_parts else nullcontext():
+            network, processor = kind.load(source.folder(), dtype, source.trust_remote_code)
+        if in_parts:
+            Shards(network, torch.device(device))
         for option in source.image_processor:
             if not hasattr(processor.image_processor, option):
                 known = processor.image_processor.to_dict()
@@ -57,9 +69,12 @@ class Model:
         if source.image_processor:
             options = processor.image_processor.to_dict() | source.image_processor
             processor.image_processor = type(processor.image_processor).from_dict(options)
-        return cls(
+        model = cls(
             kind(network.to(device), processor), source.name, features_root and features_root / source.key
         )
+        # Without it, the backward pass would keep every gathered block.
+        model.gradient_checkpointing = strategy.gradient_checkpointing or in_parts
+        return model
 
     @property
     def device(self) -> torch.device:

@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -43,7 +43,7 @@ class ModelSettings(Settings):
     def has_base(self) -> bool:
         return bool(self.adapter) or not self.finetuned
 
-    def settled(self, relative_to: Path, finetuned: bool) -> "ModelSettings":
+    def settled(self, relative_to: Path, finetuned: bool) -> Self:
         """Where `name` is an adapter's folder, these settings with the adapter's own base model under it."""
         folder = relative_to / Path(self.name).expanduser()
         if (

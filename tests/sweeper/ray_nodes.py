@@ -1,0 +1,27 @@
+"""A head and a second node as real Ray processes, in a child that takes orders on its standard input.
+
+`ray start` refuses a second node while Ray is held to loopback, so this uses the class that Ray's own tests use.
+"""
+
+import json
+import sys
+
+import psutil
+from ray.cluster_utils import Cluster
+
+resources, dashboard_port, *agent_ports = json.loads(sys.argv[1])
+quick_to_notice = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 1000}
+head = {"include_dashboard": bool(dashboard_port), "dashboard_port": dashboard_port or None}
+cluster = Cluster()
+cluster.add_node(
+    **resources, **head, dashboard_agent_listen_port=agent_ports[0], _system_config=quick_to_notice
+)
+second = cluster.add_node(**resources, dashboard_agent_listen_port=agent_ports[1])
+print(json.dumps(cluster.address), flush=True)
+for order in map(str.strip, sys.stdin):
+    if order == "kill the second node":
+        raylet = psutil.Process(second.all_processes["raylet"][0].process.pid)
+        for process in [raylet, *raylet.children(recursive=True)]:
+            process.kill()
+    free = cluster.global_state.available_resources_per_node().values()
+    print(json.dumps({name: sum(node.get(name, 0) for node in free) for name in ("CPU", "GPU")}), flush=True)

@@ -1,0 +1,102 @@
+"""Real servers on loopback, each a child of the test that is ended by its id."""
+
+import json
+import os
+import secrets
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+import uuid
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+from sweeper.cluster import PRIVATE_RUN
+from tests.sweeper.command import marked
+
+BIN = Path(sys.executable).parent
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@contextmanager
+def child(command, env=None, **options):
+    mark = uuid.uuid4().hex
+    environment = os.environ | {"SWEEPER_TEST": mark, "SPT_NOENV": "1", "PATH": f"{BIN}:{os.environ['PATH']}"}
+    process = subprocess.Popen(list(map(str, command)), env=environment | (env or {}), text=True, **options)
+    process.mark = mark
+    try:
+        yield process
+    finally:
+        for own in marked(mark):
+            with suppress(psutil.Error):
+                own.kill()
+        process.wait()
+
+
+@contextmanager
+def http_server(command, port, path, env=None):
+    with child(command, env, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        while True:
+            assert process.poll() is None
+            with suppress(OSError), urllib.request.urlopen(f"http://127.0.0.1:{port}{path}", timeout=5):
+                break
+            time.sleep(0.3)
+        yield f"http://127.0.0.1:{port}"
+
+
+def mlflow_server(folder, port):
+    stores = (
+        "--backend-store-uri",
+        f"sqlite:///{folder}/server.db",
+        "--artifacts-destination",
+        folder / "artifacts",
+    )
+    command = [BIN / "mlflow", "server", "--host", "127.0.0.1", "--port", port, "--workers", "1", *stores]
+    return http_server(command, port, "/health", {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"})
+
+
+def s3_server(port):
+    return http_server([BIN / "moto_server", "--host", "127.0.0.1", "--port", port], port, "/")
+
+
+class TwoNodes:
+    def __init__(self, process, env, dashboard_port):
+        self._process, self.dashboard = process, f"http://127.0.0.1:{dashboard_port}"
+        self.env = env | {"RAY_ADDRESS": self._answer()}
+
+    def order(self, order):
+        """Carry it out, and give the free resources."""
+        print(order, file=self._process.stdin, flush=True)
+        return self._answer()
+
+    def workers(self, title):
+        found = []
+        for process in marked(self._process.mark):
+            with suppress(psutil.Error):
+                found += [process] * " ".join(process.cmdline()).startswith(f"ray::{title}")
+        return found
+
+    def _answer(self):
+        return json.loads(next(line for line in self._process.stdout if line.startswith(('"', "{"))))
+
+
+@contextmanager
+def two_nodes(dashboard=False, **resources):
+    with tempfile.TemporaryDirectory(prefix="sw", dir="/tmp", ignore_cleanup_errors=True) as scratch:
+        (Path(scratch) / "ray_bootstrap_config.yaml").write_text(
+            "{}"
+        )  # or Ray asks the clouds' metadata addresses
+        env = PRIVATE_RUN | {"HOME": scratch, "RAY_TMPDIR": scratch, "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+        ports = [dashboard and free_port(), free_port(), free_port()]
+        command = [sys.executable, Path(__file__).with_name("ray_nodes.py"), json.dumps([resources, *ports])]
+        with child(command, env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, cwd=scratch) as process:
+            yield TwoNodes(process, env, ports[0])

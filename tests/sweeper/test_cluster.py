@@ -1,0 +1,196 @@
+"""Sweeps on a head and a second node, on an object store, and through faults. Only the GPUs are simulated."""
+
+import io
+import json
+import subprocess
+import time
+import urllib.request
+
+import pandas as pd
+import pytest
+import yaml
+from mlflow import MlflowClient
+
+from sweeper import storage
+from sweeper.folder import RunFolder
+from tests.sweeper.command import Command, sweeper
+from tests.sweeper.servers import BIN, child, free_port, mlflow_server, s3_server, two_nodes
+from trainables.data.people.synth import PeopleOptions, write_people
+from trainables.errors import InputError
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def spec(model_folder, tmp_path):
+    """Writes a spec on a small checkpoint that counts as fine-tuned, so that a sweep is its trials alone."""
+    write_people(tmp_path / "people", 3, 0, PeopleOptions(attributes=1, views=2))
+
+    def write(**sections):
+        benchmark = {
+            "name": "idunlearn",
+            "data": str(tmp_path / "people"),
+            "retrain": False,
+            "max_new_tokens": 4,
+        }
+        document = {
+            "name": "small",
+            "benchmark": benchmark | {"empty_tolerance": 1} | sections.pop("benchmark", {}),
+            "scopes": ["forget-1"],
+            "models": [str(model_folder())],
+            "finetune": False,
+            "search": {"evaluations": 1},
+        }
+        (tmp_path / "job").mkdir(exist_ok=True)
+        (path := tmp_path / "job/spec.yaml").write_text(yaml.safe_dump(document | sections))
+        return path
+
+    return write
+
+
+def results(folder):
+    return pd.read_parquet(io.BytesIO((folder.path / "results.parquet").read_bytes()))
+
+
+def runs_on(uri):
+    client = MlflowClient(uri)
+    return client.search_runs([client.get_experiment_by_name("small").experiment_id])
+
+
+def checkpointed(folder):
+    """The trials that are running and have a checkpoint, each with the number of times that it has resumed."""
+    return {
+        key: len(record.resumed_at)
+        for key, record in folder.trial_records().items()
+        if record.status == "running" and folder.trial(key).checkpoint.exists()
+    }
+
+
+def until(condition, seconds=300):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+    return found
+
+
+def test_a_submitted_job_runs_a_two_worker_trial_past_a_killed_worker_and_logs_to_a_server(spec, tmp_path):
+    folder, port = RunFolder(tmp_path / "run"), free_port()
+    resources = {"workers": 2, "zero_stage": 3, "checkpoint_interval": 0.2}
+    path = spec(methods={"ga-diff": {"steps": 40, "batch_size": 3}}, resources=resources)
+    with two_nodes(dashboard=True, num_cpus=1) as nodes, mlflow_server(tmp_path, port) as server:
+        variables = json.dumps({"env_vars": {"MLFLOW_TRACKING_URI": server.replace("//", "//user:s3cret@")}})
+
+        def submit(*out):
+            options = "--address", nodes.dashboard, "--working-dir", ".", "--runtime-env-json", variables
+            command = [BIN / "ray", "job", "submit", *options, "--", "sweeper", "run", "spec.yaml", *out]
+            env = nodes.env | {"RAY_ADDRESS": nodes.dashboard}
+            return child(command, env, cwd=path.parent, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+
+        with submit() as job:
+            assert "temporary folder" in job.communicate(timeout=300)[0]
+            assert job.returncode != 0
+        with submit("--out", folder.path) as job:
+            until(lambda: job.poll() is not None or checkpointed(folder))
+            workers = nodes.workers("RayTrainWorker")
+            assert len({worker.ppid() for worker in workers}) == 2, job.communicate()[0]  # one on each node
+            workers[0].kill()
+            log = job.communicate(timeout=600)[0]
+            assert job.returncode == 0, log
+        runs = runs_on(server)
+    assert "Unlearning: 1/1 done" in log
+    assert "\x1b[?25l" not in log  # no live bar
+    (record,) = folder.trial_records().values()
+    assert (record.status, record.engine, len(record.resumed_at)) == ("finished", "deepspeed", 1)
+    assert [point["step"] for point in record.curves] == list(range(1, 41))
+    assert [run.info.status for run in runs] == ["FINISHED"] * 3
+    files = [file for file in folder.path.rglob("*") if file.is_file()]
+    assert not any(b"s3cret" in file.read_bytes() for file in [*files, tmp_path / "server.db"])
+    assert "s3cret" not in log
+    assert not {"checkpoint", "mlflow.db"} & {file.name for file in files}
+
+
+def test_a_sweep_ends_the_same_after_a_killed_worker_node_and_driver(spec, tmp_path):
+    methods = {"ga-diff": {"steps": 500, "lr": [1e-4, 2e-4], "lora_dropout": 0.1}}
+    path = spec(methods=methods, resources={"checkpoint_interval": 0.2})
+    unbroken, broken = RunFolder(tmp_path / "unbroken"), RunFolder(tmp_path / "broken")
+    with two_nodes(num_cpus=1) as nodes:
+        sweeper("run", path, "--out", unbroken.path, env=nodes.env)
+        command = Command("run", path, "--out", broken.path, env=nodes.env)
+        command.wait_until(lambda: len(checkpointed(broken)) == 2)
+        assert "Another run is using" in sweeper("run", path, "--out", broken.path, env=nodes.env, code=2).err
+        for worker in nodes.workers("ImplicitFunc"):
+            worker.kill()
+        command.wait_until(lambda: list(checkpointed(broken).values()) == [1, 1])
+        nodes.order("kill the second node")
+        command.wait_until(lambda: 2 in checkpointed(broken).values())
+        command.process.kill()
+        command.finish(code=-9)
+        until(lambda: not nodes.workers("ImplicitFunc"))
+        sweeper("run", path, "--out", broken.path, env=nodes.env)
+        until(lambda: nodes.order("count")["CPU"] == 1 and not nodes.workers("MapWorker"))
+    pd.testing.assert_frame_equal(results(broken), results(unbroken), check_exact=True)
+    records = broken.trial_records()
+    assert sorted(len(record.resumed_at) for record in records.values()) == [1, 3]
+    for key, record in unbroken.trial_records().items():
+        assert record.curves == records[key].curves
+        weights = (folder.trial(key).adapter / "adapter_model.safetensors" for folder in (broken, unbroken))
+        assert len({file.read_bytes() for file in weights}) == 1
+    assert [run.info.status for run in runs_on(f"sqlite:///{broken.path}/mlflow.db")] == ["FINISHED"] * 4
+
+
+def test_one_gpu_and_four_gpu_trials_fill_sixteen_gpus_and_end_with_pruning(spec, model_folder, tmp_path):
+    models = [{"name": str(model_folder()), "resources": {"workers": 4}}, str(model_folder("smolvlm"))]
+    path = spec(
+        models=models,
+        benchmark={"leak_metrics": ["forget_IB_balanced"], "utility_metrics": ["retain_IB_balanced"]},
+        methods={"ga": {"steps": 4, "lr": [1e-5, 1e-4, 1e-3, 1e-2]}},
+        search={"prune": "asha", "evaluations": 2},
+    )
+    folder, fewest_free = RunFolder(tmp_path / "run"), 16
+    with two_nodes(num_cpus=9, num_gpus=8) as nodes:
+        command = Command("run", path, "--out", folder.path, env=nodes.env)
+        while command.process.poll() is None:
+            fewest_free = min(fewest_free, nodes.order("count")["GPU"])
+            time.sleep(0.5)
+        assert "GPUs that its nodes do not have" in command.finish().out
+        until(lambda: nodes.order("count") == {"CPU": 18, "GPU": 16})
+    assert fewest_free == 0
+    trials = results(folder).query("method == 'ga'")
+    assert len(trials) == 8
+    assert set(trials["status"]) <= {"finished", "pruned"}
+
+
+def test_data_references_and_results_on_an_s3_server(spec, tmp_path, monkeypatch):
+    with s3_server(free_port()) as endpoint:
+        secrets = {"AWS_ACCESS_KEY_ID": "key", "AWS_SECRET_ACCESS_KEY": "s3cret"}
+        for name, value in secrets.items():
+            monkeypatch.setenv(name, value)
+        urllib.request.urlopen(urllib.request.Request(f"{endpoint}/bucket", method="PUT")).close()
+        data, out = (
+            f"s3://bucket/{name}?scheme=http&region=us-east-1&endpoint_override={endpoint[7:]}"
+            for name in ("people", "run")
+        )
+        storage.upload(tmp_path / "people", RunFolder.at(data).path)
+        methods = {"npo": {"steps": 2, "reference": "vanilla"}, "manu": {}}
+        path = spec(
+            benchmark={"data": data, "max_new_tokens": 16},
+            finetune={"epochs": 1, "batch_size": 16},
+            methods=methods,
+        )
+        folder = RunFolder.at(out)
+        command = Command("run", path, "--out", out)
+        command.wait_until(folder.in_use)
+        with pytest.raises(InputError, match="Another run is using s3://bucket/run"), folder.claimed():
+            pass
+        assert "s3://bucket/run/results.csv" in command.finish().out
+        table = results(folder)
+        assert list(table["status"]) == ["finished"] * 4
+        assert not folder.local.exists()
+        assert "Ray" not in sweeper("run", path, "--out", out).out
+        pd.testing.assert_frame_equal(results(folder), table)
+        assert "2 of 2 finished" in sweeper("status", out).out
+        files = storage.sizes(folder.path)
+        assert {"mlflow.db", "figures/tradeoff.png"} <= files.keys()
+        assert not any(b"s3cret" in (folder.path / name).read_bytes() for name in files)
+        assert len(runs_on(f"sqlite:///{storage.fetched(folder.path / 'mlflow.db')}")) == 5

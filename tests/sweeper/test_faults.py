@@ -1,0 +1,172 @@
+"""Faults and deployment files that need no cluster."""
+
+import errno
+import json
+from dataclasses import replace
+from importlib import resources
+from pathlib import Path
+
+import jsonschema
+import pytest
+import torch
+import yaml
+from mlflow import MlflowClient
+
+from sweeper import job as jobs
+from sweeper import nodes, storage, tracking
+from sweeper.dispatch import Dispatch
+from sweeper.folder import RunFolder
+from sweeper.placement import Node, place
+from sweeper.spec import Resources, load_spec
+from sweeper.work import Case, Given
+from tests.sweeper.command import sweeper
+from tests.sweeper.servers import free_port, mlflow_server
+from tests.trainables.training import short
+from trainables.errors import InputError
+from trainables.methods.finetune import Finetune
+from trainables.models.source import Source
+from trainables.trial import Bench
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture
+def run(people_task, load_model, tmp_path, monkeypatch):
+    """Runs a trial's job in this process, which stands in for the worker, and gives the trial."""
+    folder, bench = RunFolder(tmp_path / "run"), Bench(load_model(), people_task)
+    folder.update_manifest(id="1")
+    case = Case("people", people_task, Source("m", "v"), Finetune(), folder, given=Given("m"))
+    placement = place(Resources(checkpoint_interval=0), [Node(1, 0)])
+    monkeypatch.setattr(jobs, "bench_for", lambda setup, training: bench)
+    monkeypatch.setattr(
+        Dispatch, "setup", lambda _, case: jobs.Setup("", case.source, None, folder, (), placement)
+    )
+
+    def run(fault=None, **changes):
+        def report(values):
+            if fault:
+                raise fault
+
+        unit = replace(case).trial(short("ga", steps=4, **changes), seed=0)
+        jobs.run_job(Dispatch({}, True, 0).job(unit, evaluations=2), report)
+        return unit
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [
+        (torch.OutOfMemoryError("CUDA out of memory"), "out of memory. Lower"),
+        (OSError(errno.ENOSPC, "No space left on device"), "the disk is full"),
+        (ValueError("Ann Lee"), "ValueError"),
+    ],
+)
+def test_a_fault_marks_its_trial_which_later_goes_on_from_its_checkpoint(run, fault, reason):
+    unit = run(fault)
+    assert (unit.slot.record().reason[: len(reason)], unit.trained) == (reason, False)
+    assert run(lr=0.5).trained
+    assert (run().slot.record().resumed_at, unit.slot.checkpoint.exists()) == ([1], False)
+
+
+def test_a_torn_checkpoint_adapter_or_answer_file_is_never_used(run):
+    def tear(file):
+        file.write_bytes(file.read_bytes()[:-20])
+
+    tear(run(ValueError()).slot.checkpoint)
+    unit = run()
+    assert (unit.slot.record().resumed_at, unit.slot.finished()) == ([], True)
+    tear(unit.slot.adapter / "adapter_model.safetensors")
+    for file in (unit.slot.path / "answers").iterdir():
+        tear(file)
+    assert (unit.slot.finished(), unit.metrics("validation"), unit.outputs("validation")) == (
+        False,
+        None,
+        None,
+    )
+
+
+def test_a_write_that_fills_the_disk_leaves_the_earlier_file(tmp_path):
+    storage.write(tmp_path / "record.json", "whole")
+    with pytest.raises(OSError, match="No space"), storage.drafted(tmp_path / "record.json") as draft:
+        draft.write_text("to")
+        Path("/dev/full").write_text("rn")
+    assert [(file.name, file.read_text()) for file in tmp_path.iterdir()] == [("record.json", "whole")]
+
+
+def test_a_node_names_what_it_cannot_see(tmp_path):
+    (folder := RunFolder(tmp_path)).update_manifest(run="now")
+    assert nodes._lacks(folder, "now", [tmp_path], ["json"]) == []
+    lacking = nodes._lacks(folder, "a later run", [tmp_path / "cards"], ["no_such.module"])
+    assert lacking == [f"the run folder {tmp_path}", str(tmp_path / "cards"), "the plugin no_such.module"]
+
+
+@pytest.mark.parametrize(
+    "place", [["--out", "s3://key:s3cret@b/run"], ["--set", "benchmark.data=s3://key:s3c/ret@b"]]
+)
+def test_credentials_in_an_address_are_refused_and_not_repeated(place, tmp_path):
+    error = sweeper("run", "demo", *place, cwd=tmp_path, code=2).err
+    assert ("credentials" in error, "s3c" in error) == (True, False)
+
+
+def test_resources_can_differ_by_model():
+    spec = load_spec(
+        "demo", ["models=[tiny-llava, {name: a/b, resources: {workers: 4}}]", "resources.zero_stage=3"]
+    )
+    assert [(own.workers, own.zero_stage) for own in map(spec.resources_for, spec.models)] == [(1, 3), (4, 3)]
+    with pytest.raises(InputError, match=r"models\.0\.resources\.worker: unknown key"):
+        load_spec("demo", ["models=[{name: a/b, resources: {worker: 4}}]"])
+
+
+@pytest.mark.slow
+def test_mlflow_catches_up_once_its_server_is_back(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(tracking, "_RETRY_AFTER_S", 0)
+    port, warnings, units = free_port(), [], [run(lr=lr) for lr in (0.1, 0.2, 0.3)]
+    spec = load_spec("demo", [f"mlflow.uri=http://127.0.0.1:{port}"])
+    tracker = tracking.Tracker(spec, units[0].case.folder, warnings.append)
+    tracker.open()
+    tracker.follow(units[0])
+    with mlflow_server(tmp_path, port):
+        tracker.follow(units[1])
+    tracker.follow(units[2])
+    assert len(warnings) == 2
+    with mlflow_server(tmp_path, port) as server:
+        tracker.follow(units[1])
+        tracker.close("FINISHED")
+        client = MlflowClient(server)
+        runs = client.search_runs([client.get_experiment_by_name("demo").experiment_id])
+    assert sorted((run.data.params.get("lr", ""), run.info.status) for run in runs) == [
+        (lr, "FINISHED") for lr in ("", "0.1", "0.2", "0.3")
+    ]
+
+
+def test_the_cluster_file_fits_rays_schema_and_both_examples_keep_authentication_on():
+    schema = json.loads((resources.files("ray") / "autoscaler/ray-schema.json").read_text())
+    cluster = yaml.safe_load((ROOT / "cluster.yaml").read_text())
+    jsonschema.validate(cluster, schema)
+    with pytest.raises(jsonschema.ValidationError):
+        jsonschema.validate(cluster | {"max_worker": 1}, schema)
+    assert "RAY_AUTH_MODE=token" in " ".join(cluster["setup_commands"])
+    job = yaml.safe_load((ROOT / "deploy/rayjob.yaml").read_text())
+    assert job["spec"]["rayClusterSpec"]["authOptions"] == {"mode": "token"}
+
+
+def test_a_jobs_upload_leaves_out_venvs_data_and_runs(tmp_path):
+    from ray._private.runtime_env.packaging import get_uri_for_directory
+
+    def upload():
+        return get_uri_for_directory(str(tmp_path), include_gitignore=True)
+
+    (tmp_path / ".rayignore").write_text((ROOT / ".rayignore").read_text())
+    with RunFolder(tmp_path / "elsewhere").claimed():
+        before = upload()
+        for name in (
+            ".venv/lib.py",
+            "runs/a/results.csv",
+            "data/metadata.csv",
+            "elsewhere/trials/answers.jsonl",
+        ):
+            storage.write(tmp_path / name, "x")
+    assert upload() == before
+    storage.write(tmp_path / "spec.yaml", "x")
+    assert upload() != before
