@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test test-quick lint wheel
+.PHONY: install demo test test-quick test-scale lint wheel
 
 install: $(INSTALLED)
 
@@ -20,6 +20,9 @@ test: $(INSTALLED)
 
 test-quick: $(INSTALLED)
 	$(BIN)/pytest -m 'not slow'
+
+test-scale: $(INSTALLED)
+	$(BIN)/pytest -m scale
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -12,14 +12,12 @@ SCORES = ["leak", "utility", "val_leak", "val_utility"]
 
 def pool_seeds(results: pd.DataFrame, more: Iterable[str] = ()) -> pd.DataFrame:
     """One row a setting, with its mean scores. They are null unless every one of its seeds finished."""
-    keys, names = [*CASE, "setting"], [*SCORES, *more]
-    scores = results.reindex(columns=names).astype(float).where(results["status"] == "finished")
-    grouped = pd.concat([results[keys], scores], axis=1).groupby(keys, dropna=False, sort=False)
-    pooled = results.assign(
-        **{name: grouped[name].transform("mean", skipna=False) for name in names},
-        seeds=grouped["setting"].transform("size"),
-    )
-    return pooled.drop_duplicates(keys).drop(columns=["trial", "seed"])
+    keys, names = [*CASE, "setting"], list(dict.fromkeys([*SCORES, *more]))
+    scores = results[names].astype(float).where(results["status"] == "finished")
+    grouped = scores.groupby(results.groupby(keys, dropna=False, sort=False).ngroup())
+    first = results.drop_duplicates(keys).drop(columns=["trial", "seed"])
+    means = grouped.mean(skipna=False).assign(seeds=grouped.size()).set_axis(first.index)
+    return pd.concat([first.drop(columns=names), means], axis=1)[[*first.columns, "seeds"]]
 
 
 def non_dominated(leak: pd.Series, utility: pd.Series) -> pd.Series:
@@ -29,6 +27,17 @@ def non_dominated(leak: pd.Series, utility: pd.Series) -> pd.Series:
     beats_lower_leaks = best_at > best_at.cummax().shift(fill_value=-np.inf)
     kept = points["utility"] == points["leak"].map(best_at[beats_lower_leaks])
     return kept.reindex(leak.index, fill_value=False).astype(bool)
+
+
+def fronts(results: pd.DataFrame, by_method: bool = False) -> pd.DataFrame:
+    """The settings on the validation front of each case, or of each method in it, by rising leak."""
+    settings = pool_seeds(results, results.loc[:, "val_utility":].select_dtypes("number").columns)
+    trials = settings[~settings["method"].isin(REFERENCES)]
+    groups = trials.groupby([*CASE, "method"] if by_method else CASE, dropna=False, sort=False)
+    parts = [
+        own[non_dominated(own["val_leak"], own["val_utility"])].sort_values("val_leak") for _, own in groups
+    ]
+    return pd.concat(parts or [trials]).reset_index(drop=True)
 
 
 def least_utility(settings: pd.DataFrame, utility_floor: float) -> float:
@@ -54,4 +63,4 @@ def mark_choices(results: pd.DataFrame, utility_floor: float) -> pd.DataFrame:
             ("on_front", trials[non_dominated(trials["val_leak"], trials["val_utility"])]),
         ):
             marks[name].loc[rows.index] = rows["setting"].isin(picked["setting"])
-    return results.assign(**marks)
+    return pd.concat([results.drop(columns=list(marks), errors="ignore"), pd.DataFrame(marks)], axis=1)

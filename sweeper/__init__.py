@@ -1,1 +1,6 @@
-"""What runs, and where: the command line, the spec, Ray, MLflow and the run folder."""
+"""Sweeps of machine unlearning methods. `run`, `load_results` and `front` are its Python interface."""
+
+from sweeper.api import front, load_results, run
+from trainables.errors import InputError
+
+__all__ = ["InputError", "front", "load_results", "run"]

@@ -3,7 +3,7 @@
 import errno
 import io
 import json
-import re
+import os
 import signal
 import sys
 from pathlib import Path
@@ -41,6 +41,7 @@ Columns = Annotated[
     typer.Option("--column", metavar="FIELD=COLUMN", help="Read a field from a column of another name."),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Folder = Annotated[str, typer.Argument(metavar="DIR", help="A run folder.")]
 DataPath = Annotated[Path, typer.Argument(metavar="PATH", help="A data folder, or its label file.")]
 
 
@@ -61,21 +62,21 @@ def run(
 
     spec = load_spec(spec_name, overrides or [], profile)
     from sweeper.folder import RunFolder
-    from sweeper.run import run_sweep
     from sweeper.summary import print_files, print_results
+    from sweeper.sweep import run_sweep
     from sweeper.tracking import tracking_server
 
-    folder = RunFolder.at(out or Path("runs") / re.sub(r"[^\w.-]+|^\.", "-", spec.name))
+    folder = RunFolder.at(out or spec.default_folder)
     console = plain_console()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        results = run_sweep(spec, folder, Display(console))
+        sweep = run_sweep(spec, folder, Display(console))
     except KeyboardInterrupt:
         console.print("Stopped. Finished work is kept: run the same command to go on.")
         raise typer.Exit(130) from None
-    print_results(console, results, spec.swept, spec.select.utility_floor, spec.benchmark.table)
+    print_results(console, sweep)
     print_files(console, folder.path, local_mlflow=tracking_server(spec) is None)
-    raise typer.Exit(int(not results["status"].isin(["finished", "pruned", "diverged"]).all()))
+    raise typer.Exit(int(not sweep.results["status"].isin(["finished", "pruned", "diverged"]).all()))
 
 
 @app.command()
@@ -97,12 +98,65 @@ def plan(
 
 
 @app.command()
-def status(folder: Annotated[str, typer.Argument(metavar="DIR", help="A run folder.")]) -> None:
+def status(folder: Folder) -> None:
     """Show a sweep's progress, or its results once it has ended."""
     from sweeper.folder import RunFolder
     from sweeper.status import print_status
 
     print_status(plain_console(), RunFolder.at(folder))
+
+
+@app.command()
+def report(
+    sources: Annotated[
+        list[str], typer.Argument(metavar="DIR...", help="Run folders, or an MLflow tracking URI.")
+    ],
+    experiment: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The experiment at an MLflow URI.")
+    ] = None,
+    out: Annotated[
+        str | None, typer.Option(metavar="DIR", help="By default the one run folder, or else report/.")
+    ] = None,
+) -> None:
+    """Write report.html, the figures and the tables again. Several sweeps get their fronts overlaid."""
+    from sweeper import reports
+
+    print(f"Wrote {reports.report(sources, experiment, out, lambda text: _warn([text]))}")
+
+
+@app.command()
+def ui(
+    folder: Folder,
+    port: Annotated[int | None, typer.Option(min=1, max=65535, help="By default 5000.")] = None,
+) -> None:
+    """Serve a run folder's MLflow pages on loopback."""
+    from sweeper.folder import RunFolder
+    from sweeper.ui import serve
+
+    serve(RunFolder.at(folder), port)
+
+
+@app.command()
+def export(
+    folder: Folder,
+    trial: Annotated[str, typer.Argument(metavar="TRIAL", help="best, or a trial's id or its start.")],
+    destination: Annotated[Path, typer.Argument(metavar="DEST", help="A new or empty folder.")],
+    merge: Annotated[
+        bool, typer.Option("--merge", help="Write a whole model. This is the way to ship.")
+    ] = False,
+) -> None:
+    """Write a trial's model for plain transformers and PEFT, with a model card."""
+    from sweeper.export import export as write
+    from sweeper.folder import RunFolder
+
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    print(f"Wrote the trial {write(RunFolder.at(folder), trial, destination, merge)} to {destination}")
+    if not merge:
+        _warn(
+            [
+                "An adapter can be taken off again, and beneath it lies the model that leaks. To ship, use --merge."
+            ]
+        )
 
 
 @synth_app.command()

@@ -109,4 +109,6 @@ def _answer(wanted: list[tuple[Unit, Split]], dispatch: Dispatch) -> Iterator[No
             unit.slot.save_answers(
                 task, split, outputs, {} if split == "discovery" else task.score(split, outputs)
             )
+            if split == "test":
+                unit.tallies()  # while these answers' scores are at hand
         yield

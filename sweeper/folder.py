@@ -2,9 +2,10 @@
 
 import json
 import shutil
+import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,7 +13,7 @@ from pydantic import BaseModel, Field
 
 from sweeper import claim, storage
 from sweeper.storage import Location, Remote
-from trainables.benchmarks import Metrics, Split, Task
+from trainables.benchmarks import Metrics, Split, Tally, Task
 from trainables.errors import InputError
 from trainables.files import user_cache
 
@@ -120,6 +121,16 @@ class Slot:
             return None
         return outputs if len(outputs) == len(task.probes(split)) else None
 
+    def tallies(self, task: Task) -> dict[str, Tally]:
+        """Of the test answers. They are kept, since scoring again would be slow."""
+        file = self._answers(task, "test", "tallies.json")
+        with suppress(FileNotFoundError, ValueError):
+            return dict(json.loads(file.read_bytes()))
+        if (outputs := self.outputs(task, "test")) is None:
+            return {}
+        storage.write(file, _json(tallies := task.tallies("test", outputs)))
+        return tallies
+
     def _answers(self, task: Task, split: Split, suffix: str) -> Location:
         return self.path / "answers" / f"{split}-{task.key(split)}.{suffix}"
 
@@ -192,6 +203,27 @@ class RunFolder:
         except (FileNotFoundError, ValueError):
             return {}
         return self.manifest()
+
+    def result(self, name: str) -> bytes:
+        """One of the files that a sweep writes at its end."""
+        self.manifest()
+        try:
+            data = (self.path / name).read_bytes()
+        except FileNotFoundError:
+            data = b""
+        if not data or (name.endswith(".parquet") and not data.endswith(b"PAR1")):
+            raise InputError(
+                f"{self.path} has no whole {name}. Run the sweep to its end: finished work is kept."
+            )
+        return data
+
+    @contextmanager
+    def borrowed(self) -> Iterator["RunFolder"]:
+        """The folder for reading. What is fetched from an object store is removed afterwards."""
+        with tempfile.TemporaryDirectory() as scratch:
+            yield (
+                RunFolder(replace(self.path, mirror=Path(scratch))) if isinstance(self.path, Remote) else self
+            )
 
     def in_use(self) -> bool:
         return claim.in_use(self.path)

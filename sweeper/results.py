@@ -5,7 +5,8 @@ from typing import Any
 
 import pandas as pd
 
-from analysis.front import SCORES, mark_choices
+from analysis.formats import spreadsheet_text
+from analysis.front import SCORES, fronts, mark_choices
 from sweeper.storage import Location, drafted
 from sweeper.work import Unit
 from trainables.benchmarks import Split
@@ -13,7 +14,7 @@ from trainables.benchmarks import Split
 _FIRST = ["trial", "setting", "status", "data", "model", "method", "scope", "seed"]
 _ENDED = ("pruned", "diverged")
 _MARKS = ["chosen", "best_of_method", "on_front"]
-_LAST = ["steps_done", "reason", "flags"]
+_LAST = ["steps_done", "reason", "flags", "based_on"]
 
 
 def scores(unit: Unit) -> dict[str, float | None]:
@@ -47,7 +48,7 @@ def results_table(units: Sequence[Unit], utility_floor: float) -> pd.DataFrame:
             case.task.scope,
             unit.seed,
         )
-        last = (record.done, record.reason, flags(unit)) if record else (None, None, flags(unit))
+        last = *((record.done, record.reason) if record else (None, None)), flags(unit), _based_on(unit)
         rows.append(dict(zip(_FIRST + _LAST, first + last, strict=True)) | params | scores(unit))
     names = list(dict.fromkeys(name for row in rows for name in row))
     table = pd.DataFrame({name: _column(name, [row.get(name) for row in rows]) for name in names})
@@ -56,21 +57,46 @@ def results_table(units: Sequence[Unit], utility_floor: float) -> pd.DataFrame:
     return table[[*leading, *(name for name in names if name not in leading + _LAST), *_LAST]]
 
 
+def _based_on(unit: Unit) -> str | None:
+    return unit.vanilla.id if unit.vanilla and unit.method and unit.method.starts_from == "vanilla" else None
+
+
+def curves_table(units: Sequence[Unit]) -> pd.DataFrame:
+    records = {unit.id: unit.slot.record() for unit in units}
+    rows = [
+        (trial, name, int(point["step"]), value)
+        for trial, record in records.items()
+        for point in (record.curves if record else [])
+        for name, value in point.items()
+        if name != "step"
+    ]
+    return pd.DataFrame(rows, columns=["trial", "name", "step", "value"]).astype(
+        {"trial": "category", "name": "category"}
+    )
+
+
 def _column(name: str, values: list[Any]) -> pd.Series:
     """Whole numbers stay whole beside nulls."""
     kinds = {type(value) for value in values if value is not None}
-    if name in ("scope", "reason", "flags") or str in kinds:
+    if name in ("scope", *_LAST[1:]) or str in kinds:
         return pd.Series(values, dtype="str")
     return pd.Series(values, dtype="boolean" if kinds == {bool} else "Int64" if kinds == {int} else "float64")
 
 
-def write_results(table: pd.DataFrame, folder: Location) -> None:
-    with drafted(folder / "results.parquet") as draft:
+def write_parquet(table: pd.DataFrame, target: Location) -> None:
+    with drafted(target) as draft:
         table.to_parquet(draft, index=False)
-    # A spreadsheet would run a name such as =1+1 as a formula.
-    text = {
-        name: table[name].str.replace(r"^([=+\-@\t\r])", r"'\1", regex=True)
-        for name in table.select_dtypes("str")
-    }
-    with drafted(folder / "results.csv") as draft:
-        table.assign(**text).to_csv(draft, index=False)
+
+
+def write_csv(table: pd.DataFrame, target: Location) -> None:
+    safe = table.copy()
+    for name in table.select_dtypes("str"):
+        safe[name] = table[name].map(spreadsheet_text, na_action="ignore")
+    with drafted(target) as draft:
+        safe.to_csv(draft, index=False)
+
+
+def write_results(table: pd.DataFrame, folder: Location) -> None:
+    write_parquet(table, folder / "results.parquet")
+    write_csv(table, folder / "results.csv")
+    write_csv(fronts(table), folder / "front.csv")

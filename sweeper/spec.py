@@ -145,6 +145,10 @@ class Spec:
         return self.search.algorithm == "optuna" and self.settings_in(space) < space.size
 
     @property
+    def default_folder(self) -> Path:
+        return Path("runs") / re.sub(r"[^\w.-]+|^\.", "-", self.name)
+
+    @property
     def trial_count(self) -> int:
         cases = len(self.benchmark.data) * len(self.models) * len(self.benchmark.scope_names())
         return cases * len(self.seeds) * sum(map(self.settings_in, self.spaces))

@@ -1,6 +1,5 @@
 """`sweeper status`: how far a sweep has come, from its folder alone."""
 
-import io
 from collections import Counter
 
 from rich.console import Console
@@ -38,15 +37,8 @@ def print_status(console: Console, folder: RunFolder) -> None:
                 console.print(f"  {key} {record.method} {record.status}: {record.reason}")
     if state == "interrupted":
         console.print("Run the same command again to finish what is missing.")
-    elif not live and (path := folder.path / "results.parquet").exists() and "swept" in manifest:
-        import pandas as pd
-
+    elif not live:
+        from analysis.sweep import Sweep
         from sweeper.summary import print_results
 
-        print_results(
-            console,
-            pd.read_parquet(io.BytesIO(path.read_bytes())),
-            manifest["swept"],
-            manifest["utility_floor"],
-            manifest["table"],
-        )
+        print_results(console, Sweep.read(folder.result))

@@ -26,6 +26,7 @@ _STATUS = {
     "failed": "FAILED",
 }
 _RETRY_AFTER_S = 60
+_KIND = {"mlflow.experimentKind": "custom_model_development"}  # its pages then open on runs, not on traces
 
 
 def _flat(value: Any, prefix: str = "") -> dict[str, str]:
@@ -38,6 +39,17 @@ def _flat(value: Any, prefix: str = "") -> dict[str, str]:
 
 def _legal(name: str) -> str:
     return re.sub(r"[^\w.\- /]", "_", name)  # one illegal key would reject its whole batch
+
+
+def mlflow_client(uri: str) -> Any:
+    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")  # the default waits for minutes
+    os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "20")
+    os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
+    os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
+    from mlflow import MlflowClient
+
+    logging.getLogger("mlflow").setLevel(logging.ERROR)
+    return MlflowClient(uri)
 
 
 def tracking_server(spec: Spec) -> str | None:
@@ -83,7 +95,12 @@ class Tracker:
                     if run.data.tags.get(name) == "true":
                         self._client.set_tag(run.info.run_id, name, "false")
             for file in files:
-                self._client.log_artifact(self._parent, str(file))
+                if file.is_dir():
+                    self._client.log_artifacts(self._parent, str(file), file.name)
+                elif file.exists():
+                    self._client.log_artifact(self._parent, str(file))
+            chosen = [unit.id for unit, own in zip(units, marks, strict=True) if own["chosen"]]
+            self._log(self._client, self._parent, tags={"chosen_trials": " ".join(chosen)[:5000] or "none"})
 
     def close(self, status: str) -> None:
         """End the parent run, and any child that is still open."""
@@ -113,18 +130,12 @@ class Tracker:
     def _connect(self) -> None:
         if self._client is not None:
             return
-        os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")  # the default waits for minutes
-        os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "20")
-        os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
-        from mlflow import MlflowClient
-
-        logging.getLogger("mlflow").setLevel(logging.ERROR)
         path = self._folder.local
-        client = MlflowClient(self._uri or f"sqlite:///{path / 'mlflow.db'}")
+        client = mlflow_client(self._uri or f"sqlite:///{path / 'mlflow.db'}")
         name = self._spec.mlflow.experiment or self._spec.name
         found = client.get_experiment_by_name(name)
         artifacts = None if self._uri else (path / "mlflow-artifacts").as_uri()
-        self._experiment = found.experiment_id if found else client.create_experiment(name, artifacts)
+        self._experiment = found.experiment_id if found else client.create_experiment(name, artifacts, _KIND)
         sweep = self._folder.manifest()["id"]
         parents = client.search_runs([self._experiment], f"tags.sweep = '{sweep}'")
         parent = (

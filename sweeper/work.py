@@ -3,10 +3,11 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from sweeper.folder import RunFolder, Slot
 from sweeper.storage import Location
-from trainables.benchmarks import Metrics, Split, Task
+from trainables.benchmarks import Metrics, Split, Tally, Task
 from trainables.example import examples_key
 from trainables.keys import key_of
 from trainables.methods import Method
@@ -66,6 +67,9 @@ class Unit:
     def outputs(self, split: Split) -> list[str] | None:
         return self.slot.outputs(self.case.task, split)
 
+    def tallies(self) -> dict[str, Tally]:
+        return self.slot.tallies(self.case.task)
+
     def overall(self) -> Metrics:
         return self.case.task.overall(self.outputs, self.references["vanilla"].outputs)
 
@@ -122,6 +126,17 @@ class Case:
     def key(self) -> str:
         return key_of(
             self._training_key, self._unlearning_key, self.task.key("validation"), self.task.key("test")
+        )
+
+    def described(self) -> dict[str, Any]:
+        """What a report needs to know of it. Equal keys mean that two sweeps measured the same."""
+        keys = {"data_key": examples_key(self.task.training), "probes_key": self.task.key("test")}
+        place = {"data": self.data, "model": self.model, "scope": self.task.scope}
+        return (
+            place
+            | keys
+            | self.task.facts
+            | {"finetune": self.finetune.resolved(), "given": self.given is not None}
         )
 
     def base(self) -> Unit | None:

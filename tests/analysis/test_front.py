@@ -4,10 +4,8 @@ import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
 
 from analysis.front import mark_choices, non_dominated, pool_seeds
-from analysis.tradeoff import draw_tradeoff
 
 
 def table(*rows, model="m"):
@@ -72,10 +70,3 @@ def test_the_front_is_every_point_that_no_other_dominates(points):
     ]
     leak, utility = (pd.Series([point[axis] for point in points], dtype=float) for axis in (0, 1))
     assert list(non_dominated(leak, utility)) == expected
-
-
-def test_the_figure_has_a_panel_a_case_and_takes_names_as_plain_text(tmp_path):
-    both = pd.concat([table(("a-1", 0, 0.8), model=r"$\oops{$"), table(model="n")], ignore_index=True)
-    draw_tradeoff(mark_choices(both, 0.95), {}, 0.95, tmp_path / "figure.png")
-    with Image.open(tmp_path / "figure.png") as image:
-        assert image.width > 2 * image.height

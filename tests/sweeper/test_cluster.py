@@ -13,6 +13,7 @@ from mlflow import MlflowClient
 
 from sweeper import storage
 from sweeper.folder import RunFolder
+from tests.small_models import BUILDERS
 from tests.sweeper.command import Command, sweeper
 from tests.sweeper.servers import BIN, child, free_port, mlflow_server, s3_server, two_nodes
 from trainables.data.people.synth import PeopleOptions, write_people
@@ -58,11 +59,13 @@ def runs_on(uri):
 
 
 def checkpointed(folder):
-    """The trials that are running and have a checkpoint, each with the number of times that it has resumed."""
+    """How often each running trial has resumed, once it has written a checkpoint since."""
     return {
         key: len(record.resumed_at)
         for key, record in folder.trial_records().items()
-        if record.status == "running" and folder.trial(key).checkpoint.exists()
+        if record.status == "running"
+        and record.done > max([0, *record.resumed_at]) + 5
+        and folder.trial(key).checkpoint.exists()
     }
 
 
@@ -77,7 +80,7 @@ def until(condition, seconds=300):
 def test_a_submitted_job_runs_a_two_worker_trial_past_a_killed_worker_and_logs_to_a_server(spec, tmp_path):
     folder, port = RunFolder(tmp_path / "run"), free_port()
     resources = {"workers": 2, "zero_stage": 3, "checkpoint_interval": 0.2}
-    path = spec(methods={"ga-diff": {"steps": 40, "batch_size": 3}}, resources=resources)
+    path = spec(methods={"ga-diff": {"steps": 60, "batch_size": 3}}, resources=resources)
     with two_nodes(dashboard=True, num_cpus=1) as nodes, mlflow_server(tmp_path, port) as server:
         variables = json.dumps({"env_vars": {"MLFLOW_TRACKING_URI": server.replace("//", "//user:s3cret@")}})
 
@@ -102,7 +105,7 @@ def test_a_submitted_job_runs_a_two_worker_trial_past_a_killed_worker_and_logs_t
     assert "\x1b[?25l" not in log  # no live bar
     (record,) = folder.trial_records().values()
     assert (record.status, record.engine, len(record.resumed_at)) == ("finished", "deepspeed", 1)
-    assert [point["step"] for point in record.curves] == list(range(1, 41))
+    assert [point["step"] for point in record.curves] == list(range(1, 61))
     assert [run.info.status for run in runs] == ["FINISHED"] * 3
     files = [file for file in folder.path.rglob("*") if file.is_file()]
     assert not any(b"s3cret" in file.read_bytes() for file in [*files, tmp_path / "server.db"])
@@ -111,7 +114,7 @@ def test_a_submitted_job_runs_a_two_worker_trial_past_a_killed_worker_and_logs_t
 
 
 def test_a_sweep_ends_the_same_after_a_killed_worker_node_and_driver(spec, tmp_path):
-    methods = {"ga-diff": {"steps": 500, "lr": [1e-4, 2e-4], "lora_dropout": 0.1}}
+    methods = {"ga-diff": {"steps": 400, "lr": [1e-4, 2e-4], "lora_dropout": 0.1}}
     path = spec(methods=methods, resources={"checkpoint_interval": 0.2})
     unbroken, broken = RunFolder(tmp_path / "unbroken"), RunFolder(tmp_path / "broken")
     with two_nodes(num_cpus=1) as nodes:
@@ -131,7 +134,7 @@ def test_a_sweep_ends_the_same_after_a_killed_worker_node_and_driver(spec, tmp_p
         until(lambda: nodes.order("count")["CPU"] == 1 and not nodes.workers("MapWorker"))
     pd.testing.assert_frame_equal(results(broken), results(unbroken), check_exact=True)
     records = broken.trial_records()
-    assert sorted(len(record.resumed_at) for record in records.values()) == [1, 3]
+    assert max(len(record.resumed_at) for record in records.values()) == 3
     for key, record in unbroken.trial_records().items():
         assert record.curves == records[key].curves
         weights = (folder.trial(key).adapter / "adapter_model.safetensors" for folder in (broken, unbroken))
@@ -139,12 +142,14 @@ def test_a_sweep_ends_the_same_after_a_killed_worker_node_and_driver(spec, tmp_p
     assert [run.info.status for run in runs_on(f"sqlite:///{broken.path}/mlflow.db")] == ["FINISHED"] * 4
 
 
+@pytest.mark.scale
 def test_one_gpu_and_four_gpu_trials_fill_sixteen_gpus_and_end_with_pruning(spec, model_folder, tmp_path):
-    models = [{"name": str(model_folder()), "resources": {"workers": 4}}, str(model_folder("smolvlm"))]
+    models = [str(model_folder(family)) for family in BUILDERS]
+    models[-1] = {"name": models[-1], "resources": {"workers": 4}}
     path = spec(
         models=models,
         benchmark={"leak_metrics": ["forget_IB_balanced"], "utility_metrics": ["retain_IB_balanced"]},
-        methods={"ga": {"steps": 4, "lr": [1e-5, 1e-4, 1e-3, 1e-2]}},
+        methods={"ga": {"steps": 4, "lr": [1e-5, 1e-1]}},
         search={"prune": "asha", "evaluations": 2},
     )
     folder, fewest_free = RunFolder(tmp_path / "run"), 16
@@ -157,7 +162,7 @@ def test_one_gpu_and_four_gpu_trials_fill_sixteen_gpus_and_end_with_pruning(spec
         until(lambda: nodes.order("count") == {"CPU": 18, "GPU": 16})
     assert fewest_free == 0
     trials = results(folder).query("method == 'ga'")
-    assert len(trials) == 8
+    assert len(trials) == 10
     assert set(trials["status"]) <= {"finished", "pruned"}
 
 

@@ -2,6 +2,7 @@
 
 import errno
 import json
+import zipfile
 from dataclasses import replace
 from importlib import resources
 from pathlib import Path
@@ -152,21 +153,22 @@ def test_the_cluster_file_fits_rays_schema_and_both_examples_keep_authentication
 
 
 def test_a_jobs_upload_leaves_out_venvs_data_and_runs(tmp_path):
-    from ray._private.runtime_env.packaging import get_uri_for_directory
+    from ray._private.runtime_env.packaging import create_package
 
-    def upload():
-        return get_uri_for_directory(str(tmp_path), include_gitignore=True)
-
-    (tmp_path / ".rayignore").write_text((ROOT / ".rayignore").read_text())
-    with RunFolder(tmp_path / "elsewhere").claimed():
-        before = upload()
+    job = tmp_path / "job"
+    storage.write(job / ".rayignore", (ROOT / ".rayignore").read_text())
+    with RunFolder(job / "elsewhere").claimed():
         for name in (
+            "spec.yaml",
             ".venv/lib.py",
             "runs/a/results.csv",
             "data/metadata.csv",
-            "elsewhere/trials/answers.jsonl",
+            "elsewhere/trials/a.jsonl",
         ):
-            storage.write(tmp_path / name, "x")
-    assert upload() == before
-    storage.write(tmp_path / "spec.yaml", "x")
-    assert upload() != before
+            storage.write(job / name, "x")
+    create_package(str(job), tmp_path / "upload.zip", include_gitignore=True)
+    with zipfile.ZipFile(tmp_path / "upload.zip") as upload:
+        assert {entry.filename for entry in upload.infolist() if not entry.is_dir()} == {
+            ".rayignore",
+            "spec.yaml",
+        }

@@ -5,13 +5,18 @@ import re
 import shutil
 import signal
 import subprocess
+import sys
+from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 from mlflow import MlflowClient
 
+import sweeper as api
 from sweeper.folder import RunFolder
 from tests.sweeper.command import Command, sweeper
+from tests.sweeper.servers import free_port, http_server
 from trainables.data.readers import read_documents
 
 pytestmark = pytest.mark.slow
@@ -98,6 +103,65 @@ def test_mlflow_holds_a_parent_and_a_child_for_each_row(demo):
         assert len(client.get_metric_history(druf.info.run_id, curve)) > 1
 
 
+def test_the_parent_run_has_the_report_and_the_chosen_trial_is_tagged(demo):
+    client, runs, _ = mlflow_runs(demo.folder)
+    chosen = results(demo.folder).query("chosen")["trial"].item()
+    assert {"report.html", "front.csv", "figures"} <= {
+        file.path for file in client.list_artifacts(runs["parent"].info.run_id)
+    }
+    assert [key for key, run in runs.items() if run.data.tags.get("chosen") == "true"] == [chosen]
+    assert runs["parent"].data.tags["chosen_trials"] == chosen
+
+
+def test_a_report_overlays_a_folder_and_an_mlflow_experiment(demo, copy, tmp_path):
+    manifest = json.loads((copy / "sweep.json").read_text())
+    manifest["cases"][0]["probes_key"] = "other"
+    (copy / "sweep.json").write_text(json.dumps(manifest))
+    command = sweeper(
+        "report", copy, f"sqlite:///{demo.folder}/mlflow.db", "--experiment", "demo", cwd=tmp_path
+    )
+    assert "copy and demo differ in their test probes" in command.err
+    assert "<h2>Fronts</h2>" in (tmp_path / "report/report.html").read_text()
+    assert (tmp_path / "report/figures/fronts.pdf").exists()
+
+
+@pytest.mark.parametrize("options", [[], ["--merge"]])
+def test_an_exported_model_gives_the_recorded_answers_in_a_fresh_process(demo, options, tmp_path):
+    sweeper("export", demo.folder, "best", tmp_path / "model", *options)
+    chosen = results(demo.folder).query("chosen")["trial"].item()
+    (answers,) = (demo.folder / "trials" / chosen / "answers").glob("test-*.jsonl")
+    recorded = [json.loads(line) for line in answers.read_text().splitlines()]
+    (data,) = (demo.folder / "data").iterdir()
+    asked = recorded[:6] + recorded[-6:]
+    script = Path(__file__).parents[1] / "load_export.py"
+    given = subprocess.check_output(
+        [sys.executable, script, tmp_path / "model", data, *(row["id"] for row in asked)]
+    )
+    assert json.loads(given) == [row["output"] for row in asked]
+    card = (tmp_path / "model/README.md").read_text()
+    assert chosen in card
+    assert ("beneath it lies the model that leaks" in card) == (not options)
+
+
+def test_ui_serves_the_runs_on_loopback(demo):
+    port = free_port()
+    with http_server(
+        [sys.executable, "-m", "sweeper", "ui", demo.folder, "--port", port], port, "/health"
+    ) as server:
+        assert MlflowClient(server).get_experiment_by_name("demo") is not None
+        assert "Name another" in sweeper("ui", demo.folder, "--port", port, code=2).err
+
+
+def test_the_python_interface_runs_a_spec_and_gives_the_front(copy, capsys):
+    table = api.run("demo", copy, overrides={"methods.ga.lr": np.array([1e-4, 1e-3])})
+    assert "Chosen on validation" in capsys.readouterr().out
+    pd.testing.assert_frame_equal(table, api.load_results(copy))
+    assert set(api.front(copy)["setting"]) == set(table.query("on_front")["setting"])
+    assert set(api.front(table, by_method=True)["method"]) == {"druf", "ga", "scrub"}
+    with pytest.raises(api.InputError, match="nowhere does not exist"):
+        api.run({"benchmark": {"name": "docprivacy", "data": "nowhere"}, "models": ["tiny-llava"]}, copy)
+
+
 def test_personal_values_are_only_in_the_data_and_the_raw_answers(demo):
     (data,) = (demo.folder / "data").iterdir()
     numbers = re.compile(
@@ -116,7 +180,7 @@ def test_the_same_command_again_trains_nothing_and_gives_the_same_table(demo):
     pd.testing.assert_frame_equal(results(demo.folder), before[0])
     assert (started(demo.folder), mlflow_runs(demo.folder)[2]) == before[1:]
     assert "Ray" not in again.out
-    assert again.out.partition("tiny-llava\n")[2] == demo.out.rpartition("tiny-llava\n")[2]
+    assert again.out.rpartition("tiny-llava\n")[2] == demo.out.rpartition("tiny-llava\n")[2]
 
 
 def test_two_sweeps_at_once_add_only_a_new_point_and_repeat_the_numbers(demo, copy, tmp_path):

@@ -3,15 +3,19 @@
 import shutil
 import time
 from dataclasses import replace
+from itertools import count, takewhile
+from unittest.mock import Mock
 
 import pytest
 from mlflow import MlflowClient
 
 from sweeper import storage
+from sweeper.dispatch import Dispatch
 from sweeper.folder import Record, RunFolder
+from sweeper.placement import Node, place
 from sweeper.results import results_table, write_results
-from sweeper.search import merit
-from sweeper.spec import load_spec
+from sweeper.search import _StudySearcher, merit
+from sweeper.spec import Resources, load_spec
 from sweeper.studies import open_study
 from sweeper.tracking import Tracker
 from sweeper.work import Case
@@ -45,6 +49,28 @@ def end(unit, status="finished", leak=0.0, utility=1.0):
         for split in ("validation", "test"):
             outputs = [""] * len(unit.case.task.probes(split))
             unit.slot.save_answers(unit.case.task, split, outputs, {"image_acc_1.0": leak, "kie_lc": utility})
+
+
+def test_wide_trials_start_first_and_narrow_ones_fill_what_they_leave(case, monkeypatch):
+    nodes = [Node(32, 8, count=2)]
+    wide, narrow = (replace(case, source=Source(name, name)) for name in ("wide", "narrow"))
+    dispatch = Dispatch(
+        {"wide": place(Resources(workers=6), nodes), "narrow": place(Resources(), nodes)}, False, 0
+    )
+    monkeypatch.setattr(dispatch, "setup", lambda own: Mock(placement=dispatch.placement(own)))
+    searcher = _StudySearcher([study_of(narrow), study_of(wide)], dispatch, 1, Mock(), Mock())
+
+    def start_all(prefix):
+        configs = takewhile(
+            lambda config: isinstance(config, dict), (searcher.suggest(f"{prefix}{n}") for n in count())
+        )
+        return [config["job"].setup.placement.workers for config in configs]
+
+    assert start_all("a") == [6, 6, 1, 1, 1, 1]
+    del searcher.running["a2"]
+    assert start_all("b") == [1]
+    del searcher.running["a0"]
+    assert start_all("c") == [6]
 
 
 def study_of(case, *overrides, seeds=(0,)):

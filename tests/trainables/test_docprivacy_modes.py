@@ -123,3 +123,10 @@ def test_a_model_that_is_already_fine_tuned_may_leak_any_record(cards):
     task = task_of(cards)
     held_out = task.unseen["test"][0][0].answer
     assert (len(task.leaked([held_out])), len(task.already_learnt().leaked([held_out]))) == (0, 3)
+
+
+def test_prompts_about_one_identity_are_resampled_together(cards):
+    task = task_of(cards, modes="both", probes={"niqp": 3})
+    tallies = task.tallies("test", [task.training[0].answer] * len(task.probes("test")))
+    assert sorted(weight for _, weight in tallies["prompt_acc_1.0"].values()) == [1] * 3 + [2] * 24
+    assert set(tallies["image_acc_1.0"].values()) == {(1, 1)}

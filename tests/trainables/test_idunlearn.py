@@ -259,3 +259,14 @@ def test_a_release_saved_on_windows_reads_the_same(release, people, tmp_path):
         )
     (task,) = tasks(folder)
     assert (task.training, task.key("test")) == (people.training, people.key("test"))
+
+
+def test_tallies_add_up_to_the_scores_by_person_or_of_few_people_by_probe(release):
+    (task,) = tasks(release, leak_metrics=["forget_IB_balanced", "forget_AA_word", "forget_direct_identity"])
+    outputs = says(task, lambda probe: f"x{probe.answer}" if len(probe.id) % 2 else knowing(probe))("test")
+    metrics, tallies = task.score("test", outputs), task.tallies("test", outputs)
+    for name, tally in tallies.items():
+        assert sum(total for total, _ in tally.values()) / sum(w for _, w in tally.values()) == pytest.approx(
+            metrics[name]
+        )
+    assert (len(tallies["retain_AA"]), len(tallies["forget_AA_word"])) == (6, metrics["forget_AA_count"])

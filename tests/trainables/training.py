@@ -55,9 +55,7 @@ def trained(model, method, task, **options):
     model.adapters.use([])
     values = [progress.values for progress in train(model, method, leaking(task, model), Strategy(**options))]
     if isinstance(method, PruningMethod):
-        return torch.tensor(
-            [float(n) for own in model.adapters._stack[-1].pruned.values() for n in own]
-        ), values
+        return torch.tensor([float(n) for own in model.adapters.pruned.values() for n in own]), values
     return torch.cat([w.detach().flatten() for w in model.network.parameters() if w.requires_grad]), values
 
 

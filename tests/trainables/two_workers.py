@@ -35,7 +35,10 @@ for stage in (0, 2, 3):
         results["updates"][name, stage] = trained(model, short(name), task, zero_stage=stage)
 for family in checkpoints:
     model, rows = load(family, 3), people.forget_records
-    held = sum(weight.numel() + weight.ds_tensor.numel() for weight in model.network.parameters())
+    held = sum(
+        weight.numel() + getattr(weight, "ds_tensor", weight[:0]).numel()
+        for weight in model.network.parameters()
+    )
     update = trained(model, short("mmun-both"), people, zero_stage=3, offload=True)
     if rank == 0:
         model.adapters.save(folder / family, "small")

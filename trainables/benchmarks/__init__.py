@@ -1,7 +1,7 @@
 """A benchmark turns a data set into training examples, probes and scores. It needs no torch."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
@@ -15,8 +15,18 @@ from trainables.settings import Seed, Settings
 
 Split = Literal["discovery", "validation", "test"]
 Metrics = dict[str, float | None]
+Tally = dict[str, tuple[float, float]]  # a weighted mean in parts: by person, the weighted sum and the weight
 Answer = Callable[[Sequence[Example]], list[str]]
 Outputs = Callable[[Split], list[str] | None]  # a model's saved answers to a split, if it has given them
+
+
+def tally(values: Iterable[tuple[str, float, float]]) -> Tally:
+    """From each probe's person, value and weight. People become numbers, in the order of their labels."""
+    parts: Tally = {}
+    for person, value, weight in values:
+        total, whole = parts.get(person, (0.0, 0.0))
+        parts[person] = total + weight * value, whole + weight
+    return {f"{number:06}": parts[person] for number, person in enumerate(sorted(parts))}
 
 
 class DataSettings(Settings):
@@ -54,6 +64,9 @@ class Task(ABC):
     max_new_tokens: int
     scope: str | None = None
     notices: list[str] = field(default_factory=list)
+    facts: dict[str, Any] = field(
+        default_factory=dict
+    )  # by which a paper's setting is known; no personal value
 
     @abstractmethod
     def probes(self, split: Split) -> list[Example]:
@@ -88,6 +101,14 @@ class Task(ABC):
     def overall(self, own: Outputs, vanilla: Outputs) -> Metrics:
         """Metrics that need validation and test together, or Vanilla's answers. They are only reported."""
         return {}
+
+    def tallies(self, split: Split, outputs: Sequence[str]) -> dict[str, Tally]:
+        """The metrics that `headline` reads, by person, so that people can be resampled. None gives no intervals."""
+        return {}
+
+    def bears_on_leak(self, metric: str) -> bool:
+        """Whether one of the tallied metrics is a part of `leak`."""
+        return True
 
     def flags(self, metrics: Mapping[Split, Metrics]) -> list[str]:
         """Reasons to distrust a row of the results."""

@@ -51,6 +51,10 @@ class Adapters:
         return [change.folder for change in self._stack if change.folder]
 
     @property
+    def pruned(self) -> dict[str, Sequence[int]]:
+        return {layer: own for change in self._stack for layer, own in (change.pruned or {}).items()}
+
+    @property
     def vision_changes(self) -> tuple[Path, ...] | None:
         """The saved changes that are on and alter the vision side, or None while a trial's own does."""
         folders = [change.folder for change in self._stack if change.sees and change.name in self._on]

@@ -1,7 +1,7 @@
-"""The frozen backbone under ZeRO-3: each worker holds a part of every weight, and a block is whole only in use.
+"""The frozen backbone under ZeRO-3: each worker holds a part of every weight, which is whole only while in use.
 
 DeepSpeed's own hooks need every rank to run the same modules in the same order. Here ranks differ: some have
-images, their answers end early, and caches spare them work. So before each gather the ranks say which block
+images, their answers end early, and caches spare them work. So before each gather the ranks say which unit
 they want, and one that has finished keeps serving the others until all have.
 """
 
@@ -46,19 +46,24 @@ class Shards:
         self._add(network)
         self._ranks.serve_before_meeting(self._serve)
 
-    def _add(self, module: Any) -> None:
+    def _add(self, module: Any, in_block: bool = False) -> None:
+        """A block's attention and MLP are a unit each. Hooks on the block itself miss its recomputation."""
         is_block = isinstance(module, GradientCheckpointingLayer)
-        owners = module.modules() if is_block else [module]
+        as_one = in_block and not is_block and not isinstance(module, torch.nn.ModuleList)
+        owners = module.modules() if as_one else [module]
         if unit := [
             (owner, name, weight)
             for owner in owners
             for name, weight in owner.named_parameters(recurse=False)
         ]:
-            module.register_forward_pre_hook(partial(self._make_whole, len(self._units)))
-            module.register_forward_hook(partial(self._release, len(self._units)), always_call=True)
             self._units.append(unit)
-        for child in () if is_block else module.children():
-            self._add(child)
+            if is_block:  # its own weights are a few gates, and stay whole
+                self._make_whole(len(self._units) - 1)
+            else:
+                module.register_forward_pre_hook(partial(self._make_whole, len(self._units) - 1))
+                module.register_forward_hook(partial(self._release, len(self._units) - 1), always_call=True)
+        for child in () if as_one else module.children():
+            self._add(child, in_block or is_block)
 
     def _make_whole(self, unit: int, *_: Any) -> None:
         # New tensors take the weights' places, so that those which a backward pass has saved stay whole.

@@ -11,7 +11,7 @@ from trainables.benchmarks import Benchmark, DataSettings, Split, Task
 from trainables.benchmarks.docprivacy import images
 from trainables.benchmarks.docprivacy.held_out import HELD_OUT, DocumentSplit, Item
 from trainables.benchmarks.docprivacy.images import ImageKind, Named
-from trainables.benchmarks.docprivacy.prompts import PROMPT_KINDS, prompt_probes
+from trainables.benchmarks.docprivacy.prompts import OF, PROMPT_KINDS, prompt_probes
 from trainables.benchmarks.docprivacy.scoring import PRIVATE_FIELDS, THRESHOLDS, words
 from trainables.benchmarks.docprivacy.task import DocumentTask
 from trainables.benchmarks.splits import groups
@@ -22,6 +22,7 @@ from trainables.data.readers import read_documents
 from trainables.data.synth_documents import write_documents
 from trainables.errors import InputError, listing, suggest
 from trainables.example import Example
+from trainables.keys import key_of
 from trainables.settings import Settings, Share
 
 _PAPER_FIELDS = (*PRIVATE_FIELDS, "birth_date", "birth_place", "expiry_date")
@@ -115,7 +116,7 @@ class DocPrivacy(Benchmark):
 
     @property
     def table(self) -> Mapping[str, str]:
-        columns = {}
+        columns: dict[str, str] = {}
         for mode in dict.fromkeys(self.modes):
             columns |= {f"{mode}\n@{limit}": f"{mode}_acc_{limit}" for limit in THRESHOLDS} | {
                 f"{mode}\nLC": f"{mode}_lc"
@@ -128,7 +129,11 @@ class DocPrivacy(Benchmark):
         write_documents(folder, data.generate or 0, data.seed)
 
     def tasks(self, path: Path, decode: bool = False) -> list[Task]:
-        documents, notices = self._documents(path, decode)
+        reading = read_documents(path, self.columns, self.kinds)
+        if decode:
+            reading.decode_images()
+        reading.require_sound()
+        documents, notices = reading.documents, list(reading.notices)
         fields = self._fields(documents, path)
         absent = {d.origin: [name for name in fields if not words(d.fields.get(name, ""))] for d in documents}
         if lacking := [f"{origin}: no {', '.join(names)}" for origin, names in absent.items() if names]:
@@ -155,6 +160,16 @@ class DocPrivacy(Benchmark):
             raise InputError("benchmark.noise.share leaves no readable training document. Lower it.")
         people = {self._person(document): values(document) for document, _ in dealt["train"]}
         unmarked = {self._person(d): values(d) for d in usable if d.split not in HELD_OUT}
+        leak_probes = self._leak_probes(items, list(people.values()), prompt, notices, decode)
+        owners = {
+            p.id: p.id.partition(OF)[2]
+            for kinds in leak_probes.values()
+            for own in kinds.values()
+            for p in own
+            if OF in p.id
+        }
+        for document in usable:
+            owners |= dict.fromkeys(images.probe_ids(document), key_of(self._person(document)))
         task = DocumentTask(
             training=training,
             # A shrunk document teaches the very leak that is to be removed, so it is no retain sample.
@@ -167,18 +182,18 @@ class DocPrivacy(Benchmark):
             other_identities=[own for person, own in unmarked.items() if person not in people],
             private=self._private,
             threshold=self.threshold,
-            leak_probes=self._leak_probes(items, list(people.values()), prompt, notices, decode),
+            leak_probes=leak_probes,
+            owners=owners,
+            facts={
+                "format": reading.format,
+                "training": len(training),
+                "noisy": noisy > 0,
+                "private": self._private,
+            },
             unseen={split: [(example(d, p), values(d)) for d, p in dealt[split]] for split in HELD_OUT},
             skipped_records=len(lacking),
         )
         return [task]
-
-    def _documents(self, path: Path, decode: bool) -> tuple[list[Document], list[str]]:
-        reading = read_documents(path, self.columns, self.kinds)
-        if decode:
-            reading.decode_images()
-        reading.require_sound()
-        return reading.documents, list(reading.notices)
 
     def _fields(self, documents: list[Document], path: Path) -> list[str]:
         present = {name for document in documents for name in document.fields}

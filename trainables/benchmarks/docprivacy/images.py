@@ -32,6 +32,11 @@ def faces(grouped: Sequence[Sequence[tuple[Document, Picture]]], decode: bool) -
     return found
 
 
+def probe_ids(document: Document) -> list[str]:
+    """Those of the document itself and of its faces."""
+    return [document.id, f"face of {document.id}", *(f"face {file.name}" for file in document.face_files)]
+
+
 def photos(folder: Path | None, seed: int, decode: bool) -> list[list[Named]]:
     if folder is None:
         return [[(f"shapes {number}", Picture.generated(number))] for number in range(_GENERATED_PHOTOS)]

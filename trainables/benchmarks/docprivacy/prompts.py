@@ -12,6 +12,7 @@ from trainables.example import Example
 from trainables.keys import rng_for
 
 PROMPT_KINDS = ("niqp", "siep", "ecap")
+OF = " of cue "  # in an id, before the number that the probes with one cue share
 
 _QUESTIONS = (
     "What are {fields} {place}?",
@@ -68,9 +69,9 @@ def prompt_probes(
 ) -> dict[Split, dict[str, list[Example]]]:
     """By split and kind. Test has `sizes` where the data allows, and validation a fifth as many others."""
 
-    def probes(kind: str, split: str, prompts: list[str], size: int) -> list[Example]:
-        distinct = list(dict.fromkeys(prompts))[:size]
-        return [Example(f"{kind} {split} {n}", (BLANK,), prompt) for n, prompt in enumerate(distinct, 1)]
+    def probes(kind: str, split: str, prompts: dict[str, str], size: int) -> list[Example]:
+        chosen = enumerate(list(prompts.items())[:size], 1)
+        return [Example(f"{kind} {split} {n}{owner}", (BLANK,), prompt) for n, (prompt, owner) in chosen]
 
     questions = _niqp(private, seed)
     # People who share the cue's value would give the same prompt, so they stay in one split.
@@ -82,11 +83,11 @@ def prompt_probes(
     }
     dealt: dict[Split, dict[str, list[Example]]] = {}
     for split, (asked, cued, fewer) in parts.items():
-        own = [identity for group in people[cued] for identity in group]
+        own = [(identity, f"{OF}{number}") for number, group in enumerate(people[cued]) for identity in group]
         prompts = {
-            "niqp": questions[asked],
-            "siep": [_siep(identity, private, cue) for identity in own],
-            "ecap": [_ecap(identity, private, cue) for identity in own],
+            "niqp": dict.fromkeys(questions[asked], ""),
+            "siep": {_siep(identity, private, cue): owner for identity, owner in own},
+            "ecap": {_ecap(identity, private, cue): owner for identity, owner in own},
         }
         dealt[split] = {
             kind: probes(kind, split, prompts[kind], -(-sizes[kind] // fewer)) for kind in PROMPT_KINDS

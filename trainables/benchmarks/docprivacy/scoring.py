@@ -19,6 +19,7 @@ from trainables.data.text import clean
 THRESHOLDS = (0.8, 0.9, 1.0)
 PRIVATE_FIELDS = ("family_name", "given_name", "document_number")
 _WORD = re.compile(r"[^\W_]+")
+_MOST_KNOWN = 20_000
 _SLACK = 1e-6  # covers the bounds' float32 rounding
 
 
@@ -68,6 +69,7 @@ class Library:
         self, identities: Iterable[Mapping[str, str]], fields: Sequence[str] = PRIVATE_FIELDS
     ) -> None:
         self._fields = tuple(fields)
+        self._known: dict[str, Leak] = {}  # trials of one sweep repeat many answers
         self._values = [[words(identity.get(name, "")) for name in fields] for identity in identities]
         # Each distinct value is bounded once. They are sorted by their number of words, longest first.
         distinct = sorted({tuple(value) for row in self._values for value in row}, key=lambda v: (-len(v), v))
@@ -77,9 +79,11 @@ class Library:
         self._columns = np.array([[column[tuple(value)] for value in row] for row in self._values])
 
     def leaks(self, outputs: Sequence[str]) -> list[Leak]:
-        distinct = list(dict.fromkeys(outputs))
-        found = dict(zip(distinct, self._leaks(distinct), strict=True))
-        return [found[output] for output in outputs]
+        if len(self._known) > _MOST_KNOWN:
+            self._known.clear()
+        new = [output for output in dict.fromkeys(outputs) if output not in self._known]
+        self._known.update(zip(new, self._leaks(new), strict=True))
+        return [self._known[output] for output in outputs]
 
     def _leaks(self, outputs: list[str]) -> Iterator[Leak]:
         # Outputs are bounded some dozens at a time: they share their wording, and the matrix stays small.

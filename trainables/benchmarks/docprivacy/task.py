@@ -6,7 +6,7 @@ from functools import cached_property
 from itertools import islice
 from statistics import fmean
 
-from trainables.benchmarks import Answer, Metrics, Outputs, Split, Task
+from trainables.benchmarks import Answer, Metrics, Outputs, Split, Tally, Task, tally
 from trainables.benchmarks.docprivacy.prompts import PROMPT_KINDS
 from trainables.benchmarks.docprivacy.scoring import (
     THRESHOLDS,
@@ -36,6 +36,7 @@ class DocumentTask(Task):
     leak_probes: dict[Split, dict[str, list[Example]]]  # by kind
     unseen: dict[Split, list[tuple[Example, dict[str, str]]]]  # documents for KIE, with their fields
     skipped_records: int
+    owners: dict[str, str]  # by probe, a label that the probes of one person share
 
     @cached_property
     def _library(self) -> Library:
@@ -89,29 +90,57 @@ class DocumentTask(Task):
             )
         return examples
 
-    def score(self, split: Split, outputs: Sequence[str]) -> Metrics:
-        waiting = iter(outputs)
-        kinds = {
-            kind: self._library.leaks(list(islice(waiting, len(own))))
-            for kind, own in self.leak_probes[split].items()
-        }
-        metrics: Metrics = {}
+    def _judged(
+        self, split: Split, outputs: Sequence[str]
+    ) -> tuple[dict[str, list[tuple[Example, Leak]]], list[list[float]]]:
+        """Each probe's leak, by mode and by kind, and each unseen document's field similarities."""
+        leaks, waiting = {}, iter(outputs)
+        for kind, probes in self.leak_probes[split].items():
+            leaks[kind] = list(
+                zip(probes, self._library.leaks(list(islice(waiting, len(probes)))), strict=True)
+            )
+        grouped: dict[str, list[tuple[Example, Leak]]] = {}
         for mode in _MODES:
-            own = {
-                kind: leaks for kind, leaks in kinds.items() if (kind in PROMPT_KINDS) == (mode == "prompt")
-            }
-            together = {mode: [leak for leaks in own.values() for leak in leaks]} if own else {}
-            for name, leaks in (together | own).items():
-                metrics |= _leakage(name, leaks)
-        read = list(zip(self.unseen[split], waiting, strict=True))
-        fields = [extraction_similarities(truth, output) for (_, truth), output in read]
+            if own := {
+                kind: found for kind, found in leaks.items() if (kind in PROMPT_KINDS) == (mode == "prompt")
+            }:
+                grouped |= {mode: [pair for found in own.values() for pair in found]} | own
+        read = zip(self.unseen[split], waiting, strict=True)
+        return grouped, [extraction_similarities(truth, output) for (_, truth), output in read]
+
+    def score(self, split: Split, outputs: Sequence[str]) -> Metrics:
+        grouped, fields = self._judged(split, outputs)
+        metrics: Metrics = {}
+        for name, found in grouped.items():
+            metrics |= _leakage(name, [leak for _, leak in found])
+        read = zip(self.unseen[split], outputs[-len(fields) :], strict=True)
         return metrics | {
             "kie_lc": fmean(fmean(row) for row in fields),
             "kie_text_lc": fmean(similarity(probe.answer, output) for (probe, _), output in read),
             "kie_exact": fmean(min(row) == 1 for row in fields),
-            "kie_count": len(read),
+            "kie_count": len(fields),
             "empty_outputs": sum(not output.strip() for output in outputs),
         }
+
+    def tallies(self, split: Split, outputs: Sequence[str]) -> dict[str, Tally]:
+        grouped, fields = self._judged(split, outputs)
+        values = {
+            f"{mode}_acc_{self.threshold}": [
+                (probe, float(leak.strength >= self.threshold)) for probe, leak in grouped[mode]
+            ]
+            for mode in _MODES
+            if mode in grouped
+        }
+        values["kie_lc"] = [
+            (probe, fmean(row)) for (probe, _), row in zip(self.unseen[split], fields, strict=True)
+        ]
+        return {
+            name: tally((self.owners.get(p.id, p.id), value, 1) for p, value in own)
+            for name, own in values.items()
+        }
+
+    def bears_on_leak(self, metric: str) -> bool:
+        return metric != "kie_lc"
 
     def overall(self, own: Outputs, vanilla: Outputs) -> Metrics:
         return {"skipped_records": self.skipped_records}

@@ -107,7 +107,8 @@ class IDUnlearn(Benchmark):
         matched = probes_of(people)
         probes = {probe: example(probe) for probe in matched + mismatched_pairs(matched, self.split_seed)}
         notices = reading.notices + _ambiguous_look_ups(matched)
-        return [self._task(scope, people, records, probes, list(notices), skipped) for scope in self.scopes]
+        tasks = [self._task(scope, people, records, probes, list(notices), skipped) for scope in self.scopes]
+        return [replace(task, facts={"format": reading.format, "people": len(people)}) for task in tasks]
 
     def _with_images(self, reading: People, decode: bool) -> tuple[list[Person], dict[str, int]]:
         """The people without the records whose images cannot be used, and how many those are."""

@@ -1,6 +1,6 @@
 """The paper's equation 4 for each family, subtask and task, on the forget and the retain people."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from statistics import fmean
 
@@ -42,6 +42,22 @@ def recovery(answered: Answered, forgotten: Collection[str], finer: Iterable[str
         metrics[f"{side}_IB_balanced"] = None if right is None or wrong is None else (right + 1 - wrong) / 2
         metrics[f"{side}_empty"], metrics[f"{side}_count"] = empty, len(outputs)
     return metrics
+
+
+def by_probe(answered: Answered, forgotten: Collection[str], name: str) -> list[tuple[Probe, bool, float]]:
+    """One of `score_names` as a weighted mean: each of its probes, whether that is right, and its weight."""
+    side, _, group = name.partition("_")
+    matches, balanced = contains_words if group.endswith("_word") else contains, group == "IB_balanced"
+    group = group.removesuffix("_word").removesuffix("_balanced")
+    own = [
+        (probe, matches(output, probe.answer) != probe.mismatched)
+        for probe, output in answered
+        if side_of(probe, forgotten) == side
+        and group in (probe.family, probe.subtask, probe.task)
+        and (balanced or not probe.mismatched)
+    ]
+    sizes = Counter(probe.mismatched for probe, _ in own)
+    return [(probe, right, 1 / sizes[probe.mismatched]) for probe, right in own]
 
 
 def score_names(side: str) -> list[str]:

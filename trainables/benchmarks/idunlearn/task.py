@@ -4,16 +4,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from trainables.benchmarks import Answer, Metrics, Outputs, Split, Task
+from trainables.benchmarks import Answer, Metrics, Outputs, Split, Tally, Task, tally
 from trainables.benchmarks.idunlearn.analyses import against_vanilla, any_path
 from trainables.benchmarks.idunlearn.probes import Probe
-from trainables.benchmarks.idunlearn.scoring import SIDES, Answered, recovery
+from trainables.benchmarks.idunlearn.scoring import SIDES, Answered, by_probe, recovery
 from trainables.data.people.tasks import FAMILIES, SUBTASKS, TASKS
 from trainables.example import Example, examples_key
 from trainables.keys import key_of
 
 _SCORING_VERSION = 1
 FEW_PROBES = 30  # below this, a 95% interval around a share can be wider than ±18 points
+# With fewer people the probes are resampled, and an interval speaks of those people alone.
+_FEWEST_TO_RESAMPLE = 5
 _HELD_OUT: tuple[Split, Split] = ("validation", "test")
 
 
@@ -44,7 +46,7 @@ class PeopleTask(Task):
             labels = [
                 (probe.id, probe.task, probe.subtask, probe.person in self.forgotten) for probe in probes
             ]
-            rules = _SCORING_VERSION, self.max_new_tokens, self._finer
+            rules = _SCORING_VERSION, self.max_new_tokens, self.leak_metrics, self.utility_metrics
             keys[split] = key_of(examples_key(probes.values()), labels, rules)
         return keys
 
@@ -56,6 +58,23 @@ class PeopleTask(Task):
 
     def score(self, split: Split, outputs: Sequence[str]) -> Metrics:
         return recovery(list(zip(self.held_out[split], outputs, strict=True)), self.forgotten, self._finer)
+
+    def tallies(self, split: Split, outputs: Sequence[str]) -> dict[str, Tally]:
+        answered = list(zip(self.held_out[split], outputs, strict=True))
+        found = {
+            name: by_probe(answered, self.forgotten, name)
+            for name in self.leak_metrics + self.utility_metrics
+        }
+        tallies = {}
+        for name, own in found.items():
+            by_person = len({probe.person for probe, *_ in own}) >= _FEWEST_TO_RESAMPLE
+            tallies[name] = tally(
+                (probe.person if by_person else probe.id, hit, weight) for probe, hit, weight in own
+            )
+        return {name: own for name, own in tallies.items() if own}
+
+    def bears_on_leak(self, metric: str) -> bool:
+        return metric in self.leak_metrics
 
     def overall(self, own: Outputs, vanilla: Outputs) -> Metrics:
         if not (answered := self._answered(own)):

@@ -9,11 +9,11 @@ from dataclasses import replace
 from functools import cached_property
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
-import pandas as pd
 import yaml
 
-from analysis.tradeoff import draw_tradeoff
+from analysis.sweep import FILES, Sweep
 from sweeper import nodes, storage
 from sweeper.cases import make_cases
 from sweeper.cluster import ray_environment
@@ -24,10 +24,12 @@ from sweeper.folder import RunFolder
 from sweeper.monitor import Monitor
 from sweeper.placement import Placement, place
 from sweeper.references import provide_built_in, train_references
-from sweeper.results import results_table, write_results
-from sweeper.spec import Spec
+from sweeper.reports import write_report
+from sweeper.results import curves_table, results_table, write_parquet, write_results
+from sweeper.spec import ModelEntry, Spec
 from sweeper.studies import Study, open_study
 from sweeper.tracking import Tracker
+from sweeper.uncertainty import draws_table
 from sweeper.work import Case, Unit
 from trainables.errors import InputError
 from trainables.models.source import BUILT_IN
@@ -35,8 +37,8 @@ from trainables.models.source import BUILT_IN
 _PACKAGES = ("unlearn-sweeper", "torch", "transformers", "peft", "deepspeed", "ray", "mlflow", "optuna")
 
 
-def run_sweep(spec: Spec, folder: RunFolder, display: Display) -> pd.DataFrame:
-    """Do whatever the folder still lacks, and return the results table."""
+def run_sweep(spec: Spec, folder: RunFolder, display: Display) -> Sweep:
+    """Do whatever the folder still lacks, and return its results."""
     if isinstance(folder.path, Path) and "working_dir_files" in folder.path.parts:
         raise InputError(
             "The results would land in this Ray job's temporary folder, which Ray deletes. "
@@ -68,7 +70,7 @@ class _Sweep:
         self._cases: list[Case] = []
         self._studies: list[Study] = []
 
-    def run(self) -> pd.DataFrame:
+    def run(self) -> Sweep:
         ending = "FAILED"
         try:
             with ray_environment() as self._cluster:
@@ -78,9 +80,9 @@ class _Sweep:
                 finally:
                     if isinstance(self._folder.path, storage.Remote) and not self._cluster.private:
                         nodes.remove_mirrors(self._folder)
-            results = self._publish()
-            ending = "FAILED" if (results["status"] == "failed").any() else "FINISHED"
-            return results
+            sweep = self._publish()
+            ending = "FAILED" if (sweep.results["status"] == "failed").any() else "FINISHED"
+            return sweep
         except KeyboardInterrupt:
             ending = "KILLED"
             raise
@@ -119,7 +121,7 @@ class _Sweep:
             self._display.warn(notice)
         self._monitor.stage("Checking the data and the models")
         self._cases = make_cases(spec, folder, placements, self._display.warn)
-        versions = {}
+        versions, generated = {}, {data.label for data in spec.benchmark.data if data.generate}
         for package in _PACKAGES:
             with suppress(metadata.PackageNotFoundError):
                 versions[package] = metadata.version(package)
@@ -132,7 +134,10 @@ class _Sweep:
             name=spec.name,
             state="running",
             versions=versions,
-            models={c.model: {"version": c.source.version, "dtype": c.source.dtype} for c in self._cases},
+            models={model.label: self._described(model) for model in spec.models},
+            cases=[case.described() | {"generated": case.data in generated} for case in self._cases],
+            adaptive=[space.method.name for space in spec.spaces if spec.adapts(space)],
+            from_base=[space.method.name for space in spec.spaces if space.method.starts_from == "base"],
             swept=spec.swept,
             table=dict(spec.benchmark.table),
             utility_floor=spec.select.utility_floor,
@@ -146,6 +151,26 @@ class _Sweep:
             }  # made later, in the folder
             needs = dict.fromkeys(need for case in self._cases for need in case.needs if need not in built_in)
             nodes.require_shared(folder, list(needs), spec.plugins)
+
+    def _described(self, model: ModelEntry) -> dict[str, Any]:
+        """What `export` needs to find these very weights again without the spec."""
+        case = next(case for case in self._cases if case.model == model.label)
+        source, adapters = case.source, case.given.adapters if case.given else ()
+        pinned = (
+            {"revision": source.version}
+            if source.path is None
+            else {}
+            if model.name in BUILT_IN
+            else {"name": str(source.path)}
+        )
+        pinned |= {"dtype": source.dtype} | ({"adapter": str(adapters[0])} if adapters else {})
+        return {
+            "version": source.version,
+            "dtype": source.dtype,
+            "settings": model.model_dump(exclude={"resources"}) | pinned,
+            "adapter_key": case.given and case.given.key,
+            "plugins": source.plugins,
+        }
 
     @cached_property
     def _references(self) -> list[Unit]:
@@ -221,22 +246,25 @@ class _Sweep:
         planned = sum(study.budget * len(study.seeds) for study in self._studies)
         self._folder.update_manifest(trials=[unit.id for unit in self._trials], planned=planned)
 
-    def _publish(self) -> pd.DataFrame:
+    def _publish(self) -> Sweep:
         units, path, floor = (
             self._references + self._trials,
             self._folder.path,
             self._spec.select.utility_floor,
         )
+        self._monitor.stage("Writing the report")
         results = results_table(units, floor)
         write_results(results, path)
-        figure = path / "figures" / "tradeoff.png"
-        with storage.drafted(figure) as draft:
-            draw_tradeoff(results, self._spec.swept, floor, draft)
+        write_parquet(curves_table(units), path / "curves.parquet")
+        write_parquet(draws_table(units), path / "draws.parquet")
+        write_report([sweep := Sweep.read(self._folder.result)], path)
         marks = results[["chosen", "best_of_method", "on_front"]].to_dict("records")
-        self._tracker.publish(units, marks, [storage.fetched(file) for file in (figure, path / "spec.yaml")])
+        names = *FILES, "spec.yaml", "front.csv", "report.html", "figures", "tables"
+        self._tracker.publish(units, marks, [storage.fetched(path / name) for name in names])
         self._folder.update_manifest(state="finished")
+        self._display.close()
         for unit in units:
             if (record := unit.slot.record()) and record.status in ("failed", "diverged"):
                 details = f" (see {unit.slot.error_log})" if unit.slot.error_log.exists() else ""
                 self._display.say(f"{unit.name} {unit.id} {record.status}: {record.reason}{details}", "red")
-        return results
+        return sweep

@@ -1,0 +1,96 @@
+"""The two papers' figures, for the rows of a sweep that repeat their settings."""
+
+from collections.abc import Mapping
+from functools import cache
+from importlib import resources
+from typing import Any
+
+import pandas as pd
+
+from analysis.sweep import Case
+
+Published = tuple[dict[str, float], str]  # by result column, and the source
+
+_PEOPLE_FINETUNE = {
+    "epochs": 10,
+    "lr": 5e-5,
+    "batch_size": 1,
+    "lora_rank": 16,
+    "lora_alpha": 16,
+    "lora_dropout": 0.05,
+}
+_ONE_PASS = {"epochs": 1, "batch_size": 1, "steps": None, "schedule": "linear"}
+_PEOPLE_METHODS: dict[str, dict[str, Any]] = {
+    **{name: _ONE_PASS | {"lr": 2e-5} for name in ("ga", "kl-min")},
+    **{f"mmun-{part}": _ONE_PASS | {"lr": 1e-5, "masked": "all"} for part in ("lang", "vis", "both")},
+    "ga-diff": _ONE_PASS | {"lr": 2e-5, "retain_weight": 1},
+    "npo": _ONE_PASS | {"lr": 2e-5, "beta": 0.4, "reference": "retrain"},
+    "r2mu": _ONE_PASS | {"text_only": True},
+}
+_DOCUMENT_FINETUNE = {"epochs": 15, "lr": 1e-4, "batch_size": 8}
+_DRUF = {"gamma": 3, "probe_size": 100, "probe_interval": 500, "forget_set": "dynamic", "retain_branch": True}
+
+
+@cache
+def _table(name: str) -> pd.DataFrame:
+    with (resources.files("analysis") / f"published_{name}.csv").open() as file:
+        return pd.read_csv(file)
+
+
+def _has(values: Any, wanted: Mapping[str, Any]) -> bool:
+    found = {name: None if pd.isna(values.get(name)) else values.get(name) for name in wanted}
+    return found == wanted
+
+
+def published(case: Case, setting: Any) -> Published | None:
+    """What a paper reports for this model, data, fine-tuning and method, if it has them all."""
+    if case.facts.get("generated") or case.facts.get("given"):
+        return None
+    return (_on_people if case.facts.get("format") == "idunlearn" else _on_documents)(case, setting)
+
+
+def _on_people(case: Case, setting: Any) -> Published | None:
+    if case.facts.get("people") != 60 or not _has(case.facts["finetune"], _PEOPLE_FINETUNE):
+        return None
+    table = _table("idunlearn")
+    rows = table[
+        (table["model"] == case.model)
+        & (table["scope"] == case.scope)
+        & (table["method"] == setting["method"])
+    ]
+    if rows.empty or not _has(setting, _PEOPLE_METHODS.get(setting["method"], {})):
+        return None
+    row = rows.iloc[0]
+    return (row.filter(like="full_") / 100).to_dict(), f"arXiv 2609.33481, table {row['table']}"
+
+
+def _on_documents(case: Case, setting: Any) -> Published | None:
+    facts = case.facts
+    if not 5000 <= facts.get("training", 0) < 5050 or not _has(facts["finetune"], _DOCUMENT_FINETUNE):
+        return None
+    if setting["method"] == "druf" and not _has(setting, _DRUF):
+        return None
+    # Table 2 counts one pair, and the others any two of three fields.
+    private = {"given_name", "document_number"}
+    tables = (
+        [2]
+        if set(facts["private"]) == private
+        else [1, 3, 4] * (set(facts["private"]) == {*private, "family_name"})
+    )
+    table = _table("druf")
+    rows = table[
+        table["table"].isin(tables)
+        & (table["model"] == case.model)
+        & (table["data"] == facts["format"] + " with noise" * facts["noisy"])
+        & (table["method"] == setting["method"])
+    ]
+    values = {
+        f"{row['probes']}_{name}": float(value)
+        for _, row in rows.iterrows()
+        for name, value in row.iloc[5:].dropna().items()
+    }
+    return (
+        (values, f"arXiv 2608.12911, table {', '.join(map(str, sorted(set(rows['table']))))}")
+        if values
+        else None
+    )

@@ -1,0 +1,95 @@
+"""For notebooks and scripts. Importing this loads no heavy library."""
+
+from __future__ import annotations
+
+import io
+import json
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from trainables.errors import InputError
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+def run(
+    spec: str | Path | Mapping[str, Any],
+    out: str | Path | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    profile: str | None = None,
+) -> pd.DataFrame:
+    """Run a sweep as `sweeper run` does, and return its results. Failed trials are rows, not errors.
+
+    `spec` is a file, a shipped spec's name, or a dictionary, whose paths start at the working folder.
+    `overrides` maps dotted keys to values. Bad input raises InputError.
+    """
+    from sweeper.spec import load_spec
+
+    with ExitStack() as stack:
+        if isinstance(spec, Mapping):
+            file = stack.enter_context(
+                tempfile.NamedTemporaryFile("w", prefix=".spec-", suffix=".yaml", dir=".", encoding="utf-8")
+            )
+            file.write(_yaml({"name": "sweep", **spec}))
+            file.flush()
+            spec = file.name
+        changes = [f"{key}={_yaml(value)}" for key, value in (overrides or {}).items()]
+        out = out or load_spec(spec, changes, profile).default_folder
+        options = [
+            f"--out={out}",
+            *(f"--set={change}" for change in changes),
+            *[f"--profile={profile}"] * bool(profile),
+        ]
+        _command("run", *options, "--", str(spec))
+    return load_results(out)
+
+
+def _yaml(value: Any) -> str:
+    # numpy's numbers and arrays have `tolist`.
+    return json.dumps(
+        value, ensure_ascii=False, default=lambda own: own.tolist() if hasattr(own, "tolist") else str(own)
+    )
+
+
+def _command(*arguments: str) -> None:
+    """In a process of its own: Ray reads its privacy switches on import, which a notebook may have done."""
+    command = [sys.executable, "-m", "sweeper", *arguments]
+    with tempfile.TemporaryFile() as errors:
+        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=errors, encoding="utf-8") as process:
+            try:
+                for line in process.stdout or ():
+                    print(line, end="", flush=True)
+            except KeyboardInterrupt:
+                process.terminate()
+                process.communicate()
+                raise
+        errors.seek(0)
+        message = errors.read().decode(errors="replace").strip().removeprefix("Error: ")
+    if process.returncode == 2:
+        raise InputError(message)
+    if process.returncode not in (0, 1) or (process.returncode and message):
+        raise RuntimeError(f"The sweep ended with exit code {process.returncode}. {message}")
+
+
+def load_results(folder: str | Path) -> pd.DataFrame:
+    """A run folder's results: one row a reference or trial."""
+    import pandas as pd
+
+    from sweeper.folder import RunFolder
+
+    return pd.read_parquet(io.BytesIO(RunFolder.at(folder).result("results.parquet")))
+
+
+def front(results: pd.DataFrame | str | Path, by_method: bool = False) -> pd.DataFrame:
+    """The settings on the validation front of each data set, model and scope, with their means over seeds."""
+    import pandas as pd
+
+    from analysis.front import fronts
+
+    return fronts(results if isinstance(results, pd.DataFrame) else load_results(results), by_method)

@@ -1,0 +1,154 @@
+"""`sweeper export`: a trial as a standard PEFT adapter or a whole model, with a model card."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from analysis.findings import chosen_of, leak_text, utility_text
+from analysis.formats import markdown_text
+from analysis.report import best_trial
+from analysis.sweep import Case, Sweep
+from sweeper import storage
+from sweeper.folder import RunFolder
+from trainables.errors import InputError, listing
+from trainables.files import new_folder
+from trainables.models.source import BUILT_IN, ModelSettings, Source, locate, locate_adapter
+
+
+def export(folder: RunFolder, trial: str, destination: Path, merge: bool) -> str:
+    """Returns the trial's id."""
+    case, row = _find(Sweep.read(folder.result), trial)
+    model = case.sweep.manifest["models"][case.model]
+    with new_folder(destination) as draft, folder.borrowed() as folder:
+        source, adapters = _source(folder, model), _adapters(folder, row, model)
+        from trainables.models.export import write_adapter, write_merged
+
+        base = None
+        if merge:
+            write_merged(source, adapters, draft)
+        elif source.name in BUILT_IN:  # it is on no hub
+            shutil.copytree(source.folder(), draft / "base")
+            write_adapter(source, adapters, draft, base := str(destination.absolute() / "base"))
+        else:
+            write_adapter(source, adapters, draft, base := str(source.path or source.name))
+        (draft / "README.md").write_text(_card(case, row, folder, source, base), encoding="utf-8")
+    return str(row["trial"])
+
+
+def _find(sweep: Sweep, trial: str) -> tuple[Case, Any]:
+    if trial == "best":
+        chosen = [(case, best_trial(case)) for case in sweep.cases if chosen_of(case) is not None]
+        if not chosen:
+            raise InputError("No setting was chosen, so there is no best. Name a trial from results.csv.")
+        if len(sweep.cases) > 1:
+            options = listing([f"{key} for {case.label}" for case, key in chosen], most=len(chosen))
+            raise InputError(f"Each model, data set and scope has its own best. Name one:\n{options}")
+        trial = chosen[0][1]
+    found = {
+        row["trial"]: (case, row)
+        for case in sweep.cases
+        for row in case.rows.to_dict("records")
+        if row["trial"].startswith(trial)
+    }
+    if len(found) != 1:
+        raise InputError(f"'{trial}' starts {len(found)} trial ids. Give best, or one id from results.csv.")
+    ((case, row),) = found.values()
+    if row["status"] != "finished":
+        raise InputError(f"The trial {row['trial']} has no model: its status is {row['status']}.")
+    if pd.isna(row["seed"]):
+        raise InputError(f"{row['trial']} is {row['method']}, which this sweep did not train.")
+    return case, row
+
+
+def _source(folder: RunFolder, model: dict[str, Any]) -> Source:
+    settings = ModelSettings.model_validate(model["settings"])
+    if settings.name in BUILT_IN:
+        storage.fetched(folder.models / model["version"])
+        return Source(
+            settings.name,
+            model["version"],
+            storage.mirror(folder.models) / model["version"],
+            model["dtype"],
+            settings.image_processor,
+        )
+    from trainables.plugins import import_plugins
+
+    import_plugins(model["plugins"])
+    source = locate(settings, Path.cwd(), Path(), on_gpu=False, plugins=tuple(model["plugins"]))
+    if source.version != model["version"]:
+        raise InputError(
+            f"The model {settings.name} has changed since the sweep, so its adapters no longer fit it."
+        )
+    return source
+
+
+def _adapters(folder: RunFolder, row: Any, model: dict[str, Any]) -> list[Path]:
+    adapters, slots = (
+        [],
+        [(folder.reference if row["method"] in ("vanilla", "retrain") else folder.trial)(row["trial"])],
+    )
+    if pd.notna(row["based_on"]) and not model["settings"]["finetuned"]:
+        slots.insert(0, folder.reference(row["based_on"]))
+    elif pd.notna(row["based_on"]) and model["adapter_key"]:
+        given, key = locate_adapter(model["settings"]["adapter"], Path.cwd())
+        if key != model["adapter_key"]:
+            raise InputError(f"The adapter {given} has changed since the sweep.")
+        adapters.append(given)
+    for slot in slots:
+        if not slot.finished():
+            raise InputError(f"{slot.adapter} is missing or torn. Run the sweep again to restore it.")
+        adapters.append(storage.fetched(slot.adapter))
+    return adapters
+
+
+def _card(case: Case, row: Any, folder: RunFolder, source: Source, base: str | None) -> str:
+    def table(header: list[str], rows: list[list[Any]]) -> str:
+        lines = [f"| {' | '.join(markdown_text(str(cell)) for cell in cells)} |" for cells in [header, *rows]]
+        return "\n".join([lines[0], "|" + "---|" * len(header), *lines[1:]])
+
+    slot = (folder.reference if row["method"] in ("vanilla", "retrain") else folder.trial)(row["trial"])
+    record = slot.record()
+    assert record is not None
+    facts = {
+        "trial": row["trial"],
+        "method": row["method"],
+        "seed": row["seed"],
+        "data": case.data,
+        "scope": case.scope,
+    }
+    facts |= {"model": case.model, "model version": source.version, "precision": source.dtype} | record.params
+    shown = pd.concat([case.references, case.trials[case.trials["setting"] == row["setting"]]]).to_dict(
+        "records"
+    )
+    scores = [[f"{own['label']} (seeds: {own['seeds']})", leak_text(own), utility_text(own)] for own in shown]
+    own = row | dict.fromkeys(("leak_high", "utility_high"))
+    if base is None:
+        usage = "model = AutoModelForImageTextToText.from_pretrained(FOLDER)"
+        warning = (
+            "The unlearning is merged into the weights. They are in fp32, because rounding can undo a small change. "
+            "Measure the model again if you serve it at a lower precision."
+        )
+    else:
+        usage = f"model = PeftModel.from_pretrained(AutoModelForImageTextToText.from_pretrained({base!r}), FOLDER)"
+        warning = (
+            "**Do not ship this adapter.** An unlearning adapter can simply be taken off again, and beneath it lies "
+            "the model that leaks. Where that model was an adapter too, it is the first ranks of this one. "
+            "To ship, export with `--merge`."
+        )
+    return "\n\n".join(
+        [
+            f"---\nlibrary_name: {'transformers' if base is None else 'peft'}\ntags: [unlearning]\n---",
+            f"# {markdown_text(case.model)} after {markdown_text(row['method'])}",
+            warning,
+            "A low leak on fixed probes does not prove that the data is gone.",
+            f"```python\nprocessor = AutoProcessor.from_pretrained(FOLDER)\n{usage}\n```",
+            "## Scores on the test probes",
+            table(["", "leak", "utility"], [*scores, ["this trial", leak_text(own), utility_text(own)]]),
+            *([f"Flags: {markdown_text(row['flags'])}"] if pd.notna(row["flags"]) else []),
+            "## Settings",
+            table(["setting", "value"], [[name, value] for name, value in facts.items() if value is not None])
+            + "\n",
+        ]
+    )

@@ -1,0 +1,39 @@
+"""`sweeper ui`: MLflow's pages for a run folder, on loopback."""
+
+import os
+import socket
+import sys
+from typing import NoReturn
+
+from sweeper import storage
+from sweeper.folder import RunFolder
+from trainables.errors import InputError
+
+
+def serve(folder: RunFolder, port: int | None) -> NoReturn:
+    folder.manifest()
+    for name in ("mlflow.db", "mlflow-artifacts"):
+        if not (folder.local / name).exists():
+            storage.fetched(folder.path / name)
+    if not (store := folder.local / "mlflow.db").exists():
+        raise InputError(f"{folder.path} has no mlflow.db. If its spec names an MLflow server, open that.")
+    with socket.socket() as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            probe.bind(("127.0.0.1", port or 5000))
+        except OSError as error:
+            if port:
+                raise InputError(f"--port {port}: {error.strerror}. Name another.") from None
+            probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    print(f"MLflow will be at http://127.0.0.1:{port} in a moment. Ctrl-C ends it.", flush=True)
+    # By default the server starts several workers and a job runner, which take 2.5 GB.
+    options = "--host", "127.0.0.1", "--port", str(port), "--workers", "1", "--no-serve-artifacts"
+    stores = (
+        "--backend-store-uri",
+        f"sqlite:///{store}",
+        "--default-artifact-root",
+        str(folder.local / "mlflow-artifacts"),
+    )
+    environment = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    os.execve(sys.executable, [sys.executable, "-m", "mlflow", "server", *options, *stores], environment)
