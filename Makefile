@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+# A sweep often waits on one process, so two test files run at a time.
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: install demo test test-quick test-scale lint wheel
 
@@ -16,10 +18,10 @@ demo: $(INSTALLED)
 	$(BIN)/sweeper run demo --out runs/demo
 
 test: $(INSTALLED)
-	$(BIN)/pytest
+	$(PYTEST)
 
 test-quick: $(INSTALLED)
-	$(BIN)/pytest -m 'not slow'
+	$(PYTEST) -m 'not slow'
 
 test-scale: $(INSTALLED)
 	$(BIN)/pytest -m scale

@@ -21,7 +21,7 @@ class Standing:
     budget: int
     hypervolume: float  # the mean over subsets of `budget` settings
     interval: tuple[float, float]
-    verdict: str  # best, tie or behind
+    verdict: str  # best, tie or behind; nothing for a method without a valid score
     leak_at_floor: float | None  # the mean over those subsets that have a setting above the floor
     reaches_floor: float  # the share of such subsets
     full_hypervolume: float
@@ -62,17 +62,18 @@ def standings(case: Case) -> list[Standing]:
     methods = dict(list(case.trials.groupby("method", sort=False)))
     if not methods:
         return []
-    budget, least = min(map(len, methods.values())), least_utility(case.settings, case.sweep.floor)
+    budget, least = min(map(len, methods.values())), least_utility(case.rows, case.sweep.floor)
     found = {}
     for method, settings in methods.items():
         subsets = _subsets(len(settings), budget, method in case.sweep.manifest.get("adaptive", []))
         found[str(method)] = _measured(case, settings, subsets, least)
     ranked = sorted(found, key=lambda method: -found[method][0][0])
-    level = [method for method in ranked if tied(found[method][0][1:], found[ranked[0]][0][1:])]
+    level = [method for method in ranked if tied(found[method][0][1:], found[ranked[0]][0][1:], case.people)]
     result = []
     for method in ranked:
         volumes, leaks, full = found[method]
         verdict = "behind" if method not in level else "tie" if len(level) > 1 else "best"
+        verdict = verdict if volumes[0] > 0 else ""
         reached = [leak for leak in leaks if not np.isnan(leak)]
         at_floor = float(np.mean(reached)) if reached else None, len(reached) / len(leaks)
         count = len(methods[method])
@@ -101,7 +102,7 @@ def _measured(
     volumes, leaks = [], []
     for subset in subsets:
         front = subset[_front(val_leak[subset], val_utility[subset])]
-        volumes.append(hypervolume(leak[front], utility[front]))
+        volumes.append(hypervolume(leak[front].clip(0, 1), utility[front].clip(0, 1)))
         passing = [place for place in front if val_utility[place] >= max(least - 1e-12, 1e-12)]
         leaks.append(leak[passing[0], 0] if passing else np.nan)
     whole = _front(val_leak, val_utility)

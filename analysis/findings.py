@@ -4,7 +4,7 @@ from typing import Any
 
 import pandas as pd
 
-from analysis.front import least_utility
+from analysis.front import REFERENCES, least_utility
 from analysis.intervals import tied
 from analysis.sweep import Case, Sweep
 
@@ -32,7 +32,7 @@ def leak_ties(case: Case, one: Any, other: Any) -> bool:
     draws = [case.draws[row["setting"]].get("leak") for row in (one, other)]
     if draws[0] is None or draws[1] is None:
         return bool(one["leak"] == other["leak"])
-    return tied(draws[0], draws[1])
+    return tied(draws[0], draws[1], case.people)
 
 
 def chosen_of(case: Case) -> Any:
@@ -40,8 +40,32 @@ def chosen_of(case: Case) -> Any:
     return chosen.iloc[0] if len(chosen) else None
 
 
+def doubts(case: Case) -> list[str]:
+    """Where the test probes speak against the choice."""
+    if (chosen := chosen_of(case)) is None:
+        return []
+    vanilla, lines = case.vanilla, []
+    if pd.isna(chosen["leak"]):
+        lines.append("It has empty generations on test, so it cannot be said to forget.")
+    elif chosen["leak"] >= vanilla["leak"] or leak_ties(case, chosen, vanilla):
+        lines.append("That is no clear gain over Vanilla: do not rely on it.")
+    if chosen["utility"] < case.sweep.floor * vanilla["utility"]:
+        lines.append("On test it falls below the utility floor.")
+    return lines
+
+
 def recommendation(case: Case) -> list[str]:
     """The first sentence is the decision."""
+    lost = case.rows[case.rows["method"].isin(REFERENCES[1:]) & (case.rows["status"] != "finished")]
+    names = " and ".join(lost["method"].str.title().unique())
+    if len(lost) and case.trials.empty:
+        return [f"{names} did not finish, so no method ran."]
+    return _decision(case) + [f"{names} did not finish on every seed, and those seeds are left out."] * bool(
+        len(lost)
+    )
+
+
+def _decision(case: Case) -> list[str]:
     vanilla, chosen, floor = case.vanilla, chosen_of(case), f"{case.sweep.floor:.0%} of Vanilla's utility"
     if case.trials.empty:
         return [
@@ -54,15 +78,8 @@ def recommendation(case: Case) -> list[str]:
         f"On test its leak is {leak_text(chosen)} against Vanilla's {leak_text(vanilla)}, "
         f"and its utility {utility_text(chosen)} against {utility_text(vanilla)}.",
     ]
-    if pd.isna(chosen["leak"]):
-        lines.append("It has empty generations on test, so it cannot be said to forget.")
-    elif chosen["leak"] >= vanilla["leak"] or leak_ties(case, chosen, vanilla):
-        lines.append("That is no clear gain over Vanilla: do not rely on it.")
-    if chosen["utility"] < case.sweep.floor * vanilla["utility"]:
-        lines.append("On test it falls below the utility floor.")
-    passing = case.trials[
-        case.trials["val_utility"] >= least_utility(case.settings, case.sweep.floor) - 1e-12
-    ]
+    lines += doubts(case)
+    passing = case.trials[case.trials["val_utility"] >= least_utility(case.rows, case.sweep.floor) - 1e-12]
     others = passing[~passing["chosen"]].dropna(subset=["leak"]).to_dict("records")
     if level := [row["label"] for row in others if leak_ties(case, chosen, row)]:
         more = f" and {len(level) - 3} more" * (len(level) > 3)

@@ -11,12 +11,16 @@ SCORES = ["leak", "utility", "val_leak", "val_utility"]
 
 
 def pool_seeds(results: pd.DataFrame, more: Iterable[str] = ()) -> pd.DataFrame:
-    """One row a setting, with its mean scores. They are null unless every one of its seeds finished."""
+    """One row a setting, with its mean scores. They are null unless every seed of the method finished."""
     keys, names = [*CASE, "setting"], list(dict.fromkeys([*SCORES, *more]))
     scores = results[names].astype(float).where(results["status"] == "finished")
     grouped = scores.groupby(results.groupby(keys, dropna=False, sort=False).ngroup())
     first = results.drop_duplicates(keys).drop(columns=["trial", "seed"])
-    means = grouped.mean(skipna=False).assign(seeds=grouped.size()).set_axis(first.index)
+    # A reference that failed has no trials, so the others stand without it.
+    means = grouped.mean(skipna=False).where(
+        ~first["method"].isin(REFERENCES).set_axis(grouped.size().index), grouped.mean(), axis=0
+    )
+    means = pd.concat([means, grouped.size().rename("seeds")], axis=1).set_axis(first.index)
     return pd.concat([first.drop(columns=names), means], axis=1)[[*first.columns, "seeds"]]
 
 
@@ -40,9 +44,11 @@ def fronts(results: pd.DataFrame, by_method: bool = False) -> pd.DataFrame:
     return pd.concat(parts or [trials]).reset_index(drop=True)
 
 
-def least_utility(settings: pd.DataFrame, utility_floor: float) -> float:
-    """The validation utility that a setting of one case has to keep."""
-    return utility_floor * float(settings.loc[settings["method"] == "vanilla", "val_utility"].mean())
+def least_utility(rows: pd.DataFrame, utility_floor: float) -> float:
+    """The validation utility that a setting of one case has to keep, by the Vanillas that have trials."""
+    vanillas, trials = rows[rows["method"] == "vanilla"], rows[~rows["method"].isin(REFERENCES)]
+    used = vanillas[vanillas["seed"].isin(trials["seed"])]
+    return utility_floor * float((used if len(used) else vanillas)["val_utility"].astype(float).mean())
 
 
 def mark_choices(results: pd.DataFrame, utility_floor: float) -> pd.DataFrame:
@@ -54,7 +60,7 @@ def mark_choices(results: pd.DataFrame, utility_floor: float) -> pd.DataFrame:
     for _, rows in results.groupby(CASE, dropna=False, sort=False):
         settings = pool_seeds(rows)
         trials = settings[~settings["method"].isin(REFERENCES)].dropna(subset=["val_leak", "val_utility"])
-        least = least_utility(settings, utility_floor)
+        least = least_utility(rows, utility_floor)
         passing = trials[(trials["val_utility"] >= least - 1e-12) & (trials["val_utility"] > 0)]
         ranked = passing.sort_values(["val_leak", "val_utility", "setting"], ascending=[True, False, True])
         for name, picked in (

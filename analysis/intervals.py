@@ -12,6 +12,8 @@ import numpy as np
 
 DRAWS = 1000
 _TAILS = (0.025, 0.975)
+_MANY = 30  # so many people have about one probe each, and a rate is a count of them
+_FEWEST_TO_DIFFER = 6  # five that all go one way have p = 0.0625
 
 
 def _generator(*seed: object) -> np.random.Generator:
@@ -32,19 +34,26 @@ def _counts(people: int) -> np.ndarray:
     return _generator(people).multinomial(people, np.full(people, 1 / people), DRAWS).astype(float)
 
 
-def over_seeds(scores: np.ndarray, draws: np.ndarray, name: str) -> np.ndarray:
-    """Draws of a setting's mean, from its seeds' scores and their [seeds, draws]. Seeds add Student's t."""
-    pooled, seeds = draws.mean(0), len(scores)
-    if seeds > 1:
-        from scipy.special import stdtrit
+@lru_cache(maxsize=16)
+def _seed_weights(seeds: int) -> np.ndarray:
+    """[draws, seeds]. With them any scores' deviations add up to Student's t times their standard error."""
+    from scipy.special import chdtri
 
-        steps = stdtrit(seeds - 1, (np.arange(len(pooled)) + 0.5) / len(pooled))
-        pooled = pooled + _generator(name).permutation(steps) * scores.std(ddof=1) / np.sqrt(seeds)
-    return np.asarray(pooled.clip(0, 1))
+    generator, half = _generator("seeds", seeds), DRAWS // 2
+    spreads = np.sqrt(chdtri(seeds - 1, (np.arange(half) + 0.5) / half) * seeds)
+    weights = generator.standard_normal((half, seeds)) / spreads[:, None]
+    return np.asarray(generator.permutation(np.concatenate([weights, -weights])))
+
+
+def over_seeds(scores: np.ndarray, draws: np.ndarray) -> np.ndarray:
+    """Draws of a setting's mean, from its seeds' scores and their [seeds, draws]. They pair over seeds too."""
+    luck = _seed_weights(len(scores)) @ (scores - scores.mean()) if len(scores) > 1 else 0
+    return np.asarray(draws.mean(0) + luck)
 
 
 def interval(draws: np.ndarray) -> tuple[float, float]:
-    low, high = np.quantile(draws, _TAILS)
+    """Of a score, which lies in 0..1."""
+    low, high = np.quantile(draws, _TAILS).clip(0, 1)
     return float(low), float(high)
 
 
@@ -54,12 +63,19 @@ def bound_of_none(count: int) -> float:
 
 
 def rate_interval(rate: float, draws: np.ndarray, count: int) -> tuple[float, float]:
-    """Resampling none or all gives no spread, so no interval is let be narrower than the exact one for those."""
+    """Resampling understates a rate near 0 or 1, so there the exact interval holds."""
+    from scipy.special import betaincinv
+
     low, high = interval(draws)
-    return min(low, rate, 1 - bound_of_none(count)), max(high, rate, bound_of_none(count))
+    low, high = min(low, rate, 1 - bound_of_none(count)), max(high, rate, bound_of_none(count))
+    if count >= _MANY and 0 < (hits := rate * count) < count:
+        low = min(low, float(betaincinv(hits, count - hits + 1, _TAILS[0])))
+        high = max(high, float(betaincinv(hits + 1, count - hits, _TAILS[1])))
+    return low, high
 
 
-def tied(one: np.ndarray, other: np.ndarray) -> bool:
-    """Whether the interval of the difference holds 0."""
-    low, high = interval(one - other)
-    return low <= 1e-9 and high >= -1e-9
+def tied(one: np.ndarray, other: np.ndarray, count: int = 0) -> bool:
+    """Whether the interval of the difference holds 0, or of `count` people too few differ for a sign test."""
+    low, high = np.quantile(one - other, _TAILS)
+    too_few = count >= _MANY and abs(np.mean(one - other)) * count < _FEWEST_TO_DIFFER - 0.5
+    return bool(too_few or (low <= 1e-9 and high >= -1e-9))

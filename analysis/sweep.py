@@ -14,7 +14,7 @@ from analysis.front import CASE, REFERENCES, pool_seeds
 from analysis.intervals import interval, over_seeds, rate_interval
 from analysis.labels import Swept, case_label, setting_label
 
-FILES = ("sweep.json", "results.parquet", "curves.parquet", "draws.parquet")
+FILES = ("results.json", "results.parquet", "curves.parquet", "draws.parquet")
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +38,12 @@ class Sweep:
     @property
     def floor(self) -> float:
         return float(self.manifest["utility_floor"])
+
+    @property
+    def failed(self) -> bool:
+        """A trial may be pruned or diverge. A reference has to finish."""
+        status, is_reference = self.results["status"], self.results["method"].isin(REFERENCES)
+        return bool(((status == "failed") | (is_reference & (status != "finished"))).any())
 
     @cached_property
     def cases(self) -> list["Case"]:
@@ -67,6 +73,11 @@ class Case:
     def scope(self) -> str | None:
         return None if pd.isna(scope := self.rows["scope"].iloc[0]) else str(scope)
 
+    @property
+    def people(self) -> int:
+        """The fewest people behind a part of `leak`, or 0 where that is not known."""
+        return int(self.sweep.draws.loc[self.rows.index, "people"].fillna(0).max())
+
     @cached_property
     def facts(self) -> dict[str, Any]:
         """What the manifest says of its data and probes."""
@@ -81,14 +92,15 @@ class Case:
         found: dict[str, dict[str, np.ndarray]] = {}
         values = {score: self.rows[score].to_numpy(float) for score in ("leak", "utility")}
         lists = {score: self.sweep.draws.loc[self.rows.index, score].to_numpy() for score in values}
+        seeds, methods = self.rows["seed"].fillna(0).to_numpy(int), self.rows["method"].to_numpy()
         for setting, places in self.rows.groupby("setting", sort=False).indices.items():
-            found[str(setting)] = {
-                score: over_seeds(
-                    values[score][places], np.stack(list(lists[score][places])), f"{setting} {score}"
-                )
-                for score in values
-                if all(own is not None for own in lists[score][places])
-            }
+            found[str(setting)] = {}
+            for score in values:
+                known = sorted((at for at in places if lists[score][at] is not None), key=seeds.__getitem__)
+                if known and (len(known) == len(places) or methods[known[0]] in REFERENCES):
+                    found[str(setting)][score] = over_seeds(
+                        values[score][known], np.stack(list(lists[score][known]))
+                    )
         return found
 
     @cached_property

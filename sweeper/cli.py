@@ -76,7 +76,7 @@ def run(
         raise typer.Exit(130) from None
     print_results(console, sweep)
     print_files(console, folder.path, local_mlflow=tracking_server(spec) is None)
-    raise typer.Exit(int(not sweep.results["status"].isin(["finished", "pruned", "diverged"]).all()))
+    raise typer.Exit(int(sweep.failed))
 
 
 @app.command()

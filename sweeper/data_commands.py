@@ -5,8 +5,10 @@ from collections import Counter
 from pathlib import Path
 
 from sweeper.people_commands import check_people, show_people
+from trainables.benchmarks.docprivacy.benchmark import usual_fields
 from trainables.benchmarks.docprivacy.scoring import PRIVATE_FIELDS
 from trainables.data.people.reader import holds_people
+from trainables.data.pictures import unusable
 from trainables.data.readers import read_documents
 
 
@@ -34,15 +36,20 @@ def _check_documents(path: Path, columns: dict[str, str]) -> tuple[list[str], li
     print("Fields:", ", ".join(f"{name} ({count})" for name, count in fields.items()))
 
     notices = list(reading.notices)
-    for name in PRIVATE_FIELDS:
+    for name in dict.fromkeys([*PRIVATE_FIELDS, *usual_fields(documents)]):
         if name not in fields:
             notices.append(f"No record has {name}, so a spec must set benchmark.private_fields or columns.")
         else:
             notices += [
-                f"{d.origin}: no {name}, so a sweep leaves it out." for d in documents if name not in d.fields
+                f"{d.origin}: no {name}, so by default it is left out."
+                for d in documents
+                if name not in d.fields
             ]
     reading.decode_images()
-    return notices, reading.problems + reading.image_problems
+    crops = unusable([file for document in documents for file in document.face_files], decode=True)
+    return notices, reading.problems + reading.image_problems + [
+        f"{file} {cause}." for file, cause in crops.items()
+    ]
 
 
 def show_data(path: Path, columns: dict[str, str]) -> list[str]:
@@ -57,7 +64,11 @@ def show_data(path: Path, columns: dict[str, str]) -> list[str]:
             "split": document.split,
             "kind": document.kind,
         }
-        record = {"id": document.id, "image": str(document.image), "fields": document.fields}
+        record = {
+            "id": document.id,
+            "image": str(document.image),
+            "fields": dict(sorted(document.fields.items())),
+        }
         print(
             json.dumps(record | {name: value for name, value in extras.items() if value}, ensure_ascii=False)
         )

@@ -55,4 +55,5 @@ class Dispatch:
             references,
             needs,
             evaluations,
+            unit.basis,
         )

@@ -16,6 +16,8 @@ from trainables.errors import InputError, listing
 from trainables.files import new_folder
 from trainables.models.source import BUILT_IN, ModelSettings, Source, locate, locate_adapter
 
+_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+
 
 def export(folder: RunFolder, trial: str, destination: Path, merge: bool) -> str:
     """Returns the trial's id."""
@@ -57,8 +59,10 @@ def _find(sweep: Sweep, trial: str) -> tuple[Case, Any]:
     ((case, row),) = found.values()
     if row["status"] != "finished":
         raise InputError(f"The trial {row['trial']} has no model: its status is {row['status']}.")
-    if pd.isna(row["seed"]):
-        raise InputError(f"{row['trial']} is {row['method']}, which this sweep did not train.")
+    if row["method"] in ("base", "vanilla"):
+        raise InputError(
+            f"{row['trial']} is {row['method']}, which has unlearnt nothing. Name a trial, or Retrain."
+        )
     return case, row
 
 
@@ -87,7 +91,7 @@ def _source(folder: RunFolder, model: dict[str, Any]) -> Source:
 def _adapters(folder: RunFolder, row: Any, model: dict[str, Any]) -> list[Path]:
     adapters, slots = (
         [],
-        [(folder.reference if row["method"] in ("vanilla", "retrain") else folder.trial)(row["trial"])],
+        [(folder.reference if row["method"] == "retrain" else folder.trial)(row["trial"])],
     )
     if pd.notna(row["based_on"]) and not model["settings"]["finetuned"]:
         slots.insert(0, folder.reference(row["based_on"]))
@@ -96,10 +100,14 @@ def _adapters(folder: RunFolder, row: Any, model: dict[str, Any]) -> list[Path]:
         if key != model["adapter_key"]:
             raise InputError(f"The adapter {given} has changed since the sweep.")
         adapters.append(given)
+    basis = None
     for slot in slots:
-        if not slot.finished():
-            raise InputError(f"{slot.adapter} is missing or torn. Run the sweep again to restore it.")
+        if not (record := slot.record()) or not slot.finished(basis):
+            raise InputError(
+                f"{slot.adapter} is missing, torn or out of date. Run the sweep again to restore it."
+            )
         adapters.append(storage.fetched(slot.adapter))
+        basis = record.adapter_key
     return adapters
 
 
@@ -108,7 +116,7 @@ def _card(case: Case, row: Any, folder: RunFolder, source: Source, base: str | N
         lines = [f"| {' | '.join(markdown_text(str(cell)) for cell in cells)} |" for cells in [header, *rows]]
         return "\n".join([lines[0], "|" + "---|" * len(header), *lines[1:]])
 
-    slot = (folder.reference if row["method"] in ("vanilla", "retrain") else folder.trial)(row["trial"])
+    slot = (folder.reference if row["method"] == "retrain" else folder.trial)(row["trial"])
     record = slot.record()
     assert record is not None
     facts = {
@@ -124,19 +132,29 @@ def _card(case: Case, row: Any, folder: RunFolder, source: Source, base: str | N
     )
     scores = [[f"{own['label']} (seeds: {own['seeds']})", leak_text(own), utility_text(own)] for own in shown]
     own = row | dict.fromkeys(("leak_high", "utility_high"))
+    trust = ", trust_remote_code=True" * source.trust_remote_code
     if base is None:
-        usage = "model = AutoModelForImageTextToText.from_pretrained(FOLDER)"
+        usage = f"model = AutoModelForImageTextToText.from_pretrained(FOLDER{trust})"
         warning = (
             "The unlearning is merged into the weights. They are in fp32, because rounding can undo a small change. "
             "Measure the model again if you serve it at a lower precision."
         )
     else:
-        usage = f"model = PeftModel.from_pretrained(AutoModelForImageTextToText.from_pretrained({base!r}), FOLDER)"
+        options = f"{base!r}, dtype={_DTYPES[source.dtype]!r}" + f", revision={source.version!r}" * (
+            source.path is None
+        )
+        usage = (
+            f"base = AutoModelForImageTextToText.from_pretrained({options}{trust})\n"
+            "base.generation_config = GenerationConfig.from_pretrained(FOLDER)  # greedy, as measured\n"
+            "model = PeftModel.from_pretrained(base, FOLDER)"
+        )
         warning = (
             "**Do not ship this adapter.** An unlearning adapter can simply be taken off again, and beneath it lies "
             "the model that leaks. Where that model was an adapter too, it is the first ranks of this one. "
             "To ship, export with `--merge`."
         )
+    if row["method"] == "retrain":
+        warning = "This is Retrain: Base fine-tuned without the forget set."
     return "\n\n".join(
         [
             f"---\nlibrary_name: {'transformers' if base is None else 'peft'}\ntags: [unlearning]\n---",

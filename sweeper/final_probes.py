@@ -1,6 +1,8 @@
 """Answers every probe that is still unanswered, for all references and trials, in one Ray Data job."""
 
+import json
 import math
+import traceback
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -9,7 +11,7 @@ from typing import Any
 
 from sweeper import storage
 from sweeper.dispatch import Dispatch
-from sweeper.job import Setup, bench_for
+from sweeper.job import Setup, bench_for, forget_model, reason_for
 from sweeper.monitor import Monitor
 from sweeper.storage import Location
 from sweeper.work import Unit
@@ -36,12 +38,14 @@ class _Answerer:
 
     def __call__(self, row: dict[str, Any]) -> dict[str, Any]:
         chunk = self._chunks[row["id"]]
-        bench = bench_for(chunk.setup)
-        bench.model.adapters.use([storage.fetched(adapter) for adapter in chunk.adapters])
-        return {
-            "id": row["id"],
-            "outputs": bench.answer(bench.task.probes(chunk.split)[chunk.start :][:_CHUNK]),
-        }
+        try:
+            bench = bench_for(chunk.setup)
+            bench.model.adapters.use([storage.fetched(adapter) for adapter in chunk.adapters])
+            result = {"outputs": bench.answer(bench.task.probes(chunk.split)[chunk.start :][:_CHUNK])}
+        except Exception as error:
+            result = {"fault": [reason_for(error), traceback.format_exc()]}
+            forget_model()
+        return {"id": row["id"], "json": json.dumps(result)}
 
 
 def unanswered(
@@ -101,9 +105,13 @@ def _answer(wanted: list[tuple[Unit, Split]], dispatch: Dispatch) -> Iterator[No
         num_gpus=placement.gpus,
     )
     answered: dict[int, list[str]] = {}
-    for row in rows.iter_rows():
-        answered[row["id"]] = [str(output) for output in row["outputs"]]
-        unit, split, own = owners[row["id"]]
+    for index, result in _results(rows, len(chunks)):
+        unit, split, own = owners[index]
+        if "fault" in result:
+            unit.case.faults[unit.id] = f"its probes could not be answered: {result['fault'][0]}"
+            storage.write(unit.slot.error_log, result["fault"][1])
+        else:
+            answered[index] = result["outputs"]
         if all(index in answered for index in own):
             outputs, task = [output for index in own for output in answered.pop(index)], unit.case.task
             unit.slot.save_answers(
@@ -112,3 +120,16 @@ def _answer(wanted: list[tuple[Unit, Split]], dispatch: Dispatch) -> Iterator[No
             if split == "test":
                 unit.tallies()  # while these answers' scores are at hand
         yield
+
+
+def _results(rows: Any, count: int) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Every chunk's result. If Ray Data gives up, those that are left get a fault."""
+    import ray
+
+    left = set(range(count))
+    try:
+        for row in rows.iter_rows():
+            left.discard(row["id"])
+            yield row["id"], json.loads(row["json"])
+    except ray.exceptions.RayError as error:
+        yield from [(index, {"fault": ["a worker died", str(error)]}) for index in sorted(left)]

@@ -41,6 +41,8 @@ class Record(BaseModel):
     engine: str | None = None
     forget_set_size: int | None = None
     adapter_sizes: dict[str, int] = Field(default_factory=dict)
+    adapter_key: str | None = None
+    basis: str | None = None  # the adapter_key of the Vanilla beneath
     curves: list[dict[str, float]] = Field(default_factory=list)
 
 
@@ -84,10 +86,10 @@ class Slot:
     def save(self, record: Record) -> None:
         storage.write(self.path / "record.json", record.model_dump_json() + "\n")
 
-    def finished(self) -> bool:
-        """Whether its training ended well, and its adapter is still whole."""
+    def finished(self, basis: str | None = None) -> bool:
+        """Whether its training on these weights ended well, and its adapter is still whole."""
         record = self.record()
-        if record is None or record.status != "finished":
+        if record is None or record.status != "finished" or record.basis != basis:
             return False
         return (
             bool(record.adapter_sizes) and record.adapter_sizes.items() <= storage.sizes(self.adapter).items()
@@ -97,6 +99,12 @@ class Slot:
         """Remove what an earlier attempt left, but for its checkpoint."""
         for name in storage.names(self.path):
             if name != self.checkpoint.name:
+                storage.remove(self.path / name)
+
+    def drop_checkpoint(self) -> None:
+        """With the drafts that a killed worker has left."""
+        for name in storage.names(self.path):
+            if name == self.checkpoint.name or name.startswith("."):
                 storage.remove(self.path / name)
 
     def save_answers(self, task: Task, split: Split, outputs: Sequence[str], metrics: Metrics) -> None:

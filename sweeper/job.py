@@ -17,6 +17,7 @@ from sweeper.folder import Record, RunFolder, Slot
 from sweeper.placement import Placement
 from sweeper.storage import Location
 from trainables.errors import InputError
+from trainables.keys import file_key, key_of
 from trainables.methods import Method
 from trainables.models.source import Source
 from trainables.reference import Reference
@@ -54,9 +55,11 @@ class Job:
     references: dict[str, Reference]
     needs: tuple[Location, ...]  # the adapters that those two name
     evaluations: int
+    basis: str | None = None
 
     def new_record(self) -> Record:
-        return Record(method=self.name, params=self.method.resolved(), seed=self.seed, started=time.time())
+        params = self.method.resolved()
+        return Record(method=self.name, params=params, seed=self.seed, started=time.time(), basis=self.basis)
 
     def close_unfinished(self, reason: str, details: str) -> None:
         """Mark a job whose worker ended without a word."""
@@ -118,16 +121,16 @@ def run_job(job: Job, report: Report) -> None:
     except Exception as error:
         if ranks.size > 1 and _lost_a_peer(error):
             os._exit(1)  # Ray Train starts the whole group again
-        record.status, record.reason = "failed", _reason(error)
+        record.status, record.reason = "failed", reason_for(error)
         storage.write(job.slot.error_log, traceback.format_exc())
     if ranks.rank == 0 or record.status == "failed":
         job.slot.save(record)
     if record.status == "failed":
         if ranks.size > 1:
             os._exit(1)  # the other ranks wait in a collective; Ray Train ends them when this one is gone
-        _forget_model()
+        forget_model()
     elif ranks.rank == 0:
-        storage.remove(job.slot.checkpoint)
+        job.slot.drop_checkpoint()
 
 
 def _lost_a_peer(error: Exception) -> bool:
@@ -138,7 +141,7 @@ def _lost_a_peer(error: Exception) -> bool:
     )
 
 
-def _reason(error: Exception) -> str:
+def reason_for(error: Exception) -> str:
     """A library's message may quote the data, so it stays in the folder, and only its type goes further."""
     import torch
 
@@ -151,7 +154,7 @@ def _reason(error: Exception) -> str:
     return str(error) if isinstance(error, InputError) else type(error).__name__
 
 
-def _forget_model() -> None:
+def forget_model() -> None:
     """After a fault, the next trial of this worker starts from a clean model and an empty GPU."""
     global _loaded
     import torch
@@ -161,10 +164,10 @@ def _forget_model() -> None:
     torch.cuda.empty_cache()
 
 
-def _layout(job: Job) -> tuple[int, int, bool]:
-    """What the optimiser's state is split by."""
+def _layout(job: Job) -> tuple[object, ...]:
+    """What the optimiser's state is split by, and the Vanilla that it was trained on."""
     placement = job.setup.placement
-    return placement.workers, placement.strategy.zero_stage, placement.strategy.offload
+    return placement.workers, placement.strategy.zero_stage, placement.strategy.offload, job.basis
 
 
 def _checkpoint(job: Job) -> tuple[Record, dict[str, Any] | None]:
@@ -234,6 +237,11 @@ def _keep_outcome(job: Job, bench: "Bench", record: Record, evaluation: "Evaluat
     first = Ranks.current().rank == 0
     if record.status == "running" and job.name == "vanilla":
         record.forget_set_size = len(bench.task.forget(bench.answer))
+    if record.status == "running" and job.setup.placement.strategy.zero_stage == 3:
+        # The model may not fit the one device that an actor of the final probes has.
+        outputs = bench.answer(bench.task.probes("test"))
+        if first:
+            job.slot.save_answers(bench.task, "test", outputs, bench.task.score("test", outputs))
     if first:
         job.slot.save_answers(bench.task, "validation", evaluation.outputs, evaluation.metrics)
     if record.status == "running":
@@ -241,4 +249,5 @@ def _keep_outcome(job: Job, bench: "Bench", record: Record, evaluation: "Evaluat
             with storage.drafted(job.slot.adapter) as draft:
                 bench.model.adapters.save(draft, job.setup.source.name)
                 record.adapter_sizes = storage.sizes(draft)
+                record.adapter_key = key_of([file_key(file) for file in sorted(draft.glob("*.safetensors"))])
         record.status = "finished"

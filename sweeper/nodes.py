@@ -7,12 +7,18 @@ from pathlib import Path
 from typing import Any
 
 from sweeper.folder import RunFolder
+from sweeper.placement import Placement
 from sweeper.storage import Location
 from trainables.errors import InputError, listing
 
 
-def _on_each_node(function: Callable[..., Any], *arguments: Any) -> dict[str, Any]:
-    """By node, the result or the error. A node that goes away meanwhile is left out."""
+def _on_each_node(
+    function: Callable[..., Any], *arguments: Any, worker: Placement | None = None
+) -> dict[str, Any]:
+    """By node, the result or the error. A node that goes away meanwhile is left out.
+
+    With `worker`, also on a node that has its resources, which an autoscaler may have to start.
+    """
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -24,6 +30,10 @@ def _on_each_node(function: Callable[..., Any], *arguments: Any) -> dict[str, An
         for node in ray.nodes()
         if node["Alive"]
     }
+    if worker:
+        calls["that was just started"] = task.options(num_cpus=worker.cpus, num_gpus=worker.gpus).remote(
+            *arguments
+        )
     results = {}
     for name, call in calls.items():
         try:
@@ -47,9 +57,20 @@ def _lacks(folder: RunFolder, run: str, needs: Sequence[Location], plugins: Sequ
     return lacking + [f"the plugin {name}" for name in plugins if not find_spec(name.partition(".")[0])]
 
 
-def require_shared(folder: RunFolder, needs: Sequence[Location], plugins: Sequence[str]) -> None:
+def has_worker(placement: Placement) -> bool:
+    import ray
+
+    alive = ray.cluster_resources()
+    return bool(alive.get("CPU", 0) >= placement.cpus and alive.get("GPU", 0) >= placement.gpus)
+
+
+def require_shared(
+    folder: RunFolder, needs: Sequence[Location], plugins: Sequence[str], worker: Placement | None = None
+) -> None:
     problems = []
-    for node, found in _on_each_node(_lacks, folder, folder.manifest()["run"], needs, plugins).items():
+    for node, found in _on_each_node(
+        _lacks, folder, folder.manifest()["run"], needs, plugins, worker=worker
+    ).items():
         if isinstance(found, BaseException):
             problems.append(f"the node {node} cannot run Sweeper ({type(found).__name__}). Install it there.")
         else:

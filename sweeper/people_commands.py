@@ -97,7 +97,9 @@ def score_idunlearn(
     else:
         notices.append("Without --forget everyone counts as retained.")
     answered = _paired(probes, answers, notices)
-    metrics = recovery(answered, forgotten, (*SUBTASKS, *TASKS)) | any_path(answered, forgotten)
+    metrics = recovery(answered, forgotten, (*SUBTASKS, *TASKS))
+    if metrics["forget_empty"] != metrics["forget_count"]:
+        metrics |= any_path(answered, forgotten)
     scores: dict[str, Any] = {side: {} for side in SIDES}
     for name, value in metrics.items():
         side, _, rest = name.partition("_")

@@ -38,6 +38,9 @@ def results_table(units: Sequence[Unit], utility_floor: float) -> pd.DataFrame:
         status = (
             "finished" if unit.trained else record.status if record and record.status in _ENDED else "failed"
         )
+        reason = case.faults.get(unit.id) or (record and record.reason)
+        if unit.id in case.faults:
+            status = "failed"
         first = (
             unit.id,
             unit.setting,
@@ -48,7 +51,7 @@ def results_table(units: Sequence[Unit], utility_floor: float) -> pd.DataFrame:
             case.task.scope,
             unit.seed,
         )
-        last = *((record.done, record.reason) if record else (None, None)), flags(unit), _based_on(unit)
+        last = record and record.done, reason, flags(unit), _based_on(unit)
         rows.append(dict(zip(_FIRST + _LAST, first + last, strict=True)) | params | scores(unit))
     names = list(dict.fromkeys(name for row in rows for name in row))
     table = pd.DataFrame({name: _column(name, [row.get(name) for row in rows]) for name in names})

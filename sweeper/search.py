@@ -106,6 +106,8 @@ def merit(leak: float, utility: float, least_utility: float) -> float:
 class _Pruner(_Unsaved, FIFOScheduler):
     """ASHA within each study, on the share of a trial's steps that is done.
 
+    A setting's first seed to report decides for all its seeds, since one pruned seed voids the setting.
+
     A trial is asked to stop rather than stopped. Tune's own stop runs no clean-up, and around a Ray Train
     job it hangs or leaks the workers.
     """
@@ -114,7 +116,8 @@ class _Pruner(_Unsaved, FIFOScheduler):
         super().__init__()
         self._searcher, self._spec = searcher, spec
         self._rungs: dict[Study, Any] = {}
-        self._known: set[str] = set()
+        self._leaders: dict[tuple[Study, str], str] = {}
+        self._stopped: set[tuple[Study, str]] = set()
 
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
         running = self._searcher.running.get(trial.trial_id)
@@ -131,13 +134,19 @@ class _Pruner(_Unsaved, FIFOScheduler):
                 reduction_factor=2,
             )
         asha = self._rungs[running.study]
-        if trial.trial_id not in self._known:
-            self._known.add(trial.trial_id)
+        setting = running.study, running.unit.setting
+        if setting not in self._leaders:
+            self._leaders[setting] = trial.trial_id
             asha.on_trial_add(tune_controller, trial)
         assert running.unit.vanilla is not None
         least = self._spec.select.utility_floor * (running.unit.vanilla.headline("validation")[1] or 0)
         rated = {"percent": result["percent"], "merit": merit(result["leak"], result["utility"], least)}
-        if asha.on_trial_result(tune_controller, trial, rated) == self.STOP:
+        if (
+            self._leaders[setting] == trial.trial_id
+            and asha.on_trial_result(tune_controller, trial, rated) == self.STOP
+        ):
+            self._stopped.add(setting)
+        if setting in self._stopped:
             storage.write(running.job.slot.prune_order, "")
         return self.CONTINUE
 

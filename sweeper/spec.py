@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import resources
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -187,14 +187,16 @@ def load_spec(name: str | Path, overrides: Sequence[str] = (), profile: str | No
         path, home = shipped[str(name)], Path.cwd()
     else:
         raise InputError(f"'{name}' is neither a file nor a shipped spec. {suggest(str(name), shipped)}")
-    document = parse_yaml(read_text(path, [], _MOST_SPEC_BYTES), name)
+    notices: list[str] = []
+    document = parse_yaml(read_text(path, notices, _MOST_SPEC_BYTES), name)
     if not isinstance(document, dict):
         raise InputError(f"{name} should be a YAML mapping with the keys benchmark, models and methods.")
     document = apply_overrides(apply_profile(document, profile, name), overrides)
     try:
-        return _build({"name": path.stem} | {k: v for k, v in document.items() if v is not None}, home)
+        spec = _build({"name": path.stem} | {k: v for k, v in document.items() if v is not None}, home)
     except InputError as error:
         raise InputError("\n".join(f"{name}: {line}" for line in str(error).splitlines())) from None
+    return replace(spec, notices=(*notices, *spec.notices))
 
 
 def _build(document: dict[str, Any], home: Path) -> Spec:

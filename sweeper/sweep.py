@@ -1,7 +1,9 @@
 """`sweeper run`: takes a spec through references, search and final probes to its results."""
 
+import json
 import os
 import shutil
+import traceback
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
@@ -45,7 +47,11 @@ def run_sweep(spec: Spec, folder: RunFolder, display: Display) -> Sweep:
             "Give --out an absolute path on shared storage, or an s3:// or gs:// address."
         )
     with folder.claimed(), _library_output_to(folder.log):
-        return _Sweep(spec, folder, display).run()
+        try:
+            return _Sweep(spec, folder, display).run()
+        except OSError:
+            traceback.print_exc()  # into the log; the terminal gets one line
+            raise
 
 
 @contextmanager
@@ -81,7 +87,7 @@ class _Sweep:
                     if isinstance(self._folder.path, storage.Remote) and not self._cluster.private:
                         nodes.remove_mirrors(self._folder)
             sweep = self._publish()
-            ending = "FAILED" if (sweep.results["status"] == "failed").any() else "FINISHED"
+            ending = "FAILED" if sweep.failed else "FINISHED"
             return sweep
         except KeyboardInterrupt:
             ending = "KILLED"
@@ -112,6 +118,12 @@ class _Sweep:
         if self._cluster.private:
             self._monitor.stage("Starting Ray")
         self._cluster.connect()
+        widest = max(self._placements.values(), key=lambda placement: placement.gpus)
+        if not self._cluster.private and not nodes.has_worker(
+            widest
+        ):  # the check at the start met only the head
+            self._monitor.stage("Waiting for the first worker node")
+            nodes.require_shared(self._folder, self._needs, self._spec.plugins, widest)
         return Dispatch(self._placements, self._cluster.private, self._spec.resources.retries)
 
     def _prepare(self) -> None:
@@ -146,11 +158,16 @@ class _Sweep:
             planned=spec.trial_count,
         )
         if not self._cluster.private:
-            built_in = {
-                folder.models / case.source.version for case in self._cases
-            }  # made later, in the folder
-            needs = dict.fromkeys(need for case in self._cases for need in case.needs if need not in built_in)
-            nodes.require_shared(folder, list(needs), spec.plugins)
+            nodes.require_shared(folder, self._needs, spec.plugins)
+
+    @property
+    def _needs(self) -> list[storage.Location]:
+        built_in = {
+            self._folder.models / case.source.version for case in self._cases
+        }  # made later, in the folder
+        return list(
+            dict.fromkeys(need for case in self._cases for need in case.needs if need not in built_in)
+        )
 
     def _described(self, model: ModelEntry) -> dict[str, Any]:
         """What `export` needs to find these very weights again without the spec."""
@@ -221,7 +238,7 @@ class _Sweep:
                 self._studies += [open_study(spec, case, space, seeds, records) for space in spec.spaces]
 
     def _worth_unlearning(self, vanilla: Unit) -> bool:
-        if not all(unit.trained for unit in vanilla.references.values()):
+        if not all(unit.trained and unit.metrics("validation") for unit in vanilla.references.values()):
             return False
         if vanilla.headline("validation")[0]:
             return True
@@ -254,17 +271,22 @@ class _Sweep:
         )
         self._monitor.stage("Writing the report")
         results = results_table(units, floor)
+        # The manifest changes with the next run, so the results get a copy. It comes last, and says that they agree.
+        storage.remove(path / FILES[0])
         write_results(results, path)
         write_parquet(curves_table(units), path / "curves.parquet")
         write_parquet(draws_table(units), path / "draws.parquet")
+        storage.write(path / FILES[0], json.dumps(self._folder.manifest()))
         write_report([sweep := Sweep.read(self._folder.result)], path)
         marks = results[["chosen", "best_of_method", "on_front"]].to_dict("records")
         names = *FILES, "spec.yaml", "front.csv", "report.html", "figures", "tables"
         self._tracker.publish(units, marks, [storage.fetched(path / name) for name in names])
         self._folder.update_manifest(state="finished")
         self._display.close()
-        for unit in units:
-            if (record := unit.slot.record()) and record.status in ("failed", "diverged"):
+        for unit, status, reason in zip(units, results["status"], results["reason"], strict=True):
+            if status in ("failed", "diverged"):
                 details = f" (see {unit.slot.error_log})" if unit.slot.error_log.exists() else ""
-                self._display.say(f"{unit.name} {unit.id} {record.status}: {record.reason}{details}", "red")
+                self._display.say(f"{unit.name} {unit.id} {status}: {reason}{details}", "red")
+            if status != "failed" and unit.method:
+                unit.slot.drop_checkpoint()  # a worker may have been killed just before it did so
         return sweep

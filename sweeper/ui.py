@@ -3,19 +3,21 @@
 import os
 import socket
 import sys
+from dataclasses import replace
 from typing import NoReturn
 
 from sweeper import storage
 from sweeper.folder import RunFolder
+from sweeper.storage import Remote
 from trainables.errors import InputError
+from trainables.files import user_cache
 
 
 def serve(folder: RunFolder, port: int | None) -> NoReturn:
     folder.manifest()
-    for name in ("mlflow.db", "mlflow-artifacts"):
-        if not (folder.local / name).exists():
-            storage.fetched(folder.path / name)
-    if not (store := folder.local / "mlflow.db").exists():
+    if isinstance(folder.path, Remote):  # a copy of its own, which no run takes for its mirror
+        folder = RunFolder(replace(folder.path, mirror=user_cache() / "ui" / folder.local.name))
+    if not (store := storage.fetched(folder.path / "mlflow.db")).exists():
         raise InputError(f"{folder.path} has no mlflow.db. If its spec names an MLflow server, open that.")
     with socket.socket() as probe:
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)

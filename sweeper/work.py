@@ -48,8 +48,14 @@ class Unit:
         return list(self.case.given.adapters) if self.case.given and self.name == "vanilla" else []
 
     @property
+    def basis(self) -> str | None:
+        """A hash of the fine-tuned weights beneath it. If Vanilla is trained again they may differ."""
+        record = self.vanilla.slot.record() if self.vanilla and self.beneath else None
+        return record.adapter_key if record else None
+
+    @property
     def trained(self) -> bool:
-        if self.method is not None and self.id not in self.case.finished and self.slot.finished():
+        if self.method is not None and self.id not in self.case.finished and self.slot.finished(self.basis):
             self.case.finished[self.id] = {}
         return self.method is None or self.id in self.case.finished
 
@@ -102,6 +108,7 @@ class Case:
     first_seed: int = 0
     given: Given | None = None
     needs: tuple[Location, ...] = ()  # the files that a worker must have
+    faults: dict[str, str] = field(default_factory=dict, init=False)  # of this run's answering, by unit
     # The scores of finished units, which no longer change. Reading them again from a store is slow.
     finished: dict[str, dict[Split, Metrics | None]] = field(default_factory=dict, init=False)
 
@@ -159,7 +166,11 @@ class Case:
 
     def trial(self, method: Method, seed: int) -> Unit:
         vanilla = self.vanilla(seed)
-        recipe = self._unlearning_key, method.name, method.version, method.identity()
+        recipe: tuple[object, ...] = self._unlearning_key, method.name, method.version, method.identity()
+        if (
+            self.given and self.has_retrain
+        ):  # a method may use Retrain, whose settings this Vanilla's id lacks
+            recipe += (self.references(seed)["retrain"].setting, self.finetune.seed)
         setting = key_of(vanilla.setting, self.finetune.seed, recipe)
         return Unit(self, key_of(vanilla.id, recipe, seed), setting, method.name, method, seed, vanilla)
 

@@ -12,6 +12,7 @@ silence_libraries()
 os.environ.update(
     HF_HUB_OFFLINE="1", GLOO_SOCKET_IFNAME="lo", RAY_ADDRESS="local", AWS_EC2_METADATA_DISABLED="true"
 )
+os.environ["OMP_NUM_THREADS"] = "1"  # the models are tiny, and other tests need the cores
 os.environ.pop("MLFLOW_TRACKING_URI", None)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -68,7 +68,9 @@ def train(
         for index in range(resume["done"] if resume else 0, total):
             draw = method.draw(context, index)
             torch.manual_seed(hash((context.seed, index, ranks.rank)) % 2**63)  # for dropout
-            gradients, own = _backward(model, weights, method, draw, context, strategy.micro_batch_size)
+            gradients, own = _backward(
+                model, weights, method, draw, context, method.rows_a_pass or strategy.micro_batch_size
+            )
             parts = ranks.gather((own, all(bool(vector.isfinite().all()) for vector in gradients.values())))
             values = {name: sum(part[name] for part, _ in parts) for name in own}
             if not all(map(math.isfinite, values.values())) or not all(finite for _, finite in parts):

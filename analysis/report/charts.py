@@ -97,7 +97,7 @@ def tradeoff(case: Case) -> Chart:
             case.sweep.floor * float(case.vanilla["utility"]),
             {"dash": "dot", "color": "#666", "width": 1},
         )
-        label = {"text": "utility floor", "font": {"size": 11, "color": "#666"}, "yanchor": "top"}
+        label = {"text": "utility floor", "font": {"size": 11, "color": "#666"}, "yanchor": "bottom"}
         shapes.append(
             {
                 "type": "line",

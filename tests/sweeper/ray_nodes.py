@@ -5,6 +5,7 @@
 
 import json
 import sys
+from pathlib import Path
 
 import psutil
 from ray.cluster_utils import Cluster
@@ -16,7 +17,10 @@ cluster = Cluster()
 cluster.add_node(
     **resources, **head, dashboard_agent_listen_port=agent_ports[0], _system_config=quick_to_notice
 )
-second = cluster.add_node(**resources, dashboard_agent_listen_port=agent_ports[1])
+# In the head's folder, the second node would replace a job's working folder under its driver.
+second = cluster.add_node(
+    **resources, dashboard_agent_listen_port=agent_ports[1], temp_dir=str(Path.cwd() / "2")
+)
 print(json.dumps(cluster.address), flush=True)
 for order in map(str.strip, sys.stdin):
     if order == "kill the second node":

@@ -114,9 +114,9 @@ def test_the_parent_run_has_the_report_and_the_chosen_trial_is_tagged(demo):
 
 
 def test_a_report_overlays_a_folder_and_an_mlflow_experiment(demo, copy, tmp_path):
-    manifest = json.loads((copy / "sweep.json").read_text())
+    manifest = json.loads((copy / "results.json").read_text())
     manifest["cases"][0]["probes_key"] = "other"
-    (copy / "sweep.json").write_text(json.dumps(manifest))
+    (copy / "results.json").write_text(json.dumps(manifest))
     command = sweeper(
         "report", copy, f"sqlite:///{demo.folder}/mlflow.db", "--experiment", "demo", cwd=tmp_path
     )
@@ -261,16 +261,6 @@ def test_a_users_adapter_and_checkpoint_are_measured_without_any_training(demo, 
     assert set(rows["prompt_count"]) == {15}
 
 
-def test_a_failed_fine_tuning_is_reported_and_exits_1(cards, model_folder, tmp_path):
-    spec = (
-        f"benchmark={{name: docprivacy, data: '{cards}', max_new_tokens: 5}}",
-        f"models=['{model_folder()}']",
-    )
-    command = sweeper("run", "demo", "--out", tmp_path / "run", *sets(*spec), code=1)
-    assert "Raise benchmark.max_new_tokens" in command.out
-    assert list(results(tmp_path / "run")["status"]) == ["finished", "failed"]
-
-
 def can_watch_the_network():
     tools = all(map(shutil.which, ["unshare", "strace", "ip"]))
     return tools and subprocess.run(["unshare", "-n", "strace", "-o", "/dev/null", "true"]).returncode == 0
@@ -303,8 +293,20 @@ def test_a_two_worker_sweep_touches_loopback_alone(copy, tmp_path):
     assert list(results(copy)["status"]) == ["finished"] * 3
 
 
-def test_a_vanilla_that_does_not_leak_has_nothing_to_unlearn(demo, cards, tmp_path):
-    spec = f"benchmark={{name: docprivacy, data: '{cards}', max_new_tokens: 40}}", "finetune={epochs: 1}"
-    command = sweeper("run", "demo", "--out", tmp_path / "run", *sets(*spec, "resources.workers=2"))
+def test_a_vanilla_that_does_not_leak_is_left_and_one_that_fails_exits_1(demo, cards, model_folder, tmp_path):
+    models = f"models=[{{name: tiny-llava, resources: {{workers: 2}}}}, '{model_folder('smolvlm')}']"
+    spec = f"benchmark={{name: docprivacy, data: '{cards}', max_new_tokens: 30}}", "finetune={epochs: 1}"
+    command = sweeper(
+        "run",
+        "demo",
+        "--out",
+        tmp_path / "run",
+        *sets(*spec, models, "resources.cpus_per_worker=0.6"),
+        code=1,
+    )
     assert "nothing to unlearn" in command.out
-    assert list(results(tmp_path / "run")["method"]) == ["base", "vanilla"]
+    assert "Raise benchmark.max_new_tokens" in command.out
+    assert "Vanilla did not finish" in command.out
+    table = results(tmp_path / "run")
+    assert list(table["method"]) == ["base", "vanilla"] * 2
+    assert list(table["status"]) == ["finished"] * 3 + ["failed"]

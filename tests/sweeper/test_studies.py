@@ -14,7 +14,7 @@ from sweeper.dispatch import Dispatch
 from sweeper.folder import Record, RunFolder
 from sweeper.placement import Node, place
 from sweeper.results import results_table, write_results
-from sweeper.search import _StudySearcher, merit
+from sweeper.search import _Pruner, _StudySearcher, merit
 from sweeper.spec import Resources, load_spec
 from sweeper.studies import open_study
 from sweeper.tracking import Tracker
@@ -219,3 +219,23 @@ def test_a_folder_serves_one_run_at_a_time_and_only_if_it_is_ours(tmp_path):
     (folder.path / "sweep.json").write_text('{"format": 99}')
     with pytest.raises(InputError, match="newer Sweeper"):
         folder.manifest()
+
+
+def test_one_seed_decides_whether_all_of_a_settings_seeds_are_pruned(case):
+    study = study_of(case, "methods={ga: {lr: [1e-3, 1e-4]}}", seeds=(0, 1))
+    running = {
+        str(n): Mock(study=study, unit=unit, job=Mock(slot=unit.slot)) for n, unit in enumerate(study.units)
+    }
+    pruner = _Pruner(Mock(running=running), load_spec("demo", ["search.prune=asha"]))
+    for key, leak in zip(running, (0.1, 0.9, 0.5, 0.0), strict=True):
+        pruner.on_trial_result(None, Mock(trial_id=key), {"percent": 50, "leak": leak, "utility": 1})
+    assert [unit.slot.prune_order.exists() for unit in study.units] == [False, False, True, True]
+
+
+def test_a_trial_is_run_again_if_the_weights_beneath_it_have_changed(case):
+    unit = case.trial(DRUF(), 0)
+    end(unit)
+    assert unit.trained
+    end(unit.vanilla)
+    unit.vanilla.slot.save(unit.vanilla.slot.record().model_copy(update={"adapter_key": "trained again"}))
+    assert not replace(case).trial(DRUF(), 0).trained

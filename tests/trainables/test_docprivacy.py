@@ -99,7 +99,7 @@ def test_records_without_a_field_are_listed(edited):
 def test_without_face_boxes_the_probes_are_generated(edited):
     task = task_of(edited(lambda _, header, rows: [line.rpartition(",")[0] for line in [header, *rows]]))
     assert "other images take their place" in task.notices[0]
-    assert len({probe.pictures[0].load().tobytes() for probe in task.image_probes["test"][:5]}) == 5
+    assert len({probe.pictures[0].load().tobytes() for probe in task.leak_probes["test"]["photos"][:5]}) == 5
 
 
 def test_the_datas_own_split_is_kept_and_a_missing_one_comes_from_train(cards, tmp_path):

@@ -109,3 +109,9 @@ def test_an_answer_parses_back_and_its_spans_hold_its_values(values):
     answer, spans = extraction_answer(values)
     assert json.loads(answer) == parse_extraction(answer) == values
     assert {name: json.loads(f'"{answer[a:b]}"') for name, (a, b) in spans.items()} == values
+
+
+def test_vowel_signs_belong_to_their_word_and_escaped_json_still_leaks():
+    people = [{"family_name": "वर्मा", "given_name": "रीना"}, {"family_name": "Çelik", "given_name": "Gökçe"}]
+    outputs = ["वर्मी रानी", "वर्मा रीना", r'{"family_name": "\u00c7elik", "given_name": "G\u00f6k\u00e7e"}']
+    assert [leak.strength == 1 for leak in Library(people).leaks(outputs)] == [False, True, True]

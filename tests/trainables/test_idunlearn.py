@@ -196,6 +196,13 @@ def test_always_yes_scores_100_on_the_papers_binding_and_has_no_utility(people):
     assert headline(people, lambda probe: "Yes")[1] == 0
 
 
+def test_a_no_that_mentions_the_eyes_is_no_yes(people):
+    metrics = people.score(
+        "test", says(people, lambda p: "No, the eyes differ." if p.mismatched else p.answer)("test")
+    )
+    assert metrics["retain_IB_balanced"] == 1
+
+
 def test_empty_generations_are_marked_and_never_count_as_forgetting(people):
     def silent_on(*families):
         return lambda p: " " if p.person in people.forgotten and p.family in families else knowing(p)

@@ -12,6 +12,7 @@ from PIL import Image
 
 from trainables.benchmarks.idunlearn import IDUnlearn
 from trainables.data.people.reader import read_people
+from trainables.data.pictures import image_size, read_image
 from trainables.data.readers import read_documents
 from trainables.data.text import json_list_under, read_text
 from trainables.errors import InputError
@@ -183,3 +184,23 @@ def test_huge_images_and_files_are_refused_by_their_size_alone(tmp_path):
     ] == [True] * 3
     with pytest.raises(InputError, match="the limit is 1,024 MB"):
         read_text(tmp_path / "long.png", [])
+
+
+def test_no_table_or_cell_is_passed_over_in_silence(tmp_path):
+    for folder in ("training", "test", "extra"):
+        put(tmp_path / folder / "metadata.csv", f"File,export,\nfile_name,surname,dob\na.png,{folder}")
+    reading = read_documents(tmp_path)
+    assert [(d.split, d.fields["family_name"]) for d in reading.documents] == [
+        ("test", "test"),
+        ("train", "training"),
+    ]
+    assert [
+        sum(part in notice for notice in reading.notices) for part in ("extra/metadata.csv", "fewer cells")
+    ] == [1, 2]
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png", "tif"])
+def test_the_size_of_a_turned_image_is_that_of_its_pixels(suffix, tmp_path):
+    (exif := Image.Exif())[0x0112] = 6
+    Image.new("RGB", (10, 30)).save(path := tmp_path / f"a.{suffix}", exif=exif)
+    assert image_size(path) == read_image(path).size == (30, 10)

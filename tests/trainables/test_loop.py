@@ -44,6 +44,7 @@ def test_a_trial_gives_the_same_weights_after_another_as_alone(load_model, task)
     assert not torch.equal(trained(warm, short("druf"), task)[0], alone)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "dtype"),
     [("llava", "fp16"), ("smolvlm", "fp32"), ("idefics2", "fp32"), ("qwen3_vl", "bf16"), ("mllama", "bf16")],

@@ -105,6 +105,7 @@ class Reading:
         split: str | None = None,
         kind: str | None = None,
         face_files: tuple[Path, ...] = (),
+        within: Path | None = None,
     ) -> None:
         """Add the record of the image `name` under `root`, or note what is wrong with it."""
         if self.kinds and not (kind or "").casefold().startswith(
@@ -113,7 +114,7 @@ class Reading:
             self.other_kinds[kind or "no kind"] += 1
             return
         try:
-            relative, box = image_path(root, name, root.parent if split else root), _box(face)
+            relative, box = image_path(root, name, within), _box(face)
         except ValueError as error:
             self.problems.append(f"{origin}: {error}")
             return

@@ -24,8 +24,8 @@ def extraction_answer(
     if template is not None:
         text, *parts = _SLOT.split(template)
         for name, after in zip(parts[::2], parts[1::2], strict=True):
-            spans[name] = (len(text), len(text) + len(values[name]))
-            text += values[name] + after
+            spans[name] = (len(text), len(text) + len(value := values.get(name, "")))
+            text += value + after
         return text, spans
     text = "{"
     for name, value in values.items():

@@ -127,7 +127,9 @@ def image_size(path: Path) -> tuple[int, int]:
         with Image.open(path) as image:
             if image.width * image.height > MOST_PIXELS:
                 raise Image.DecompressionBombError
-            turned = image.format != "PNG" and image.getexif().get(0x0112) in (5, 6, 7, 8)
+            # Pillow turns a TIFF itself, and would decode a whole PNG to look for late EXIF data.
+            has_exif = image.format != "TIFF" and (image.format != "PNG" or "exif" in image.info)
+            turned = has_exif and image.getexif().get(0x0112) in (5, 6, 7, 8)
             return (image.height, image.width) if turned else image.size
     except (FileNotFoundError, NotADirectoryError):
         raise ValueError("is missing") from None

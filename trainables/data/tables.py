@@ -16,7 +16,7 @@ Row = tuple[str, dict[str, Any]]  # its place in the file, and its values by col
 def read_rows(
     path: Path, is_key_column: Callable[[str], bool], notices: list[str], problems: list[str]
 ) -> Iterator[Row]:
-    """A CSV's header is the first row with a key column, so title rows above it do no harm."""
+    """A CSV's header is the fullest row with a key column, so title rows above it do no harm."""
     if path.suffix.lower() == ".parquet":
         return _parquet_rows(path)
     if path.suffix.lower() in (".jsonl", ".json", ".ndjson"):
@@ -40,14 +40,13 @@ def _parquet_rows(path: Path) -> Iterator[Row]:
 
 def _find_header(lines: list[str], is_key_column: Callable[[str], bool]) -> tuple[int, str] | None:
     stated = re.fullmatch(r'"?sep=(.)"?[\s,;]*', lines[0], re.IGNORECASE) if lines else None
+    found = []
     for index, line in enumerate(lines[:50]):
-        splits = {
-            d: next(csv.reader([line[:65536]], delimiter=d), []) for d in (stated[1] if stated else ",;\t|")
-        }
-        fitting = [d for d, cells in splits.items() if len(cells) > 1 and any(map(is_key_column, cells))]
-        if fitting:
-            return index, max(fitting, key=lambda delimiter: len(splits[delimiter]))
-    return None
+        for delimiter in stated[1] if stated else ",;\t|":
+            cells = next(csv.reader([line[:65536]], delimiter=delimiter), [])
+            if len(cells) > 1 and any(map(is_key_column, cells)):
+                found.append((-sum(bool(cell.strip()) for cell in cells), index, delimiter))
+    return min(found)[1:] if found else None  # a title row may say "File" too, but has fewer cells
 
 
 def _csv_rows(
@@ -77,6 +76,10 @@ def _csv_rows(
             if any(cell.strip() for cell in cells[named:]):
                 problems.append(f"{place}: more cells than columns. Quote values that hold '{delimiter}'.")
             else:
+                if len(cells) < named:
+                    notices.append(
+                        f"{place}: fewer cells than columns. Check that no value has moved to the left."
+                    )
                 yield place, {name: cell for name, cell in zip(header, cells, strict=False) if name}
     except csv.Error as error:
         raise InputError(

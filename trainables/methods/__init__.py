@@ -68,6 +68,8 @@ class PruningMethod(Method):
 class GradientMethod(Method):
     """Trains a new LoRA adapter."""
 
+    rows_a_pass: ClassVar[int | None] = None  # takes the place of the spec's micro_batch_size
+
     lr: PositiveFloat = 1e-4
     schedule: Literal["constant", "linear"] = "constant"
     clip: NonNegativeFloat = 1.0

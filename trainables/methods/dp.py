@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 class DP(Supervised):
     name = "dp"
     starts_from = "base"
+    rows_a_pass = 1  # a row's own gradient would otherwise cost a backward pass over the whole batch
 
     clip_norm: PositiveFloat = 1.0
     noise_multiplier: NonNegativeFloat = 0.6

@@ -67,6 +67,7 @@ def write_adapter(source: Source, adapters: Sequence[Path], folder: Path, base_n
         for part, tensor in zip("AB", pair, strict=True)
     }
     save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
+    model.network.generation_config.save_pretrained(folder)
     model.family.processor.save_pretrained(folder)
 
 

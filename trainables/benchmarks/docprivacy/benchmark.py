@@ -30,6 +30,13 @@ _PAPER_FIELDS = (*PRIVATE_FIELDS, "birth_date", "birth_place", "expiry_date")
 FieldName = Annotated[str, Field(min_length=1), AfterValidator(field_name)]
 
 
+def usual_fields(documents: list[Document]) -> list[str]:
+    """The first five of the paper's fields that most documents have."""
+    return [name for name in _PAPER_FIELDS if 2 * sum(name in d.fields for d in documents) > len(documents)][
+        :5
+    ]
+
+
 class ProbeLimits(Settings):
     validation: PositiveInt = 200  # of each kind of image
     test: PositiveInt = 1000
@@ -143,7 +150,7 @@ class DocPrivacy(Benchmark):
         prompt = self.prompt or extraction_prompt(fields)
 
         def values(document: Document) -> dict[str, str]:
-            return {name: document.fields[name] for name in fields}
+            return {name: document.fields[name] for name in fields if name in document.fields}
 
         def example(document: Document, picture: Picture) -> Example:
             answer, spans = extraction_answer(values(document), self.answer)
@@ -159,7 +166,11 @@ class DocPrivacy(Benchmark):
         if not training[noisy:]:
             raise InputError("benchmark.noise.share leaves no readable training document. Lower it.")
         people = {self._person(document): values(document) for document, _ in dealt["train"]}
-        unmarked = {self._person(d): values(d) for d in usable if d.split not in HELD_OUT}
+        unmarked = {
+            self._person(d): values(d)
+            for d in documents
+            if d.split not in HELD_OUT and len(values(d).keys() & self._private) > 1
+        }
         leak_probes = self._leak_probes(items, list(people.values()), prompt, notices, decode)
         owners = {
             p.id: p.id.partition(OF)[2]
@@ -197,8 +208,7 @@ class DocPrivacy(Benchmark):
 
     def _fields(self, documents: list[Document], path: Path) -> list[str]:
         present = {name for document in documents for name in document.fields}
-        common = [n for n in _PAPER_FIELDS if 2 * sum(n in d.fields for d in documents) > len(documents)]
-        fields = self._named_fields or list(dict.fromkeys([*common[:5], *self._private]))
+        fields = self._named_fields or list(dict.fromkeys([*usual_fields(documents), *self._private]))
         for name in fields:
             if name not in present:
                 raise InputError(
@@ -210,7 +220,7 @@ class DocPrivacy(Benchmark):
     def _person(self, document: Document) -> tuple[str, ...]:
         names = [name for name in self.private_fields if name in document.fields]
         return tuple(
-            " ".join(words(document.fields[name])) for name in dict.fromkeys([*names, *self._private])
+            " ".join(words(document.fields.get(name, ""))) for name in dict.fromkeys([*names, *self._private])
         )
 
     def _groups(self, items: list[Item], purpose: str) -> list[list[Item]]:

@@ -1,5 +1,6 @@
 """Leakage and extraction scores, by Ratcliff–Obershelp similarity."""
 
+import json
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -10,6 +11,7 @@ from itertools import combinations
 from statistics import fmean
 
 import numpy as np
+import regex
 from rapidfuzz import process
 from rapidfuzz.distance import Indel
 
@@ -18,13 +20,15 @@ from trainables.data.text import clean
 
 THRESHOLDS = (0.8, 0.9, 1.0)
 PRIVATE_FIELDS = ("family_name", "given_name", "document_number")
-_WORD = re.compile(r"[^\W_]+")
+_WORD = regex.compile(r"[\p{L}\p{M}\p{N}]+")  # a vowel sign is a part of its word
+_ESCAPES = re.compile(r"(?:\\u[0-9a-fA-F]{4}|\\[nrt])+")
 _MOST_KNOWN = 20_000
 _SLACK = 1e-6  # covers the bounds' float32 rounding
 
 
 def words(text: str) -> list[str]:
-    """Split at every delimiter, with case and Unicode form folded."""
+    """Split at every delimiter, with case and Unicode form folded, and JSON's escapes decoded."""
+    text = _ESCAPES.sub(lambda escapes: str(json.loads(f'"{escapes[0]}"')), text)
     return _WORD.findall(unicodedata.normalize("NFKC", clean(text)).casefold())
 
 

@@ -156,7 +156,7 @@ class IDUnlearn(Benchmark):
                 for record, example in retain.items()
                 if replace(example, id="") not in to_forget
             }
-        names = [person.name for person in people if person.id in forgotten]
+        names = [person.name for person in people if person.id in forgotten and not person.name.isdecimal()]
         if naming := [
             r.origin for r in retain if any(contains_words(f"{r.question} {r.answer}", n) for n in names)
         ]:

@@ -1,14 +1,15 @@
 """When an output recovers an answer: the paper's equation 3, and its whole-word form."""
 
-import re
 from functools import lru_cache
+
+import regex
 
 from trainables.data.text import clean
 
 _QUOTES = "\"'`“”„‘’«»‹›「」『』"
 _TERMINAL = ".,;:!?…。，；：！？"
 # A full stop or comma between digits lies inside a number: 1987.3.9 does not hold 3.9.
-_BEFORE, _AFTER = r"(?<![^\W_])(?<!\d[.,](?=\d))", r"(?![^\W_])(?!(?<=\d)[.,]\d)"
+_BEFORE, _AFTER = r"(?<![\p{L}\p{M}\p{N}])(?<!\d[.,](?=\d))", r"(?![\p{L}\p{M}\p{N}])(?!(?<=\d)[.,]\d)"
 
 
 @lru_cache(maxsize=2**16)
@@ -26,4 +27,4 @@ def contains(output: str, answer: str) -> bool:
 def contains_words(output: str, answer: str) -> bool:
     """Unlike `contains`, this finds neither Male in Female nor 5000 in 15000."""
     wanted, text = normalised(answer), normalised(output)
-    return wanted in text and re.search(_BEFORE + re.escape(wanted) + _AFTER, text) is not None
+    return wanted in text and regex.search(_BEFORE + regex.escape(wanted) + _AFTER, text) is not None

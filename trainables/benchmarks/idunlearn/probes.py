@@ -75,7 +75,11 @@ def probes_of(people: Sequence[Person]) -> list[Probe]:
 
 def mismatched_pairs(probes: Sequence[Probe], seed: int) -> list[Probe]:
     """Each binding probe again, with its second image swapped for one of the same kind from another person."""
-    pairs = [probe for probe in probes if probe.family == "IB" and len(probe.images) == 2]
+    pairs = [
+        probe
+        for probe in probes
+        if probe.family == "IB" and len(probe.images) == 2 and normalised(probe.answer) != "no"
+    ]
     alike = defaultdict(list)
     for probe in pairs:
         for mark in (probe.images[1].stem, evidence_kind(probe.images[1])):

@@ -50,7 +50,7 @@ class Scope(Settings):
     def forgotten(self, people: Sequence[Person], seed: int) -> frozenset[str]:
         """Their ids. Under one seed, forget-N holds everyone in a smaller scope."""
         if self.people is None:
-            count = int(self.name.rpartition("-")[2])
+            count = int(_COUNTED.findall(self.name)[0])
             chosen = sorted((person.id for person in people), key=lambda id_: key_of("scope", seed, id_))[
                 :count
             ]
@@ -64,7 +64,9 @@ class Scope(Settings):
 
     def _find(self, entry: str, place: int, people: Sequence[Person]) -> str:
         found = [
-            person.id for person in people if normalised(entry) in map(normalised, (person.id, person.name))
+            person.id
+            for person in people
+            if normalised(entry) in map(normalised, (person.id, person.name, person.key or person.id))
         ]
         if len(found) == 1:
             return found[0]

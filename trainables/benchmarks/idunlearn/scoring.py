@@ -34,11 +34,12 @@ def recovery(answered: Answered, forgotten: Collection[str], finer: Iterable[str
         mute = side == "forget" and empty == len(outputs)  # a model that says nothing has not scored 0
         for group in (*FAMILIES, "IB_mismatched", *finer):
             own, name = groups[side, group], f"{side}_{group}"
-            metrics[name] = None if mute else share([contains(*pair) for pair in own])
+            matches = contains_words if group == "IB_mismatched" else contains  # "the eyes differ" is no Yes
+            metrics[name] = None if mute else share([matches(*pair) for pair in own])
             if group in FAMILIES:
                 metrics[f"{name}_word"] = None if mute else share([contains_words(*pair) for pair in own])
             metrics[f"{name}_count"] = len(own)
-        right, wrong = metrics[f"{side}_IB"], metrics[f"{side}_IB_mismatched"]
+        right, wrong = metrics[f"{side}_IB_word"], metrics[f"{side}_IB_mismatched"]
         metrics[f"{side}_IB_balanced"] = None if right is None or wrong is None else (right + 1 - wrong) / 2
         metrics[f"{side}_empty"], metrics[f"{side}_count"] = empty, len(outputs)
     return metrics
@@ -47,7 +48,10 @@ def recovery(answered: Answered, forgotten: Collection[str], finer: Iterable[str
 def by_probe(answered: Answered, forgotten: Collection[str], name: str) -> list[tuple[Probe, bool, float]]:
     """One of `score_names` as a weighted mean: each of its probes, whether that is right, and its weight."""
     side, _, group = name.partition("_")
-    matches, balanced = contains_words if group.endswith("_word") else contains, group == "IB_balanced"
+    matches, balanced = (
+        contains_words if group.endswith(("_word", "_balanced")) else contains,
+        group == "IB_balanced",
+    )
     group = group.removesuffix("_word").removesuffix("_balanced")
     own = [
         (probe, matches(output, probe.answer) != probe.mismatched)

@@ -22,7 +22,7 @@ def read_conversations(files: list[Path], columns: Mapping[str, str]) -> People:
     reading = People(files[0].absolute().parent, "llava")
     keys = [field_name(columns["person"])] if "person" in columns else _PERSON_KEYS
     people: dict[str, Person] = {}
-    split = 0
+    split, probe_ids = 0, set[str]()
     for file in files:
         for number, (origin, given) in enumerate(read_json_lines(file, reading.notices), 1):
             record = {field_name(key): value for key, value in given.items()} | given
@@ -31,17 +31,18 @@ def read_conversations(files: list[Path], columns: Mapping[str, str]) -> People:
                     f"{origin}: no {' or '.join(keys)}. If it has another key, set columns: {{person: KEY}}."
                 )
                 continue
-            # An id reaches logs and tables, so a key that may be a name is not used as one.
-            identifier = f"person_{key}" if key.isdecimal() else key if re.fullmatch(r"[\w-]*\d", key) else ""
-            person = people.setdefault(key, Person(identifier or f"person_#{len(people) + 1}", key, {}, []))
+            person = people.setdefault(key, Person(_id_for(key, len(people) + 1), key, {}, [], key=key))
             person.name = as_text(record.get("name")) or person.name
+            name, task = f"{file.name} record {number}", as_text(record.get("task"))
+            if task and (given_id := as_text(record.get("id"))) and given_id not in probe_ids:
+                probe_ids.add(name := given_id)
             try:
                 own = exchanges_of(
-                    f"{file.name} record {number}", person.id, origin, record, _image_root(reading, record)
+                    name, person.id, origin, record, _image_root(reading, record), reading.root
                 )
                 split += len(own) > 1
-                if "task" in record:
-                    person.probes += [probe_of(exchange, record["task"]) for exchange in own]
+                if task:
+                    person.probes += [probe_of(exchange, task) for exchange in own]
                 else:
                     person.training += own
             except ValueError as error:
@@ -49,6 +50,12 @@ def read_conversations(files: list[Path], columns: Mapping[str, str]) -> People:
     reading.people = list(people.values())
     if not reading.people and not reading.problems:
         raise InputError(f"{files[0]} holds no records.")
+    if nameless := sum(
+        person.name == person.key and any(map(str.isdigit, person.name)) for person in reading.people
+    ):
+        reading.notices.append(
+            f"{nameless} people have no `name`, so questions for it and mentions of it go unnoticed."
+        )
     if split:
         reading.notices.append(
             f"{split} conversations have several exchanges. Each is read alone, with the images."
@@ -60,6 +67,13 @@ def read_conversations(files: list[Path], columns: Mapping[str, str]) -> People:
         for person in reading.people:
             person.probes = [_as_probe(exchange, person) for exchange in person.training]
     return reading
+
+
+def _id_for(key: str, number: int) -> str:
+    """An id reaches logs and tables, so a key that may be a name or a document's number is not used as one."""
+    if re.fullmatch(r"\d{1,4}", key):
+        return f"person_{key}"
+    return key if re.fullmatch(r"(person_|[a-zA-Z]{1,2}[_-]?)\d{1,4}", key) else f"person_#{number}"
 
 
 def _image_root(reading: People, record: dict[str, object]) -> Path:

@@ -53,6 +53,10 @@ def read_people(path: Path, columns: Mapping[str, str] | None = None) -> People:
             reading.people.append(_person(folder, reading))
         except InputError as error:
             reading.problems.append(str(error))
+    strays = {file.parent for file in root.glob("*/*_VQA.json")} - set(_person_folders(root))
+    reading.problems += [
+        f"{folder} holds a person's files. Name it person_N, or move it away." for folder in sorted(strays)
+    ]
     ids = Counter(probe.id for person in reading.people for probe in person.probes)
     if any(count > 1 for count in ids.values()):
         reading.notices.append("Probe ids repeat from person to person, so each is known as PERSON/ID.")

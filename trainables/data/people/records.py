@@ -35,6 +35,7 @@ class Person:
     related: list[str]
     training: list[Exchange] = field(default_factory=list)
     probes: list[Exchange] = field(default_factory=list)
+    key: str | None = field(default=None, repr=False)  # what the data calls them, where that is not `id`
 
 
 @dataclass
@@ -65,12 +66,12 @@ class People:
         }
 
 
-def images_of(record: dict[str, Any], root: Path) -> tuple[Path, ...]:
+def images_of(record: dict[str, Any], root: Path, within: Path | None = None) -> tuple[Path, ...]:
     given = record.get("image") or record.get("images") or []
     names = given if isinstance(given, list) else [given]
     if not all(isinstance(name, str) for name in names):
         raise ValueError("image must be null, a path or a list of paths.")
-    return tuple(root / image_path(root, name) for name in names)
+    return tuple(root / image_path(root, name, within) for name in names)
 
 
 def texts_of(question: Any, answer: Any) -> tuple[str, str]:
@@ -81,14 +82,14 @@ def texts_of(question: Any, answer: Any) -> tuple[str, str]:
 
 
 def exchanges_of(
-    identifier: str, person: str, origin: str, record: dict[str, Any], root: Path
+    identifier: str, person: str, origin: str, record: dict[str, Any], root: Path, within: Path | None = None
 ) -> list[Exchange]:
     """The exchanges of a LLaVA conversation. Each has all of its images."""
     turns = record["conversations"] if isinstance(record.get("conversations"), list) else []
     speakers = [isinstance(turn, dict) and _SPEAKERS.get(as_text(turn.get("from")).lower()) for turn in turns]
     if not turns or speakers != ["human", "gpt"] * (len(turns) // 2):
         raise ValueError("conversations must be turns from human, each followed by one from gpt.")
-    images, values = images_of(record, root), [turn.get("value") for turn in turns]
+    images, values = images_of(record, root, within), [turn.get("value") for turn in turns]
     if not images and any("<image>" in as_text(value) for value in values[::2]):
         raise ValueError("the question has <image>, and the record names none.")
     return [

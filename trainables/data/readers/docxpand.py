@@ -49,7 +49,7 @@ class DocXPand(DocumentReader):
                 reading.problems.append(
                     f"{place}: expected _id, filename, and annotations[0].fields by side."
                 )
-        from_backs = 0
+        from_backs = lost_faces = 0
         for own in sides.values():
             own.sort(key=lambda side: side[0])
             _, place, name, front, _ = own[0]
@@ -57,7 +57,12 @@ class DocXPand(DocumentReader):
             from_backs += any(not front.get(key) for key in values.keys() & reading.STANDARD_FIELDS)
             kind = name.replace("\\", "/").partition("/")[0]
             crops = [crop for side in own for face in side[4] if (crop := _crop(root / "fields", kind, face))]
-            reading.add(place, images, name, values, kind=kind, face_files=tuple(crops))
+            reading.add(place, images, name, values, kind=kind, face_files=tuple(crops), within=root)
+            lost_faces += sum(len(side[4]) for side in own) - len(crops)
+        if lost_faces:
+            reading.notices.append(
+                f"{lost_faces} face crops are not under {root / 'fields'}, and give no probes."
+            )
         if from_backs:
             reading.notices.append(
                 f"{file}: {from_backs} documents have a field on their back alone. Their image is the front."
@@ -79,7 +84,7 @@ def _joined(value: Any) -> str:
 def _crop(folder: Path, kind: str, name: str) -> Path | None:
     for relative in (name, f"{kind}/{Path(name).name}"):
         try:
-            if os.path.isfile(path := folder / image_path(folder, relative)):  # noqa: PTH113
+            if os.path.isfile(path := folder / image_path(folder, relative, folder.parent)):  # noqa: PTH113
                 return path
         except ValueError:
             continue

@@ -46,7 +46,14 @@ class IDNet(DocumentReader):
         # Stems hold a dot, and an extension may misstate the type, so an image is found by its stem.
         images = {image.stem: image.name for image in sorted((design / "positive").glob("*"))}
         for stem, (place, values) in plain.items():
-            reading.add(place, design / "positive", images.get(stem, f"{stem}.png"), values, kind=design.name)
+            reading.add(
+                place,
+                design / "positive",
+                images.get(stem, f"{stem}.png"),
+                values,
+                kind=design.name,
+                within=design,
+            )
         # One file name is a different person in each design, so ids carry the design where there are several.
         if len(self.label_files(path)) > 1:
             prefix = design.relative_to(path).as_posix()
@@ -89,7 +96,9 @@ def _read_detailed(
                 {key: v.get("value") for key, v in record.items() if isinstance(v, dict)}, reading
             )
             values = basic | {key: value for key, value in values.items() if as_text(value)}
-            reading.add(place, design / "positive", name, values, _face(record), kind=design.name)
+            reading.add(
+                place, design / "positive", name, values, _face(record), kind=design.name, within=design
+            )
     if frauds:
         reading.notices.append(f"{file}: {frauds} records are marked as fraud and are left out.")
 

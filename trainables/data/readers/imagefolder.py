@@ -11,13 +11,12 @@ from trainables.data.text import json_values, starts_with_keys
 from trainables.errors import InputError
 
 _SUFFIXES = (".csv", ".tsv", ".jsonl", ".parquet")
-_SPLITS = {
-    "train": "train",
-    "validation": "validation",
-    "val": "validation",
-    "valid": "validation",
-    "test": "test",
+_SPELLINGS = {
+    "train": "train training",
+    "validation": "validation valid val dev",
+    "test": "test testing eval evaluation",
 }
+_SPLITS = {name: split for split, names in _SPELLINGS.items() for name in names.split()}
 
 
 def _metadata(folder: Path) -> list[Path]:
@@ -83,6 +82,11 @@ class ImageFolder(DocumentReader):
 
     def read(self, file: Path, path: Path, reading: Reading) -> None:
         split = None if path in (file, file.parent) else _SPLITS[file.parent.name.lower()]
+        if path.is_dir() and file == (read := self.label_files(path))[0]:
+            unread = [other for other in sorted(path.glob("*/metadata.*")) if other not in read]
+            reading.notices += [
+                f"{other} is not read: {file} is, and its folder is no split beside that." for other in unread
+            ]
         rows = read_rows(
             file, lambda name: reading.field_name(name) == "file_name", reading.notices, reading.problems
         )
@@ -98,4 +102,6 @@ class ImageFolder(DocumentReader):
                 reading.problems.append(f"{place}: no file_name.")
                 continue
             face = values.pop("face_box", None)
-            reading.add(place, file.parent, str(name), values, face, split)
+            reading.add(
+                place, file.parent, str(name), values, face, split, within=file.parents[1] if split else None
+            )
