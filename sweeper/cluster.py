@@ -18,7 +18,7 @@ from sweeper.privacy import QUIET
 from trainables.errors import InputError
 
 _EVERY_RUN = {
-    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.1",  # `ray.train.report` waits for the next check
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.4",  # `ray.train.report` waits for the next check
     "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "1800",  # long enough for a node to boot
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
     "RAY_DATA_DISABLE_PROGRESS_BARS": "1",

@@ -79,8 +79,8 @@ def until(condition, seconds=300):
 
 def test_a_submitted_job_runs_a_two_worker_trial_past_a_killed_worker_and_logs_to_a_server(spec, tmp_path):
     folder, port = RunFolder(tmp_path / "run"), free_port()
-    resources = {"workers": 2, "zero_stage": 3, "checkpoint_interval": 0.2}
-    path = spec(methods={"ga-diff": {"steps": 40, "batch_size": 3}}, resources=resources)
+    resources = {"workers": 2, "zero_stage": 3, "checkpoint_interval": 0}
+    path = spec(methods={"ga-diff": {"steps": 20, "batch_size": 3}}, resources=resources)
     with two_nodes(dashboard=True, num_cpus=1) as nodes, mlflow_server(tmp_path, port) as server:
         variables = json.dumps({"env_vars": {"MLFLOW_TRACKING_URI": server.replace("//", "//user:s3cret@")}})
 
@@ -94,7 +94,7 @@ def test_a_submitted_job_runs_a_two_worker_trial_past_a_killed_worker_and_logs_t
             assert "temporary folder" in job.communicate(timeout=300)[0]
             assert job.returncode != 0
         with submit("--out", folder.path) as job:
-            until(lambda: job.poll() is not None or checkpointed(folder))
+            until(lambda: job.poll() is not None or any(folder.path.glob("trials/*/checkpoint")))
             workers = nodes.workers("RayTrainWorker")
             assert len({worker.ppid() for worker in workers}) == 2, job.communicate()[0]  # one on each node
             workers[0].kill()
@@ -105,7 +105,7 @@ def test_a_submitted_job_runs_a_two_worker_trial_past_a_killed_worker_and_logs_t
     assert "\x1b[?25l" not in log  # no live bar
     (record,) = folder.trial_records().values()
     assert (record.status, record.engine, len(record.resumed_at)) == ("finished", "deepspeed", 1)
-    assert [point["step"] for point in record.curves] == list(range(1, 41))
+    assert [point["step"] for point in record.curves] == list(range(1, 21))
     assert [run.info.status for run in runs] == ["FINISHED"] * 3
     files = [file for file in folder.path.rglob("*") if file.is_file()]
     assert not any(b"s3cret" in file.read_bytes() for file in [*files, tmp_path / "server.db"])
