@@ -177,9 +177,9 @@ def test_data_references_and_results_on_an_s3_server(spec, tmp_path, monkeypatch
             for name in ("people", "run")
         )
         storage.upload(tmp_path / "people", RunFolder.at(data).path)
-        methods = {"npo": {"steps": 2, "reference": "vanilla"}, "manu": {}}
+        methods = {"npo": {"steps": 2}, "manu": {}}
         path = spec(
-            benchmark={"data": data, "max_new_tokens": 16},
+            benchmark={"data": data, "max_new_tokens": 16, "retrain": True},
             finetune={"epochs": 1, "batch_size": 16},
             methods=methods,
         )
@@ -190,7 +190,8 @@ def test_data_references_and_results_on_an_s3_server(spec, tmp_path, monkeypatch
             pass
         assert "s3://bucket/run/results.csv" in command.finish().out
         table = results(folder)
-        assert list(table["status"]) == ["finished"] * 4
+        assert list(table["method"]) == ["base", "vanilla", "retrain", "npo", "manu"]
+        assert set(table["status"]) == {"finished"}
         assert not folder.local.exists()
         assert "Ray" not in sweeper("run", path, "--out", out).out
         pd.testing.assert_frame_equal(results(folder), table)
@@ -198,4 +199,4 @@ def test_data_references_and_results_on_an_s3_server(spec, tmp_path, monkeypatch
         files = storage.sizes(folder.path)
         assert {"mlflow.db", "figures/tradeoff.png"} <= files.keys()
         assert not any(b"s3cret" in (folder.path / name).read_bytes() for name in files)
-        assert len(runs_on(f"sqlite:///{storage.fetched(folder.path / 'mlflow.db')}")) == 5
+        assert len(runs_on(f"sqlite:///{storage.fetched(folder.path / 'mlflow.db')}")) == 6
