@@ -73,7 +73,7 @@ def standings(case: Case) -> list[Standing]:
     for method in ranked:
         volumes, leaks, full = found[method]
         verdict = "behind" if method not in level else "tie" if len(level) > 1 else "best"
-        verdict = verdict if volumes[0] > 0 else ""
+        verdict = verdict if found[ranked[0]][0][0] > 0 and methods[method]["leak"].notna().any() else ""
         reached = [leak for leak in leaks if not np.isnan(leak)]
         at_floor = float(np.mean(reached)) if reached else None, len(reached) / len(leaks)
         count = len(methods[method])

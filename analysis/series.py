@@ -85,5 +85,7 @@ def families(case: Case) -> pd.DataFrame | None:
     }
     if not columns.keys() <= set(case.settings):
         return None
-    shown = pd.concat([case.references, case.notable(_MOST_HEAT_ROWS)]).set_index("label")
+    shown = pd.concat([case.references, case.notable(_MOST_HEAT_ROWS)])
+    mute = shown["flags"].map(lambda flags: "empty generations" in str(flags)).astype(bool)
+    shown = shown.set_index(shown["label"].mask(mute, shown["label"] + " (empty generations)"))
     return 100 * shown[list(columns)].rename(columns=columns).astype(np.float64)

@@ -97,7 +97,12 @@ def tradeoff(case: Case) -> Chart:
             case.sweep.floor * float(case.vanilla["utility"]),
             {"dash": "dot", "color": "#666", "width": 1},
         )
-        label = {"text": "utility floor", "font": {"size": 11, "color": "#666"}, "yanchor": "bottom"}
+        label = {
+            "text": "utility floor",
+            "font": {"size": 11, "color": "#666"},
+            "yanchor": "top",
+            "textposition": "start",
+        }
         shapes.append(
             {
                 "type": "line",
@@ -164,7 +169,9 @@ def effect(own: series.Effect) -> Chart:
             | {"showlegend": False, "hovertext": _values(own.points["label"]), "hoverinfo": "text+y"}
         )
     kind = "log" if own.log else "linear" if pd.api.types.is_float_dtype(own.points["x"]) else "category"
-    x = _title(f"{own.method}: {own.parameter}") | {"type": kind}
+    x = _title(f"{own.method}: {own.parameter}") | {"type": kind, "exponentformat": "e"}
+    if kind != "category":
+        x |= {"tickvals": _values(own.means["x"]), "ticktext": [f"{value:.3g}" for value in own.means["x"]]}
     return _chart(data, 300, x, {"range": [-0.05, 1.05]}, legend={"orientation": "h", "y": 1.15})
 
 
