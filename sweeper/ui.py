@@ -2,7 +2,9 @@
 
 import os
 import socket
+import sqlite3
 import sys
+from contextlib import closing
 from dataclasses import replace
 from typing import NoReturn
 
@@ -28,7 +30,12 @@ def serve(folder: RunFolder, port: int | None) -> NoReturn:
                 raise InputError(f"--port {port}: {error.strerror}. Name another.") from None
             probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    print(f"MLflow will be at http://127.0.0.1:{port} in a moment. Ctrl-C ends it.", flush=True)
+    with closing(sqlite3.connect(store)) as database:
+        (latest,) = database.execute("select max(experiment_id) from experiments").fetchone()
+    print(
+        f"The runs will be at http://127.0.0.1:{port}/#/experiments/{latest}/runs. Ctrl-C ends it.",
+        flush=True,
+    )
     # By default the server starts several workers and a job runner, which take 2.5 GB.
     options = "--host", "127.0.0.1", "--port", str(port), "--workers", "1", "--no-serve-artifacts"
     stores = (
