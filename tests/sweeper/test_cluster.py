@@ -190,7 +190,7 @@ def test_data_references_and_results_on_an_s3_server(spec, tmp_path, monkeypatch
             pass
         assert "s3://bucket/run/results.csv" in command.finish().out
         table = results(folder)
-        assert list(table["method"]) == ["base", "vanilla", "retrain", "npo", "manu"]
+        assert list(table["method"]) == ["base", "vanilla", "retrain", "manu", "npo"]
         assert set(table["status"]) == {"finished"}
         assert not folder.local.exists()
         assert "Ray" not in sweeper("run", path, "--out", out).out
