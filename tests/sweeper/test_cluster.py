@@ -113,6 +113,7 @@ def test_a_submitted_job_runs_a_two_worker_trial_past_a_killed_worker_and_logs_t
     assert not {"checkpoint", "mlflow.db"} & {file.name for file in files}
 
 
+@pytest.mark.scale
 def test_a_sweep_ends_the_same_after_a_killed_worker_node_and_driver(spec, tmp_path):
     methods = {"ga-diff": {"steps": 400, "lr": [1e-4, 2e-4], "lora_dropout": 0.1}}
     path = spec(methods=methods, resources={"checkpoint_interval": 0.2})
