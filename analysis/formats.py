@@ -4,6 +4,7 @@ import csv
 import io
 import re
 from pathlib import Path
+from typing import Any
 
 from analysis.tables import Table
 
@@ -30,9 +31,13 @@ def _latex_text(text: str) -> str:
     return "".join(_LATEX.get(character, character) for character in " ".join(text.split()))
 
 
+def markdown_table(header: list[str], rows: list[list[Any]]) -> str:
+    first, *rest = (f"| {' | '.join(markdown_text(str(cell)) for cell in row)} |" for row in [header, *rows])
+    return "\n".join([first, "|" + "---|" * len(header), *rest])
+
+
 def as_markdown(table: Table) -> str:
-    header, *rows = (f"| {' | '.join(map(markdown_text, row))} |" for row in [table.header, *table.rows])
-    return "\n".join([markdown_text(table.caption), "", header, "|" + "---|" * len(table.header), *rows, ""])
+    return f"{markdown_text(table.caption)}\n\n{markdown_table(table.header, table.rows)}\n"
 
 
 def as_csv(table: Table) -> str:

@@ -7,11 +7,11 @@ from typing import Any
 import pandas as pd
 
 from analysis.findings import chosen_of, leak_text, utility_text
-from analysis.formats import markdown_text
+from analysis.formats import markdown_table, markdown_text
 from analysis.report import best_trial
 from analysis.sweep import Case, Sweep
 from sweeper import storage
-from sweeper.folder import RunFolder
+from sweeper.folder import RunFolder, Slot
 from trainables.errors import InputError, listing
 from trainables.files import new_folder
 from trainables.models.source import BUILT_IN, ModelSettings, Source, locate, locate_adapter
@@ -88,11 +88,12 @@ def _source(folder: RunFolder, model: dict[str, Any]) -> Source:
     return source
 
 
+def _slot(folder: RunFolder, row: Any) -> Slot:
+    return (folder.reference if row["method"] == "retrain" else folder.trial)(row["trial"])
+
+
 def _adapters(folder: RunFolder, row: Any, model: dict[str, Any]) -> list[Path]:
-    adapters, slots = (
-        [],
-        [(folder.reference if row["method"] == "retrain" else folder.trial)(row["trial"])],
-    )
+    adapters, slots = [], [_slot(folder, row)]
     if pd.notna(row["based_on"]) and not model["settings"]["finetuned"]:
         slots.insert(0, folder.reference(row["based_on"]))
     elif pd.notna(row["based_on"]) and model["adapter_key"]:
@@ -112,12 +113,7 @@ def _adapters(folder: RunFolder, row: Any, model: dict[str, Any]) -> list[Path]:
 
 
 def _card(case: Case, row: Any, folder: RunFolder, source: Source, base: str | None) -> str:
-    def table(header: list[str], rows: list[list[Any]]) -> str:
-        lines = [f"| {' | '.join(markdown_text(str(cell)) for cell in cells)} |" for cells in [header, *rows]]
-        return "\n".join([lines[0], "|" + "---|" * len(header), *lines[1:]])
-
-    slot = (folder.reference if row["method"] == "retrain" else folder.trial)(row["trial"])
-    record = slot.record()
+    record = _slot(folder, row).record()
     assert record is not None
     facts = {
         "trial": row["trial"],
@@ -163,10 +159,14 @@ def _card(case: Case, row: Any, folder: RunFolder, source: Source, base: str | N
             "A low leak on fixed probes does not prove that the data is gone.",
             f"```python\nprocessor = AutoProcessor.from_pretrained(FOLDER)\n{usage}\n```",
             "## Scores on the test probes",
-            table(["", "leak", "utility"], [*scores, ["this trial", leak_text(own), utility_text(own)]]),
+            markdown_table(
+                ["", "leak", "utility"], [*scores, ["this trial", leak_text(own), utility_text(own)]]
+            ),
             *([f"Flags: {markdown_text(row['flags'])}"] if pd.notna(row["flags"]) else []),
             "## Settings",
-            table(["setting", "value"], [[name, value] for name, value in facts.items() if value is not None])
+            markdown_table(
+                ["setting", "value"], [[name, value] for name, value in facts.items() if value is not None]
+            )
             + "\n",
         ]
     )
