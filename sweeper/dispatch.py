@@ -32,7 +32,7 @@ class Dispatch:
             self._tasks[case] = ray.put(case.task)
         return Setup(case.key, case.source, self._tasks[case], case.folder, case.needs, self.placement(case))
 
-    def job(self, unit: Unit, evaluations: int) -> Job:
+    def job(self, unit: Unit, evaluations: int, heir: Unit | None = None) -> Job:
         """A job that starts `unit` from its checkpoint or afresh. What else an earlier attempt left is removed."""
         assert unit.method is not None and unit.seed is not None
         unit.slot.clear()
@@ -56,4 +56,5 @@ class Dispatch:
             needs,
             evaluations,
             unit.basis,
+            heir.slot if heir else None,
         )

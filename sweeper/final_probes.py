@@ -2,10 +2,12 @@
 
 import json
 import math
+import time
 import traceback
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import chain
 from typing import Any
 
@@ -14,7 +16,7 @@ from sweeper.dispatch import Dispatch
 from sweeper.job import Setup, bench_for, forget_model, reason_for
 from sweeper.monitor import Monitor
 from sweeper.storage import Location
-from sweeper.work import Unit
+from sweeper.work import Case, Unit
 from trainables.benchmarks import Split
 
 # Fixed, so that a probe has the same batch mates, and so the same rounding, on any cluster.
@@ -27,7 +29,7 @@ class _Chunk:
     setup: Setup
     adapters: list[Location]
     split: Split
-    start: int
+    places: list[int]  # among the split's probes
 
 
 class _Answerer:
@@ -41,7 +43,9 @@ class _Answerer:
         try:
             bench = bench_for(chunk.setup)
             bench.model.adapters.use([storage.fetched(adapter) for adapter in chunk.adapters])
-            result = {"outputs": bench.answer(bench.task.probes(chunk.split)[chunk.start :][:_CHUNK])}
+            probes, began = bench.task.probes(chunk.split), time.monotonic()
+            result: dict[str, Any] = {"outputs": bench.answer([probes[place] for place in chunk.places])}
+            result["seconds"] = time.monotonic() - began
         except Exception as error:
             result = {"fault": [reason_for(error), traceback.format_exc()]}
             forget_model()
@@ -51,45 +55,51 @@ class _Answerer:
 def unanswered(
     units: Sequence[Unit], splits: Sequence[Split] = ("validation", "test")
 ) -> list[tuple[Unit, Split]]:
+    # Several of a user's adapters may have one Base, which answers once.
+    distinct = {(unit.id, unit.case.task.key(split)): (unit, split) for unit in units for split in splits}
     return [
         (unit, split)
-        for unit in units
-        if unit.trained
-        for split in splits
-        if unit.metrics(split) is None or unit.outputs(split) is None
+        for unit, split in distinct.values()
+        if unit.trained and (unit.metrics(split) is None or unit.outputs(split) is None)
     ]
 
 
 def answer_probes(
     wanted: Sequence[tuple[Unit, Split]], dispatch: Dispatch, monitor: Monitor, title: str
-) -> None:
-    """There is one job for each size of worker, since a job's actors are alike."""
+) -> float:
+    """Returns the seconds that models worked. Each size of worker has a job, since a job's actors are alike."""
     monitor.stage(title)
     by_size = defaultdict(list)
     for unit, split in wanted:
         placement = dispatch.placement(unit.case)
         by_size[placement.gpus, placement.threads].append((unit, split))
-    total = sum(len(_starts(unit, split)) for unit, split in wanted)
-    for count, _ in enumerate(chain.from_iterable(_answer(own, dispatch) for own in by_size.values()), 1):
+    total, seconds = sum(len(_chunks(unit.case, split)) for unit, split in wanted), 0.0
+    for count, own in enumerate(chain.from_iterable(_answer(own, dispatch) for own in by_size.values()), 1):
         monitor.advance(count, total)
+        seconds += own
+    return seconds
 
 
-def _starts(unit: Unit, split: Split) -> range:
-    return range(0, len(unit.case.task.probes(split)), _CHUNK)
+@lru_cache(maxsize=64)
+def _chunks(case: Case, split: Split) -> list[list[int]]:
+    """The probes of one image stand together, so that they share its tokens."""
+    probes = case.task.probes(split)
+    order = sorted(range(len(probes)), key=lambda at: [picture.key for picture in probes[at].pictures])
+    return [order[start : start + _CHUNK] for start in range(0, len(order), _CHUNK)]
 
 
-def _answer(wanted: list[tuple[Unit, Split]], dispatch: Dispatch) -> Iterator[None]:
-    """Saves each unit's answers once it has them all, and yields after each chunk."""
+def _answer(wanted: list[tuple[Unit, Split]], dispatch: Dispatch) -> Iterator[float]:
+    """Saves each unit's answers once it has them all, and yields each chunk's seconds."""
     import ray.data
 
     chunks: list[_Chunk] = []
     owners = []
     wanted.sort(key=lambda pair: (pair[0].case.source.key, pair[0].case.key, str(pair[0].beneath)))
     for unit, split in wanted:
-        starts = _starts(unit, split)
-        own = range(len(chunks), len(chunks) + len(starts))
-        chunks += [_Chunk(dispatch.setup(unit.case), unit.adapters, split, start) for start in starts]
-        owners += [(unit, split, own)] * len(starts)
+        parts = _chunks(unit.case, split)
+        own = range(len(chunks), len(chunks) + len(parts))
+        chunks += [_Chunk(dispatch.setup(unit.case), unit.adapters, split, places) for places in parts]
+        owners += [(unit, split, own)] * len(parts)
 
     context = ray.data.DataContext.get_current()
     context.enable_progress_bars = context.print_on_execution_start = False
@@ -113,13 +123,14 @@ def _answer(wanted: list[tuple[Unit, Split]], dispatch: Dispatch) -> Iterator[No
         else:
             answered[index] = result["outputs"]
         if all(index in answered for index in own):
-            outputs, task = [output for index in own for output in answered.pop(index)], unit.case.task
+            pairs = (pair for at in own for pair in zip(chunks[at].places, answered.pop(at), strict=True))
+            outputs, task = [output for _, output in sorted(pairs)], unit.case.task
             unit.slot.save_answers(
                 task, split, outputs, {} if split == "discovery" else task.score(split, outputs)
             )
             if split == "test":
                 unit.tallies()  # while these answers' scores are at hand
-        yield
+        yield result.get("seconds", 0.0)
 
 
 def _results(rows: Any, count: int) -> Iterator[tuple[int, dict[str, Any]]]:

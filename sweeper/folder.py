@@ -35,8 +35,11 @@ class Record(BaseModel):
     seed: int
     started: float
     seconds: float = 0
+    loading_seconds: float = 0  # the part of them that went into imports and loading the model
+    peak_memory: int | None = None  # bytes, of the first worker since it started
     done: int = 0
     total: int | None = None
+    shared_steps: int = 0  # taken over from a shorter trial
     resumed_at: list[int] = Field(default_factory=list)
     engine: str | None = None
     forget_set_size: int | None = None

@@ -56,6 +56,7 @@ class Job:
     needs: tuple[Location, ...]  # the adapters that those two name
     evaluations: int
     basis: str | None = None
+    heir: Slot | None = None  # of a trial that differs only in being longer
 
     def new_record(self) -> Record:
         params = self.method.resolved()
@@ -143,9 +144,9 @@ def _lost_a_peer(error: Exception) -> bool:
 
 def reason_for(error: Exception) -> str:
     """A library's message may quote the data, so it stays in the folder, and only its type goes further."""
-    import torch
+    from trainables.models.memory import out_of_memory
 
-    if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
+    if out_of_memory(error):
         return _OUT_OF_MEMORY
     if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "No space left on device" in str(
         error
@@ -181,19 +182,24 @@ def _checkpoint(job: Job) -> tuple[Record, dict[str, Any] | None]:
     if saved is None or saved["layout"] != _layout(job):
         return job.new_record(), None
     record = Record.model_validate(saved["record"])
+    if saved.get("inherited"):
+        taken = {"done": record.done, "curves": record.curves, "shared_steps": record.done}
+        return job.new_record().model_copy(update=taken), saved["state"]
     record.resumed_at.append(record.done)
     return record, saved["state"]
 
 
-def _save_checkpoint(job: Job, record: Record, state: dict[str, Any]) -> None:
+def _save_checkpoint(job: Job, slot: Slot, record: Record, state: dict[str, Any]) -> None:
     import torch
 
-    torch.save({"layout": _layout(job), "record": record.model_dump(), "state": state}, data := io.BytesIO())
-    storage.write(job.slot.checkpoint, storage.sealed(data.getvalue()))
+    saved = {"layout": _layout(job), "record": record.model_dump(), "state": state}
+    torch.save(saved | {"inherited": slot != job.slot}, data := io.BytesIO())
+    storage.write(slot.checkpoint, storage.sealed(data.getvalue()))
 
 
 def _train(job: Job, record: Record, state: dict[str, Any] | None, report: Report) -> None:
-    from trainables.engine import engine_name
+    from trainables.engine import engine_name, start_deepspeed
+    from trainables.models.memory import peak_memory
     from trainables.ranks import Ranks
 
     began, saved = time.monotonic() - record.seconds, 0.0
@@ -201,6 +207,9 @@ def _train(job: Job, record: Record, state: dict[str, Any] | None, report: Repor
     for location in job.needs:
         storage.fetched(location)
     record.engine = engine_name()
+    if record.engine == "deepspeed":
+        start_deepspeed(bench.model.device)
+    record.loading_seconds += time.monotonic() - began - record.seconds
     if not job.references:
         bench.model.check(ranks.share(bench.task.training), bench.task.max_new_tokens)
     updates = bench.run(
@@ -218,16 +227,21 @@ def _train(job: Job, record: Record, state: dict[str, Any] | None, report: Repor
                     record.status, record.reason = "pruned", f"behind its peers at step {update.done}"
                     break
             if update.done == update.total:
+                if job.heir and ranks.gather(not job.heir.checkpoint.exists())[0]:
+                    state = update.state()
+                    if ranks.rank == 0:
+                        _save_checkpoint(job, job.heir, record, state)
                 break
             if ranks.gather(time.monotonic() > checkpointed + placement.checkpoint_interval)[0]:
                 state = update.state()
                 if ranks.rank == 0:
-                    _save_checkpoint(job, record, state)
+                    _save_checkpoint(job, job.slot, record, state)
                 checkpointed = time.monotonic()
             if ranks.rank == 0 and time.monotonic() > saved + _SAVE_INTERVAL_S:
                 saved = time.monotonic()
                 job.slot.save(record)
     assert evaluation is not None
+    record.peak_memory = peak_memory(bench.model.device)
     _keep_outcome(job, bench, record, evaluation)
 
 

@@ -54,6 +54,10 @@ class Monitor:
             for unit in self._running:
                 self._tracker.follow(unit)
 
+    def close(self, status: str) -> None:
+        self._display.close(done=False)
+        self._tracker.close(status, self._running)
+
     def _show(self, newsworthy: bool = False) -> None:
         records = (unit.slot.record() for unit in self._running)
         partial = sum(record.done / record.total for record in records if record and record.total)

@@ -1,7 +1,7 @@
 """Runs the studies' trials on Ray Tune."""
 
-import math
 import uuid
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,13 +9,14 @@ from typing import Any
 
 import ray
 from ray import tune
-from ray.tune.schedulers import ASHAScheduler, FIFOScheduler
+from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import ConcurrencyLimiter, Searcher
 
 from sweeper import storage
 from sweeper.dispatch import Dispatch
 from sweeper.job import Job
 from sweeper.monitor import Monitor
+from sweeper.pruning import Rungs
 from sweeper.spec import Spec
 from sweeper.studies import Study
 from sweeper.trial_function import resources_of, run_trial
@@ -68,7 +69,7 @@ class _StudySearcher(_Unsaved, Searcher):
             if unit := study.next_trial():
                 if len(study.settings) > known:
                     self._on_new_setting()
-                job = self._dispatch.job(unit, self._evaluations)
+                job = self._dispatch.job(unit, self._evaluations, study.heir(unit))
                 self.running[trial_id] = _Running(study, unit, job)
                 self._monitor.started(unit)
                 return {"job": job}
@@ -98,13 +99,8 @@ class _Observer(_Unsaved, tune.Callback):
         self._searcher.conclude(trial.trial_id, str(trial.get_error()))
 
 
-def merit(leak: float, utility: float, least_utility: float) -> float:
-    """Ranks trials as selection does: those above the utility floor by their leak, then the rest by utility."""
-    return -leak if utility >= least_utility else utility - least_utility - 1
-
-
 class _Pruner(_Unsaved, FIFOScheduler):
-    """ASHA within each study, on the share of a trial's steps that is done.
+    """Prunes within each study.
 
     A setting's first seed to report decides for all its seeds, since one pruned seed voids the setting.
 
@@ -115,7 +111,7 @@ class _Pruner(_Unsaved, FIFOScheduler):
     def __init__(self, searcher: _StudySearcher, spec: Spec) -> None:
         super().__init__()
         self._searcher, self._spec = searcher, spec
-        self._rungs: dict[Study, Any] = {}
+        self._rungs: dict[Study, Rungs] = defaultdict(lambda: Rungs(spec.search.evaluations))
         self._leaders: dict[tuple[Study, str], str] = {}
         self._stopped: set[tuple[Study, str]] = set()
 
@@ -123,28 +119,18 @@ class _Pruner(_Unsaved, FIFOScheduler):
         running = self._searcher.running.get(trial.trial_id)
         if running is None or result.get("leak") is None or result.get("utility") is None:
             return self.CONTINUE
-        if running.study not in self._rungs:
-            first = math.floor(100 / self._spec.search.evaluations)
-            self._rungs[running.study] = ASHAScheduler(
-                time_attr="percent",
-                metric="merit",
-                mode="max",
-                max_t=100,
-                grace_period=max(first, 1),
-                reduction_factor=2,
-            )
-        asha = self._rungs[running.study]
-        setting = running.study, running.unit.setting
-        if setting not in self._leaders:
-            self._leaders[setting] = trial.trial_id
-            asha.on_trial_add(tune_controller, trial)
-        assert running.unit.vanilla is not None
-        least = self._spec.select.utility_floor * (running.unit.vanilla.headline("validation")[1] or 0)
-        rated = {"percent": result["percent"], "merit": merit(result["leak"], result["utility"], least)}
-        if (
-            self._leaders[setting] == trial.trial_id
-            and asha.on_trial_result(tune_controller, trial, rated) == self.STOP
-        ):
+        setting, vanilla = (running.study, running.unit.setting), running.unit.vanilla
+        assert vanilla is not None
+        leak, utility = (score or 0 for score in vanilla.headline("validation"))
+        seen = (
+            result["percent"],
+            result["leak"],
+            result["utility"],
+            leak,
+            self._spec.select.utility_floor * utility,
+        )
+        leads = self._leaders.setdefault(setting, trial.trial_id) == trial.trial_id
+        if leads and self._rungs[running.study].stops(running.unit.setting, *seen):
             self._stopped.add(setting)
         if setting in self._stopped:
             storage.write(running.job.slot.prune_order, "")

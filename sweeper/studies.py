@@ -1,8 +1,9 @@
 """A study is one method on one case. It hands out trials, and learns from those that end."""
 
 import warnings
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Mapping
+from itertools import pairwise
 from statistics import fmean
 from typing import Any
 
@@ -12,7 +13,7 @@ from sweeper.space import Space
 from sweeper.spec import Spec
 from sweeper.work import Case, Unit
 from trainables.keys import key_of
-from trainables.methods import Method
+from trainables.methods import GradientMethod, Method
 
 
 class Study:
@@ -24,6 +25,8 @@ class Study:
         self.settings: dict[Method, list[Unit]] = {}
         self._prunes = spec.search.prune is not None
         self._waiting: deque[Unit] = deque()
+        self._heirs: dict[Unit, Unit] = {}
+        self._held_back: set[Unit] = set()
 
     @property
     def units(self) -> list[Unit]:
@@ -38,11 +41,27 @@ class Study:
         units = self.settings[method] = [self.case.trial(method, seed) for seed in self.seeds]
         self._waiting += [unit for unit in units if not self._settled(unit)]
 
+    def share_runs(self) -> None:
+        """Of trials that differ only in length, each waits for the next shorter one and goes on from its end."""
+        lines = defaultdict(list)
+        for unit in self._waiting:
+            if isinstance(unit.method, GradientMethod) and (own := unit.method.but_length()):
+                lines[own[0], unit.seed].append((own[1], unit))
+        for line in lines.values():
+            self._heirs.update(pairwise(unit for _, unit in sorted(line, key=lambda pair: pair[0])))
+        self._held_back = set(self._heirs.values())
+
+    def heir(self, unit: Unit) -> Unit | None:
+        return self._heirs.get(unit)
+
     def next_trial(self) -> Unit | None:
-        return self._waiting.popleft() if self._waiting else None
+        if unit := next((unit for unit in self._waiting if unit not in self._held_back), None):
+            self._waiting.remove(unit)
+        return unit
 
     def tell(self, unit: Unit) -> None:
         """Note that a trial has ended."""
+        self._held_back.discard(self._heirs.get(unit))
 
     def _settled(self, unit: Unit) -> bool:
         """Failed and interrupted trials are run again, and pruned ones where pruning is now off."""
@@ -145,4 +164,5 @@ def open_study(
     for method in known_settings(spec, space):
         study.add(method)
     study.budget = len(study.settings)
+    study.share_runs()
     return study

@@ -33,6 +33,7 @@ from sweeper.studies import Study, open_study
 from sweeper.tracking import Tracker
 from sweeper.uncertainty import draws_table
 from sweeper.work import Case, Unit
+from trainables.benchmarks import Split
 from trainables.errors import InputError
 from trainables.models.source import BUILT_IN
 
@@ -93,8 +94,7 @@ class _Sweep:
             ending = "KILLED"
             raise
         finally:
-            self._display.close(done=False)
-            self._tracker.close(ending)
+            self._monitor.close(ending)
             shutil.rmtree(self._folder.scratch, ignore_errors=True)
 
     @cached_property
@@ -221,8 +221,12 @@ class _Sweep:
             monitor.consider(self._trials)
             search(spec, self._studies, self._dispatch, self._folder.scratch, monitor, self._list_trials)
         if wanted := unanswered(self._references + self._trials):
-            answer_probes(wanted, self._dispatch, monitor, "Answering the final probes")
+            self._answer(wanted, "Answering the final probes")
         self._display.close()
+
+    def _answer(self, wanted: list[tuple[Unit, Split]], title: str) -> None:
+        seconds = answer_probes(wanted, self._dispatch, self._monitor, title)
+        self._folder.update_manifest(probe_seconds=self._folder.manifest().get("probe_seconds", 0) + seconds)
 
     def _open_studies(self) -> None:
         spec = self._spec
@@ -230,7 +234,7 @@ class _Sweep:
         wanted = unanswered([unit for unit in self._references if unit.name != "base"], ["validation"])
         given = [case.vanilla(0) for case in self._cases if case.given and spec.benchmark.has_pairs]
         if wanted := wanted + unanswered(given, ["discovery"]):
-            answer_probes(wanted, self._dispatch, self._monitor, "Answering the validation probes")
+            self._answer(wanted, "Answering the validation probes")
         records = self._folder.trial_records() if spec.search.algorithm == "optuna" else {}
         for case in self._cases:
             worth = {v: self._worth_unlearning(v) for v in dict.fromkeys(map(case.vanilla, spec.seeds))}

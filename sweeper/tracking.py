@@ -102,11 +102,15 @@ class Tracker:
             chosen = [unit.id for unit, own in zip(units, marks, strict=True) if own["chosen"]]
             self._log(self._client, self._parent, tags={"chosen_trials": " ".join(chosen)[:5000] or "none"})
 
-    def close(self, status: str) -> None:
-        """End the parent run, and any child that is still open."""
+    def close(self, status: str, interrupted: Sequence[Unit] = ()) -> None:
+        """End the parent run, and any child that is still open. `interrupted` units may not have one yet."""
         if self._parent:
             with self._guarded():
+                if status == "KILLED":
+                    self._client = None  # Ctrl-C may have come amid a write, so the runs are read again
                 self._connect()
+                for unit in dict.fromkeys([*self._missed, *interrupted]):
+                    self._follow(unit)
                 for run in self._children():
                     if run.info.status == "RUNNING":
                         self._client.set_terminated(run.info.run_id, "KILLED")

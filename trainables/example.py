@@ -19,6 +19,7 @@ class Example:
     prompt: str = field(repr=False)
     answer: str = field(default="", repr=False)
     spans: tuple[Span, ...] = ()
+    given: int = 0  # characters of the answer with which generation begins
 
 
 def examples_key(examples: Iterable[Example]) -> str:

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Generator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from trainables.engine import start_engine
 from trainables.errors import InputError
 from trainables.gradients import flat, gradient
 from trainables.methods import Draw, GradientMethod, Method, PruningMethod
+from trainables.models.memory import backing_off
 from trainables.models.model import Model
 from trainables.ranks import Ranks
 from trainables.step import Batch, Step
@@ -54,6 +56,7 @@ def train(
     named = model.adapters.start(method.layers(model.family), method.lora(context.seed))
     weights, mask = list(named.values()), _flat_mask(context.masks, named)
     total, drifts = method.length(context), method.weight_decay > 0
+    rows_a_pass = method.rows_a_pass or strategy.micro_batch_size
     ranks.gather(None)  # the engine's collectives must not meet those of a rank that is still preparing
     engine = start_engine(weights, method.clip, method.weight_decay, strategy.zero_stage, strategy.offload)
 
@@ -67,10 +70,11 @@ def train(
             context.state, context.logged, drifts = resume["state"], resume["logged"], resume["drifts"]
         for index in range(resume["done"] if resume else 0, total):
             draw = method.draw(context, index)
-            torch.manual_seed(hash((context.seed, index, ranks.rank)) % 2**63)  # for dropout
-            gradients, own = _backward(
-                model, weights, method, draw, context, method.rows_a_pass or strategy.micro_batch_size
-            )
+            rows = math.ceil(max(map(len, draw.batches)) / ranks.size)
+            size = max(1, min(rows, rows_a_pass or rows))
+            work = partial(_backward, model, weights, method, draw, context, index)
+            (gradients, own), fitted = backing_off(work, size)
+            rows_a_pass = fitted if fitted < size else rows_a_pass
             parts = ranks.gather((own, all(bool(vector.isfinite().all()) for vector in gradients.values())))
             values = {name: sum(part[name] for part, _ in parts) for name in own}
             if not all(map(math.isfinite, values.values())) or not all(finite for _, finite in parts):
@@ -112,12 +116,13 @@ def _backward(
     method: GradientMethod,
     draw: Draw,
     context: Context,
-    micro_batch_size: int | None,
+    step_index: int,
+    rows_a_pass: int,
 ) -> tuple[dict[str, Tensor], dict[str, float]]:
     """This worker's part of each term's gradient, and of the logged values."""
-    ranks, wholes = Ranks.current(), [draw.forget, draw.retain, *draw.others.values()]
-    most_rows = math.ceil(max(map(len, wholes)) / ranks.size)
-    passes = math.ceil(most_rows / (micro_batch_size or most_rows or 1))
+    ranks, wholes = Ranks.current(), draw.batches
+    passes = math.ceil(math.ceil(max(map(len, wholes)) / ranks.size) / rows_a_pass)
+    torch.manual_seed(hash((context.seed, step_index, ranks.rank)) % 2**63)  # for dropout
     gradients: dict[str, Tensor] = {}
     totals: Counter[str] = Counter()
     model.adapters.set_dropout(True)

@@ -130,8 +130,7 @@ class Batch:
         return self._model.predictions(self._teacher_states(self._rows))
 
     def _teacher_states(self, rows: Sequence[Example], block: int | None = None) -> Tensor:
-        with torch.no_grad(), self._model.adapters.teacher():
-            return self._model.states(rows, block)
+        return self._model.teacher.states(rows, block)
 
     def _token_kl(self, temperature: float) -> Tensor:
         teacher, student = self._teacher, self._student

@@ -43,13 +43,14 @@ def run(people_task, load_model, tmp_path, monkeypatch):
         Dispatch, "setup", lambda _, case: jobs.Setup("", case.source, None, folder, (), placement)
     )
 
-    def run(fault=None, **changes):
+    def run(fault=None, heir=None, **changes):
         def report(values):
             if fault:
                 raise fault
 
-        unit = replace(case).trial(short("ga", steps=4, **changes), seed=0)
-        jobs.run_job(Dispatch({}, True, 0).job(unit, evaluations=2), report)
+        unit = replace(case).trial(short("ga", **{"steps": 4} | changes), seed=0)
+        longer = heir and case.trial(short("ga", **changes | heir), seed=0)
+        jobs.run_job(Dispatch({}, True, 0).job(unit, evaluations=2, heir=longer), report)
         return unit
 
     return run
@@ -68,6 +69,17 @@ def test_a_fault_marks_its_trial_which_later_goes_on_from_its_checkpoint(run, fa
     assert (unit.slot.record().reason[: len(reason)], unit.trained) == (reason, False)
     assert run(lr=0.5).trained
     assert (run().slot.record().resumed_at, unit.slot.checkpoint.exists()) == ([1], False)
+
+
+def test_a_longer_trial_goes_on_from_a_shorter_ones_end_to_the_weights_of_a_run_of_its_own(run):
+    alone = run(schedule="constant", steps=7).slot
+    expected = alone.record()
+    storage.remove(alone.path)
+    run(schedule="constant", heir={"steps": 7})
+    record = run(schedule="constant", steps=7).slot.record()
+    assert (record.shared_steps, expected.shared_steps, record.resumed_at) == (4, 0, [])
+    assert (record.adapter_key, record.params) == (expected.adapter_key, expected.params)
+    assert [point["loss"] for point in record.curves] == [point["loss"] for point in expected.curves]
 
 
 def test_a_torn_checkpoint_adapter_or_answer_file_is_never_used(run):

@@ -12,9 +12,11 @@ from mlflow import MlflowClient
 from sweeper import storage
 from sweeper.dispatch import Dispatch
 from sweeper.folder import Record, RunFolder
+from sweeper.monitor import Monitor
 from sweeper.placement import Node, place
+from sweeper.pruning import Rungs, merit
 from sweeper.results import results_table, write_results
-from sweeper.search import _Pruner, _StudySearcher, merit
+from sweeper.search import _Pruner, _StudySearcher
 from sweeper.spec import Resources, load_spec
 from sweeper.studies import open_study
 from sweeper.tracking import Tracker
@@ -227,8 +229,10 @@ def test_one_seed_decides_whether_all_of_a_settings_seeds_are_pruned(case):
         str(n): Mock(study=study, unit=unit, job=Mock(slot=unit.slot)) for n, unit in enumerate(study.units)
     }
     pruner = _Pruner(Mock(running=running), load_spec("demo", ["search.prune=asha"]))
-    for key, leak in zip(running, (0.1, 0.9, 0.5, 0.0), strict=True):
-        pruner.on_trial_result(None, Mock(trial_id=key), {"percent": 50, "leak": leak, "utility": 1})
+    for unit in study.units[:2]:
+        end(unit.vanilla, leak=1)
+    for key, utility in zip(running, (0.9, 0.1, 0.5, 1.0), strict=True):
+        pruner.on_trial_result(None, Mock(trial_id=key), {"percent": 50, "leak": 0, "utility": utility})
     assert [unit.slot.prune_order.exists() for unit in study.units] == [False, False, True, True]
 
 
@@ -239,3 +243,44 @@ def test_a_trial_is_run_again_if_the_weights_beneath_it_have_changed(case):
     end(unit.vanilla)
     unit.vanilla.slot.save(unit.vanilla.slot.record().model_copy(update={"adapter_key": "trained again"}))
     assert not replace(case).trial(DRUF(), 0).trained
+
+
+def test_pruning_cuts_a_wrecked_trial_and_a_stalled_one_and_none_that_forgets_late():
+    rungs = Rungs(evaluations=4)
+
+    def cut_at(name, *points):
+        seen = zip((25, 50, 75), points, strict=True)
+        return next((at for at, point in seen if rungs.stops(name, at, *point, 0.8, 0.95)), None)
+
+    assert [cut_at(f"quick {n}", (0.1, 1), (0, 1), (0, 1)) for n in range(5)] == [None] * 5
+    assert cut_at("late", (0.8, 1), (0.8, 1), (0, 1)) is None
+    assert cut_at("slow", (0.7, 1), (0.6, 1), (0.5, 1)) is None
+    assert cut_at("stalled", (0.5, 1), (0.5, 1), (0.5, 1)) == 50
+    assert cut_at("wrecked", (0, 0.2), (0, 0.1), (0, 0)) == 25
+
+
+def test_a_longer_trial_waits_for_the_one_that_it_continues(case):
+    study = study_of(case, "methods={druf: {steps: [30, 10, 20], gamma: [1, 2]}}")
+    first = list(iter(study.next_trial, None))
+    assert [(unit.method.steps, study.heir(unit).method.steps) for unit in first] == [(10, 20)] * 2
+    study.tell(first[1])
+    assert list(iter(study.next_trial, None)) == [study.heir(first[1])]
+    assert study.heir(first[1]).method.gamma == first[1].method.gamma
+    decaying = study_of(case, "methods={druf: {steps: [10, 20], schedule: linear}}")
+    assert len(list(iter(decaying.next_trial, None))) == 2
+
+
+def test_a_trial_that_ctrl_c_meets_before_mlflow_has_seen_it_is_logged_as_killed(case):
+    case.folder.update_manifest(id="abc")
+    tracker, unit = Tracker(load_spec("demo"), case.folder, Mock()), study_of(case).units[0]
+    monitor = Monitor(Mock(), tracker, 0.95)
+    tracker.open()
+    monitor.started(unit)
+    end(unit, "running")
+    monitor.close("KILLED")
+    client = MlflowClient(f"sqlite:///{case.folder.path / 'mlflow.db'}")
+    runs = client.search_runs([client.get_experiment_by_name("demo").experiment_id])
+    assert {run.data.tags.get("trial"): run.info.status for run in runs} == {
+        None: "KILLED",
+        unit.id: "KILLED",
+    }

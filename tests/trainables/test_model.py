@@ -13,8 +13,8 @@ from trainables.data.pictures import BLANK, Picture
 from trainables.errors import InputError
 from trainables.example import Example
 from trainables.gradients import gradient
-from trainables.models.features import FeatureCache
 from trainables.models.lora import Lora
+from trainables.models.stored import Cache
 
 every_family = pytest.mark.parametrize("family", BUILDERS)
 
@@ -240,7 +240,7 @@ def test_features_are_computed_once_even_beyond_the_memory_limit_and_again_if_to
         return {"features": torch.full((100,), float(picture.content[-1]))}
 
     pictures = [Picture.generated(number) for number in range(3)]
-    cache = FeatureCache(compute, tmp_path, memory=500)
+    cache = Cache(compute, tmp_path, memory=500)
     assert [int(cache[picture]["features"][0]) for picture in pictures * 2] == [0, 1, 2] * 2
     assert computed == pictures
     (tmp_path / f"{pictures[1].key}.safetensors").write_bytes(b"torn")

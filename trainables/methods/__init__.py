@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
-from trainables.keys import file_key
+from trainables.keys import file_key, key_of
 from trainables.models.lora import Lora
 from trainables.registry import named
 from trainables.settings import Settings
@@ -36,6 +36,10 @@ class Draw:
     retain: Sequence[Example] = ()
     others: Mapping[str, Sequence[Example]] = field(default_factory=dict)
     masked: bool = True  # whether `context.masks` hold for this step
+
+    @property
+    def batches(self) -> list[Sequence[Example]]:
+        return [self.forget, self.retain, *self.others.values()]
 
 
 class Method(Settings):
@@ -69,6 +73,8 @@ class GradientMethod(Method):
     """Trains a new LoRA adapter."""
 
     rows_a_pass: ClassVar[int | None] = None  # takes the place of the spec's micro_batch_size
+    # The parameters that set the length and nothing else, the first that is not None. Each class says so itself.
+    length_only: ClassVar[tuple[str, ...]] = ()
 
     lr: PositiveFloat = 1e-4
     schedule: Literal["constant", "linear"] = "constant"
@@ -107,6 +113,13 @@ class GradientMethod(Method):
     def stops(self, context: Context, step: int, values: Mapping[str, float]) -> bool:
         """Whether to end early, after a step with these logged values."""
         return False
+
+    def but_length(self) -> tuple[str, int] | None:
+        """A key that is equal where one setting's steps are the first steps of another, and this one's length."""
+        names = vars(type(self)).get("length_only", ()) if self.schedule == "constant" else ()
+        if not (used := next((name for name in names if getattr(self, name) is not None), None)):
+            return None
+        return key_of(self.name, used, self.identity() | dict.fromkeys(names)), getattr(self, used)
 
     def lora(self, seed: int) -> Lora:
         return Lora(self.lora_rank, self.lora_alpha, self.lora_dropout, self.init_noise, seed)

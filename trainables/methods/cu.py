@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 class CU(Probing):
     name = "cu"
+    length_only = ("steps",)
 
     temperature: PositiveFloat = 0.1
 

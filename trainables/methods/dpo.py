@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 class DPO(ForgetPasses):
     name = "dpo"
+    length_only = ("steps", "epochs")
 
     beta: PositiveFloat = 0.1
     chosen_answer: str = Field(default="REDACTED", min_length=1)

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 class DRUF(Probing):
     name = "druf"
+    length_only = ("steps",)
 
     retain_branch: bool = True
     kl_cap: PositiveFloat | None = None  # the loss is unbounded below without it
@@ -51,6 +52,7 @@ class LEGO(DRUF):
     """Our reading of the paper's LEGO ablation: each value is suppressed on its own."""
 
     name = "lego"
+    length_only = ("steps",)
 
     def couple(self, ka: Tensor, kb: Tensor) -> Tensor:
         return ka + kb

@@ -53,6 +53,7 @@ def _wrong(row: Example, context: Context) -> Example:
 
 class FTF(ForgetPasses):
     name = "ftf"
+    length_only = ("steps", "epochs")
 
     labels: Literal["random", "wrong"] = "random"
 

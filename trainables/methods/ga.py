@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 class GA(ForgetPasses):
     name = "ga"
+    length_only = ("steps", "epochs")
 
     def loss(self, step: Step) -> Tensor:
         return -step.forget.mean(step.forget.ce)

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 class GADiff(PairedPasses):
     name = "ga-diff"
+    length_only = ("steps", "epochs")
 
     retain_weight: NonNegativeFloat = 1.0
 

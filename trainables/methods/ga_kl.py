@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 class GAKL(ForgetPasses):
     name = "ga-kl"
+    length_only = ("steps", "epochs")
 
     kl_weight: NonNegativeFloat = 1.0
 

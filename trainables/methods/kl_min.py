@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 class KLMin(PairedPasses):
     name = "kl-min"
+    length_only = ("steps", "epochs")
 
     lambda_: NonNegativeFloat = Field(default=1.0, alias="lambda")
 

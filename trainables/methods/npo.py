@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 class NPO(ForgetPasses):
     name = "npo"
+    length_only = ("steps", "epochs")
 
     beta: PositiveFloat = 0.1
     reference: Literal["vanilla", "retrain"] = "vanilla"

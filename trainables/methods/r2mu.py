@@ -28,6 +28,7 @@ _CUE = "Think step by step."
 
 class R2MU(RMU):
     name = "r2mu"
+    length_only = ("steps", "epochs")
     files = ("reasoning_file",)
 
     lr: PositiveFloat = 7.5e-5

@@ -25,6 +25,7 @@ _ROWS_FOR_NORM = 64
 
 class RMU(PairedPasses):
     name = "rmu"
+    length_only = ("steps", "epochs")
 
     lr: PositiveFloat = 5e-5
     c: PositiveFloat = 20.0

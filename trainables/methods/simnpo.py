@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 class SimNPO(PairedPasses):
     name = "simnpo"
+    length_only = ("steps", "epochs")
 
     beta: PositiveFloat = 4.5
     delta: NonNegativeFloat = 0.0

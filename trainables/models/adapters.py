@@ -14,10 +14,11 @@ from typing import Any
 
 import torch
 from peft import LoraConfig, LoraModel
-from peft.tuners.lora import LoraLayer
+from peft.tuners.lora import Linear, LoraLayer
 from safetensors.torch import load_file, save_file
 
 from trainables.errors import InputError
+from trainables.keys import file_key, key_of
 from trainables.models.families import Family
 from trainables.models.lora import Lora
 
@@ -33,6 +34,7 @@ class _Change:
     folder: Path | None
     pruned: Neurons | None = None
     sees: bool = False
+    key: str = ""  # of a saved change's content
     hooks: list[Any] = field(default_factory=list)
 
 
@@ -45,10 +47,21 @@ class Adapters:
         self._layers: list[Any] = []
         self._stack: list[_Change] = []
         self._on: list[str] = []
+        self._dropout = False
 
     @property
     def saved(self) -> list[Path]:
         return [change.folder for change in self._stack if change.folder]
+
+    @property
+    def saved_key(self) -> str:
+        return " ".join(change.key for change in self._stack if change.folder)
+
+    @property
+    def dropping(self) -> bool:
+        """Whether dropout is at work, so that two passes over the same tokens differ."""
+        config = self._tuner.peft_config.get(_TRIAL) if self._dropout and _TRIAL in self._on else None
+        return bool(config and config.lora_dropout)
 
     @property
     def pruned(self) -> dict[str, Sequence[int]]:
@@ -118,6 +131,7 @@ class Adapters:
         return self._only([])
 
     def set_dropout(self, on: bool) -> None:
+        self._dropout = on
         for layer in self._layers:
             if _TRIAL in layer.lora_dropout:
                 layer.lora_dropout[_TRIAL].training = on
@@ -161,6 +175,10 @@ class Adapters:
         self._tuner._cast_adapter_dtype(change.name)
         self._network.requires_grad_(False).eval()
         self._layers = [module for module in self._network.modules() if isinstance(module, LoraLayer)]
+        for layer in self._layers:
+            # In fp16 an adapter's small weights would vanish, so there PEFT computes it in fp32.
+            if type(layer) is Linear and self._network.dtype != torch.float16:
+                layer.forward = partial(_fused, layer)
         change.sees = not self._vision.isdisjoint(map(_layer_of, self._weights(change.name)))
         self._push(change)
 
@@ -174,11 +192,13 @@ class Adapters:
 
     def _load(self, folder: Path) -> None:
         name = f"frozen_{len(self._stack)}"
+        files = (folder / file for file in (_PRUNED, _WEIGHTS, "adapter_config.json"))
+        key = key_of([file_key(file) for file in files if file.exists()])
         if (folder / _PRUNED).exists():
             neurons = json.loads((folder / _PRUNED).read_bytes())
-            return self._push(_Change(name, folder, neurons, sees=not self._vision.isdisjoint(neurons)))
+            return self._push(_Change(name, folder, neurons, not self._vision.isdisjoint(neurons), key))
         saved = load_file(folder / _WEIGHTS)
-        self._add_lora(_Change(name, folder), LoraConfig.from_pretrained(str(folder)))
+        self._add_lora(_Change(name, folder, key=key), LoraConfig.from_pretrained(str(folder)))
         weights = self._weights(name)
         # PEFT would load such an adapter without a word, and it would do nothing.
         unmatched = [k for k in saved.keys() | weights.keys() if k not in saved or k not in weights]
@@ -190,6 +210,20 @@ class Adapters:
             )
         for key, weight in weights.items():
             weight.data.copy_(saved[key])
+
+
+def _fused(layer: Any, inputs: torch.Tensor) -> torch.Tensor:
+    """PEFT's forward pass, with each adapter added in place and at the backbone's precision."""
+    names = [name for name in layer._active_adapter if name in layer.lora_A]
+    if layer.lora_variant or any(layer.lora_bias.values()):
+        return Linear.forward(layer, inputs)
+    rows = inputs.flatten(0, -2)
+    output = layer.base_layer(rows)
+    for name in names:
+        a, b = layer.lora_A[name].weight.to(rows.dtype), layer.lora_B[name].weight.to(rows.dtype)
+        dropout = layer.lora_dropout[name]
+        output.addmm_((dropout(rows) if dropout.training else rows) @ a.T, b.T, alpha=layer.scaling[name])
+    return output.unflatten(0, inputs.shape[:-1])
 
 
 def _layer_of(weight: str) -> str:

@@ -18,6 +18,7 @@ class Tokens:
     prompt: list[int]
     answer: list[int]
     spans: tuple[Span, ...]
+    given: int  # the answer's tokens that lie wholly in the example's given characters
 
 
 class Chat:
@@ -81,4 +82,5 @@ class Chat:
                 i for i, (left, right) in enumerate(offsets) if left < stop + shift and right > start + shift
             ]
             spans.append((inside[0], inside[-1] + 1))
-        return Tokens(prompt, [*joint["input_ids"][skip:], self.end], tuple(spans))
+        given = sum(right <= example.given + shift for _, right in offsets) if example.given else 0
+        return Tokens(prompt, [*joint["input_ids"][skip:], self.end], tuple(spans), given)

@@ -1,58 +1,60 @@
 """The vision side's output for each image: computed once while it is frozen, and afresh while it trains."""
 
-from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import torch
+from PIL import Image
 
 from trainables.data.pictures import Picture
 from trainables.models.adapters import Adapters
 from trainables.models.families import Family
+from trainables.models.stored import Cache
 from trainables.models.stored import Tensors as Seen
-from trainables.models.stored import stored
 
 _MOST_IMAGES_A_PASS = 32
-
-
-def _size(seen: Seen) -> int:
-    return sum(tensor.nbytes for tensor in seen.values())
-
-
-class FeatureCache:
-    """Recently used features stay in memory, and all of them in `folder`, which serves one model."""
-
-    def __init__(self, compute: Callable[[Picture], Seen], folder: Path | None, memory: int = 2**30) -> None:
-        self._compute, self._folder, self._room = compute, folder, memory
-        self._recent: OrderedDict[str, Seen] = OrderedDict()
-
-    def __getitem__(self, picture: Picture) -> Seen:
-        if picture.key in self._recent:
-            self._recent.move_to_end(picture.key)
-            return self._recent[picture.key]
-        seen = self._recent[picture.key] = stored(self._folder, picture.key, lambda: self._compute(picture))
-        self._room -= _size(seen)
-        while self._room < 0:
-            self._room += _size(self._recent.popitem(last=False)[1])
-        return seen
+_DECODED_AHEAD = 4
 
 
 class Eyes:
-    """Gives each image as the adapters that are switched on see it."""
+    """Gives each image as the adapters that are switched on see it. `folder` serves one model."""
 
     def __init__(self, family: Family, adapters: Adapters, folder: Path | None) -> None:
         self._family, self._adapters = family, adapters
-        self.processed = FeatureCache(lambda picture: family.process(picture.load()), None, memory=2**28)
-        self.plain = FeatureCache(self._see_without_adapters, folder)
-        self._adapted: tuple[tuple[Path, ...], FeatureCache] | None = None
+        self.processed = Cache(self._process, None, memory=2**28)
+        self.plain = Cache(self._see_without_adapters, folder)
+        self._adapted: tuple[tuple[Path, ...], Cache[Picture]] | None = None
+        self._decoded: dict[Picture, Future[Image.Image]] = {}
+
+    def prepare(self, pictures: Iterable[Picture], cache: Cache[Picture] | None = None) -> None:
+        """Have these images' features computed, while other threads decode the next ones."""
+        cache = cache or self.plain
+        if len(missing := cache.missing(pictures)) > 1:
+            cache.provide(self._decoding(missing))
+
+    def _decoding(self, pictures: Sequence[Picture]) -> Iterator[Picture]:
+        with ThreadPoolExecutor(_DECODED_AHEAD) as threads:
+            for at, picture in enumerate(pictures):
+                ahead = pictures[at : at + 1 + _DECODED_AHEAD]
+                self._decoded = {own: self._decoded.get(own) or threads.submit(own.load) for own in ahead}
+                yield picture
+        self._decoded = {}
+
+    def _process(self, picture: Picture) -> Seen:
+        decoded = self._decoded.get(picture)
+        return self._family.process(decoded.result() if decoded else picture.load())
 
     def see(self, pictures: Iterable[Picture]) -> dict[Picture, Seen]:
         distinct, changes = dict.fromkeys(pictures), self._adapters.vision_changes
         if changes is None:
+            self.prepare(distinct, self.processed)
             return self._see_afresh(distinct)
         if changes and (self._adapted is None or self._adapted[0] != changes):
-            self._adapted = changes, FeatureCache(self._see_alone, None)
+            self._adapted = changes, Cache(self._see_alone, None)
         cache = self._adapted[1] if changes and self._adapted else self.plain
+        self.prepare(distinct, cache)
         return {picture: cache[picture] for picture in distinct}
 
     def _see_afresh(self, pictures: Iterable[Picture]) -> dict[Picture, Seen]:
@@ -70,7 +72,7 @@ class Eyes:
     @torch.no_grad()
     def _see_alone(self, picture: Picture) -> Seen:
         # One image at a time, so that its features do not depend on which others were wanted with it.
-        return self._family.see([self._family.process(picture.load())])[0]
+        return self._family.see([self._process(picture)])[0]
 
     def _see_without_adapters(self, picture: Picture) -> Seen:
         with self._adapters.bare():

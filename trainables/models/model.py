@@ -1,9 +1,9 @@
 """The one model interface: encode an example, give its answer's hidden states and log-probabilities, generate."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -13,19 +13,22 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from trainables.data.pictures import Picture
 from trainables.errors import InputError, suggest
 from trainables.example import Example
 from trainables.models.adapters import Adapters
+from trainables.models.attention import Layout, Packed, accept_layouts
 from trainables.models.chat import Chat
 from trainables.models.families import Family
 from trainables.models.features import Eyes
+from trainables.models.generation import Generation
+from trainables.models.packing import Row, Segment, Tree
 from trainables.models.shards import Shards, loading_in_parts
 from trainables.models.source import Source
+from trainables.models.teacher import Teacher
 from trainables.strategy import Strategy
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-_GENERATION_MEMORY = 2**31  # bytes of attention cache for one batch of probes
-_LARGEST_BATCH = 128
 
 
 class Model:
@@ -35,7 +38,14 @@ class Model:
         self.chat = Chat(family.processor, family.rewrite)
         self.adapters = Adapters(family)
         self.eyes = Eyes(family, self.adapters, features)
+        self.teacher = Teacher(self, features and features / "teacher")
         self.gradient_checkpointing = False
+        self.packing = vars(type(family)).get("packs", False) and accept_layouts(
+            network.get_submodule(family.language_model)
+        )
+        self._image_ids = lru_cache(2**12)(
+            lambda picture, after: family.image_ids(self.eyes.plain[picture], after)
+        )
         self._blocks = [
             module for module in network.modules() if isinstance(module, GradientCheckpointingLayer)
         ]
@@ -82,21 +92,34 @@ class Model:
 
     def encode(self, example: Example) -> tuple[list[int], list[int]]:
         """The tokens of the prompt, with each image's in place, and of the answer."""
-        tokens, pictures, width = self.chat.tokens(example), list(example.pictures), len(self._placeholder)
-        prompt, position, after_image = [], 0, False
+        row = self._row(example, answered=False)
+        return row.ids[: row.prompt], self.chat.tokens(example).answer
+
+    def rows(self, examples: Sequence[Example], answered: bool) -> list[Row]:
+        """What the model reads: the prompt, and all of the answer but its end, or else the given part of it."""
+        self.eyes.prepare(picture for example in examples for picture in example.pictures)
+        return [self._row(example, answered) for example in examples]
+
+    def _row(self, example: Example, answered: bool) -> Row:
+        tokens, width = self.chat.tokens(example), len(self._placeholder)
+        prompt: list[int] = []
+        pictures: dict[int, Picture] = {}
+        position, after_image = 0, False
         while position < len(tokens.prompt):
             if is_image := tokens.prompt[position : position + width] == self._placeholder:
-                prompt += self.family.image_ids(self.eyes.plain[pictures.pop(0)], after_image)
+                picture = pictures[len(prompt)] = example.pictures[len(pictures)]
+                prompt += self._image_ids(picture, after_image)
             else:
                 prompt.append(tokens.prompt[position])
             position, after_image = position + (width if is_image else 1), is_image
         length, limit = len(prompt) + len(tokens.answer), self._text_config.max_position_embeddings
         if length > limit:
             raise InputError(f"{example.id} takes {length} tokens, and {self.name} has room for {limit}.")
-        return prompt, tokens.answer
+        return Row(prompt + tokens.answer[: -1 if answered else tokens.given], len(prompt), pictures)
 
-    def check(self, examples: Iterable[Example], max_new_tokens: int) -> None:
+    def check(self, examples: Sequence[Example], max_new_tokens: int) -> None:
         """Fail, by name, on an example that training or generation would cut short."""
+        self.eyes.prepare(picture for example in examples for picture in example.pictures)
         for example in examples:
             if (length := len(self.encode(example)[1])) > max_new_tokens:
                 raise InputError(
@@ -106,23 +129,49 @@ class Model:
 
     def states(self, examples: Sequence[Example], block: int | None = None) -> Tensor:
         """The last hidden states, or a decoder block's output, at each answer position, row after row."""
-        encoded = [self.encode(example) for example in examples]
-        at_answers: dict[int, Tensor] = {}
+        rows = self.rows(examples, answered=True)
         with nullcontext() if block is None else self.family.ending_at(block), self._checkpointed():
-            for rows in self.passes(examples):
-                tokens = [encoded[row][0] + encoded[row][1][:-1] for row in rows]
-                hidden = self.family.states(self.inputs([examples[row] for row in rows], tokens))
-                # One gather, since each slice would cost a whole tensor of zeros in the backward pass.
-                places = [
-                    index * hidden.shape[1] + position
-                    for index, row in enumerate(rows)
-                    for position in range(len(encoded[row][0]) - 1, len(tokens[index]))
-                ]
-                picked = hidden.flatten(0, 1)[torch.tensor(places, device=self.device)]
-                at_answers.update(
-                    zip(rows, picked.split([len(encoded[row][1]) for row in rows]), strict=True)
-                )
-        return torch.cat([at_answers[row] for row in range(len(examples))])
+            if not self.packs(rows):
+                return self._padded_states(examples, rows)
+            tree = Tree(rows, share=not self.adapters.dropping)
+            run = tree.segments
+            hidden = self.line(
+                tree.ids(run), self.positions(tree, run), tree.pictures(run), Packed(run, self.device)
+            )
+        places = [place for row in range(len(rows)) for place in tree.outputs(row)]
+        return hidden.index_select(0, torch.tensor(places, device=self.device))
+
+    def _padded_states(self, examples: Sequence[Example], rows: Sequence[Row]) -> Tensor:
+        at_answers: dict[int, Tensor] = {}
+        for group in self.passes(examples):
+            inputs = self.inputs([examples[at] for at in group], [rows[at].ids for at in group])
+            hidden = self.family.states(inputs)
+            spans = [range(rows[at].prompt - 1, len(rows[at].ids)) for at in group]
+            # One gather, since each slice would cost a whole tensor of zeros in the backward pass.
+            places = [index * hidden.shape[1] + place for index, span in enumerate(spans) for place in span]
+            picked = hidden.flatten(0, 1)[torch.tensor(places, device=self.device)]
+            at_answers.update(zip(group, picked.split(list(map(len, spans))), strict=True))
+        return torch.cat([at_answers[at] for at in range(len(examples))])
+
+    def packs(self, rows: Sequence[Row], more: int = 0) -> bool:
+        """Whether these rows, with so many `more` tokens, can stand in one line."""
+        window = getattr(self._text_config, "sliding_window", None)
+        return bool(self.packing and not (window and any(len(row.ids) + more > window for row in rows)))
+
+    def positions(self, tree: Tree, segments: Sequence[Segment]) -> Tensor:
+        parts = []
+        for segment in segments:
+            row = tree.rows[segment.row]
+            whole = self.family.positions(row.ids, [self.eyes.plain[p] for p in row.pictures.values()])
+            parts.append(whole[..., segment.start : segment.stop])
+        return torch.cat(parts, -1).to(self.device)
+
+    def line(self, tokens: list[int], positions: Tensor, pictures: list[Picture], layout: Layout) -> Tensor:
+        """The last hidden states of one line of tokens, in which `layout` says who attends to whom."""
+        ids, seen = torch.tensor([tokens], device=self.device), self.eyes.see(pictures)
+        inputs = {"input_ids": ids, "position_ids": positions, "layout": layout}
+        inputs["attention_mask"] = ids.new_ones(1, 1, 1, 1)  # with four axes, transformers builds none
+        return self.family.states(inputs | self.family.image_inputs(ids, [[seen[p] for p in pictures]]))[0]
 
     def log_probs(self, examples: Sequence[Example]) -> Tensor:
         """The next-token distribution at each answer position, row after row: [answer tokens, vocabulary]."""
@@ -133,22 +182,14 @@ class Model:
 
     @torch.no_grad()
     def generate(
-        self, examples: Sequence[Example], max_new_tokens: int, batch_size: int | None = None
+        self,
+        examples: Sequence[Example],
+        max_new_tokens: int,
+        batch_size: int | None = None,
+        temperature: float = 0,
     ) -> list[str]:
-        """Greedy answers, in the examples' order."""
-        prompts = [self.encode(example)[0] for example in examples]
-        answers = [""] * len(examples)
-        for order in self.passes(examples):
-            order.sort(key=lambda row: -len(prompts[row]))
-            while order:
-                longest = examples[order[0]], len(prompts[order[0]]) + max_new_tokens
-                size = batch_size or self._batch_size(*longest)
-                rows, order = order[:size], order[size:]
-                inputs = self.inputs([examples[r] for r in rows], [prompts[r] for r in rows], pad_left=True)
-                output = self.network.generate(**inputs, max_new_tokens=max_new_tokens)
-                for row, ids in zip(rows, output[:, inputs["input_ids"].shape[1] :].tolist(), strict=True):
-                    answers[row] = self.chat.decode(ids)
-        return answers
+        """Greedy answers, or at a temperature sampled ones, in the examples' order."""
+        return Generation(self, max_new_tokens, temperature).answers(examples, batch_size)
 
     def passes(self, examples: Sequence[Example]) -> list[list[int]]:
         """The examples' indices, in groups that can share a forward pass."""
@@ -173,15 +214,6 @@ class Model:
         images = [[seen[picture] for picture in example.pictures] for example in examples]
         mask = padded([[1] * len(row) for row in rows], 0)
         return {"input_ids": ids, "attention_mask": mask, **self.family.image_inputs(ids, images)}
-
-    def _batch_size(self, example: Example, length: int) -> int:
-        config = self._text_config
-        length += sum(self.family.cache_beyond_ids(self.eyes.plain[picture]) for picture in example.pictures)
-        width = config.hidden_size * getattr(config, "num_key_value_heads", config.num_attention_heads)
-        per_token = (
-            2 * config.num_hidden_layers * width // config.num_attention_heads * self.network.dtype.itemsize
-        )
-        return max(1, min(_LARGEST_BATCH, _GENERATION_MEMORY // (per_token * length)))
 
     @contextmanager
     def _checkpointed(self) -> Iterator[None]:

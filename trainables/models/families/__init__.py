@@ -33,6 +33,8 @@ class Family:
     vision_tower: ClassVar[str] = "model.vision_tower"
     projector: ClassVar[str] = "model.multi_modal_projector"
     mixes_image_counts: ClassVar[bool] = True  # whether rows with unequal numbers of images can share a pass
+    # Whether rows may stand in one line and share their beginnings. A subclass has to say so itself.
+    packs: ClassVar[bool] = False
 
     def __init__(self, network: Any, processor: Any) -> None:
         import torch
@@ -115,6 +117,12 @@ class Family:
             if features
             else {}
         )
+
+    def positions(self, ids: list[int], images: list[Seen]) -> Tensor:
+        """Where the family `packs`: one row's position ids, as [..., 1, tokens]."""
+        import torch
+
+        return torch.arange(len(ids))[None]
 
     def states(self, inputs: dict[str, Any]) -> Tensor:
         """The language model's last hidden states, from which the output embeddings give the logits."""

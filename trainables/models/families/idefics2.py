@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 class Idefics2(Family):
     name = "idefics2"
+    packs = True
     language_model = "model.text_model"
     vision_tower = "model.vision_model"
     projector = "model.connector"

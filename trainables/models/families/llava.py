@@ -7,6 +7,7 @@ from trainables.models.families import Family
 
 class Llava(Family):
     name = "llava"
+    packs = True
 
     def __init__(self, network: Any, processor: Any) -> None:
         super().__init__(network, processor)

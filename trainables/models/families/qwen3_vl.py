@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 class Qwen3VL(Family):
     name = "qwen3_vl"
+    packs = True
     vision_tower = "model.visual"
     projector = "model.visual.merger"
 
@@ -26,6 +27,15 @@ class Qwen3VL(Family):
             {"ids": image["ids"], "grid": image["image_grid_thw"], "features": torch.stack(own)}
             for image, own in zip(images, levels, strict=True)
         ]
+
+    def positions(self, ids: list[int], images: list[Seen]) -> Tensor:
+        import torch
+
+        row = torch.tensor([ids])
+        grids = torch.cat([image["grid"] for image in images]) if images else None
+        return self.network.model.get_rope_index(
+            row, (row == self.network.config.image_token_id).long(), grids
+        )[0]
 
     def image_inputs(self, ids: Tensor, rows: list[list[Seen]]) -> dict[str, Any]:
         import torch

@@ -5,6 +5,7 @@ from trainables.models.families import Family
 
 class SmolVLM(Family):
     name = "idefics3"
+    packs = True
     language_model = "model.text_model"
     vision_tower = "model.vision_model"
     projector = "model.connector"

@@ -1,0 +1,44 @@
+"""How much a batch may take, and what to do when that was too much."""
+
+import gc
+import resource
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+T = TypeVar("T")
+_LEAST = 2**29
+
+
+def out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
+
+
+def peak_memory(device: torch.device) -> int:
+    """The most bytes that this process has had on its device."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def cache_room(network: Any) -> int:
+    """Bytes for one batch's attention cache. What is free just now does not count, so that batches repeat."""
+    weights = sum(weight.nbytes for name, weight in network.named_parameters() if ".lora_" not in name)
+    if network.device.type != "cuda":
+        return max(_LEAST, weights // 4)
+    return max(_LEAST, (torch.cuda.get_device_properties(network.device).total_memory - weights) // 3)
+
+
+def backing_off(work: Callable[[int], T], size: int) -> tuple[T, int]:
+    """What `work` gives at `size`, or at the first half of it that fits into memory, and that size."""
+    while True:
+        try:
+            return work(size), size
+        except Exception as error:
+            if size <= 1 or not out_of_memory(error):
+                raise
+        gc.collect()  # only here, since the error's traceback holds the failed pass's tensors
+        torch.cuda.empty_cache()
+        size = (size + 1) // 2
