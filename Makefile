@@ -4,7 +4,7 @@ INSTALLED := .venv/.installed
 # A sweep often waits on one process, so two test files run at a time.
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: install demo test test-quick test-scale lint wheel
+.PHONY: install demo test test-quick test-scale bench bench-quick lint wheel
 
 install: $(INSTALLED)
 
@@ -25,6 +25,12 @@ test-quick: $(INSTALLED)
 
 test-scale: $(INSTALLED)
 	$(BIN)/pytest -m scale
+
+bench: $(INSTALLED)
+	$(BIN)/python -m perf.bench
+
+bench-quick: $(INSTALLED)
+	$(BIN)/python -m perf.bench --quick
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -1,6 +1,7 @@
 """The command line. Each command imports what it needs, so that `--help` and `plan` answer at once."""
 
 import errno
+import gc
 import io
 import json
 import os
@@ -256,6 +257,7 @@ def _warn(notices: list[str]) -> None:
 
 def main() -> None:
     silence_libraries()
+    gc.set_threshold(50_000)  # at its default, the collector takes a fifth of the time of importing
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # whatever the locale
     try:

@@ -9,6 +9,7 @@ import traceback
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -73,9 +74,23 @@ class Job:
 _loaded: "tuple[object, str, Bench] | None" = None
 
 
+@cache
+def _warm_up() -> None:
+    """The libraries make millions of objects that last, which the collector would go through again and again."""
+    gc.disable()
+    try:
+        import trainables.trial  # noqa: F401
+        from trainables.models.memory import keep_freed_memory
+    finally:
+        gc.freeze()
+        gc.enable()
+    keep_freed_memory()
+
+
 def bench_for(setup: Setup, training: bool = False) -> "Bench":
     """This process's bench. The backbone stays loaded for as long as the same model is asked for."""
     global _loaded
+    _warm_up()
     import ray
     import torch
 
@@ -104,6 +119,7 @@ def bench_for(setup: Setup, training: bool = False) -> "Bench":
 
 def run_job(job: Job, report: Report) -> None:
     """Train, from the job's checkpoint if it has one, and leave the outcome in its slot, whatever it is."""
+    _warm_up()
     from trainables.loop import DivergedError
     from trainables.ranks import Ranks
 

@@ -17,8 +17,8 @@ def shaped(vector: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
     return [part.view_as(tensor) for part, tensor in zip(parts, like, strict=True)]
 
 
-def gradient(loss: Tensor, weights: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
-    """0 for weights that the loss does not reach. `dtype` is the backbone's.
+def gradient(loss: Tensor, weights: Sequence[Tensor], dtype: torch.dtype, last: bool = False) -> Tensor:
+    """0 for weights that the loss does not reach. `dtype` is the backbone's. The `last` frees the graph.
 
     In fp16 small gradients vanish, so the loss is scaled up, and tried again at a lower scale on overflow.
     No step is skipped, and no state is kept that workers would have to agree on.
@@ -26,7 +26,8 @@ def gradient(loss: Tensor, weights: Sequence[Tensor], dtype: torch.dtype) -> Ten
     if not loss.requires_grad:
         return flat(map(torch.zeros_like, weights))
     for scale in _FP16_SCALES if dtype == torch.float16 else (1.0,):
-        vector = flat(torch.autograd.grad(loss * scale, weights, retain_graph=True, materialize_grads=True))
+        keep = not last or dtype == torch.float16
+        vector = flat(torch.autograd.grad(loss * scale, weights, retain_graph=keep, materialize_grads=True))
         if dtype != torch.float16 or vector.isfinite().all():
             break
     return vector if scale == 1 else vector / scale

@@ -133,7 +133,7 @@ def _backward(
             loss = method.loss(step)
             for name, term in (loss if isinstance(loss, Mapping) else {_WHOLE: loss}).items():
                 step.log(**{name or "loss": term})
-                part = gradient(term, weights, model.network.dtype)
+                part = gradient(term, weights, model.network.dtype, last=name == _WHOLE)
                 gradients[name] = gradients[name] + part if name in gradients else part
             totals.update(step.logged)
             del step, loss, term, forget, retain, others  # they hold this pass's graph

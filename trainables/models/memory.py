@@ -1,6 +1,8 @@
 """How much a batch may take, and what to do when that was too much."""
 
+import ctypes
 import gc
+import platform
 import resource
 import sys
 from collections.abc import Callable
@@ -10,6 +12,14 @@ import torch
 
 T = TypeVar("T")
 _LEAST = 2**29
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse large blocks. By default it returns them, and a CPU step spends a third on page faults."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
 
 
 def out_of_memory(error: BaseException) -> bool:

@@ -1,0 +1,112 @@
+"""How many steps a search needs to reach 98% of a full grid's hypervolume: python -m perf.search
+
+The grid is run for real. A trial's curve does not depend on how it was picked, so the searches then replay
+those curves through Sweeper's own sampler and pruning, one trial after another.
+"""
+
+import math
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+
+from analysis.compare import hypervolume
+from perf.sides import HOME, python
+from sweeper.cases import make_cases
+from sweeper.folder import RunFolder
+from sweeper.placement import Node, place
+from sweeper.pruning import Rungs
+from sweeper.spec import Search, Spec, load_spec
+from sweeper.studies import OptunaStudy, open_study
+from sweeper.work import Case, Unit
+from trainables.keys import rng_for
+
+_SHARE, _SEEDS = 0.98, 5
+_GRID = (
+    "scopes=[forget-5]",
+    "search={evaluations: 4}",
+    "methods={ga-diff: {steps: 160, lr: [1e-4, 3e-4, 1e-3, 2e-3, 4e-3, 1e-2], retain_weight: [0.5, 1, 2, 4, 8, 16], "
+    "batch_size: [1, 4], retain_batch_size: 16}}",
+)
+Spent = tuple[int, tuple[float, float] | None]  # a trial's steps, and its scores if it finished
+
+
+def _replayed(unit: Unit, spec: Spec, rungs: Rungs | None) -> Spent:
+    record = unit.slot.record()
+    assert unit.vanilla and record and record.total
+    vanilla_leak, vanilla_utility = (score or 0 for score in unit.vanilla.headline("validation"))
+    least = spec.select.utility_floor * vanilla_utility
+    for point in record.curves if rungs else ():
+        if rungs and "val_leak" in point and point["step"] < record.total:
+            seen = 100 * point["step"] / record.total, point["val_leak"], point["val_utility"]
+            if rungs.stops(unit.setting, *seen, vanilla_leak, least):
+                return int(point["step"]), None
+    leak, utility = unit.headline("validation")
+    return record.done, None if leak is None or utility is None else (leak, utility)
+
+
+def _optuna(spec: Spec, case: Case, seed: int, prunes: bool) -> Iterator[Spent]:
+    """The study sees a folder of its own, into which each trial's outcome is copied as it is asked for."""
+    spec = replace(spec, search=Search(algorithm="optuna", trials=int(spec.spaces[0].size), seed=seed))
+    rungs = Rungs(4) if prunes else None
+    with tempfile.TemporaryDirectory() as scratch:
+        (Path(scratch) / "references").symlink_to(case.folder.local / "references")
+        study = OptunaStudy(spec, replace(case, folder=RunFolder(Path(scratch))), spec.spaces[0], [0], {})
+        while unit := study.next_trial():
+            assert unit.method is not None
+            real = case.trial(unit.method, 0)
+            steps, scores = _replayed(real, spec, rungs)
+            shutil.copytree(str(real.slot.path), str(unit.slot.path))
+            if (record := real.slot.record()) and steps < record.done:
+                shutil.rmtree(str(unit.slot.path))
+                curves = [point for point in record.curves if point["step"] <= steps]
+                unit.slot.save(record.model_copy(update={"status": "pruned", "curves": curves}))
+            study.tell(unit)
+            yield steps, scores
+
+
+def _volume(points: list[tuple[float, float]]) -> float:
+    return float(hypervolume(*np.array(points).T)) if points else 0.0
+
+
+def _steps_to(volume: float, trials: Iterable[Spent]) -> float:
+    spent, points = 0, []
+    for steps, scores in trials:
+        spent += steps
+        points += [scores] if scores else []
+        if _volume(points) >= volume:
+            return spent
+    return math.inf
+
+
+def savings() -> dict[str, list[float]]:
+    """For each seed, the whole grid's steps over those of each way to search."""
+    folder = RunFolder(HOME / "search")
+    python("sweeper", "run", "demo-people", "--out", folder.path, *(f"--set={change}" for change in _GRID))
+    spec = load_spec("demo-people", _GRID)
+    (case,) = make_cases(
+        spec, folder, {"tiny-llava-people": place(spec.resources, [Node(1, 0)])}, lambda _: None
+    )
+    grid = [_replayed(unit, spec, None) for unit in open_study(spec, case, spec.spaces[0], [0], {}).units]
+    total, wanted = (
+        sum(steps for steps, _ in grid),
+        _SHARE * _volume([scores for _, scores in grid if scores]),
+    )
+    searches = {
+        "search": lambda seed: _optuna(spec, case, seed, prunes=True),
+        "search-without-pruning": lambda seed: _optuna(spec, case, seed, prunes=False),
+        "search-by-shuffled-grid": lambda seed: rng_for(seed).sample(grid, len(grid)),
+    }
+    return {
+        name: [total / _steps_to(wanted, own(seed)) for seed in range(_SEEDS)]
+        for name, own in searches.items()
+    }
+
+
+if __name__ == "__main__":
+    for way, ratios in savings().items():
+        print(f"{way}: {median(ratios):.1f}× ({', '.join(f'{ratio:.1f}' for ratio in ratios)})")

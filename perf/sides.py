@@ -1,0 +1,118 @@
+"""Runs a workload by the recipe or by Sweeper, and checks that both did the same."""
+
+import json
+import math
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import fmean, median
+from typing import Any
+
+from perf.workloads import Work
+from sweeper.folder import RunFolder
+from sweeper.privacy import silence_libraries
+
+HOME = Path("runs/bench").absolute()  # the models and data, which are made once
+_RELATIVE, _ABSOLUTE = 1e-3, 2e-7  # what fp32's rounding may do to a loss
+
+
+@dataclass
+class Outcome:
+    seconds: float  # from the first process's start to the last one's end
+    model_seconds: float  # summed over the lanes, without starting processes or loading the model
+    memory: int  # the peak of any process that trained
+    losses: list[list[float]]  # by job
+    answers: list[list[str]] = field(repr=False)
+    passes: list[Any] = field(default_factory=list, repr=False)
+    trial_seconds: float = 0  # the mean, without loading
+    between_trials: float = 0  # the median wait of a warm worker for its next trial, as a share of that
+
+
+def quiet() -> None:
+    silence_libraries()
+    os.environ.update(HF_HUB_DISABLE_PROGRESS_BARS="1", GLOO_SOCKET_IFNAME="lo")
+
+
+def python(*arguments: object, threads: int | None = None) -> None:
+    limit = {"OMP_NUM_THREADS": str(threads)} if threads else {}
+    environment = os.environ | limit | {"RAY_ADDRESS": "local", "MLFLOW_TRACKING_URI": ""}
+    command = [sys.executable, "-m", *map(str, arguments)]
+    if (done := subprocess.run(command, env=environment, capture_output=True, text=True)).returncode:
+        raise SystemExit(f"{' '.join(command)} failed:\n{done.stdout[-3000:]}{done.stderr[-3000:]}")
+
+
+def by_recipe(spec: Path, lanes: int, device: str = "cpu", threads: int | None = 1) -> Outcome:
+    """So many jobs run at a time, each lane with its `threads`."""
+    jobs = Work.read(spec).jobs
+    with tempfile.TemporaryDirectory() as scratch:
+
+        def run(job: int) -> list[dict[str, Any]]:
+            stages, folder = ["train", "answer"][jobs[job][1] is None :], Path(scratch) / str(job)
+            for stage in stages:
+                python("perf.recipe", stage, spec, job, folder, device, threads=threads)
+            return [json.loads((folder / f"{stage}.json").read_bytes()) for stage in stages]
+
+        began = time.monotonic()
+        with ThreadPoolExecutor(lanes) as pool:  # the short job last, where it fills a gap
+            done = list(pool.map(run, reversed(range(len(jobs)))))[::-1]
+        seconds = time.monotonic() - began
+    return Outcome(
+        seconds,
+        sum(stage["seconds"] for job in done for stage in job),
+        max((job[0]["memory"] for job in done if len(job) > 1), default=0),
+        [job[0].get("losses", []) for job in done],
+        [job[-1]["answers"] for job in done],
+        [stage["passes"] for job in done for stage in job],
+    )
+
+
+def by_sweeper(spec: Path, lanes: int) -> Outcome:
+    """`sweeper run` into a new folder, so that it builds every cache."""
+    from sweeper.cases import make_cases
+    from sweeper.placement import Node, place
+
+    work = Work.read(spec)
+    with tempfile.TemporaryDirectory() as scratch:
+        folder, began = RunFolder(Path(scratch) / "run"), time.monotonic()
+        resources = "resources={cpus_per_worker: 1, gpus_per_worker: 0}"
+        python("sweeper", "run", spec, "--out", folder.path, "--set", resources)
+        seconds = time.monotonic() - began
+        placement = place(work.spec.resources, [Node(lanes, 0)])
+        cases = make_cases(work.spec, folder, {m.label: placement for m in work.spec.models}, lambda _: None)
+        units = [cases[0].base() or cases[0].vanilla(0)]
+        units += [case.vanilla(0) for case in cases if case.base()]
+        units += [cases[0].trial(method, 0) for _, method in work.jobs if method]
+        records = [unit.slot.record() for unit in units]
+        trials = sorted(filter(None, records), key=lambda record: record.started)
+        working = [trial.seconds - trial.loading_seconds for trial in trials]
+        ends = sorted(trial.started + trial.seconds for trial in trials)
+        waits = [
+            trial.started + trial.loading_seconds - end
+            for trial, end in zip(trials[lanes:], ends, strict=False)
+        ]
+        return Outcome(
+            seconds,
+            sum(working) + folder.manifest()["probe_seconds"],
+            max((r.peak_memory or 0 for r in records if r), default=0),
+            [[point["loss"] for point in record.curves] if record else [] for record in records],
+            [(unit.outputs("validation") or []) + (unit.outputs("test") or []) for unit in units],
+            trial_seconds=fmean(working or [0]),
+            between_trials=median(waits) / fmean(working) if waits else 0,
+        )
+
+
+def agreement(recipe: Outcome, ours: Outcome) -> tuple[bool, str]:
+    """Whether every step's loss and every answer is the same, and a sentence on it."""
+    losses, answers = (
+        [pair for jobs in zip(a, b, strict=True) for pair in zip(*jobs, strict=True)]  # type: ignore[call-overload]
+        for a, b in ((recipe.losses, ours.losses), (recipe.answers, ours.answers))
+    )
+    close = sum(math.isclose(a, b, rel_tol=_RELATIVE, abs_tol=_ABSOLUTE) for a, b in losses)
+    same, widest = sum(a == b for a, b in answers), max((abs(a - b) for a, b in losses), default=0)
+    text = f"{close} of {len(losses)} losses (widest gap {widest:.0e}) and {same} of {len(answers)} answers agree"
+    return (close, same) == (len(losses), len(answers)), text

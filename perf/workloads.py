@@ -1,0 +1,172 @@
+"""The sweeps that both sides run, as ordinary specs.
+
+They keep near the papers' proportions. A DRUF trial has three training rows for each probe, where 2,000 steps
+of 8 rows and 3,200 probes make five. An IDUnlearn trial has six probes for each step, as 835 and 4,860 do.
+"""
+
+import shutil
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from sweeper.plan import known_settings, load_tasks
+from sweeper.spec import Spec, load_spec
+from trainables.benchmarks import Task
+from trainables.data.people.synth import PeopleOptions, write_people
+from trainables.data.synth_documents import write_documents
+from trainables.keys import key_of
+from trainables.methods import Method
+
+NAMES = ("druf-smolvlm", "druf-llava", "people-llava", "prompts-llava")
+_SMOLVLM, _WHOLE_IMAGES = "HuggingFaceTB/SmolVLM-256M-Instruct", {"do_image_splitting": False}
+
+
+@dataclass(frozen=True)
+class Size:
+    trials: int = 8
+    scale: float = 1  # of the steps and the probes
+    shape: str = "small"
+    dtype: str = "fp32"
+    device: str = "cpu"
+
+    def of(self, count: int) -> int:
+        return max(1, round(count * self.scale))
+
+
+@dataclass(frozen=True)
+class Work:
+    """A spec as either side reads it. A job is a trial, or a model that is only measured."""
+
+    spec: Spec
+    task: Task
+    model: Path
+    jobs: list[tuple[Path | None, Method | None]]  # an adapter of the user's, and a method
+
+    @classmethod
+    def read(cls, file: Path) -> "Work":
+        spec = load_spec(file)
+        (task,) = load_tasks(spec, spec.benchmark.data[0], file.parent)
+        jobs: list[tuple[Path | None, Method | None]] = [(None, None)]
+        jobs += [(Path(model.adapter), None) for model in spec.models if model.adapter]
+        jobs += [(None, method) for space in spec.spaces for method in known_settings(spec, space)]
+        return cls(spec, task.already_learnt(), Path(spec.models[0].name), jobs)
+
+
+def _documents(root: Path, probes: int, size: Size) -> dict[str, Any]:
+    steps, count = 2 * probes, 11 * probes
+    if not (data := root / f"cards-{count}").exists():
+        write_documents(data, count, seed=0)
+    return {
+        "benchmark": {
+            "name": "docprivacy",
+            "data": str(data),
+            "split": {"train": count - 2 * probes, "validation": probes, "test": probes},
+            "probes": {"validation": probes, "test": probes},
+            "max_new_tokens": 64,
+        },
+        "methods": {
+            "druf": {
+                "gamma": [1, 2, 3, 5][: size.trials // 2],
+                "lambda": [1, 2],
+                "steps": steps,
+                "probe_size": probes,
+                "probe_interval": steps,
+            }
+        },
+    }
+
+
+def _people(root: Path, size: Size) -> dict[str, Any]:
+    count, options = max(2, size.of(2)), PeopleOptions(attributes=min(14, size.of(14)))
+    if not (data := root / f"people-{count}-{options.attributes}").exists():
+        write_people(data, count, 0, options)
+    method = {"lr": [2e-5, 5e-5], "steps": size.of(30)}
+    methods = {"kl-min": method, "ga-diff": method, "npo": method | {"reference": "vanilla"}, "ga": method}
+    return {
+        "benchmark": {"name": "idunlearn", "data": str(data), "retrain": False, "max_new_tokens": 16},
+        "scopes": ["forget-1"],
+        "methods": dict(list(methods.items())[: size.trials // 2]),
+    }
+
+
+def _prompts(root: Path, size: Size) -> dict[str, Any]:
+    count = size.of(90) + 10
+    if not (data := root / f"cards-{count}").exists():
+        write_documents(data, count, seed=0)
+    probes = {"niqp": min(300, size.of(45)), "siep": size.of(75), "ecap": size.of(75)}
+    benchmark = {"name": "docprivacy", "data": str(data), "modes": "prompt", "max_new_tokens": 64}
+    return {"benchmark": benchmark | {"split": {"validation": 1, "test": 1}, "probes": probes}}
+
+
+def prepare(name: str, root: Path, size: Size) -> Path:
+    """Write a workload's data, its Vanilla and its spec, unless `root` has them. Returns the spec."""
+    if name.startswith("druf"):
+        spec = _documents(root, size.of(1 if name == "druf-smolvlm" else 3), size)
+    else:
+        spec = _people(root, size) if name == "people-llava" else _prompts(root, size)
+    folder = root / f"{name}-{key_of(spec, size.trials, size.shape, size.dtype)}"
+    if (file := folder / "spec.yaml").exists():
+        return file
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    model = {"name": str(folder / "vanilla"), "dtype": size.dtype, "finetuned": True}
+    adapters = [folder / f"adapter-{number}" for number in range(size.trials * (name == "prompts-llava"))]
+    models = [model | {"adapter": str(adapter)} for adapter in adapters] or [model]
+    (draft := folder / "draft.yaml").write_text(
+        yaml.safe_dump(spec | {"name": name, "models": models, "search": {"evaluations": 1}})
+    )
+    _write_vanilla(name, Work.read(draft), adapters, size)
+    return draft.rename(file)
+
+
+def _write_vanilla(name: str, work: Work, adapters: list[Path], size: Size) -> None:
+    """A whole checkpoint that gives answers of the right form and ends them. On documents it leaks one person."""
+    import torch
+
+    from perf.shapes import write_llava
+    from trainables.context import Context
+    from trainables.loop import train
+    from trainables.methods.finetune import Finetune
+    from trainables.models.export import write_merged
+    from trainables.models.lora import Lora
+    from trainables.models.memory import keep_freed_memory
+    from trainables.models.model import Model
+    from trainables.models.source import ModelSettings, Source, locate
+    from trainables.strategy import Strategy
+
+    keep_freed_memory()
+    task, scratch = work.task, work.model.with_name("scratch")
+    asked = task.probes("validation") + task.probes("test")
+    if name == "druf-smolvlm":
+        source = locate(ModelSettings(name=_SMOLVLM, image_processor=_WHOLE_IMAGES), Path(), Path(), False)
+    else:
+        texts = (f"{row.prompt} {row.answer}" for row in task.training + asked)
+        dtype = torch.float32 if size.dtype == "fp32" else torch.bfloat16
+        write_llava(scratch / "base", size.shape, texts, size.device, dtype)
+        source = Source(name, name, scratch / "base", size.dtype)
+    if name == "people-llava":
+        rows = task.training[:: len(task.training) // 24]
+    else:
+        shown = task.probes("discovery")[:2] + asked[:: max(1, len(asked) // 4)]
+        if name == "prompts-llava":  # two questions in three want the whole record, and the third one value
+            shown = asked[:: len(asked) // 6]
+        record = task.training[0]
+        value = record.answer[slice(*record.spans[-1])]
+        rows = [replace(row, answer=value if row.id.startswith("ecap") else record.answer) for row in shown]
+    model, task = Model.load(source, device=size.device), replace(task, training=rows)
+    steps, rate = (
+        (24, 1e-3) if name == "druf-smolvlm" else (90, {"toy": 1e-2, "small": 3e-3, "7b": 5e-4}[size.shape])
+    )
+    method = Finetune(lr=rate, batch_size=2, epochs=max(1, 2 * steps // len(rows)))
+    for _ in train(model, method, Context(task, 0, lambda _: [], list), Strategy()):
+        pass
+    model.adapters.save(scratch / "adapter", name)
+    for seed, folder in enumerate(adapters):
+        model.adapters.use([])
+        model.adapters.start(model.family.linear["language"], Lora(16, 16, noise=1e-3, seed=seed))
+        model.adapters.save(folder, str(work.model))
+    del model
+    write_merged(source, [scratch / "adapter"], work.model)
+    shutil.rmtree(scratch)
