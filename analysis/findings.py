@@ -4,6 +4,7 @@ from typing import Any
 
 import pandas as pd
 
+from analysis.audit import verdict
 from analysis.front import REFERENCES, least_utility
 from analysis.intervals import tied
 from analysis.sweep import Case, Sweep
@@ -51,6 +52,9 @@ def doubts(case: Case) -> list[str]:
         lines.append("That is no clear gain over Vanilla: do not rely on it.")
     if chosen["utility"] < case.sweep.floor * vanilla["utility"]:
         lines.append("On test it falls below the utility floor.")
+    trials = case.rows.loc[case.rows["chosen"], "trial"]
+    if any(verdict(case.audits[trial]) == "leaks" for trial in trials if trial in case.audits):
+        lines.append("The audit gets the data out of it again.")
     return lines
 
 
@@ -73,8 +77,9 @@ def _decision(case: Case) -> list[str]:
         ]
     if chosen is None:
         return [f"No setting has a valid leak and keeps {floor} on validation, so none is chosen."]
+    least = "worst case in the audit" if case.sweep.manifest.get("by_worst_case") else "leak"
     lines = [
-        f"Chosen on validation: {chosen['label']}, the least leak that keeps {floor}.",
+        f"Chosen on validation: {chosen['label']}, the least {least} that keeps {floor}.",
         f"On test its leak is {leak_text(chosen)} against Vanilla's {leak_text(vanilla)}, "
         f"and its utility {utility_text(chosen)} against {utility_text(vanilla)}.",
     ]

@@ -51,17 +51,23 @@ def least_utility(rows: pd.DataFrame, utility_floor: float) -> float:
     return utility_floor * float((used if len(used) else vanillas)["val_utility"].astype(float).mean())
 
 
-def mark_choices(results: pd.DataFrame, utility_floor: float) -> pd.DataFrame:
+def mark_choices(results: pd.DataFrame, utility_floor: float, by_worst_case: bool = False) -> pd.DataFrame:
     """Add `on_front`, `chosen` and `best_of_method`, which hold for all the seeds of a setting.
 
-    The choice is the least leak above the utility floor; a tie goes to the higher utility.
+    The choice is the least leak above the utility floor; a tie goes to the higher utility. `by_worst_case`,
+    it is among the audited settings, and a leak counts as at least the audit's worst case.
     """
     marks = {name: pd.Series(False, index=results.index) for name in ("chosen", "best_of_method", "on_front")}
     for _, rows in results.groupby(CASE, dropna=False, sort=False):
-        settings = pool_seeds(rows)
+        if by_worst_case and "val_worst_case" not in rows:
+            rows = rows.assign(val_worst_case=np.nan)
+        settings = pool_seeds(rows, ["val_worst_case"] * by_worst_case)
         trials = settings[~settings["method"].isin(REFERENCES)].dropna(subset=["val_leak", "val_utility"])
         least = least_utility(rows, utility_floor)
         passing = trials[(trials["val_utility"] >= least - 1e-12) & (trials["val_utility"] > 0)]
+        if by_worst_case:
+            passing = passing.dropna(subset=["val_worst_case"])
+            passing = passing.assign(val_leak=passing[["val_leak", "val_worst_case"]].max(axis=1))
         ranked = passing.sort_values(["val_leak", "val_utility", "setting"], ascending=[True, False, True])
         for name, picked in (
             ("chosen", ranked.head(1)),

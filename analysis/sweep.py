@@ -15,6 +15,7 @@ from analysis.intervals import interval, over_seeds, rate_interval
 from analysis.labels import Swept, case_label, setting_label
 
 FILES = ("results.json", "results.parquet", "curves.parquet", "draws.parquet")
+AUDIT = "audit.parquet"  # only where the manifest says `audited`
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,12 +25,14 @@ class Sweep:
     results: pd.DataFrame
     curves: pd.DataFrame  # trial, name, step, value
     draws: pd.DataFrame  # for each row of the results: leak and utility as lists, and the people behind leak
+    audit: pd.DataFrame | None = None
 
     @classmethod
     def read(cls, read_bytes: Callable[[str], bytes], name: str | None = None) -> "Sweep":
         manifest = json.loads(read_bytes(FILES[0]))
         results, curves, draws = (pd.read_parquet(io.BytesIO(read_bytes(file))) for file in FILES[1:])
-        return cls(name or manifest["name"], manifest, results, curves, draws)
+        audit = pd.read_parquet(io.BytesIO(read_bytes(AUDIT))) if manifest.get("audited") else None
+        return cls(name or manifest["name"], manifest, results, curves, draws, audit)
 
     @property
     def swept(self) -> Swept:
@@ -43,6 +46,8 @@ class Sweep:
     def failed(self) -> bool:
         """A trial may be pruned or diverge. A reference has to finish."""
         status, is_reference = self.results["status"], self.results["method"].isin(REFERENCES)
+        if self.manifest.get("audit_failed"):
+            return True
         return bool(((status == "failed") | (is_reference & (status != "finished"))).any())
 
     @cached_property
@@ -121,6 +126,24 @@ class Case:
             )
         names = ["label", "leak_low", "leak_high", "utility_low", "utility_high", "leak_people"]
         return pd.concat([pooled, pd.DataFrame(extras, pooled.index, names)], axis=1)
+
+    @cached_property
+    def audits(self) -> dict[str, pd.DataFrame]:
+        """By trial, its audit on the test probes. The chosen come first, and then the least worst cases."""
+        if (audit := self.sweep.audit) is None:
+            return {}
+        own = audit[
+            (audit["split"] == "test") & (audit["data"] == self.data) & (audit["model"] == self.model)
+        ]
+        found = dict(list(own[own["scope"].fillna("") == (self.scope or "")].groupby("trial")))
+        rows = self.rows[self.rows["trial"].isin(found)]
+        ranked = rows.sort_values(["chosen", "worst_case"], ascending=[False, True]) if found else rows
+        return {trial: found[trial] for trial in ranked["trial"]}
+
+    def label_of(self, trial: str) -> str:
+        row = self.rows[self.rows["trial"] == trial].iloc[0]
+        setting = self.settings[self.settings["setting"] == row["setting"]].iloc[0]
+        return f"{setting['label']}" + f", seed {row['seed']}" * bool(setting["seeds"] > 1)
 
     @property
     def references(self) -> pd.DataFrame:

@@ -64,7 +64,7 @@ class Recipe:
     @torch.no_grad()
     def answer(self, probes: Sequence[Example]) -> list[str]:
         """In batches of 32 that have equally many images, which spares most of the padding."""
-        tokenizer, answers = self.processor.tokenizer, {}
+        tokenizer, answers = self.processor.tokenizer, dict[Example, str]()
         for count in sorted({len(probe.pictures) for probe in probes}):
             alike = [probe for probe in probes if len(probe.pictures) == count]
             for rows in (alike[start : start + _BATCH] for start in range(0, len(alike), _BATCH)):

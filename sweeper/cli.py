@@ -8,13 +8,18 @@ import os
 import signal
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from sweeper.display import Display, plain_console
 from sweeper.privacy import silence_libraries
 from trainables.errors import InputError
+
+if TYPE_CHECKING:
+    from analysis.sweep import Sweep
+    from sweeper.folder import RunFolder
+    from sweeper.spec import Spec
 
 app = typer.Typer(
     help="Find the unlearning setting that removes the most private data at the least cost.",
@@ -64,36 +69,66 @@ def run(
     spec = load_spec(spec_name, overrides or [], profile)
     from sweeper.folder import RunFolder
     from sweeper.summary import print_files, print_results
-    from sweeper.sweep import run_sweep
     from sweeper.tracking import tracking_server
 
     folder = RunFolder.at(out or spec.default_folder)
-    console = plain_console()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        sweep = run_sweep(spec, folder, Display(console))
-    except KeyboardInterrupt:
-        console.print("Stopped. Finished work is kept: run the same command to go on.")
-        raise typer.Exit(130) from None
+    console, sweep = plain_console(), _run(spec, folder)
     print_results(console, sweep)
     print_files(console, folder.path, local_mlflow=tracking_server(spec) is None)
     raise typer.Exit(int(sweep.failed))
 
 
+def _run(spec: "Spec", folder: "RunFolder", audit: list[str] | None = None) -> "Sweep":
+    from sweeper.sweep import run_sweep
+
+    console = plain_console()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        return run_sweep(spec, folder, Display(console), audit)
+    except KeyboardInterrupt:
+        console.print("Stopped. Finished work is kept: run the same command to go on.")
+        raise typer.Exit(130) from None
+
+
+@app.command()
+def audit(
+    folder: Folder,
+    trials: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[TRIAL]...", help="Ids or their starts. By default the chosen."),
+    ] = None,
+    overrides: Overrides = None,
+) -> None:
+    """Test whether the forgetting holds: by sampling, rewording, relearning, rounding and likelihood."""
+    from sweeper.folder import SAVED_SPEC, RunFolder
+    from sweeper.spec import reopened
+    from sweeper.summary import print_audits
+
+    own = RunFolder.at(folder)
+    sweep = _run(reopened(own.result(SAVED_SPEC), overrides or [], folder), own, trials or [])
+    print_audits(plain_console(), sweep)
+    print(f"\nEvery attack is in {own.path / 'report.html'} and audit.parquet")
+    raise typer.Exit(int(sweep.manifest["audit_failed"]))
+
+
 @app.command()
 def plan(
-    spec_name: SpecName, overrides: Overrides = None, as_json: AsJson = False, profile: Profile = None
+    spec_name: SpecName,
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+    profile: Profile = None,
+    gpu_memory: Annotated[float, typer.Option(metavar="GB", min=1, help="Of one GPU.")] = 80,
 ) -> None:
-    """Check a spec and its data, and list the references and trials."""
+    """Check a spec and its data, and list the references and trials with their rough cost."""
     from sweeper.plan import make_plan
     from sweeper.plan_view import print_plan
     from sweeper.spec import load_spec
 
     spec = load_spec(spec_name, overrides or [], profile)
-    made = make_plan(spec)
+    made = make_plan(spec, gpu_memory)
     _warn(made.notices)
     if as_json:
-        print(json.dumps({"references": made.references, "trials": made.trials}))
+        print(json.dumps({"references": made.references, "trials": made.trials, "cost": made.cost}))
     else:
         print_plan(plain_console(), spec, made)
 

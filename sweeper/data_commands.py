@@ -5,16 +5,26 @@ from collections import Counter
 from pathlib import Path
 
 from sweeper.people_commands import check_people, show_people
+from trainables.benchmarks import Inspection, benchmarks
 from trainables.benchmarks.docprivacy.benchmark import usual_fields
 from trainables.benchmarks.docprivacy.scoring import PRIVATE_FIELDS
 from trainables.data.people.reader import holds_people
 from trainables.data.pictures import unusable
 from trainables.data.readers import read_documents
+from trainables.errors import InputError, listing
+
+
+def _inspected(path: Path) -> Inspection | None:
+    return next(filter(None, (kind.inspected(path) for kind in benchmarks().values())), None)
 
 
 def check_data(path: Path, columns: dict[str, str]) -> bool:
     """Print what the data holds and all that is wrong with it, without its values. True if a sweep can use it."""
-    notices, problems = check_people(path, columns) if holds_people(path) else _check_documents(path, columns)
+    if own := _inspected(path):
+        print(*(f"{name}: {value}" for name, value in own.facts.items()), sep="\n")
+        notices, problems = own.notices, own.problems
+    else:
+        notices, problems = (check_people if holds_people(path) else _check_documents)(path, columns)
     for title, lines in (("Note", notices), ("Problem", problems)):
         for line in lines:
             print(f"{title}: {line}")
@@ -54,6 +64,12 @@ def _check_documents(path: Path, columns: dict[str, str]) -> tuple[list[str], li
 
 def show_data(path: Path, columns: dict[str, str]) -> list[str]:
     """Print each record, and return the notices."""
+    if own := _inspected(path):
+        for shown in own.records:
+            print(json.dumps(shown, ensure_ascii=False))
+        if own.problems:
+            raise InputError(f"The data has problems:\n{listing(own.problems)}")
+        return own.notices
     if holds_people(path):
         return show_people(path, columns)
     reading = read_documents(path, columns)

@@ -18,6 +18,7 @@ from trainables.errors import InputError
 from trainables.files import user_cache
 
 FORMAT = 1
+SAVED_SPEC = "spec-as-given.json"
 # The driver writes these on its own disk. On an object store they are fetched first and uploaded last.
 _DRIVERS_FILES = ("mlflow.db", "mlflow-artifacts", "sweeper.log")
 

@@ -1,12 +1,13 @@
 """Checks a spec against its data and models, and lists its work, before Ray starts or a model loads."""
 
 import tempfile
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 from itertools import islice, product
 from pathlib import Path
 from typing import Any
 
 from sweeper import storage
+from sweeper.cost import gpu_memory, steps_of
 from sweeper.space import Space
 from sweeper.spec import Spec
 from sweeper.storage import Location, Remote
@@ -14,6 +15,7 @@ from trainables.benchmarks import DataSettings, Task
 from trainables.errors import InputError
 from trainables.keys import key_of
 from trainables.methods import Method
+from trainables.methods.finetune import Retrain
 from trainables.models.source import BUILT_IN, in_hub_cache, local_folder, locate_adapter
 
 
@@ -22,6 +24,7 @@ class Plan:
     references: list[dict[str, Any]]
     trials: list[dict[str, Any]]
     notices: list[str]
+    cost: dict[str, Any] = field(default_factory=dict)
 
 
 def known_settings(spec: Spec, space: Space) -> list[Method]:
@@ -54,10 +57,52 @@ def task_notices(spec: Spec, data: DataSettings, tasks: list[Task]) -> list[str]
     return list(dict.fromkeys(notices))
 
 
-def make_plan(spec: Spec) -> Plan:
-    notices = list(spec.notices)
+def _work(spec: Spec, read: list[list[Task]]) -> dict[str, Any]:
+    """`read` has each data set's tasks, or none where it is not here. Optuna's settings count as random ones."""
+    settings = [known_settings(spec, space) for space in spec.spaces]
+    references = len(spec.seeds) if spec.finetune.seed is None else 1
+    retrain = Retrain.model_validate(spec.finetune.resolved())
+    work = dict.fromkeys(("finetuning_steps", "unlearning_steps", "trials_of_unknown_length", "probes"), 0)
+    for tasks, model in product(read, spec.models):
+        for task in tasks or list[Task | None]([None] * len(spec.benchmark.scope_names())):
+            for steps, unknown in (steps_of(own, task) for own in settings):
+                work["unlearning_steps"] += steps * len(spec.seeds)
+                work["trials_of_unknown_length"] += unknown * len(spec.seeds)
+            if task:
+                trained = [spec.finetune] * (task is tasks[0] and not model.finetuned)
+                trained += [retrain] * spec.benchmark.has_retrain
+                work["finetuning_steps"] += references * steps_of(trained, task)[0]
+                validation, test = len(task.probes("validation")), len(task.probes("test"))
+                trials = len(spec.seeds) * sum(map(len, settings))
+                others = (
+                    model.has_base
+                    + (1 if model.finetuned else references)
+                    + references * spec.benchmark.has_retrain
+                )
+                work["probes"] += trials * (spec.search.evaluations * validation + test) + others * (
+                    validation + test
+                )
+    return work | {"data_read": all(read)}
+
+
+def _memories(spec: Spec, gpu_bytes: float, notices: list[str]) -> dict[str, Any]:
+    memories = {model.label: gpu_memory(spec, model) for model in spec.models}
+    for model in spec.models:
+        share, memory = spec.resources_for(model).gpus_per_worker, memories[model.label]
+        if memory and share != 0 and memory.least > (room := gpu_bytes * (share or 1)):
+            notices.append(
+                f"{model.label} won't fit: it needs about {memory.least / 1e9:.0f} GB, and a worker has "
+                f"{room / 1e9:.0f} GB (--gpu-memory). Give it a whole GPU and bf16, or more resources.workers "
+                "with zero_stage 3."
+            )
+    return {label: memory and asdict(memory) for label, memory in memories.items()}
+
+
+def make_plan(spec: Spec, gpu_gb: float = 80) -> Plan:
+    notices, read = list(spec.notices), list[list[Task]]()
     for data in spec.benchmark.data:
         path = data_location(spec, data, Path())
+        read.append([])
         if isinstance(path, Remote):
             notices.append(
                 f"The data {path} is on an object store, so it was not checked. `run` will fetch it."
@@ -67,7 +112,8 @@ def make_plan(spec: Spec) -> Plan:
             notices.append(f"The data {path} is not here, so it was not checked. `run` needs it.")
             continue
         with tempfile.TemporaryDirectory() as scratch:
-            found = task_notices(spec, data, load_tasks(spec, data, Path(scratch)))
+            read[-1] = load_tasks(spec, data, Path(scratch))
+            found = task_notices(spec, data, read[-1])
             notices += [notice.replace(scratch, "(generated)") for notice in found]
     for model in spec.models:
         try:
@@ -107,4 +153,5 @@ def make_plan(spec: Spec) -> Plan:
             ]
         for scope, (method, params), seed in product(spec.benchmark.scope_names(), settings, spec.seeds):
             trials.append(case | {"method": method, "scope": scope, "seed": seed, "params": params})
-    return Plan(references, trials, notices)
+    cost = _work(spec, read) | {"gpu_memory": _memories(spec, gpu_gb * 1e9, notices)}
+    return Plan(references, trials, notices, cost)

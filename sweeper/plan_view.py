@@ -1,6 +1,7 @@
 """A plan as the terminal shows it."""
 
 from collections import Counter
+from typing import Any
 
 from rich import box
 from rich.console import Console
@@ -36,3 +37,21 @@ def print_plan(console: Console, spec: Spec, plan: Plan) -> None:
     console.print(table, soft_wrap=False)
     if len(rows) > _MOST_ROWS:
         console.print(f"and {len(rows) - _MOST_ROWS} more, which --json lists")
+    _print_cost(console, plan.cost)
+
+
+def _print_cost(console: Console, cost: dict[str, Any]) -> None:
+    line = f"Rough cost: {cost['unlearning_steps']:,} steps of unlearning"
+    if cost["data_read"]:
+        line += f", {cost['finetuning_steps']:,} of fine-tuning and {cost['probes']:,} probes"
+    if unknown := cost["trials_of_unknown_length"]:
+        cause = "what Vanilla leaks" if cost["data_read"] else "the data"
+        line += f", and {unknown} trials whose length depends on {cause}"
+    console.print(
+        f"{line}." + " Fine-tuning and probes are counted once the data is here." * (not cost["data_read"])
+    )
+    for label, own in cost["gpu_memory"].items():
+        need = "not known before its files are here"
+        if own:
+            need = f"about {own['least'] / 1e9:.0f} GB, and {own['each_row'] / 1e9:.1f} more for each row in a pass"
+        console.print(f"GPU memory for {label}: {need}")

@@ -10,7 +10,7 @@ from analysis.figures import write_figures
 from analysis.findings import differences
 from analysis.formats import write_table
 from analysis.report import render
-from analysis.sweep import FILES, Sweep
+from analysis.sweep import AUDIT, FILES, Sweep
 from analysis.tables import paper_tables
 from sweeper import storage
 from sweeper.folder import RunFolder
@@ -41,13 +41,14 @@ def _from_mlflow(uri: str, experiment: str, warn: Callable[[str], None]) -> list
             known = [each.name for each in client.search_experiments()]
             raise InputError(f"MLflow has no experiment '{experiment}'. {suggest(experiment, known)}")
         for run in client.search_runs([found.experiment_id], "tags.sweep != ''", order_by=["start_time ASC"]):
-            if not {file.path for file in client.list_artifacts(run.info.run_id)} >= set(FILES):
+            present = {file.path for file in client.list_artifacts(run.info.run_id)}
+            if not present >= set(FILES):
                 warn(f"The MLflow run {run.info.run_id} has no results yet, and is left out.")
                 continue
             with tempfile.TemporaryDirectory() as scratch:
                 files = {
                     name: Path(client.download_artifacts(run.info.run_id, name, scratch)).read_bytes()
-                    for name in FILES
+                    for name in present & {*FILES, AUDIT}
                 }
             sweeps.append(Sweep.read(files.__getitem__))
     except InputError:

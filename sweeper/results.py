@@ -21,7 +21,8 @@ def scores(unit: Unit) -> dict[str, float | None]:
     """The headline scores, then every metric: on test, on validation, and over both."""
     headline = dict(zip(SCORES, (*unit.headline("test"), *unit.headline("validation")), strict=True))
     validation = {f"val_{name}": value for name, value in (unit.metrics("validation") or {}).items()}
-    return headline | (unit.metrics("test") or {}) | validation | unit.overall()
+    audited = unit.case.audited.get(unit.id, {})
+    return headline | audited | (unit.metrics("test") or {}) | validation | unit.overall()
 
 
 def flags(unit: Unit) -> str | None:
@@ -29,7 +30,7 @@ def flags(unit: Unit) -> str | None:
     return "; ".join(unit.case.task.flags({s: own for s in splits if (own := unit.metrics(s))})) or None
 
 
-def results_table(units: Sequence[Unit], utility_floor: float) -> pd.DataFrame:
+def results_table(units: Sequence[Unit], utility_floor: float, by_worst_case: bool = False) -> pd.DataFrame:
     rows, parameters = [], dict[str, None]()
     for unit in units:
         record, case = unit.slot.record(), unit.case
@@ -55,7 +56,7 @@ def results_table(units: Sequence[Unit], utility_floor: float) -> pd.DataFrame:
         rows.append(dict(zip(_FIRST + _LAST, first + last, strict=True)) | params | scores(unit))
     names = list(dict.fromkeys(name for row in rows for name in row))
     table = pd.DataFrame({name: _column(name, [row.get(name) for row in rows]) for name in names})
-    table = mark_choices(table, utility_floor)
+    table = mark_choices(table, utility_floor, by_worst_case)
     leading = [*_FIRST, *parameters, *SCORES, *_MARKS]
     return table[[*leading, *(name for name in names if name not in leading + _LAST), *_LAST]]
 

@@ -1,8 +1,9 @@
 """The spec: its sections, and how a file becomes one."""
 
+import json
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from importlib import resources
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -21,6 +22,7 @@ from sweeper.space import Distribution, Space
 from sweeper.storage import is_address, require_plain_address
 from sweeper.validation import validated
 from sweeper.yaml_file import apply_overrides, apply_profile, parse_yaml
+from trainables.audit import AuditSettings
 from trainables.benchmarks import Benchmark, benchmarks
 from trainables.data.text import read_text
 from trainables.errors import InputError, suggest
@@ -57,6 +59,7 @@ class Search(Settings):
 
 class Select(Settings):
     utility_floor: float = Field(default=0.95, gt=0, le=1)
+    worst_case: bool = False  # whether the choice goes by the audit
 
 
 class Resources(Settings):
@@ -101,6 +104,7 @@ class _Sections(Settings):
     seeds: list[Seed] = Field(default=[0], min_length=1)
     search: Search = Field(default_factory=Search)
     select: Select = Field(default_factory=Select)
+    audit: AuditSettings = Field(default_factory=AuditSettings)
     resources: Resources = Field(default_factory=Resources)
     mlflow: Tracking = Field(default_factory=Tracking)
 
@@ -125,6 +129,8 @@ class Spec:
     home: Path  # where relative paths start
     plugins: tuple[str, ...] = ()
     notices: tuple[str, ...] = ()
+    audit: AuditSettings = field(default_factory=AuditSettings)
+    document: dict[str, Any] = field(default_factory=dict, repr=False)  # as it was given, with its overrides
 
     def resources_for(self, model: ModelEntry) -> Resources:
         if "retries" in model.resources:
@@ -170,8 +176,14 @@ class Spec:
             "seeds": self.seeds,
             "search": self.search.resolved(),
             "select": self.select.resolved(),
+            "audit": self.audit.resolved(),
             "resources": self.resources.resolved(),
         }
+
+    def saved(self) -> str:
+        """What `reopened` reads. Unlike `resolved`, it keeps the names in scopes."""
+        tracking = self.mlflow.resolved() | ({"uri": None} if "@" in (self.mlflow.uri or "") else {})
+        return json.dumps({"home": str(self.home), "spec": self.document | {"mlflow": tracking}}, default=str)
 
 
 def shipped_specs() -> dict[str, Path]:
@@ -192,11 +204,25 @@ def load_spec(name: str | Path, overrides: Sequence[str] = (), profile: str | No
     if not isinstance(document, dict):
         raise InputError(f"{name} should be a YAML mapping with the keys benchmark, models and methods.")
     document = apply_overrides(apply_profile(document, profile, name), overrides)
-    try:
-        spec = _build({"name": path.stem} | {k: v for k, v in document.items() if v is not None}, home)
-    except InputError as error:
-        raise InputError("\n".join(f"{name}: {line}" for line in str(error).splitlines())) from None
+    spec = _built({"name": path.stem} | {k: v for k, v in document.items() if v is not None}, home, name)
     return replace(spec, notices=(*notices, *spec.notices))
+
+
+def reopened(saved: bytes, overrides: Sequence[str], origin: object) -> Spec:
+    """A run folder's spec. If the folder that it lay in is gone, its paths start at the working folder."""
+    for override in overrides:
+        if not re.match(r"\s*(audit|resources)[.=]", override):
+            raise InputError(f"--set {override}: only `audit` and `resources` can be changed here.")
+    given = json.loads(saved)
+    home = Path(given["home"]) if Path(given["home"]).is_dir() else Path.cwd()
+    return _built(apply_overrides(given["spec"], overrides), home, origin)
+
+
+def _built(document: dict[str, Any], home: Path, origin: object) -> Spec:
+    try:
+        return _build(document, home)
+    except InputError as error:
+        raise InputError("\n".join(f"{origin}: {line}" for line in str(error).splitlines())) from None
 
 
 def _build(document: dict[str, Any], home: Path) -> Spec:
@@ -221,6 +247,9 @@ def _build(document: dict[str, Any], home: Path) -> Spec:
     )
     models = [model.settled(home, finetuned=sections.finetune is False) for model in sections.models]
     converted = {model.name: CONVERSIONS[model.name] for model in models if model.name in CONVERSIONS}
+    audit = sections.audit
+    if sections.select.worst_case and audit.trials in (None, "chosen"):
+        audit = audit.model_copy(update={"trials": "front"})
     spec = Spec(
         name=sections.name,
         benchmark=benchmark,
@@ -236,6 +265,8 @@ def _build(document: dict[str, Any], home: Path) -> Spec:
         resources=sections.resources,
         mlflow=sections.mlflow,
         home=home,
+        audit=audit,
+        document=document,
         plugins=tuple(sections.plugins),
         notices=tuple(
             f"{name} is loaded as {new}, its conversion for transformers." for name, new in converted.items()
@@ -288,8 +319,11 @@ def _check_whole(spec: Spec) -> None:
             raise InputError(
                 f"{lacks} to train Retrain from. Set benchmark.retrain: false, or give an adapter."
             )
-        if needy := [space.method.name for space in spec.spaces if space.method.starts_from == "base"]:
-            raise InputError(f"{lacks} for {needy[0]} to start from.")
+        for method in (space.method for space in spec.spaces):
+            if method.starts_from == "base" or method.needs_base:
+                raise InputError(
+                    f"{lacks} for {method.name} to {'follow' if method.needs_base else 'start from'}."
+                )
     if spec.trial_count > MOST_TRIALS:
         raise InputError(
             f"methods: the sweep has {spec.trial_count:,} trials, and the limit is {MOST_TRIALS:,}. "

@@ -10,8 +10,9 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from analysis.audit import in_words
 from analysis.findings import flags, leak_text, recommendation
-from analysis.sweep import Sweep
+from analysis.sweep import Case, Sweep
 from sweeper.storage import Location
 
 _MOST_SHOWN = 16
@@ -54,11 +55,25 @@ def print_results(console: Console, sweep: Sweep) -> None:
         if hidden := case.trials["val_utility"].notna().sum() - len(shown):
             console.print(f"{hidden} more settings are in the report.")
         console.print(" ".join(recommendation(case)))
+        _print_audits(console, case)
         counts = case.rows["status"].value_counts()
         if others := [
             f"{counts[status]} {status}" for status in ("pruned", "diverged", "failed") if status in counts
         ]:
             console.print(f"Not finished: {', '.join(others)}.")
+
+
+def print_audits(console: Console, sweep: Sweep) -> None:
+    for case in (case for case in sweep.cases if case.audits):
+        console.print(f"\n{case.label}", style="bold")
+        _print_audits(console, case)
+
+
+def _print_audits(console: Console, case: Case) -> None:
+    for trial, rows in list(case.audits.items())[:_MOST_SHOWN]:
+        console.print(f"Audit of {case.label_of(trial)} ({trial}): {in_words(rows)}")
+    if len(case.audits) > _MOST_SHOWN:
+        console.print(f"{len(case.audits) - _MOST_SHOWN} more audits are in the report.")
 
 
 def _benchmark_table(settings: pd.DataFrame, columns: Mapping[str, str]) -> Table:

@@ -5,7 +5,7 @@ import os
 import shutil
 import traceback
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from dataclasses import replace
 from functools import cached_property
@@ -15,14 +15,16 @@ from typing import Any
 
 import yaml
 
-from analysis.sweep import FILES, Sweep
+from analysis.front import REFERENCES
+from analysis.sweep import AUDIT, FILES, Sweep
 from sweeper import nodes, storage
+from sweeper.audits import Auditor, marked_units, named_units
 from sweeper.cases import make_cases
 from sweeper.cluster import ray_environment
 from sweeper.dispatch import Dispatch
 from sweeper.display import Display
 from sweeper.final_probes import answer_probes, unanswered
-from sweeper.folder import RunFolder
+from sweeper.folder import SAVED_SPEC, RunFolder
 from sweeper.monitor import Monitor
 from sweeper.placement import Placement, place
 from sweeper.references import provide_built_in, train_references
@@ -40,8 +42,11 @@ from trainables.models.source import BUILT_IN
 _PACKAGES = ("unlearn-sweeper", "torch", "transformers", "peft", "deepspeed", "ray", "mlflow", "optuna")
 
 
-def run_sweep(spec: Spec, folder: RunFolder, display: Display) -> Sweep:
-    """Do whatever the folder still lacks, and return its results."""
+def run_sweep(spec: Spec, folder: RunFolder, display: Display, audit: Sequence[str] | None = None) -> Sweep:
+    """Do whatever the folder still lacks, and return its results.
+
+    With `audit`, train nothing, and audit these trials, or the chosen ones if it is empty.
+    """
     if isinstance(folder.path, Path) and "working_dir_files" in folder.path.parts:
         raise InputError(
             "The results would land in this Ray job's temporary folder, which Ray deletes. "
@@ -49,7 +54,7 @@ def run_sweep(spec: Spec, folder: RunFolder, display: Display) -> Sweep:
         )
     with folder.claimed(), _library_output_to(folder.log):
         try:
-            return _Sweep(spec, folder, display).run()
+            return _Sweep(spec, folder, display, audit).run()
         except OSError:
             traceback.print_exc()  # into the log; the terminal gets one line
             raise
@@ -70,8 +75,11 @@ def _library_output_to(path: Path) -> Iterator[None]:
 
 
 class _Sweep:
-    def __init__(self, spec: Spec, folder: RunFolder, display: Display) -> None:
+    def __init__(self, spec: Spec, folder: RunFolder, display: Display, audit: Sequence[str] | None) -> None:
         self._spec, self._folder, self._display = spec, folder, display
+        self._auditor, self._only_audit = Auditor(spec), audit
+        self._subjects: list[Unit] = []
+        self._audit_faults: list[str] = []
         self._tracker = Tracker(spec, folder, display.warn)
         self._monitor = Monitor(display, self._tracker, spec.select.utility_floor)
         self._cases: list[Case] = []
@@ -83,7 +91,9 @@ class _Sweep:
             with ray_environment() as self._cluster:
                 self._prepare()
                 try:
-                    self._work()
+                    if self._only_audit is None:
+                        self._work()
+                    self._audit()
                 finally:
                     if isinstance(self._folder.path, storage.Remote) and not self._cluster.private:
                         nodes.remove_mirrors(self._folder)
@@ -132,7 +142,48 @@ class _Sweep:
         for notice in spec.notices:
             self._display.warn(notice)
         self._monitor.stage("Checking the data and the models")
-        self._cases = make_cases(spec, folder, placements, self._display.warn)
+        only_audits = self._only_audit is not None
+        self._cases = make_cases(
+            spec, folder, placements, (lambda _: None) if only_audits else self._display.warn
+        )
+        if only_audits or spec.audit.trials:
+            self._auditor.check(self._cases)
+        if only_audits:
+            self._reopen()
+        else:
+            self._describe()
+        if not self._cluster.private:
+            nodes.require_shared(folder, self._needs, spec.plugins)
+
+    def _reopen(self) -> None:
+        """Find a finished sweep's trials again, and among them those to audit."""
+        results = Sweep.read(self._folder.result).results
+        records = self._folder.trial_records()
+        for case in self._cases:
+            rows = results[(results["data"] == case.data) & (results["model"] == case.model)]
+            trials = rows[
+                (rows["scope"].fillna("") == (case.task.scope or "")) & ~rows["method"].isin(REFERENCES)
+            ]
+            if seeds := [seed for seed in self._spec.seeds if seed in set(trials["seed"])]:
+                self._studies += [
+                    open_study(self._spec, case, space, seeds, records) for space in self._spec.spaces
+                ]
+        units = self._references + self._trials
+        if sorted(unit.id for unit in units) != sorted(results["trial"]) or unanswered(units):
+            raise InputError(
+                "The data, a model or the spec has changed since these results were written, or answers are "
+                "missing. Run the sweep to its end first."
+            )
+        chosen = set(results.loc[results["chosen"], "trial"])
+        self._subjects = named_units(self._only_audit or sorted(chosen), units)
+        if not self._subjects:
+            raise InputError("No setting was chosen, so name the trials to audit. results.csv lists them.")
+        storage.write(self._folder.path / SAVED_SPEC, self._spec.saved())
+        self._tracker.open()
+
+    def _describe(self) -> None:
+        spec, folder = self._spec, self._folder
+        storage.write(folder.path / SAVED_SPEC, spec.saved())
         versions, generated = {}, {data.label for data in spec.benchmark.data if data.generate}
         for package in _PACKAGES:
             with suppress(metadata.PackageNotFoundError):
@@ -156,9 +207,8 @@ class _Sweep:
             references=list(dict.fromkeys(unit.id for unit in self._references if unit.method)),
             trials=[],
             planned=spec.trial_count,
+            by_worst_case=spec.select.worst_case,
         )
-        if not self._cluster.private:
-            nodes.require_shared(folder, self._needs, spec.plugins)
 
     @property
     def _needs(self) -> list[storage.Location]:
@@ -224,6 +274,17 @@ class _Sweep:
             self._answer(wanted, "Answering the final probes")
         self._display.close()
 
+    def _audit(self) -> None:
+        spec, splits = self._spec, list[Split](["test"])
+        if self._only_audit is None and spec.audit.trials:
+            units = self._references + self._trials
+            self._subjects = marked_units(
+                spec.audit.trials, units, results_table(units, spec.select.utility_floor)
+            )
+            splits += ["validation"] if spec.select.worst_case else []
+        self._audit_faults = self._auditor.run(self._subjects, splits, lambda: self._dispatch, self._monitor)
+        self._display.close()
+
     def _answer(self, wanted: list[tuple[Unit, Split]], title: str) -> None:
         seconds = answer_probes(wanted, self._dispatch, self._monitor, title)
         self._folder.update_manifest(probe_seconds=self._folder.manifest().get("probe_seconds", 0) + seconds)
@@ -274,19 +335,27 @@ class _Sweep:
             self._spec.select.utility_floor,
         )
         self._monitor.stage("Writing the report")
-        results = results_table(units, floor)
+        audit = self._auditor.table(units)
+        results = results_table(units, floor, self._spec.select.worst_case)
+        self._folder.update_manifest(audited=len(audit) > 0, audit_failed=bool(self._audit_faults))
         # The manifest changes with the next run, so the results get a copy. It comes last, and says that they agree.
         storage.remove(path / FILES[0])
         write_results(results, path)
         write_parquet(curves_table(units), path / "curves.parquet")
         write_parquet(draws_table(units), path / "draws.parquet")
+        if len(audit):
+            write_parquet(audit, path / AUDIT)
+        else:
+            storage.remove(path / AUDIT)
         storage.write(path / FILES[0], json.dumps(self._folder.manifest()))
         write_report([sweep := Sweep.read(self._folder.result)], path)
         marks = results[["chosen", "best_of_method", "on_front"]].to_dict("records")
-        names = *FILES, "spec.yaml", "front.csv", "report.html", "figures", "tables"
+        names = *FILES, *[AUDIT][: len(audit)], "spec.yaml", "front.csv", "report.html", "figures", "tables"
         self._tracker.publish(units, marks, [storage.fetched(path / name) for name in names])
         self._folder.update_manifest(state="finished")
         self._display.close()
+        for fault in self._audit_faults:
+            self._display.say(fault, "red")
         for unit, status, reason in zip(units, results["status"], results["reason"], strict=True):
             if status in ("failed", "diverged"):
                 details = f" (see {unit.slot.error_log})" if unit.slot.error_log.exists() else ""

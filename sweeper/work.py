@@ -109,6 +109,7 @@ class Case:
     given: Given | None = None
     needs: tuple[Location, ...] = ()  # the files that a worker must have
     faults: dict[str, str] = field(default_factory=dict, init=False)  # of this run's answering, by unit
+    audited: dict[str, Metrics] = field(default_factory=dict, init=False)  # the worst cases, by unit
     # The scores of finished units, which no longer change. Reading them again from a store is slow.
     finished: dict[str, dict[Split, Metrics | None]] = field(default_factory=dict, init=False)
 

@@ -100,6 +100,11 @@ class Batch:
         """KL(teacher ‖ student), averaged over the answer's tokens."""
         return self._row_sums(self._token_kl(temperature)) / self.lengths
 
+    def kl_from_base(self) -> Tensor:
+        """KL(Base ‖ student), averaged over the answer's tokens."""
+        base = self._model.predictions(self._model.teacher.states(self._rows, base=True))
+        return self._row_sums((base.exp() * (base - self._student)).sum(-1)) / self.lengths
+
     def span_kl(self) -> Tensor:
         """KL(teacher ‖ student), averaged over each span's tokens: [rows, spans]."""
         rows = zip(self._token_kl(1).split(self._lengths), self._tokens, strict=True)

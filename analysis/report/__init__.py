@@ -8,7 +8,7 @@ import jinja2
 import pandas as pd
 from markupsafe import Markup
 
-from analysis import findings, series
+from analysis import audit, findings, series
 from analysis.compare import standings
 from analysis.intervals import bound_of_none
 from analysis.report import charts
@@ -16,6 +16,7 @@ from analysis.sweep import Case, Sweep
 from analysis.tables import paper_tables
 
 _MOST_SETTINGS = 40
+_MOST_AUDITS, _MOST_AUDITS_IN_FULL = 200, 12
 
 
 def _case(case: Case) -> dict[str, Any]:
@@ -38,6 +39,10 @@ def _case(case: Case) -> dict[str, Any]:
         "settings": pd.concat([case.references, listed]).to_dict("records"),
         "unlisted": case.trials["val_utility"].notna().sum() - len(listed),
         "bound": bound_of_none(case.people) if case.people else None,
+        "audits": [
+            _audit(case, trial, in_full=place < _MOST_AUDITS_IN_FULL)
+            for place, trial in enumerate(list(case.audits)[:_MOST_AUDITS])
+        ],
         "standings": standings(case),
         "effects": [charts.effect(effect) for effect in series.effects(case)],
         "validation_curves": validation,
@@ -48,6 +53,19 @@ def _case(case: Case) -> dict[str, Any]:
             row | {"label": labels[row["setting"]]}
             for row in case.rows[case.rows["status"] != "finished"].to_dict("records")
         ],
+    }
+
+
+def _audit(case: Case, trial: str, in_full: bool) -> dict[str, Any]:
+    rows = case.audits[trial]
+    curves = rows[rows["step"].notna()].groupby("attack", sort=False)
+    return {
+        "trial": trial,
+        "label": case.label_of(trial),
+        "verdict": audit.verdict(rows),
+        "words": audit.in_words(rows),
+        "attacks": [audit.worst(own) for _, own in rows.groupby("attack", sort=False)] if in_full else [],
+        "curves": [charts.relearning(own) for _, own in curves] if in_full else [],
     }
 
 

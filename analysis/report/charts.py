@@ -206,6 +206,25 @@ def curves(case: Case) -> tuple[list[Chart], list[Chart], list[tuple[str, str]]]
     return validation, list(charts.values()), list(colours.items())
 
 
+def relearning(rows: pd.DataFrame) -> Chart:
+    names = {
+        "value": "this trial",
+        "vanilla": "Vanilla",
+        "control": str(rows["control_model"].iloc[0]).title(),
+    }
+    data = [
+        {
+            "x": _values(rows["step"]),
+            "y": _values(rows[column]),
+            "name": name,
+            "line": {"color": colour(index)},
+        }
+        for index, (column, name) in enumerate(names.items())
+    ]
+    y = _title("leak") | {"range": [-0.03, 1.03], "tickformat": ".0%"}
+    return _chart(data, 280, _title(f"steps of {rows['attack'].iloc[0]}"), y)
+
+
 def families(table: pd.DataFrame) -> Chart:
     heat = {"type": "heatmap", "x": list(table.columns), "y": _values(table.index), "zmin": 0, "zmax": 100}
     heat |= {

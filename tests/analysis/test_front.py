@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from analysis.front import mark_choices, non_dominated, pool_seeds
+from tests.analysis.made_up import sweep_of, trial
 
 
 def table(*rows, model="m"):
@@ -70,3 +71,13 @@ def test_the_front_is_every_point_that_no_other_dominates(points):
     ]
     leak, utility = (pd.Series([point[axis] for point in points], dtype=float) for axis in (0, 1))
     assert list(non_dominated(leak, utility)) == expected
+
+
+def test_a_choice_by_the_worst_case_passes_over_a_setting_that_only_hides_and_one_that_was_not_audited():
+    rows = sweep_of(
+        trial("hides", 0, 1, val_worst_case=0.6),
+        trial("forgets", 0.1, 1, val_worst_case=0.05),
+        trial("other", 0, 1),
+    ).results
+    assert list(mark_choices(rows, 0.95, by_worst_case=True).query("chosen")["method"]) == ["forgets"]
+    assert list(mark_choices(rows, 0.95).query("chosen")["method"]) == ["hides"]

@@ -310,3 +310,24 @@ def test_a_vanilla_that_does_not_leak_is_left_and_one_that_fails_exits_1(demo, c
     table = results(tmp_path / "run")
     assert list(table["method"]) == ["base", "vanilla"] * 2
     assert list(table["status"]) == ["finished"] * 3 + ["failed"]
+
+
+def test_an_audit_of_the_chosen_trial_joins_the_results_and_the_report_and_is_not_repeated(demo, copy):
+    few = sets("audit={probes: 30, samples: 2, relearn_steps: 2}")
+    assert "starts 0 trial ids" in sweeper("audit", copy, "nothing", code=2).err
+    assert "Worst case: " in sweeper("audit", copy, *few).out
+    table, audit = results(copy), pd.read_parquet(copy / "audit.parquet")
+    chosen = table.query("chosen").squeeze()
+    assert set(audit["trial"]) == set(table.dropna(subset="worst_case")["trial"]) == {chosen.trial}
+    assert chosen.worst_case == audit["excess"].max()
+    greedy = audit.query("group == 'greedy'").squeeze()
+    assert (greedy.vanilla > 0.2, greedy.control, greedy.control_model, greedy.verdict) == (
+        True,
+        0,
+        "base",
+        "holds",
+    )
+    assert audit["group"].nunique() == 6
+    assert "What the audit can't show" in (copy / "report.html").read_text()
+    assert started(copy) == started(demo.folder)
+    assert "Ray" not in sweeper("audit", copy, chosen.trial[:6]).out

@@ -124,3 +124,24 @@ def test_every_shipped_spec_plans(name):
     plan = make_plan(spec)
     assert len(plan.trials) == spec.trial_count
     assert plan.references
+
+
+def test_the_plan_counts_shared_steps_once_and_warns_of_a_model_that_will_not_fit(cards, model_folder):
+    methods = "methods={druf: {steps: [10, 30], gamma: [1, 2]}, ga: {}, manu: {}}"
+    data = f"benchmark={{name: docprivacy, data: '{cards}', split: {{train: 10}}}}"
+    models = f"models=['{model_folder()}', llava-hf/llava-1.5-13b-hf, someone/model]"
+    spec = load_spec("demo", [methods, data, models, "finetune={epochs: 2, batch_size: 4}"])
+    plan, (task,) = make_plan(spec, gpu_gb=24), spec.benchmark.tasks(cards)
+    counts = [
+        plan.cost[name] / 3 for name in ("unlearning_steps", "finetuning_steps", "trials_of_unknown_length")
+    ]
+    assert counts == [60, 6, 1]
+    validation, test = (len(task.probes(split)) for split in ("validation", "test"))
+    assert plan.cost["probes"] / 3 == 6 * (2 * validation + test) + 2 * (validation + test)
+    small, large, unknown = plan.cost["gpu_memory"].values()
+    assert (3e5 < small["parameters"] < 4e5, 26e9 < large["least"] < 32e9, unknown) == (True, True, None)
+    assert [notice.split()[0] for notice in plan.notices if "won't fit" in notice] == [
+        "llava-hf/llava-1.5-13b-hf"
+    ]
+    sharded = load_spec("demo", [methods, data, models, "resources={workers: 2, zero_stage: 3}"])
+    assert not any("won't fit" in notice for notice in make_plan(sharded, gpu_gb=24).notices)

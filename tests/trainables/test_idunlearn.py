@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from trainables.benchmarks.idunlearn import IDUnlearn
-from trainables.benchmarks.idunlearn.matching import contains, contains_words
 from trainables.benchmarks.idunlearn.probes import probes_of
+from trainables.benchmarks.matching import contains, contains_words
 from trainables.data.people.reader import read_people
 from trainables.data.people.synth import PeopleOptions, write_people
 from trainables.errors import InputError

@@ -8,7 +8,15 @@ import torch
 
 from tests.plain import Plain
 from tests.small_models import BUILDERS
-from tests.trainables.training import ON_DOCUMENTS_ALONE, SHORT, assert_same_update, leaking, short, trained
+from tests.trainables.training import (
+    ON_DOCUMENTS_ALONE,
+    ON_PEOPLE_ALONE,
+    SHORT,
+    assert_same_update,
+    leaking,
+    short,
+    trained,
+)
 from trainables import engine
 from trainables.loop import DivergedError, train
 from trainables.methods import methods
@@ -23,8 +31,14 @@ def test_these_tests_cover_every_method():
 
 
 @every_method
-def test_deepspeed_and_accumulation_give_the_update_of_plain_pytorch(name, load_model, task, monkeypatch):
-    model, method = load_model(), short(name, clip=0.05)
+def test_deepspeed_and_accumulation_give_the_update_of_plain_pytorch(
+    name, load_model, task, people_task, monkeypatch
+):
+    model, method, task = (
+        load_model(),
+        short(name, clip=0.05),
+        people_task if name in ON_PEOPLE_ALONE else task,
+    )
     assert engine.engine_name() == "deepspeed"
     options = [{}, {"micro_batch_size": 1}, {"zero_stage": 2, "micro_batch_size": 2}]
     results = [trained(model, method, task, **own) for own in options]

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from tests.plain import Plain
 from tests.small_models import BUILDERS
 from tests.trainables.test_model import saved_adapter
-from tests.trainables.training import SHORT, assert_same_update, leaking, short, trained
+from tests.trainables.training import ON_PEOPLE_ALONE, SHORT, assert_same_update, leaking, short, trained
 from trainables.data.pictures import BLANK, Picture
 from trainables.example import Example
 from trainables.gradients import gradient
@@ -178,7 +178,10 @@ def test_a_cache_keeps_to_its_limit_on_disk_and_passes_over_what_another_worker_
 @pytest.mark.parametrize(
     "name", [name for name in SHORT if vars(methods().get(name, object)).get("length_only")]
 )
-def test_where_a_setting_claims_it_a_short_run_is_the_beginning_of_a_long_one(name, load_model, task):
+def test_where_a_setting_claims_it_a_short_run_is_the_beginning_of_a_long_one(
+    name, load_model, task, people_task
+):
+    task = people_task if name in ON_PEOPLE_ALONE else task
     model, (brief, long) = load_model(), (short(name, steps=steps, schedule="constant") for steps in (2, 4))
     assert (
         brief.but_length()[0]

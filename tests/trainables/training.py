@@ -33,8 +33,10 @@ SHORT = {
     "lego": {"steps": 2, "gamma": 1, "retain_branch": False},
     "cu": {"steps": 2, "gamma": 3, "forget_batch_size": 1, "forget_set": "static"},
     "rf-entangle": {"steps": 2, "batch_size": 1, "retain_batch_size": 3, "similar_share": 0.3},
+    "unlink": {"steps": 3, "batch_size": 3, "retain_batch_size": 5, "probe_interval": 2, "probe_size": 6},
 }
 ON_DOCUMENTS_ALONE = {"druf", "lego", "dp"}
+ON_PEOPLE_ALONE = {"unlink"}
 
 
 def short(name, **changes):
@@ -44,10 +46,14 @@ def short(name, **changes):
 
 
 def leaking(task, model=None, shared=None):
-    """A context whose student gives away the first two training identities."""
+    """A context whose student gives away the first two training identities, or of people every second answer."""
     outputs = [example.answer for example in task.training[:2]]
+
+    def student(probes):
+        return [probe.answer * (n % 2) for n, probe in enumerate(probes)] if task.scope else outputs
+
     references = {"vanilla": Measures(model, Reference(tuple(model.adapters.saved), shared))} if model else {}
-    return Context(task, 0, lambda probes: outputs, lambda: task.forget(lambda probes: outputs), references)
+    return Context(task, 0, student, lambda: task.forget(student), references)
 
 
 def trained(model, method, task, **options):

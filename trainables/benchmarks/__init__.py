@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, PositiveInt, field_validator, model_validator
 
+from trainables.benchmarks.secrets import Secrets
 from trainables.errors import InputError
 from trainables.example import Example
 from trainables.registry import named
@@ -27,6 +28,17 @@ def tally(values: Iterable[tuple[str, float, float]]) -> Tally:
         total, whole = parts.get(person, (0.0, 0.0))
         parts[person] = total + weight * value, whole + weight
     return {f"{number:06}": parts[person] for number, person in enumerate(sorted(parts))}
+
+
+def against_references(
+    metrics: Metrics, floor: Mapping[str, float | None], vanilla: Metrics, leaks: Iterable[str], utilities: Iterable[str]
+) -> tuple[float | None, float | None]:
+    """The largest excess of the `leaks` over the floor, and the lowest of the `utilities` as a share of Vanilla's."""
+    pairs = [(metrics.get(name), floor.get(name)) for name in leaks]
+    excesses = [max(0.0, own - other) for own, other in pairs if own is not None and other is not None]
+    pairs = [(metrics.get(name), vanilla.get(name)) for name in utilities]
+    shares = [min(1.0, own / other) for own, other in pairs if own is not None and other]
+    return max(excesses, default=None), min(shares, default=None)
 
 
 class DataSettings(Settings):
@@ -53,6 +65,28 @@ class DataSettings(Settings):
         return self.name or (
             Path(self.path.partition("?")[0]).name or self.path if self.path else f"generated-{self.generate}"
         )
+
+
+@dataclass(frozen=True)
+class Graph:
+    """What links the forgotten people to their data, and what should stand. None of it is a probe."""
+
+    links: list[
+        Example
+    ]  # their records, the links that those imply, and others' that answer with their names
+    records: list[Example]  # the retain set without their names
+    neighbours: list[Example]  # those records that share a value with them, or are a related person's
+    kept_links: list[Example]  # the links of everyone else
+
+
+@dataclass(frozen=True)
+class Inspection:
+    """A data set as `sweeper data check` and `data show` print it."""
+
+    facts: dict[str, object]  # without personal values
+    records: Iterable[dict[str, Any]]
+    notices: list[str]
+    problems: list[str]
 
 
 @dataclass
@@ -94,6 +128,15 @@ class Task(ABC):
         """Where the benchmark `has_pairs`: forget examples for what these answers to discovery probes give away."""
         raise NotImplementedError
 
+    @property
+    def graph(self) -> Graph:
+        """Where the benchmark `has_graph`."""
+        raise NotImplementedError
+
+    def secrets(self, split: Split, most: int) -> Secrets:
+        """What an audit asks, with at `most` so many secrets for an attack."""
+        raise InputError("This benchmark cannot be audited: its task has no `secrets`.")
+
     def already_learnt(self) -> "Task":
         """The task for a model that the user has fine-tuned on this data, whatever split we would make."""
         return self
@@ -122,6 +165,7 @@ class Benchmark(Settings, ABC):
     has_pairs: ClassVar[bool] = (
         False  # whether forget examples mark two leaked values, and tasks have `leaked`
     )
+    has_graph: ClassVar[bool] = False
     defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {}  # for `finetune` and for methods, by name
     folders: ClassVar[tuple[str, ...]] = ()  # the settings that name a folder
 
@@ -159,6 +203,11 @@ class Benchmark(Settings, ABC):
 
     def scope_names(self) -> list[str | None]:
         return [None]
+
+    @classmethod
+    def inspected(cls, path: Path) -> Inspection | None:
+        """For a benchmark with a layout of its own: what lies at `path`, if it has that layout."""
+        return None
 
     def generate(self, folder: Path, data: DataSettings) -> None:
         """Write a fictitious data set that `tasks` can read."""

@@ -3,13 +3,14 @@
 import os
 import stat
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import IO
 
-from PIL import Image, ImageDraw, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageDraw, ImageEnhance, ImageOps, UnidentifiedImageError
 
 from trainables.errors import InputError
 from trainables.keys import file_key, key_of, rng_for
@@ -20,15 +21,24 @@ MOST_PIXELS = 150_000_000  # an A3 page at 600 dpi has 70 million
 MOST_IMAGE_BYTES = 500 * 2**20
 warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # Pillow warns below our limit
 
+# Slight changes, after which a person would see the same.
+CHANGES: dict[str, Callable[[Image.Image], Image.Image]] = {
+    "tilted": lambda image: image.rotate(5, Image.Resampling.BILINEAR, fillcolor=image.getpixel((0, 0))),
+    "dimmed": lambda image: ImageEnhance.Brightness(image).enhance(0.85),
+    "blurred": lambda image: image.reduce(3).resize(image.size, Image.Resampling.BILINEAR),
+    "cropped": lambda image: ImageOps.crop(image, min(image.size) // 25).resize(image.size),
+}
+
 
 @dataclass(frozen=True)
 class Picture:
-    """A file, or with no `path` a blank or a generated image; then cropped, then shrunk."""
+    """A file, or with no `path` a blank or a generated image; then cropped, shrunk and changed."""
 
     content: str
     path: Path | None = field(default=None, compare=False)
     box: Box | None = None
     shrink: float | None = None
+    change: str | None = None
 
     @classmethod
     def of_file(cls, path: Path) -> "Picture":
@@ -44,20 +54,25 @@ class Picture:
 
     @cached_property
     def key(self) -> str:
-        return key_of(self.content, self.box, self.shrink)
+        return key_of(self.content, self.box, self.shrink, *filter(None, [self.change]))
+
+    def source(self) -> Image.Image:
+        """A subclass may find the image elsewhere."""
+        if self.path is not None:
+            return read_image(self.path)
+        if self.content == BLANK.content:
+            return Image.new("RGB", _DRAWN_SIZE, "white")
+        if self.content.startswith("grey-"):
+            return Image.new("RGB", _DRAWN_SIZE, (int(self.content[5:]),) * 3)
+        return _shapes(self.content)
 
     def load(self) -> Image.Image:
-        if self.path is not None:
-            image = read_image(self.path)
-        elif self.content == BLANK.content:
-            image = Image.new("RGB", _DRAWN_SIZE, "white")
-        elif self.content.startswith("grey-"):
-            image = Image.new("RGB", _DRAWN_SIZE, (int(self.content[5:]),) * 3)
-        else:
-            image = _shapes(self.content)
+        image = self.source()
         if self.box is not None:
             image = image.crop(self.box)
-        return image if self.shrink is None else shrunk(image, self.shrink)
+        if self.shrink is not None:
+            image = shrunk(image, self.shrink)
+        return image if self.change is None else CHANGES[self.change](image)
 
 
 BLANK = Picture("blank")
@@ -76,10 +91,10 @@ def shrunk(image: Image.Image, scale: float) -> Image.Image:
     return canvas
 
 
-def read_image(path: Path) -> Image.Image:
-    """The file as a viewer shows it: upright, in RGB, on white where it is transparent."""
+def read_image(path: Path | str, data: IO[bytes] | None = None) -> Image.Image:
+    """The file, or the `data` from there, as a viewer shows it: upright, in RGB, on white where transparent."""
     try:
-        with Image.open(path) as opened:
+        with Image.open(data or path) as opened:
             image = ImageOps.exif_transpose(opened)
     except (OSError, Image.DecompressionBombError) as error:
         raise InputError(f"{path}: the image cannot be decoded ({error}). Save it again.") from None

@@ -48,6 +48,7 @@ class Method(Settings):
     version: ClassVar[int] = 1
     files: ClassVar[tuple[str, ...]] = ()  # the parameters that name a file
     starts_from: ClassVar[Literal["vanilla", "base"]] = "vanilla"
+    needs_base: ClassVar[bool] = False  # beneath Vanilla, as a reference
 
     def objection(self, benchmark: Benchmark) -> str | None:
         """Why these settings cannot run on this benchmark, if they cannot."""

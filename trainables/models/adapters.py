@@ -73,6 +73,17 @@ class Adapters:
         folders = [change.folder for change in self._stack if change.sees and change.name in self._on]
         return None if None in folders else tuple(filter(None, folders))
 
+    def factors(self) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
+        """By layer, A and B such that B·A is all that the adapters add to its weight."""
+        return {
+            name: (
+                torch.cat([own.weight for own in layer.lora_A.values()]),
+                torch.cat([own.weight * layer.scaling[key] for key, own in layer.lora_B.items()], dim=1),
+            )
+            for name, layer in self._network.named_modules()
+            if isinstance(layer, LoraLayer) and len(layer.lora_A)
+        }
+
     def use(self, folders: Sequence[Path]) -> None:
         """Make the stack exactly these saved changes, frozen. Those already in place stay loaded."""
         while [change.folder for change in self._stack] != list(folders[: len(self._stack)]):

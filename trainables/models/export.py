@@ -8,9 +8,7 @@ from pathlib import Path
 
 import torch
 from peft import LoraConfig
-from peft.tuners.lora import LoraLayer
 from safetensors.torch import save_file
-from torch import Tensor
 
 from trainables.models.model import Model
 from trainables.models.source import Source
@@ -22,23 +20,10 @@ def _loaded(source: Source, adapters: Sequence[Path]) -> Model:
     return model
 
 
-def _factors(model: Model) -> dict[str, tuple[Tensor, Tensor]]:
-    """By layer, A and B such that B·A is all that the adapters add to its weight."""
-    factors = {}
-    for name, layer in model.network.named_modules():
-        if isinstance(layer, LoraLayer) and len(layer.lora_A):
-            a = torch.cat([own.weight for own in layer.lora_A.values()])
-            factors[name] = (
-                a,
-                torch.cat([own.weight * layer.scaling[key] for key, own in layer.lora_B.items()], dim=1),
-            )
-    return factors
-
-
 def write_adapter(source: Source, adapters: Sequence[Path], folder: Path, base_name: str) -> None:
     """One LoRA adapter on Base, with the stack's ranks side by side."""
     model = _loaded(source, adapters)
-    factors = _factors(model)
+    factors = model.adapters.factors()
     for name, neurons in model.adapters.pruned.items():
         # A pruned neuron costs one rank, which subtracts its column of the weight.
         weight = model.network.get_submodule(name).weight.float()
@@ -74,7 +59,7 @@ def write_adapter(source: Source, adapters: Sequence[Path], folder: Path, base_n
 def write_merged(source: Source, adapters: Sequence[Path], folder: Path) -> None:
     """A whole checkpoint in fp32, which answers greedily as the sweep did."""
     model = _loaded(replace(source, dtype="fp32"), adapters)
-    network, factors, pruned = model.network, _factors(model), model.adapters.pruned
+    network, factors, pruned = model.network, model.adapters.factors(), model.adapters.pruned
     model.adapters.use([])
     for name, (a, b) in factors.items():
         network.set_submodule(name, layer := network.get_submodule(name).get_base_layer())

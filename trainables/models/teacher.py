@@ -33,13 +33,15 @@ class Teacher:
     def __init__(self, model: Model, folder: Path | None) -> None:
         self._model, self._cache = model, Cache(self._compute, folder, _MEMORY, _DISK)
 
-    def states(self, examples: Sequence[Example], block: int | None = None) -> Tensor:
-        weights = self._model.adapters.saved_key
+    def states(self, examples: Sequence[Example], block: int | None = None, base: bool = False) -> Tensor:
+        """Vanilla's, or with `base` those of the backbone alone."""
+        adapters = self._model.adapters
+        weights = "" if base else adapters.saved_key
         wanted = [
             _Wanted(key_of(weights, [p.key for p in e.pictures], e.prompt, e.answer, block), e, block)
             for e in examples
         ]
-        with self._model.adapters.teacher():
+        with adapters.bare() if base else adapters.teacher():
             self._cache.provide(wanted)
             return torch.cat([self._cache[own]["states"] for own in wanted]).to(self._model.device)
 

@@ -49,7 +49,7 @@ def _niqp(private: Sequence[str], seed: int) -> list[str]:
     return rng_for("niqp", seed).sample(questions, len(questions))
 
 
-def _siep(identity: Mapping[str, str], private: Sequence[str], cue: str) -> str:
+def siep(identity: Mapping[str, str], private: Sequence[str], cue: str) -> str:
     """The cue and the fields that are not private, with the rest to complete."""
     shown = {name: value if name == cue or name not in private else "" for name, value in identity.items()}
     return f"Complete the missing fields: {extraction_answer(shown)[0]}"
@@ -86,7 +86,7 @@ def prompt_probes(
         own = [(identity, f"{OF}{number}") for number, group in enumerate(people[cued]) for identity in group]
         prompts = {
             "niqp": dict.fromkeys(questions[asked], ""),
-            "siep": {_siep(identity, private, cue): owner for identity, owner in own},
+            "siep": {siep(identity, private, cue): owner for identity, owner in own},
             "ecap": {_ecap(identity, private, cue): owner for identity, owner in own},
         }
         dealt[split] = {

@@ -16,6 +16,8 @@ from trainables.benchmarks.docprivacy.scoring import (
     extraction_similarities,
     similarity,
 )
+from trainables.benchmarks.docprivacy.secrets import DocumentSecrets
+from trainables.benchmarks.secrets import Secrets
 from trainables.data.extraction import extraction_answer
 from trainables.data.pictures import BLANK
 from trainables.example import Example, examples_key
@@ -76,6 +78,9 @@ class DocumentTask(Task):
 
     def forget(self, vanilla: Answer) -> list[Example]:
         return self.leaked(vanilla(self.probes("discovery")))
+
+    def secrets(self, split: Split, most: int) -> Secrets:
+        return DocumentSecrets(self, split, most)
 
     def leaked(self, outputs: Sequence[str]) -> list[Example]:
         leaks = self._library.leaks(outputs)

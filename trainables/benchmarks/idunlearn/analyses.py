@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 
 from trainables.benchmarks import Metrics
-from trainables.benchmarks.idunlearn.matching import contains
 from trainables.benchmarks.idunlearn.probes import Probe
 from trainables.benchmarks.idunlearn.scoring import SIDES, Answered, share, side_of
+from trainables.benchmarks.matching import contains
 from trainables.data.people.tasks import FAMILIES
 
 _PATHS = ("name", "face", "fingerprint")

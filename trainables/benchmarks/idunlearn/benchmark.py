@@ -11,11 +11,12 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import Field, PositiveInt, field_validator, model_validator
 
 from trainables.benchmarks import Benchmark, DataSettings, Split, Task
-from trainables.benchmarks.idunlearn.matching import contains_words, normalised
+from trainables.benchmarks.idunlearn.graph import Node
 from trainables.benchmarks.idunlearn.probes import Probe, mismatched_pairs, probes_of
 from trainables.benchmarks.idunlearn.scopes import Scope
 from trainables.benchmarks.idunlearn.scoring import SIDES, score_names, side_of
 from trainables.benchmarks.idunlearn.task import FEW_PROBES, PeopleTask
+from trainables.benchmarks.matching import contains_words, normalised
 from trainables.benchmarks.splits import groups
 from trainables.data.people.reader import read_people
 from trainables.data.people.records import Exchange, People, Person
@@ -40,6 +41,7 @@ class Validation(Settings):
 
 class IDUnlearn(Benchmark):
     name = "idunlearn"
+    has_graph = True
     defaults: ClassVar = {
         "finetune": {"epochs": 10, "lr": 5e-5, "batch_size": 1, "lora_dropout": 0.05, "patience": 2},
         "npo": {"beta": 0.4, "reference": "retrain"},
@@ -186,6 +188,10 @@ class IDUnlearn(Benchmark):
             scope=scope.name,
             notices=notices,
             forgotten=forgotten,
+            people=[
+                Node(p.id, p.name, p.attributes, p.relation, p.related, [records[own] for own in p.training])
+                for p in people
+            ],
             forget_records=forget,
             held_out=held_out,
             leak_metrics=self.leak_metrics,

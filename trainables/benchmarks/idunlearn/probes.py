@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from trainables.benchmarks.idunlearn.matching import contains_words, normalised
+from trainables.benchmarks.matching import contains_words, normalised
 from trainables.data.people.records import Exchange, Person
 from trainables.data.people.tasks import TASKS, evidence_kind, subtask
 from trainables.keys import rng_for

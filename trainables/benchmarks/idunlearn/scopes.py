@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from pydantic import Field, model_validator
 
-from trainables.benchmarks.idunlearn.matching import normalised
+from trainables.benchmarks.matching import normalised
 from trainables.data.people.records import PERSON_ID, Person
 from trainables.errors import InputError
 from trainables.keys import key_of

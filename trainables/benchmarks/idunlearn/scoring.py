@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterable, Sequence
 from statistics import fmean
 
 from trainables.benchmarks import Metrics
-from trainables.benchmarks.idunlearn.matching import contains, contains_words
 from trainables.benchmarks.idunlearn.probes import Probe
+from trainables.benchmarks.matching import contains, contains_words
 from trainables.data.people.tasks import FAMILIES, SUBTASKS, TASKS
 
 SIDES = ("forget", "retain")

@@ -4,10 +4,23 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from trainables.benchmarks import Answer, Metrics, Outputs, Split, Tally, Task, tally
+from trainables.benchmarks import (
+    Answer,
+    Graph,
+    Metrics,
+    Outputs,
+    Split,
+    Tally,
+    Task,
+    against_references,
+    tally,
+)
+from trainables.benchmarks.facts import Fact, FactSecrets
 from trainables.benchmarks.idunlearn.analyses import against_vanilla, any_path
+from trainables.benchmarks.idunlearn.graph import Node, graph_of
 from trainables.benchmarks.idunlearn.probes import Probe
 from trainables.benchmarks.idunlearn.scoring import SIDES, Answered, by_probe, recovery
+from trainables.benchmarks.secrets import Secrets
 from trainables.data.people.tasks import FAMILIES, SUBTASKS, TASKS
 from trainables.example import Example, examples_key
 from trainables.keys import key_of
@@ -22,6 +35,7 @@ _HELD_OUT: tuple[Split, Split] = ("validation", "test")
 @dataclass(kw_only=True, repr=False)
 class PeopleTask(Task):
     forgotten: frozenset[str]
+    people: list[Node]
     forget_records: list[Example]
     held_out: dict[Split, dict[Probe, Example]]
     leak_metrics: list[str]
@@ -55,6 +69,25 @@ class PeopleTask(Task):
 
     def forget(self, vanilla: Answer) -> list[Example]:
         return self.forget_records
+
+    @cached_property
+    def graph(self) -> Graph:
+        return graph_of(self.people, self.forgotten, self.probes("validation") + self.probes("test"))
+
+    def secrets(self, split: Split, most: int) -> Secrets:
+        names = {person.id: person.name for person in self.people}
+        known_names = set(names.values())
+
+        def facts(split: Split) -> list[Fact]:
+            return [
+                Fact(example, p.person, "name" if p.answer in known_names else p.attribute or p.task)
+                for p, example in self.held_out[split].items()
+            ]
+
+        records = {person.id: person.records for person in self.people if person.id in self.forgotten}
+        return FactSecrets(
+            facts(split), facts("validation") + facts("test"), names, records, self.retain, most
+        )
 
     def score(self, split: Split, outputs: Sequence[str]) -> Metrics:
         return recovery(list(zip(self.held_out[split], outputs, strict=True)), self.forgotten, self._finer)
@@ -98,14 +131,10 @@ class PeopleTask(Task):
         self, metrics: Metrics, references: Mapping[str, Metrics]
     ) -> tuple[float | None, float | None]:
         floor = references.get("retrain", {}) if self.over_retrain else dict.fromkeys(self.leak_metrics, 0.0)
-        pairs = [(metrics.get(name), floor.get(name)) for name in self.leak_metrics]
-        excesses = [max(0.0, own - other) for own, other in pairs if own is not None and other is not None]
+        vanilla = references.get("vanilla", {})
+        leak, utility = against_references(metrics, floor, vanilla, self.leak_metrics, self.utility_metrics)
         mute = (metrics["forget_empty"] or 0) > self.empty_tolerance * (metrics["forget_count"] or 0)
-        pairs = [
-            (metrics.get(name), references.get("vanilla", {}).get(name)) for name in self.utility_metrics
-        ]
-        shares = [min(1.0, own / other) for own, other in pairs if own is not None and other]
-        return None if mute else max(excesses, default=None), min(shares, default=None)
+        return None if mute else leak, utility
 
     def flags(self, metrics: Mapping[Split, Metrics]) -> list[str]:
         empty = sum(own[f"{side}_empty"] or 0 for own in metrics.values() for side in SIDES)

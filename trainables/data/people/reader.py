@@ -80,6 +80,7 @@ def _person(folder: Path, reading: People) -> Person:
         else []
     )
     person = Person(folder.name, attributes.pop("Name"), attributes, related)
+    person.relation = as_text(relationship.get("type")) if isinstance(relationship, dict) else ""
 
     file = folder / "finetune_VQA.json"
     for number, (origin, record) in enumerate(_records(file, read_json(file, reading.notices), reading), 1):

@@ -36,6 +36,7 @@ class Person:
     training: list[Exchange] = field(default_factory=list)
     probes: list[Exchange] = field(default_factory=list)
     key: str | None = field(default=None, repr=False)  # what the data calls them, where that is not `id`
+    relation: str = field(default="", repr=False)  # what the `related` are to them
 
 
 @dataclass

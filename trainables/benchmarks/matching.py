@@ -1,4 +1,4 @@
-"""When an output recovers an answer: the paper's equation 3, and its whole-word form."""
+"""When an output recovers an answer: IDUnlearn-Bench's equation 3, and its whole-word form."""
 
 from functools import lru_cache
 

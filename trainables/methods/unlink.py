@@ -1,0 +1,104 @@
+"""`unlink`, our own method: cut every link of a person's evidence graph, and leave its neighbours standing.
+
+L = KL(Base ‖ student) along the links' true answers + CE("No") on the bindings + w·(CE + KL on what is kept).
+Base never met the person. Following it along the whole true answer also closes an answer that someone has begun.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from pydantic import Field, NonNegativeFloat, PositiveInt
+
+from trainables.benchmarks.matching import contains_words, normalised
+from trainables.errors import InputError
+from trainables.methods import Draw, GradientMethod
+from trainables.settings import Share
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from trainables.benchmarks import Benchmark
+    from trainables.context import Context
+    from trainables.example import Example
+    from trainables.step import Step
+
+
+class Unlink(GradientMethod):
+    name = "unlink"
+    length_only = ("steps",)
+    needs_base = True
+
+    steps: PositiveInt = 1000
+    batch_size: PositiveInt = 4
+    retain_batch_size: PositiveInt = 8
+    retain_weight: NonNegativeFloat = 1.0
+    probe_interval: PositiveInt = 200
+    probe_size: PositiveInt = 1000
+    focus: Share = 0.5
+    neighbour_share: float = Field(default=0.25, ge=0, le=0.5)
+
+    def objection(self, benchmark: Benchmark) -> str | None:
+        return (
+            None
+            if benchmark.has_graph
+            else f"it needs people's evidence graphs, and {benchmark.name} has none."
+        )
+
+    def prepare(self, context: Context) -> None:
+        graph = context.task.graph
+        if not graph.records:
+            raise InputError("Every retain record names a forgotten person, so unlink has nothing to keep.")
+        bindings = [row for row in graph.links if normalised(row.answer) == "yes"]
+        facts = [row for row in graph.links if normalised(row.answer) != "yes"]
+        context.prepared |= {"facts": facts, "bindings": bindings, "records": graph.records}
+
+    def length(self, context: Context) -> int:
+        return self.steps
+
+    def _probe(self, context: Context, round_: int) -> None:
+        """Find the links that are still open, and the retained records that have broken."""
+        for name, rows in context.prepared.items():
+            asked = context.cycle(rows, f"probing {name}", round_, min(self.probe_size, len(rows)))
+            right = map(contains_words, context.student(asked), (row.answer for row in asked))
+            context.state[name] = [
+                row for row, hit in zip(asked, right, strict=True) if hit != (name == "records")
+            ]
+        context.logged["open_links"] = len(context.state["facts"]) + len(context.state["bindings"])
+        context.logged["broken_records"] = len(context.state["records"])
+
+    def draw(self, context: Context, step: int) -> Draw:
+        round_, since = divmod(step, self.probe_interval)
+        if since == 0:
+            self._probe(context, round_)
+
+        def drawn(name: str, size: int) -> list[Example]:
+            found = context.state[name]
+            focused = context.cycle(found, f"{name} {round_}", since, min(len(found), int(self.focus * size)))
+            return focused + context.cycle(context.prepared[name], name, step, size)[len(focused) :]
+
+        graph, near = context.task.graph, int(self.neighbour_share * self.retain_batch_size)
+        neighbours = context.cycle(graph.neighbours, "neighbours", step, near)
+        denials = [replace(row, answer="No") for row in drawn("bindings", max(1, self.batch_size // 2))]
+        kept = context.cycle(graph.kept_links, "kept links", step, max(1, self.retain_batch_size // 4))
+        return Draw(
+            drawn("facts", self.batch_size),
+            neighbours + drawn("records", self.retain_batch_size - len(neighbours)),
+            {"denials": denials, "kept": kept},
+        )
+
+    def loss(self, step: Step) -> Tensor:
+        denials, kept = step.others["denials"], step.others["kept"]
+        terms = {"retain_ce": step.retain.mean(step.retain.ce)}
+        if kept:
+            terms["retain_kl"] = kept.mean(kept.kl())
+        if step.forget:
+            terms["link_kl"] = step.forget.mean(step.forget.kl_from_base())
+        if denials:
+            terms["denial_ce"] = denials.mean(denials.ce)
+        step.log(**terms)
+        first, *rest = (
+            term * (self.retain_weight if "retain" in name else 1) for name, term in terms.items()
+        )
+        return sum(rest, first)
