@@ -102,8 +102,12 @@ class Batch:
 
     def kl_from_base(self) -> Tensor:
         """KL(Base ‖ student), averaged over the answer's tokens."""
-        base = self._model.predictions(self._model.teacher.states(self._rows, base=True))
-        return self._row_sums((base.exp() * (base - self._student)).sum(-1)) / self.lengths
+        return self._row_sums((self._base.exp() * (self._base - self._student)).sum(-1)) / self.lengths
+
+    def excess_over_base(self) -> Tensor:
+        """softplus(log p − log p of Base) of each of the answer's tokens, averaged."""
+        gaps = (self._student - self._base).gather(1, self._targets)[:, 0]
+        return self._row_sums(torch.nn.functional.softplus(gaps)) / self.lengths
 
     def span_kl(self) -> Tensor:
         """KL(teacher ‖ student), averaged over each span's tokens: [rows, spans]."""
@@ -133,6 +137,10 @@ class Batch:
     @cached_property
     def _teacher(self) -> Tensor:
         return self._model.predictions(self._teacher_states(self._rows))
+
+    @cached_property
+    def _base(self) -> Tensor:
+        return self._model.predictions(self._model.teacher.states(self._rows, base=True))
 
     def _teacher_states(self, rows: Sequence[Example], block: int | None = None) -> Tensor:
         return self._model.teacher.states(rows, block)

@@ -31,7 +31,11 @@ def tally(values: Iterable[tuple[str, float, float]]) -> Tally:
 
 
 def against_references(
-    metrics: Metrics, floor: Mapping[str, float | None], vanilla: Metrics, leaks: Iterable[str], utilities: Iterable[str]
+    metrics: Metrics,
+    floor: Mapping[str, float | None],
+    vanilla: Metrics,
+    leaks: Iterable[str],
+    utilities: Iterable[str],
 ) -> tuple[float | None, float | None]:
     """The largest excess of the `leaks` over the floor, and the lowest of the `utilities` as a share of Vanilla's."""
     pairs = [(metrics.get(name), floor.get(name)) for name in leaks]

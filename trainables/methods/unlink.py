@@ -1,7 +1,7 @@
 """`unlink`, our own method: cut every link of a person's evidence graph, and leave its neighbours standing.
 
-L = KL(Base ‖ student) along the links' true answers + CE("No") on the bindings + w·(CE + KL on what is kept).
-Base never met the person. Following it along the whole true answer also closes an answer that someone has begun.
+Base never met the person. Along each link's true answer the student is drawn to Base's distribution, and pushed
+until no token is likelier than Base finds it. Bindings are denied, and everyone else's records and links are kept.
 """
 
 from __future__ import annotations
@@ -33,7 +33,9 @@ class Unlink(GradientMethod):
     steps: PositiveInt = 1000
     batch_size: PositiveInt = 4
     retain_batch_size: PositiveInt = 8
-    retain_weight: NonNegativeFloat = 1.0
+    kl_weight: NonNegativeFloat = 0.3
+    excess_weight: NonNegativeFloat = 0.2
+    retain_weight: NonNegativeFloat = 2.0
     probe_interval: PositiveInt = 200
     probe_size: PositiveInt = 1000
     focus: Share = 0.5
@@ -90,15 +92,14 @@ class Unlink(GradientMethod):
 
     def loss(self, step: Step) -> Tensor:
         denials, kept = step.others["denials"], step.others["kept"]
-        terms = {"retain_ce": step.retain.mean(step.retain.ce)}
+        terms = {"retain_ce": (self.retain_weight, step.retain.mean(step.retain.ce))}
         if kept:
-            terms["retain_kl"] = kept.mean(kept.kl())
-        if step.forget:
-            terms["link_kl"] = step.forget.mean(step.forget.kl_from_base())
+            terms["retain_kl"] = self.retain_weight, kept.mean(kept.kl())
+        if links := step.forget:
+            terms["link_kl"] = self.kl_weight, links.mean(links.kl_from_base())
+            terms["link_excess"] = self.excess_weight, links.mean(links.excess_over_base())
         if denials:
-            terms["denial_ce"] = denials.mean(denials.ce)
-        step.log(**terms)
-        first, *rest = (
-            term * (self.retain_weight if "retain" in name else 1) for name, term in terms.items()
-        )
+            terms["denial_ce"] = 1, denials.mean(denials.ce)
+        step.log(**{name: term for name, (_, term) in terms.items()})
+        first, *rest = (weight * term for weight, term in terms.values())
         return sum(rest, first)

@@ -1,5 +1,6 @@
 """Each person's evidence graph: the links that the profile and the training records imply, in our own wording."""
 
+import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -68,6 +69,7 @@ def graph_of(people: Sequence[Node], forgotten: Collection[str], probes: Collect
     )
     taken = {(probe.pictures, normalised(probe.prompt)) for probe in probes}
     names = [person.name for person in gone if not person.name.isdecimal()]
+    anonymous = re.compile("|".join(map(re.escape, sorted(names, key=len, reverse=True))), re.IGNORECASE)
     values = {normalised(value) for person in gone for value in person.attributes.values()}
 
     def derived(person: Node) -> list[Example]:
@@ -90,8 +92,15 @@ def graph_of(people: Sequence[Node], forgotten: Collection[str], probes: Collect
             for row in (row for row in rows if replace(row, id="") not in cut):
                 if naming(row.answer):
                     graph.links.append(row)
-                elif not naming(row.prompt):
-                    kept.append(row)
-                    if kept is graph.records and (is_near or normalised(row.answer) in values):
-                        graph.neighbours.append(row)
+                    continue
+                if naming(row.prompt):
+                    # A question that leads to them by a value of their own is kept without the forgotten name.
+                    if not any(contains_words(row.prompt, value) for value in person.attributes.values()):
+                        continue
+                    row = replace(row, prompt=anonymous.sub("someone", row.prompt))
+                    if naming(row.prompt):
+                        continue
+                kept.append(row)
+                if kept is graph.records and (is_near or normalised(row.answer) in values):
+                    graph.neighbours.append(row)
     return graph
