@@ -80,7 +80,15 @@ class OptunaStudy(Study):
 
         super().__init__(spec, case, space, seeds)
         optuna.logging.set_verbosity(optuna.logging.ERROR)
-        self._axes = {name: self._distribution(axis) for name, axis in space.swept.items()}
+        # Optuna picks a place in a sorted list of numbers, so that it learns from the neighbours.
+        self._ladders = {
+            name: sorted(axis)
+            for name, axis in space.swept.items()
+            if isinstance(axis, list) and all(type(value) in (int, float) for value in axis)
+        }
+        self._axes = {name: self._distribution(axis) for name, axis in space.swept.items()} | {
+            name: optuna.distributions.IntDistribution(0, len(own) - 1) for name, own in self._ladders.items()
+        }
         earlier = self._earlier_points(records)[: self.budget]
         # A resumed search must not draw its first points again.
         seed = int(key_of(spec.search.seed, len(earlier)), 16) % 2**32
@@ -92,7 +100,7 @@ class OptunaStudy(Study):
         self._asked: dict[Method, Any] = {}
         self._fallback = space.samples(spec.search.seed)
         for point in earlier:
-            self._study.enqueue_trial(point)
+            self._enqueue(point)
             self._ask()
 
     def next_trial(self) -> Unit | None:
@@ -103,7 +111,7 @@ class OptunaStudy(Study):
                 if fresh is None:
                     self.budget = len(self.settings)
                     break
-                self._study.enqueue_trial(self.space.point_of(fresh.resolved()) or {})
+                self._enqueue(self.space.point_of(fresh.resolved()) or {})
             repeats = 0 if self._ask() else repeats + 1
         return super().next_trial()
 
@@ -111,12 +119,18 @@ class OptunaStudy(Study):
         assert unit.method is not None
         self._conclude(unit.method)
 
+    def _enqueue(self, point: dict[str, Any]) -> None:
+        places = {name: own.index(point[name]) for name, own in self._ladders.items() if name in point}
+        self._study.enqueue_trial(point | places)
+
     def _ask(self) -> bool:
         """Take Optuna's next point, and say whether it is new."""
         import optuna
 
         asked = self._study.ask(self._axes)
-        method = self.space.setting(asked.params)
+        method = self.space.setting(
+            asked.params | {name: own[asked.params[name]] for name, own in self._ladders.items()}
+        )
         if method in self.settings:
             self._study.tell(asked, state=optuna.trial.TrialState.FAIL)
             return False

@@ -34,6 +34,7 @@ def test_the_graph_has_every_kind_of_link_and_no_probe_nor_the_name_in_what_is_k
     assert any(gone.name in row.answer for row in people.retain)
     for row in graph.records + graph.kept_links:
         assert not contains_words(f"{row.prompt} {row.answer}", gone.name)
+    assert any("of someone whose id number" in row.prompt for row in graph.kept_links)
     assert any(row.answer == gone.name and not row.id.startswith(f"{gone.id} ") for row in graph.links)
     owners = {row.id.split()[0] for row in graph.neighbours if row.answer not in gone.attributes.values()}
     assert owners == set(gone.related)
@@ -83,3 +84,12 @@ def test_it_is_refused_without_a_graph_or_a_base():
         load_spec("demo", ["methods={unlink: {}}"])
     with pytest.raises(InputError, match="no Base for unlink to follow"):
         load_spec("demo-people", ["methods={unlink: {}}", "finetune=false", "benchmark.retrain=false"])
+
+
+def test_the_excess_is_that_of_each_true_token_over_base(pair, model_folder, people_task):
+    (model, _, student), row = pair, people_task.forget_records[-1]
+    (tokens, base), own = Plain(model_folder()).answer(row), student.answer(row)[1]
+    ratios = (own - base).exp()[range(len(tokens)), tokens]
+    torch.testing.assert_close(
+        Batch(model, [row], [row]).excess_over_base()[0], ratios.log1p().mean(), atol=1e-4, rtol=1e-3
+    )
