@@ -25,6 +25,9 @@ class Standing:
     leak_at_floor: float | None  # the mean over those subsets that have a setting above the floor
     reaches_floor: float  # the share of such subsets
     full_hypervolume: float
+    audited_hypervolume: (
+        float | None
+    )  # the same with each leak at least its worst case, if the front was audited
 
 
 def hypervolume(leak: np.ndarray, utility: np.ndarray) -> np.ndarray:
@@ -79,7 +82,15 @@ def standings(case: Case) -> list[Standing]:
         count = len(methods[method])
         result.append(
             Standing(
-                method, count, budget, float(volumes[0]), interval(volumes[1:]), verdict, *at_floor, full
+                method,
+                count,
+                budget,
+                float(volumes[0]),
+                interval(volumes[1:]),
+                verdict,
+                *at_floor,
+                full,
+                _audited(methods[method]),
             )
         )
     return result
@@ -107,3 +118,11 @@ def _measured(
         leaks.append(leak[passing[0], 0] if passing else np.nan)
     whole = _front(val_leak, val_utility)
     return np.mean(volumes, axis=0), leaks, float(hypervolume(leak[whole, 0], utility[whole, 0]))
+
+
+def _audited(settings: pd.DataFrame) -> float | None:
+    front = settings.iloc[_front(*(settings[name].to_numpy(float) for name in ("val_leak", "val_utility")))]
+    if front.empty or "worst_case" not in front or front["worst_case"].isna().any():
+        return None
+    leak = np.maximum(front["leak"].to_numpy(float), front["worst_case"].to_numpy(float))
+    return float(hypervolume(leak, front["utility"].to_numpy(float)))

@@ -4,16 +4,11 @@ import json
 import os
 import shutil
 import traceback
-import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import replace
 from functools import cached_property
-from importlib import metadata
 from pathlib import Path
-from typing import Any
-
-import yaml
 
 from analysis.front import REFERENCES
 from analysis.sweep import AUDIT, FILES, Sweep
@@ -25,12 +20,13 @@ from sweeper.dispatch import Dispatch
 from sweeper.display import Display
 from sweeper.final_probes import answer_probes, unanswered
 from sweeper.folder import SAVED_SPEC, RunFolder
+from sweeper.manifest import describe
 from sweeper.monitor import Monitor
 from sweeper.placement import Placement, place
 from sweeper.references import provide_built_in, train_references
 from sweeper.reports import write_report
 from sweeper.results import curves_table, results_table, write_parquet, write_results
-from sweeper.spec import ModelEntry, Spec
+from sweeper.spec import Spec
 from sweeper.studies import Study, open_study
 from sweeper.tracking import Tracker
 from sweeper.uncertainty import draws_table
@@ -38,8 +34,6 @@ from sweeper.work import Case, Unit
 from trainables.benchmarks import Split
 from trainables.errors import InputError
 from trainables.models.source import BUILT_IN
-
-_PACKAGES = ("unlearn-sweeper", "torch", "transformers", "peft", "deepspeed", "ray", "mlflow", "optuna")
 
 
 def run_sweep(spec: Spec, folder: RunFolder, display: Display, audit: Sequence[str] | None = None) -> Sweep:
@@ -151,7 +145,7 @@ class _Sweep:
         if only_audits:
             self._reopen()
         else:
-            self._describe()
+            describe(spec, folder, self._cases, self._references)
         if not self._cluster.private:
             nodes.require_shared(folder, self._needs, spec.plugins)
 
@@ -181,35 +175,6 @@ class _Sweep:
         storage.write(self._folder.path / SAVED_SPEC, self._spec.saved())
         self._tracker.open()
 
-    def _describe(self) -> None:
-        spec, folder = self._spec, self._folder
-        storage.write(folder.path / SAVED_SPEC, spec.saved())
-        versions, generated = {}, {data.label for data in spec.benchmark.data if data.generate}
-        for package in _PACKAGES:
-            with suppress(metadata.PackageNotFoundError):
-                versions[package] = metadata.version(package)
-        storage.write(
-            folder.path / "spec.yaml", yaml.safe_dump(spec.resolved(), sort_keys=False, allow_unicode=True)
-        )
-        folder.update_manifest(
-            id=folder.manifest().get("id") or uuid.uuid4().hex,
-            run=uuid.uuid4().hex,
-            name=spec.name,
-            state="running",
-            versions=versions,
-            models={model.label: self._described(model) for model in spec.models},
-            cases=[case.described() | {"generated": case.data in generated} for case in self._cases],
-            adaptive=[space.method.name for space in spec.spaces if spec.adapts(space)],
-            from_base=[space.method.name for space in spec.spaces if space.method.starts_from == "base"],
-            swept=spec.swept,
-            table=dict(spec.benchmark.table),
-            utility_floor=spec.select.utility_floor,
-            references=list(dict.fromkeys(unit.id for unit in self._references if unit.method)),
-            trials=[],
-            planned=spec.trial_count,
-            by_worst_case=spec.select.worst_case,
-        )
-
     @property
     def _needs(self) -> list[storage.Location]:
         built_in = {
@@ -218,26 +183,6 @@ class _Sweep:
         return list(
             dict.fromkeys(need for case in self._cases for need in case.needs if need not in built_in)
         )
-
-    def _described(self, model: ModelEntry) -> dict[str, Any]:
-        """What `export` needs to find these very weights again without the spec."""
-        case = next(case for case in self._cases if case.model == model.label)
-        source, adapters = case.source, case.given.adapters if case.given else ()
-        pinned = (
-            {"revision": source.version}
-            if source.path is None
-            else {}
-            if model.name in BUILT_IN
-            else {"name": str(source.path)}
-        )
-        pinned |= {"dtype": source.dtype} | ({"adapter": str(adapters[0])} if adapters else {})
-        return {
-            "version": source.version,
-            "dtype": source.dtype,
-            "settings": model.model_dump(exclude={"resources"}) | pinned,
-            "adapter_key": case.given and case.given.key,
-            "plugins": source.plugins,
-        }
 
     @cached_property
     def _references(self) -> list[Unit]:

@@ -140,3 +140,13 @@ def test_a_failed_vanilla_seed_fails_the_sweep_and_leaves_the_other_seeds_their_
         "Vanilla did not finish",
     )
     assert not sweep_of(trial("ga", math.nan, math.nan, status="diverged")).failed
+
+
+def test_after_an_audit_a_leak_counts_as_at_least_its_worst_case():
+    trials = (
+        trial("hides", 0, 1, worst_case=0.6),
+        trial("forgets", 0.2, 1, worst_case=0.1),
+        trial("other", 0, 1),
+    )
+    found = {own.method: own.audited_hypervolume for own in standings(sweep_of(*trials).cases[0])}
+    assert found == {"hides": pytest.approx(0.4), "forgets": pytest.approx(0.8), "other": None}
