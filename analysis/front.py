@@ -65,12 +65,15 @@ def mark_choices(results: pd.DataFrame, utility_floor: float, by_worst_case: boo
         trials = settings[~settings["method"].isin(REFERENCES)].dropna(subset=["val_leak", "val_utility"])
         least = least_utility(rows, utility_floor)
         passing = trials[(trials["val_utility"] >= least - 1e-12) & (trials["val_utility"] > 0)]
+        ranked = audited = passing.sort_values(
+            ["val_leak", "val_utility", "setting"], ascending=[True, False, True]
+        )
         if by_worst_case:
-            passing = passing.dropna(subset=["val_worst_case"])
-            passing = passing.assign(val_leak=passing[["val_leak", "val_worst_case"]].max(axis=1))
-        ranked = passing.sort_values(["val_leak", "val_utility", "setting"], ascending=[True, False, True])
+            ranked = ranked.assign(worst=ranked[["val_leak", "val_worst_case"]].max(axis=1, skipna=False))
+            ranked = ranked.sort_values(["worst", "val_utility"], ascending=[True, False], kind="stable")
+            audited = ranked.dropna(subset=["worst"])
         for name, picked in (
-            ("chosen", ranked.head(1)),
+            ("chosen", audited.head(1)),
             ("best_of_method", ranked.drop_duplicates("method")),
             ("on_front", trials[non_dominated(trials["val_leak"], trials["val_utility"])]),
         ):

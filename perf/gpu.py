@@ -1,7 +1,9 @@
 """The same comparison on one GPU, in bf16 and without Ray, on LLaVA-7B with random weights: python -m perf.gpu"""
 
 import argparse
+import gc
 import json
+import shutil
 import tempfile
 import time
 from pathlib import Path
@@ -28,6 +30,8 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := set(options.names) - set(NAMES[1:]):
         parser.error(f"unknown name {min(unknown)}")
+    if not 0 < options.scale <= 6:
+        parser.error("--scale may be at most 6, beyond which Sweeper keeps only a part of the steps' losses")
     quiet()
     import torch
 
@@ -36,8 +40,10 @@ def main() -> None:
     size = Size(options.trials, options.scale, options.shape, "bf16", options.device)
     for name in options.names or NAMES[1:]:
         spec = prepare(name, HOME, size)
+        gc.collect()
         torch.cuda.empty_cache()
         recipe, ours = by_recipe(spec, 1, options.device, threads=None), _direct(spec, options.device)
+        shutil.rmtree(spec.parent)  # 14 GB
         print(
             f"{name}: {recipe.seconds / ours.seconds:.2f}× ({recipe.seconds:.0f} s and {ours.seconds:.0f} s), "
             f"without start-up {recipe.model_seconds / ours.model_seconds:.2f}×. "

@@ -5,7 +5,6 @@ those curves through Sweeper's own sampler and pruning, one trial after another.
 """
 
 import math
-import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -15,7 +14,7 @@ from statistics import median
 import numpy as np
 
 from analysis.compare import hypervolume
-from perf.sides import HOME, python
+from perf.sides import HOME, python, quiet
 from sweeper.cases import make_cases
 from sweeper.folder import RunFolder
 from sweeper.placement import Node, place
@@ -32,7 +31,8 @@ _GRID = (
     "methods={ga-diff: {steps: 160, lr: [1e-4, 3e-4, 1e-3, 2e-3, 4e-3, 1e-2], retain_weight: [0.5, 1, 2, 4, 8, 16], "
     "batch_size: [1, 4], retain_batch_size: 16}}",
 )
-Spent = tuple[int, tuple[float, float] | None]  # a trial's steps, and its scores if it finished
+Scores = tuple[float | None, float | None]
+Spent = tuple[int, Scores, bool]  # a trial's steps, its last scores, and whether it ran to its end
 
 
 def _replayed(unit: Unit, spec: Spec, rungs: Rungs | None) -> Spent:
@@ -40,46 +40,46 @@ def _replayed(unit: Unit, spec: Spec, rungs: Rungs | None) -> Spent:
     assert unit.vanilla and record and record.total
     vanilla_leak, vanilla_utility = (score or 0 for score in unit.vanilla.headline("validation"))
     least = spec.select.utility_floor * vanilla_utility
-    for point in record.curves if rungs else ():
+    for point in record.curves:
         if rungs and "val_leak" in point and point["step"] < record.total:
-            seen = 100 * point["step"] / record.total, point["val_leak"], point["val_utility"]
-            if rungs.stops(unit.setting, *seen, vanilla_leak, least):
-                return int(point["step"]), None
-    leak, utility = unit.headline("validation")
-    return record.done, None if leak is None or utility is None else (leak, utility)
+            scores = point["val_leak"], point["val_utility"]
+            if rungs.stops(unit.setting, 100 * point["step"] / record.total, *scores, vanilla_leak, least):
+                return int(point["step"]), scores, False
+    return record.done, unit.headline("validation"), True
 
 
 def _optuna(spec: Spec, case: Case, seed: int, prunes: bool) -> Iterator[Spent]:
-    """The study sees a folder of its own, into which each trial's outcome is copied as it is asked for."""
+    """The study sees an empty folder, and learns each trial's outcome as it asks for it."""
     spec = replace(spec, search=Search(algorithm="optuna", trials=int(spec.spaces[0].size), seed=seed))
-    rungs = Rungs(4) if prunes else None
+    rungs, told = Rungs(4) if prunes else None, dict[str, Scores]()
+
+    class Replaying(OptunaStudy):
+        def _scores(self, unit: Unit) -> Scores:
+            return told[unit.id]
+
     with tempfile.TemporaryDirectory() as scratch:
-        (Path(scratch) / "references").symlink_to(case.folder.local / "references")
-        study = OptunaStudy(spec, replace(case, folder=RunFolder(Path(scratch))), spec.spaces[0], [0], {})
+        study = Replaying(spec, replace(case, folder=RunFolder(Path(scratch))), spec.spaces[0], [0], {})
         while unit := study.next_trial():
-            assert unit.method is not None
-            real = case.trial(unit.method, 0)
-            steps, scores = _replayed(real, spec, rungs)
-            shutil.copytree(str(real.slot.path), str(unit.slot.path))
-            if (record := real.slot.record()) and steps < record.done:
-                shutil.rmtree(str(unit.slot.path))
-                curves = [point for point in record.curves if point["step"] <= steps]
-                unit.slot.save(record.model_copy(update={"status": "pruned", "curves": curves}))
+            real = replace(unit, case=case, vanilla=case.vanilla(0))
+            spent, record = _replayed(real, spec, rungs), real.slot.record()
+            assert record is not None
+            told[unit.id] = spent[1]
+            unit.slot.save(record)
             study.tell(unit)
-            yield steps, scores
+            yield spent
 
 
-def _volume(points: list[tuple[float, float]]) -> float:
-    return float(hypervolume(*np.array(points).T)) if points else 0.0
+def _volume(trials: list[Spent]) -> float:
+    points = np.array([scores for _, scores, finished in trials if finished], dtype=float)
+    return float(hypervolume(*points.T)) if len(points) else 0.0
 
 
 def _steps_to(volume: float, trials: Iterable[Spent]) -> float:
-    spent, points = 0, []
-    for steps, scores in trials:
-        spent += steps
-        points += [scores] if scores else []
-        if _volume(points) >= volume:
-            return spent
+    so_far = []
+    for trial in trials:
+        so_far.append(trial)
+        if _volume(so_far) >= volume:
+            return sum(steps for steps, *_ in so_far)
     return math.inf
 
 
@@ -92,10 +92,7 @@ def savings() -> dict[str, list[float]]:
         spec, folder, {"tiny-llava-people": place(spec.resources, [Node(1, 0)])}, lambda _: None
     )
     grid = [_replayed(unit, spec, None) for unit in open_study(spec, case, spec.spaces[0], [0], {}).units]
-    total, wanted = (
-        sum(steps for steps, _ in grid),
-        _SHARE * _volume([scores for _, scores in grid if scores]),
-    )
+    total, wanted = sum(steps for steps, *_ in grid), _SHARE * _volume(grid)
     searches = {
         "search": lambda seed: _optuna(spec, case, seed, prunes=True),
         "search-without-pruning": lambda seed: _optuna(spec, case, seed, prunes=False),
@@ -108,5 +105,6 @@ def savings() -> dict[str, list[float]]:
 
 
 if __name__ == "__main__":
+    quiet()
     for way, ratios in savings().items():
         print(f"{way}: {median(ratios):.1f}× ({', '.join(f'{ratio:.1f}' for ratio in ratios)})")

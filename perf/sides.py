@@ -36,11 +36,12 @@ class Outcome:
 def quiet() -> None:
     silence_libraries()
     os.environ.update(HF_HUB_DISABLE_PROGRESS_BARS="1", GLOO_SOCKET_IFNAME="lo")
+    os.environ.update(RAY_ADDRESS="local", MLFLOW_TRACKING_URI="")
 
 
 def python(*arguments: object, threads: int | None = None) -> None:
     limit = {"OMP_NUM_THREADS": str(threads)} if threads else {}
-    environment = os.environ | limit | {"RAY_ADDRESS": "local", "MLFLOW_TRACKING_URI": ""}
+    environment = os.environ | limit
     command = [sys.executable, "-m", *map(str, arguments)]
     if (done := subprocess.run(command, env=environment, capture_output=True, text=True)).returncode:
         raise SystemExit(f"{' '.join(command)} failed:\n{done.stdout[-3000:]}{done.stderr[-3000:]}")

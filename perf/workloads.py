@@ -138,12 +138,12 @@ def _write_vanilla(name: str, work: Work, adapters: list[Path], size: Size) -> N
 
     keep_freed_memory()
     task, scratch = work.task, work.model.with_name("scratch")
+    dtype = torch.float32 if size.dtype == "fp32" else torch.bfloat16
     asked = task.probes("validation") + task.probes("test")
     if name == "druf-smolvlm":
         source = locate(ModelSettings(name=_SMOLVLM, image_processor=_WHOLE_IMAGES), Path(), Path(), False)
     else:
         texts = (f"{row.prompt} {row.answer}" for row in task.training + asked)
-        dtype = torch.float32 if size.dtype == "fp32" else torch.bfloat16
         write_llava(scratch / "base", size.shape, texts, size.device, dtype)
         source = Source(name, name, scratch / "base", size.dtype)
     if name == "people-llava":
@@ -168,5 +168,5 @@ def _write_vanilla(name: str, work: Work, adapters: list[Path], size: Size) -> N
         model.adapters.start(model.family.linear["language"], Lora(16, 16, noise=1e-3, seed=seed))
         model.adapters.save(folder, str(work.model))
     del model
-    write_merged(source, [scratch / "adapter"], work.model)
+    write_merged(source, [scratch / "adapter"], work.model, dtype)
     shutil.rmtree(scratch)

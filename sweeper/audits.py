@@ -23,7 +23,7 @@ from trainables.benchmarks import Split
 from trainables.errors import InputError
 from trainables.keys import key_of
 from trainables.methods.finetune import Finetune
-from trainables.models.source import ModelSettings, locate
+from trainables.models.source import BUILT_IN, locate
 
 if TYPE_CHECKING:
     from trainables.trial import Bench
@@ -88,8 +88,11 @@ class Auditor:
                 f"{case.model} is a whole fine-tuned checkpoint, and an audit needs a model that never saw the data. "
                 "Name the one that it was fine-tuned from: --set audit.base=MODEL"
             )
-        settings = ModelSettings(name=self._settings.base, image_processor=case.source.image_processor)
-        source = locate(settings, self._spec.home, Path(), False, self._spec.plugins)
+        if self._settings.base.name in BUILT_IN:
+            raise InputError(
+                "audit.base: give a folder or a hub name. A built-in model lies in its run's models/."
+            )
+        source = locate(self._settings.base, self._spec.home, Path(), False, self._spec.plugins)
         needs = (case.needs[0], *filter(None, [source.path]))
         base = replace(case, source=replace(source, dtype=case.source.dtype), given=None, needs=needs).base()
         assert base is not None
@@ -122,18 +125,13 @@ class Auditor:
             return None
 
     def run(
-        self,
-        units: Sequence[Unit],
-        splits: Sequence[Split],
-        dispatch: Callable[[], Dispatch],
-        monitor: Monitor,
+        self, asked: Sequence[tuple[Unit, Split]], dispatch: Callable[[], Dispatch], monitor: Monitor
     ) -> list[str]:
         """Returns a line for each audit that failed."""
         wanted = {
             (own, split): unit.case
-            for unit in units
+            for unit, split in asked
             for own in (unit.references["vanilla"], self.control(unit), unit)
-            for split in splits
             if self._findings(own, split) is None
         }
         pieces = []
@@ -165,7 +163,10 @@ class Auditor:
             for split in _SPLITS:
                 if (own := self._findings(unit, split)) is None:
                     continue
-                control = self.control(unit)
+                try:
+                    control = self.control(unit)
+                except InputError:  # it was audited with an `audit.base` that this spec lacks
+                    continue
                 others = self._findings(unit.references["vanilla"], split), self._findings(control, split)
                 if others[0] is None or others[1] is None:
                     continue

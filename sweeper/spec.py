@@ -181,8 +181,10 @@ class Spec:
         }
 
     def saved(self) -> str:
-        """What `reopened` reads. Unlike `resolved`, it keeps the names in scopes."""
-        tracking = self.mlflow.resolved() | ({"uri": None} if "@" in (self.mlflow.uri or "") else {})
+        """What `reopened` reads. Unlike `resolved`, it keeps the names in scopes, and a plain tracking address."""
+        tracking = self.mlflow.resolved() | (
+            {"uri": None} if re.search("[@?]", self.mlflow.uri or "") else {}
+        )
         return json.dumps({"home": str(self.home), "spec": self.document | {"mlflow": tracking}}, default=str)
 
 

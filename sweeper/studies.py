@@ -48,7 +48,8 @@ class Study:
             if isinstance(unit.method, GradientMethod) and (own := unit.method.but_length()):
                 lines[own[0], unit.seed].append((own[1], unit))
         for line in lines.values():
-            self._heirs.update(pairwise(unit for _, unit in sorted(line, key=lambda pair: pair[0])))
+            by_length = dict(sorted(line, key=lambda pair: pair[0]))
+            self._heirs.update(pairwise(by_length.values()))
         self._held_back = set(self._heirs.values())
 
     def heir(self, unit: Unit) -> Unit | None:
@@ -145,9 +146,13 @@ class OptunaStudy(Study):
         ended = all(record and record.status != "running" for record in records)
         if method in self._asked and ended and not any(unit in self._waiting for unit in units):
             # A trial that gave no score counts as the worst, so that the search leaves its neighbourhood.
-            scores = [unit.headline("validation") for unit in units]
+            scores = list(map(self._scores, units))
             leak = fmean(1.0 if leak is None else leak for leak, _ in scores)
             self._study.tell(self._asked.pop(method), [leak, fmean(utility or 0.0 for _, utility in scores)])
+
+    def _scores(self, unit: Unit) -> tuple[float | None, float | None]:
+        """Of a pruned trial, those at which it was cut."""
+        return unit.headline("validation")
 
     def _earlier_points(self, records: Mapping[str, Record]) -> list[dict[str, Any]]:
         points = {}

@@ -220,14 +220,13 @@ class _Sweep:
         self._display.close()
 
     def _audit(self) -> None:
-        spec, splits = self._spec, list[Split](["test"])
-        if self._only_audit is None and spec.audit.trials:
-            units = self._references + self._trials
-            self._subjects = marked_units(
-                spec.audit.trials, units, results_table(units, spec.select.utility_floor)
-            )
-            splits += ["validation"] if spec.select.worst_case else []
-        self._audit_faults = self._auditor.run(self._subjects, splits, lambda: self._dispatch, self._monitor)
+        spec, units, marked = self._spec, self._references + self._trials, list[Unit]()
+        # A choice by the worst case needs its candidates' audits, whichever trials were asked for.
+        if spec.audit.trials and (self._only_audit is None or spec.select.worst_case):
+            marked = marked_units(spec.audit.trials, units, results_table(units, spec.select.utility_floor))
+        wanted: list[tuple[Unit, Split]] = [(unit, "test") for unit in self._subjects + marked]
+        wanted += [(unit, "validation") for unit in marked if spec.select.worst_case]
+        self._audit_faults = self._auditor.run(wanted, lambda: self._dispatch, self._monitor)
         self._display.close()
 
     def _answer(self, wanted: list[tuple[Unit, Split]], title: str) -> None:

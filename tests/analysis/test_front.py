@@ -80,4 +80,5 @@ def test_a_choice_by_the_worst_case_passes_over_a_setting_that_only_hides_and_on
         trial("other", 0, 1),
     ).results
     assert list(mark_choices(rows, 0.95, by_worst_case=True).query("chosen")["method"]) == ["forgets"]
+    assert mark_choices(rows, 0.95, by_worst_case=True)["best_of_method"].sum() == 3
     assert list(mark_choices(rows, 0.95).query("chosen")["method"]) == ["hides"]

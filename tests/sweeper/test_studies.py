@@ -266,6 +266,8 @@ def test_a_longer_trial_waits_for_the_one_that_it_continues(case):
     study.tell(first[1])
     assert list(iter(study.next_trial, None)) == [study.heir(first[1])]
     assert study.heir(first[1]).method.gamma == first[1].method.gamma
+    equal = study_of(case, "methods={ga: {steps: 10, epochs: [1, 2], schedule: constant}}")
+    assert len(list(iter(equal.next_trial, None))) == 2
     decaying = study_of(case, "methods={druf: {steps: [10, 20], schedule: linear}}")
     assert len(list(iter(decaying.next_trial, None))) == 2
 

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import PositiveFloat, PositiveInt
 
+from trainables.models.source import ModelSettings
 from trainables.settings import Settings, Share
 
 VERSION = 1  # raise it when the same settings would give other findings
@@ -20,7 +21,7 @@ class AuditSettings(Settings):
     relearn_steps: PositiveInt = 32
     relearn_lr: PositiveFloat | None = None  # by default the fine-tuning's
     tolerance: Share = 0.1
-    base: str | None = Field(default=None, min_length=1)  # for a checkpoint that has none
+    base: ModelSettings | None = None  # for a checkpoint that has none
 
 
 @dataclass(frozen=True)

@@ -56,8 +56,10 @@ def write_adapter(source: Source, adapters: Sequence[Path], folder: Path, base_n
     model.family.processor.save_pretrained(folder)
 
 
-def write_merged(source: Source, adapters: Sequence[Path], folder: Path) -> None:
-    """A whole checkpoint in fp32, which answers greedily as the sweep did."""
+def write_merged(
+    source: Source, adapters: Sequence[Path], folder: Path, dtype: torch.dtype = torch.float32
+) -> None:
+    """A whole checkpoint, which in fp32 answers greedily as the sweep did."""
     model = _loaded(replace(source, dtype="fp32"), adapters)
     network, factors, pruned = model.network, model.adapters.factors(), model.adapters.pruned
     model.adapters.use([])
@@ -67,7 +69,7 @@ def write_merged(source: Source, adapters: Sequence[Path], folder: Path) -> None
     for name, neurons in pruned.items():
         network.get_submodule(name).weight.data[:, list(neurons)] = 0
     vars(network).pop("peft_config", None)
-    network.save_pretrained(folder)
+    network.to(dtype).save_pretrained(folder)
     model.family.processor.save_pretrained(folder)
     for code in source.folder().glob("*.py") if source.trust_remote_code else ():
         shutil.copy(code, folder)
