@@ -13,7 +13,7 @@ import yaml
 from perf.sides import quiet
 from sweeper.folder import RunFolder
 
-_TRIALS, _PEOPLE = 20, 4  # a person has 89 probes
+_TRIALS, _PEOPLE = 10, 2  # a person has 89 probes
 
 
 def _spec(folder: Path, trials: int, people: int) -> Path:

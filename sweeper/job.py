@@ -215,7 +215,7 @@ def _save_checkpoint(job: Job, slot: Slot, record: Record, state: dict[str, Any]
 
 def _train(job: Job, record: Record, state: dict[str, Any] | None, report: Report) -> None:
     from trainables.engine import engine_name, start_deepspeed
-    from trainables.models.memory import peak_memory
+    from trainables.models.memory import peak_memory, release_freed_memory
     from trainables.ranks import Ranks
 
     began, saved = time.monotonic() - record.seconds, 0.0
@@ -259,6 +259,7 @@ def _train(job: Job, record: Record, state: dict[str, Any] | None, report: Repor
     assert evaluation is not None
     record.peak_memory = peak_memory(bench.model.device)
     _keep_outcome(job, bench, record, evaluation)
+    release_freed_memory()
 
 
 def _keep_outcome(job: Job, bench: "Bench", record: Record, evaluation: "Evaluation") -> None:

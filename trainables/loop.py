@@ -71,7 +71,7 @@ def train(
         for index in range(resume["done"] if resume else 0, total):
             draw = method.draw(context, index)
             rows = math.ceil(max(map(len, draw.batches)) / ranks.size)
-            size = max(1, min(rows, rows_a_pass or rows))
+            size = max(1, min(rows, rows_a_pass or model.rows_a_pass(list(map(ranks.share, draw.batches)))))
             work = partial(_backward, model, weights, method, draw, context, index)
             (gradients, own), fitted = backing_off(work, size)
             rows_a_pass = fitted if fitted < size else rows_a_pass
@@ -128,7 +128,8 @@ def _backward(
     model.adapters.set_dropout(True)
     try:
         for index in range(passes):
-            forget, retain, *others = (Batch(model, ranks.share(w)[index::passes], w) for w in wholes)
+            dealt = slice(index * rows_a_pass, (index + 1) * rows_a_pass)
+            forget, retain, *others = (Batch(model, ranks.share(w)[dealt], w) for w in wholes)
             step = Step(forget, retain, dict(zip(draw.others, others, strict=True)), context.prepared)
             loss = method.loss(step)
             for name, term in (loss if isinstance(loss, Mapping) else {_WHOLE: loss}).items():

@@ -1,7 +1,7 @@
 """What a method's loss may ask about the examples of one training step."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -23,8 +23,9 @@ class Batch:
 
     def __init__(self, model: Model, rows: Sequence[Example], whole: Sequence[Example]) -> None:
         self._model, self._whole = model, whole
-        # A worker that was dealt no row runs one at weight 0, so that a loss needs no case for it.
-        self._rows = list(rows or whole[:1])
+        # A pass that was dealt no row runs one at weight 0 and without images, so that a loss needs no case for it.
+        self._dealt = list(rows or whole[:1])
+        self._rows = list(rows) or [replace(row, pictures=()) for row in whole[:1]]
         self._weight = 1 / len(whole) if rows else 0.0
         self._tokens = [model.chat.tokens(row) for row in self._rows]
         self._lengths = [len(tokens.answer) for tokens in self._tokens]
@@ -38,7 +39,7 @@ class Batch:
 
     def looked_up(self, table: Mapping[Example, float]) -> Tensor:
         """Each row's entry in a table that the method has prepared."""
-        return torch.tensor([table[row] for row in self._rows], device=self._model.device)
+        return torch.tensor([table[row] for row in self._dealt], device=self._model.device)
 
     @cached_property
     def lengths(self) -> Tensor:

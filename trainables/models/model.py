@@ -1,5 +1,6 @@
 """The one model interface: encode an example, give its answer's hidden states and log-probabilities, generate."""
 
+import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -29,6 +30,7 @@ from trainables.models.teacher import Teacher
 from trainables.strategy import Strategy
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_CPU_STATES = 700_000  # tokens times width, in one pass
 
 
 class Model:
@@ -152,6 +154,16 @@ class Model:
             picked = hidden.flatten(0, 1)[torch.tensor(places, device=self.device)]
             at_answers.update(zip(group, picked.split(list(map(len, spans))), strict=True))
         return torch.cat([at_answers[at] for at in range(len(examples))])
+
+    def rows_a_pass(self, batches: Sequence[Sequence[Example]]) -> int:
+        """A GPU takes all that fits. A CPU is fastest, and needs least memory, on passes that stay near its caches."""
+        rows = self.rows([example for batch in batches for example in batch], answered=True)
+        if self.device.type != "cpu" or not rows:
+            return sys.maxsize
+        return (
+            _CPU_STATES * len(rows) // (self._text_config.hidden_size * sum(len(row.ids) for row in rows))
+            or 1
+        )
 
     def packs(self, rows: Sequence[Row], more: int = 0) -> bool:
         """Whether these rows, with so many `more` tokens, can stand in one line."""
