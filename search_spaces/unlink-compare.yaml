@@ -13,12 +13,12 @@ seeds: [0, 1, 2]
 finetune: {epochs: 20, lr: 5e-3, batch_size: 32, lora_rank: 32, lora_alpha: 32, lora_dropout: 0}
 methods:
   unlink:
-    <<: &paired {steps: 400, schedule: linear, retain_batch_size: 32, lora_rank: 32, lora_alpha: 32}
+    <<: &paired {steps: 300, schedule: linear, retain_batch_size: 32, lora_rank: 32, lora_alpha: 32}
     lr: 6e-3
     batch_size: 6
     excess_weight: [0.05, 0.2]
     kl_weight: 0.2
-    probe_interval: 100
+    probe_interval: 75
     probe_size: 500
   ga: {lr: [5e-4, 2e-3], batch_size: 8}
   ga-diff: {<<: *paired, lr: 2e-3, batch_size: 4, retain_weight: [4, 12]}
@@ -30,4 +30,4 @@ methods:
   mmun-both: {lr: [3e-3, 6e-3], epochs: 2, batch_size: 16}
   r2mu: {lr: [3e-3, 1e-2], batch_size: 8, retain_weight: 10, trace_tokens: 10}
 search: {evaluations: 1}
-audit: {trials: all}
+audit: {trials: all, samples: 8, relearn_steps: 16}
