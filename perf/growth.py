@@ -1,4 +1,4 @@
-"""Time and memory at ten times the trials, and at ten times the probes: python -m perf.growth"""
+"""CPU time and memory at ten times the trials, and at ten times the probes: python -m perf.growth"""
 
 import subprocess
 import sys
@@ -35,17 +35,19 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as scratch:
             spec, folder = _spec(Path(scratch), trials, people), RunFolder(Path(scratch) / "run")
             command = [sys.executable, "-m", "sweeper", "run", str(spec), "--out", str(folder.path)]
-            began, driver = time.monotonic(), 0
+            driver, spent = 0, dict[int, float]()
             with psutil.Popen(command, stdout=subprocess.DEVNULL) as sweep:
                 while sweep.poll() is None:
                     with suppress(psutil.Error):
                         driver = max(driver, sweep.memory_info().rss)
-                    time.sleep(0.2)
+                        for process in (sweep, *sweep.children(recursive=True)):
+                            spent[process.pid] = sum(process.cpu_times()[:2])
+                    time.sleep(0.5)
             if sweep.returncode:
                 sys.exit(f"The sweep ended with exit code {sweep.returncode}.")
             worker = max(record.peak_memory or 0 for record in folder.trial_records().values())
             print(
-                f"{trials} trials, {89 * people} probes: {time.monotonic() - began:.0f} s, "
+                f"{trials} trials, {89 * people} probes: {sum(spent.values()):.0f} CPU seconds, "
                 f"driver {driver / 1e9:.2f} GB, worker {worker / 1e9:.2f} GB",
                 flush=True,
             )

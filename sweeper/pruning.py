@@ -17,7 +17,7 @@ class Rungs:
     def __init__(self, evaluations: int) -> None:
         first = max(1, 100 // evaluations)
         self._rungs = [first * 2**power for power in range(7) if first * 2**power < 100]
-        self._merits: dict[int, dict[str, float]] = defaultdict(dict)
+        self._merits: dict[int, dict[str, tuple[float, float]]] = defaultdict(dict)
         self._leaks: dict[str, float] = {}
 
     def stops(
@@ -35,7 +35,12 @@ class Rungs:
         if rung is None or setting in self._merits[rung]:
             return False
         others = list(self._merits[rung].values())
-        own = self._merits[rung][setting] = merit(leak, utility, least_utility)
+        # By its merit, and by the area that it dominates: a trial that forgets often dips below the floor at first.
+        own = self._merits[rung][setting] = merit(leak, utility, least_utility), (1 - leak) * utility
+        behind = (
+            all(mine < median(theirs) for mine, *theirs in zip(own, *others, strict=True))
+            if others
+            else False
+        )
         # A trial that keeps its utility may yet forget, unless its leak has fallen and then stalled.
-        hopeless = utility < least_utility or before <= leak <= _FALLEN * vanilla_leak
-        return hopeless and bool(others) and own < median(others)
+        return behind and (utility < least_utility or before <= leak <= _FALLEN * vanilla_leak)

@@ -286,3 +286,10 @@ def test_a_trial_that_ctrl_c_meets_before_mlflow_has_seen_it_is_logged_as_killed
         None: "KILLED",
         unit.id: "KILLED",
     }
+
+
+def test_pruning_spares_a_trial_that_dips_below_the_floor_while_the_others_forget_nothing():
+    rungs = Rungs(evaluations=4)
+    assert not any(rungs.stops(f"idle {n}", 25, 0.8, 1, 0.8, 0.95) for n in range(5))
+    assert not rungs.stops("dipping", 25, 0.4, 0.8, 0.8, 0.95)
+    assert rungs.stops("wrecked", 25, 0, 0.1, 0.8, 0.95)
