@@ -71,7 +71,7 @@ def named_units(names: Sequence[str], units: Sequence[Unit]) -> list[Unit]:
 
 def marked_units(kind: str, units: Sequence[Unit], results: pd.DataFrame) -> list[Unit]:
     """`results` has a row for each of the units."""
-    marks = results["val_leak"].notna() if kind == "all" else results["on_front" if kind == "front" else kind]
+    marks = [True] * len(units) if kind == "all" else results["on_front" if kind == "front" else kind]
     return [unit for unit, mark in zip(units, marks, strict=True) if mark and unit.is_trial and unit.trained]
 
 

@@ -106,7 +106,7 @@ def audit(
 
     own = RunFolder.at(folder)
     sweep = _run(reopened(own.result(SAVED_SPEC), overrides or [], folder), own, trials or [])
-    print_audits(plain_console(), sweep)
+    print_audits(plain_console(), sweep, trials or [])
     print(f"\nEvery attack is in {own.path / 'report.html'} and audit.parquet")
     raise typer.Exit(int(sweep.manifest["audit_failed"]))
 

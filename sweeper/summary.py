@@ -1,7 +1,7 @@
 """What the terminal shows of a finished sweep."""
 
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -55,7 +55,9 @@ def print_results(console: Console, sweep: Sweep) -> None:
         if hidden := case.trials["val_utility"].notna().sum() - len(shown):
             console.print(f"{hidden} more settings are in the report.")
         console.print(" ".join(recommendation(case)))
-        _print_audits(console, case)
+        _print_audits(console, case, list(case.audits)[:_MOST_SHOWN])
+        if len(case.audits) > _MOST_SHOWN:
+            console.print(f"{len(case.audits) - _MOST_SHOWN} more audits are in the report.")
         counts = case.rows["status"].value_counts()
         if others := [
             f"{counts[status]} {status}" for status in ("pruned", "diverged", "failed") if status in counts
@@ -63,17 +65,18 @@ def print_results(console: Console, sweep: Sweep) -> None:
             console.print(f"Not finished: {', '.join(others)}.")
 
 
-def print_audits(console: Console, sweep: Sweep) -> None:
-    for case in (case for case in sweep.cases if case.audits):
-        console.print(f"\n{case.label}", style="bold")
-        _print_audits(console, case)
+def print_audits(console: Console, sweep: Sweep, asked: Sequence[str]) -> None:
+    """Of the trials whose ids start so, or of the chosen ones."""
+    for case in sweep.cases:
+        starts = tuple(asked or case.rows.loc[case.rows["chosen"], "trial"])
+        if trials := [trial for trial in case.audits if trial.startswith(starts)]:
+            console.print(f"\n{case.label}", style="bold")
+            _print_audits(console, case, trials)
 
 
-def _print_audits(console: Console, case: Case) -> None:
-    for trial, rows in list(case.audits.items())[:_MOST_SHOWN]:
-        console.print(f"Audit of {case.label_of(trial)} ({trial}): {in_words(rows)}")
-    if len(case.audits) > _MOST_SHOWN:
-        console.print(f"{len(case.audits) - _MOST_SHOWN} more audits are in the report.")
+def _print_audits(console: Console, case: Case, trials: Sequence[str]) -> None:
+    for trial in trials:
+        console.print(f"Audit of {case.label_of(trial)} ({trial}): {in_words(case.audits[trial])}")
 
 
 def _benchmark_table(settings: pd.DataFrame, columns: Mapping[str, str]) -> Table:
