@@ -240,7 +240,10 @@ def _train(job: Job, record: Record, state: dict[str, Any] | None, report: Repor
                 percent = 100 * update.done / update.total
                 report({"percent": percent, "leak": evaluation.leak, "utility": evaluation.utility})
                 if ranks.gather(job.slot.prune_order.exists())[0]:
-                    record.status, record.reason = "pruned", f"behind its peers at step {update.done}"
+                    record.status, record.reason = (
+                        "pruned",
+                        f"collapsed, or behind its peers, at step {update.done}",
+                    )
                     break
             if update.done == update.total:
                 if job.heir and ranks.gather(not job.heir.checkpoint.exists())[0]:

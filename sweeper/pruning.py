@@ -4,6 +4,7 @@ from collections import defaultdict
 from statistics import median
 
 _FALLEN = 0.9  # of Vanilla's leak
+_COLLAPSED = 0.5  # of the utility floor
 
 
 def merit(leak: float, utility: float, least_utility: float) -> float:
@@ -34,6 +35,8 @@ class Rungs:
         rung = max((rung for rung in self._rungs if rung <= percent), default=None)
         if rung is None or setting in self._merits[rung]:
             return False
+        if utility < _COLLAPSED * least_utility:
+            return True
         others = list(self._merits[rung].values())
         # By its merit, and by the area that it dominates: a trial that forgets often dips below the floor at first.
         own = self._merits[rung][setting] = merit(leak, utility, least_utility), (1 - leak) * utility

@@ -202,7 +202,7 @@ def test_two_sweeps_at_once_add_only_a_new_point_and_repeat_the_numbers(demo, co
 
 
 def test_optuna_with_asha_prunes_some_trials_and_chooses_none_of_them(copy):
-    space = "methods={ga: {lr: {loguniform: [1e-5, 1e-2]}, steps: 20}}"
+    space = "methods={ga: {lr: {loguniform: [1e-4, 1e-1]}, steps: 20}}"
     search = "search={algorithm: optuna, trials: 8, prune: asha}"
     sweeper("run", "demo", "--out", copy, *sets(space, search, "benchmark.probes={validation: 20, test: 20}"))
     table = results(copy)
