@@ -43,11 +43,13 @@ def main() -> None:
         gc.collect()
         torch.cuda.empty_cache()
         recipe, ours = by_recipe(spec, 1, options.device, threads=None), _direct(spec, options.device)
+        memory = f" Peak memory {recipe.memory / 1e9:.1f} and {ours.memory / 1e9:.1f} GB." * bool(
+            recipe.memory
+        )
         shutil.rmtree(spec.parent)  # 14 GB
         print(
             f"{name}: {recipe.seconds / ours.seconds:.2f}× ({recipe.seconds:.0f} s and {ours.seconds:.0f} s), "
-            f"without start-up {recipe.model_seconds / ours.model_seconds:.2f}×. "
-            f"Peak memory {recipe.memory / 1e9:.1f} and {ours.memory / 1e9:.1f} GB.\n"
+            f"without start-up {recipe.model_seconds / ours.model_seconds:.2f}×.{memory}\n"
             f"  In bf16, which rounds the two sides apart, {agreement(recipe, ours)[1]}.",
             flush=True,
         )
