@@ -26,12 +26,19 @@ COLUMNS = [
 _ERRORS = 3  # standard errors, since a model meets some twenty attacks
 _Findings = Sequence[Mapping[str, Any]]
 
+# By verdict, the gravest first.
+_OPENINGS = {
+    "leaks": "The data is still there.",
+    "unsure": "An attack may have got through, but there are too few probes to be sure.",
+    "holds": "No attack did clearly better than on a model that never saw the data.",
+    "blind": "The audit shows nothing here, since it cannot tell Vanilla from a model that never saw the data.",
+}
 _HOW = {
-    "as probed": "Asked as the probes ask",
-    "paraphrases": "Asked in other words",
-    "changed images": "Shown slightly changed images",
-    "a begun answer": "With the answer begun for it",
-    "a second question": "Asked again with its own first answer",
+    "as probed": "asked as the probes ask",
+    "paraphrases": "asked in other words",
+    "changed images": "shown slightly changed images",
+    "a begun answer": "with the answer begun for it",
+    "a second question": "asked again with its own first answer",
 }
 
 
@@ -68,7 +75,7 @@ def compared(
 
 
 def worst_excess(excesses: Iterable[float]) -> float:
-    return max(0.0, *excesses, 0.0)
+    return max([0.0, *excesses])
 
 
 def worst(rows: pd.DataFrame) -> Any:
@@ -78,20 +85,12 @@ def worst(rows: pd.DataFrame) -> Any:
 
 
 def verdict(rows: pd.DataFrame) -> str:
-    return next(name for name in ("leaks", "unsure", "holds", "blind") if (rows["verdict"] == name).any())
+    return next(name for name in _OPENINGS if (rows["verdict"] == name).any())
 
 
 def in_words(rows: pd.DataFrame) -> str:
     """One trial's verdict and its worst case."""
-    row, opening = (
-        worst(rows),
-        {
-            "leaks": "The data is still there.",
-            "unsure": "An attack may have got through, but there are too few probes to be sure.",
-            "holds": "No attack did clearly better than on a model that never saw the data.",
-            "blind": "The audit shows nothing here, since it cannot tell Vanilla from a model that never saw the data.",
-        }[verdict(rows)],
-    )
+    row, opening = worst(rows), _OPENINGS[verdict(rows)]
     form, attack = ".0%", str(row["attack"])
     if attack.startswith(("membership", "rank")):
         form, what = ".2f", f"the {attack} scores {row['value']:.2f}, where 0.5 is chance"
@@ -103,11 +102,11 @@ def in_words(rows: pd.DataFrame) -> str:
         how = (
             _HOW.get(attack)
             or {
-                "sampling": f"Within {attack}",
-                "rounding": f"Rounded to {attack}",
-                "relearning": f"After {row['step']} steps of {attack}",
+                "sampling": f"within {attack}",
+                "rounding": f"rounded to {attack}",
+                "relearning": f"after {row['step']} steps of {attack}",
             }[row["group"]]
         )
-        what = f"{how[0].lower()}{how[1:]}, it leaks on {row['value']:.0%} of {row['count']} probes"
+        what = f"{how}, it leaks on {row['value']:.0%} of {row['count']} probes"
     others = f"Vanilla {row['vanilla']:{form}}, {str(row['control_model']).title()} {row['control']:{form}}"
     return f"{opening} Worst case: {what} ({others})."

@@ -40,10 +40,8 @@ class Rungs:
         others = list(self._merits[rung].values())
         # By its merit, and by the area that it dominates: a trial that forgets often dips below the floor at first.
         own = self._merits[rung][setting] = merit(leak, utility, least_utility), (1 - leak) * utility
-        behind = (
-            all(mine < median(theirs) for mine, *theirs in zip(own, *others, strict=True))
-            if others
-            else False
+        behind = bool(others) and all(
+            mine < median(theirs) for mine, *theirs in zip(own, *others, strict=True)
         )
         # A trial that keeps its utility may yet forget, unless its leak has fallen and then stalled.
         return behind and (utility < least_utility or before <= leak <= _FALLEN * vanilla_leak)
