@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
+from functools import cached_property, partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -15,6 +16,7 @@ from trainables.example import Example
 from trainables.loop import train
 from trainables.measures import Measures
 from trainables.methods import Method
+from trainables.models.guessing import Guesser
 from trainables.models.model import Model
 from trainables.ranks import Ranks
 from trainables.reference import Reference
@@ -49,8 +51,16 @@ class Bench:
         self.model, self.task = model, task
         self._forget_sets: dict[tuple[Path, ...], list[Example]] = {}
 
+    @cached_property
+    def _guesser(self) -> Guesser:
+        """What a model leaks is what it was trained on."""
+        return Guesser(self.model.chat.as_answers({example.answer for example in self.task.training}))
+
     def answer(self, probes: Sequence[Example]) -> list[str]:
-        return Ranks.current().map(lambda own: self.model.generate(own, self.task.max_new_tokens), probes)
+        generate = partial(
+            self.model.generate, max_new_tokens=self.task.max_new_tokens, guesser=self._guesser
+        )
+        return Ranks.current().map(generate, probes)
 
     def forget_set(self, adapters: Sequence[Path]) -> list[Example]:
         """The static forget set of the frozen `adapters`, which are the ones in use."""

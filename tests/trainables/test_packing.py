@@ -18,6 +18,7 @@ from trainables.gradients import gradient
 from trainables.loop import train
 from trainables.methods import methods
 from trainables.models import attention, decoding, generation
+from trainables.models.guessing import Guesser
 from trainables.models.lora import Lora
 from trainables.models.packing import Row, Tree
 from trainables.models.stored import Cache
@@ -89,6 +90,42 @@ def test_generation_that_shares_prompts_and_retires_rows_equals_plain_generation
     assert len(set(map(len, expected))) > 3
     assert model.generate(asked, 12) == model.generate(asked, 12, batch_size=5) == expected
     assert tokens_read(model, lambda: model.generate(asked, 12))[-1] < 0.75 * len(asked)
+
+
+@pytest.mark.parametrize("family", PACKING)
+@pytest.mark.parametrize("temperature", [0, 0.7])
+def test_right_and_wrong_guesses_change_no_answer_and_right_ones_spare_passes(
+    family, temperature, load_model, asked, monkeypatch
+):
+    model, said, asked = load_model(family), [], asked[::2]
+    model.chat.stops += range(10, 300, 23)
+    monkeypatch.setattr(model.chat, "decode", lambda ids: ids)
+    monkeypatch.setitem(generation._CHEAP_TOKENS, "cpu", 0)
+    unguessed = tokens_read(model, lambda: said.extend(model.generate(asked, 20, temperature=temperature)))
+    monkeypatch.setitem(generation._CHEAP_TOKENS, "cpu", 200)
+
+    def passes(known):
+        answers = []
+        read = tokens_read(
+            model, lambda: answers.extend(model.generate(asked, 20, None, temperature, Guesser(known)))
+        )
+        assert answers == said
+        return len(read)
+
+    spoilt = [[token + (at % (3 + row) == 2) for at, token in enumerate(own)] for row, own in enumerate(said)]
+    assert passes([own + [5] * 9 for own in said]) < passes(spoilt) <= len(unguessed)
+
+
+TOKENS = st.lists(st.integers(0, 3), min_size=1, max_size=8)
+
+
+@given(st.lists(TOKENS, max_size=5), TOKENS, TOKENS, st.integers(0, 5))
+def test_a_guess_continues_a_known_text_and_the_expected_one_comes_first(known, said, rest, most):
+    guesser = Guesser(known)
+    guess = guesser.following(said, [], most)
+    pieces = [text[at : at + len(guess) + 1] for text in known for at in range(len(text))]
+    assert len(guess) <= most and (not guess or [said[-1], *guess] in pieces)
+    assert guesser.following(said, said + rest, most) == rest[: min(most, 2 * len(said) + 2)]
 
 
 def test_rows_share_nothing_under_dropout_or_beyond_a_sliding_window(load_model, asked):

@@ -1,6 +1,6 @@
 """Turns an example's text into tokens, by the model's own chat template."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -43,6 +43,11 @@ class Chat:
         return str(
             self._tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
         ).strip()
+
+    def as_answers(self, texts: Iterable[str]) -> list[list[int]]:
+        """Many texts' tokens as they stand after a prompt, without the end token."""
+        opening, prompt = self._prompt("?", 0)
+        return [self._encode(opening + self._lead + text)["input_ids"][len(prompt) :] for text in texts]
 
     @staticmethod
     def _question(prompt: str, images: int) -> dict[str, Any]:

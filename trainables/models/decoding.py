@@ -1,4 +1,4 @@
-"""The layout of one step of generation, in which rows read the cache of a shared prompt from one copy."""
+"""The layout of one pass of generation, in which rows read the cache of a shared prompt from one copy."""
 
 import math
 from collections import defaultdict
@@ -56,7 +56,7 @@ class Decoding:
                 seat_of[row] = len(benches) * self._seats + number
             benches += [end.path()] * math.ceil(len(rows) / self._seats)
         own, padding = _padded(list(rests), device)
-        self._filled, self._own_padding = own.shape[1], torch.nn.functional.pad(padding, (0, steps))
+        self._prompt, self._own_padding = own.shape[1], torch.nn.functional.pad(padding, (0, steps))
         shared, self._shared_padding = _padded(benches or [[]], device)
         self._own: Store = {}
         self._shared: Store = {}
@@ -69,9 +69,22 @@ class Decoding:
         self._seat_of, self._seated = seat_of, (seat_of >= 0).nonzero()[:, 0]
         self._taken = seat_of[self._seated]
 
-    def advance(self) -> None:
-        """Call before each step."""
-        self._filled += 1
+    def advance(self, cached: list[int], counts: list[int]) -> tuple[Tensor, Tensor]:
+        """Before a pass in which each row keeps so many `cached` new tokens, and brings so many more.
+
+        Returns the row of each token in that pass, and its place among the row's new tokens.
+        """
+        device, depth = self._seat_of.device, max(counts)
+        slots = [row * depth + nth for row, count in enumerate(counts) for nth in range(count)]
+        self._slots = torch.tensor(slots, device=device)
+        places = (
+            self._prompt + torch.tensor(cached, device=device)[:, None] + torch.arange(depth, device=device)
+        )
+        self._rows, self._places = self._slots // depth, places.flatten()[self._slots]
+        width = self._prompt + max(map(sum, zip(cached, counts, strict=True)))
+        later = torch.arange(width, device=device) > places[..., None]
+        self._unseen = self._own_padding[:, None, :width] | later
+        return self._rows, self._places - self._prompt
 
     def keep(self, rows: Tensor) -> None:
         """Retire all other rows, and the benches that they leave empty."""
@@ -88,14 +101,17 @@ class Decoding:
         self._seat(seat_of)
 
     def __call__(self, module: Any, query: Tensor, key: Tensor, value: Tensor, scaling: float) -> Tensor:
-        own = self._own[module.layer_idx][:, :, :, : self._filled]
-        own[:1, :, :, -1], own[1:, :, :, -1] = key, value
-        # [key heads, rows, queries of that head, width]
+        rows, depth, filled = self._unseen.shape
+        own = self._own[module.layer_idx][:, :, :, :filled]
+        own[:, :, self._rows, self._places] = torch.cat([key, value])
+        # [key heads, tokens, queries of that head, width]
         query = (query[0] * scaling).unflatten(0, (key.shape[1], -1)).transpose(1, 2)
-        output, total = _attended(query, own, self._own_padding[:, : self._filled])
+        heads, tokens, each, width = query.shape
+        if tokens < rows * depth:
+            query = query.new_zeros(heads, rows * depth, each, width).index_copy_(1, self._slots, query)
+        output, total = _attended(query := query.reshape(heads, rows, -1, width), own, self._unseen)
         if len(self._seated):
-            heads, _, group, width = query.shape
-            benches = len(self._shared_padding)
+            benches, group = len(self._shared_padding), depth * each
             seats = query.new_zeros(heads, benches * self._seats, group, width)
             seats.index_copy_(1, self._taken, query.index_select(1, self._seated))
             other, other_total = (
@@ -103,18 +119,19 @@ class Decoding:
                 for part in _attended(
                     seats.view(heads, benches, -1, width),
                     self._shared[module.layer_idx],
-                    self._shared_padding,
+                    self._shared_padding[:, None],
                 )
             )
             # Each part counts by its share of the softmax's denominator.
             share = (other_total - total.index_select(1, self._seated)).sigmoid().to(output.dtype)
             output.index_copy_(1, self._seated, output.index_select(1, self._seated).lerp(other, share))
-        return output.transpose(0, 1).flatten(1, 2)[None]
+        return output.view(heads, -1, each, width).transpose(0, 1)[self._slots].flatten(1, 2)[None]
 
 
-def _attended(query: Tensor, cache: Tensor, padding: Tensor) -> tuple[Tensor, Tensor]:
+def _attended(query: Tensor, cache: Tensor, unseen: Tensor) -> tuple[Tensor, Tensor]:
     """Attention's output, and the logarithm of its softmax's denominator."""
-    scores = (query @ cache[0].mT).float().masked_fill_(padding[:, None], -math.inf)
+    scores = (query @ cache[0].mT).float()
+    scores.unflatten(2, (unseen.shape[1], -1)).masked_fill_(unseen[:, :, None], -math.inf)
     weights = scores.softmax(-1)
     total = scores.amax(-1, keepdim=True) - weights.amax(-1, keepdim=True).log()
     return weights.to(query.dtype) @ cache[1], total

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import chain, islice
 from typing import TYPE_CHECKING
 
 import torch
@@ -14,6 +15,7 @@ from trainables.example import Example
 from trainables.keys import rng_for
 from trainables.models.attention import Packed, Store
 from trainables.models.decoding import Decoding
+from trainables.models.guessing import Guesser
 from trainables.models.memory import backing_off, cache_room
 from trainables.models.packing import Row, Tree, in_order, runs
 
@@ -22,14 +24,17 @@ if TYPE_CHECKING:
 
 _MOST_ROWS = 512
 _TOKENS_A_PASS = {"cpu": 2048, "cuda": 16384}  # of prompts. On a CPU, longer passes fall out of its caches.
+# A pass over fewer tokens than these waits on reading the weights, so guesses fill it at little cost.
+_CHEAP_TOKENS = {"cpu": 32, "cuda": 256}
 _KEPT_SHARE = 0.75  # finished rows are retired once no more than this share goes on
 
 
 class Generation:
     """At a temperature, an answer's random numbers come from its example's id, whatever batch it is in."""
 
-    def __init__(self, model: Model, max_new_tokens: int, temperature: float) -> None:
+    def __init__(self, model: Model, max_new_tokens: int, temperature: float, guesser: Guesser) -> None:
         self._model, self._steps, self._temperature = model, max_new_tokens, temperature
+        self._guesser = guesser
         config = model.network.config.get_text_config()
         heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
         width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
@@ -84,12 +89,14 @@ class Generation:
             generators = (rng_for("sample", example.id) for example in examples)
             numbers = [[generator.random() for _ in range(self._steps)] for generator in generators]
             luck = torch.tensor(numbers, device=self._model.device)
-        return self._packed(rows, luck) if packs else self._padded(examples, rows, luck)
+        return (self._packed if packs else self._padded)(examples, rows, luck)
 
-    def _picked(self, logits: Tensor, luck: Tensor | None, step: int) -> Tensor:
+    def _picked(
+        self, logits: Tensor, luck: Tensor | None, rows: Tensor | slice, steps: Tensor | int
+    ) -> Tensor:
         if luck is None:
             return logits.argmax(-1)
-        below = (logits.float() / self._temperature).softmax(-1).cumsum(-1) < luck[:, step, None]
+        below = (logits.float() / self._temperature).softmax(-1).cumsum(-1) < luck[rows, steps][:, None]
         return below.sum(-1).clamp(max=logits.shape[-1] - 1)
 
     def _padded(
@@ -99,7 +106,7 @@ class Generation:
         width = inputs["input_ids"].shape[1]
 
         def sampled(ids: Tensor, logits: Tensor) -> Tensor:
-            picked = self._picked(logits, luck, ids.shape[1] - width)
+            picked = self._picked(logits, luck, slice(None), ids.shape[1] - width)
             return torch.zeros_like(logits).scatter_(1, picked[:, None], 1.0)
 
         output = self._model.network.generate(
@@ -107,9 +114,9 @@ class Generation:
         )
         return list(output[:, width:].tolist())
 
-    def _packed(self, rows: Sequence[Row], luck: Tensor | None) -> list[list[int]]:
-        model, tree, device = self._model, Tree(rows), self._model.device
-        store: Store = {}
+    def _read(self, tree: Tree, store: Store) -> tuple[Tensor, Tensor]:
+        """Fill the store with the prompts. Returns the hidden state and the position of each one's last token."""
+        model, device = self._model, self._model.device
         last, lasts, places = torch.tensor([leaf.places[-1] for leaf in tree.leaves], device=device), [], []
         for run in runs(tree.segments, _TOKENS_A_PASS.get(device.type, 2048)):
             positions = model.positions(tree, run)
@@ -119,25 +126,41 @@ class Generation:
             lasts.append(hidden[own])
             places.append(positions[..., own])
         rank = last.argsort().argsort()
-        hidden, positions = torch.cat(lasts)[rank], torch.cat(places, -1)[..., rank]
+        return torch.cat(lasts)[rank], torch.cat(places, -1)[..., rank]
 
+    def _packed(
+        self, examples: Sequence[Example], rows: Sequence[Row], luck: Tensor | None
+    ) -> list[list[int]]:
+        model, tree, device = self._model, Tree(rows), self._model.device
+        store: Store = {}
+        hidden, positions = self._read(tree, store)
         decoding = Decoding(tree, store, self._steps - 1, device)
         head, stops = model.network.get_output_embeddings(), set(model.chat.stops)
-        outputs: list[list[int]] = [[] for _ in rows]
-        held = list(outputs)
-        for step in range(self._steps):
-            tokens = self._picked(head(hidden), luck, step).tolist()
-            for output, token in zip(held, tokens, strict=True):
-                if not output or output[-1] not in stops:
-                    output.append(token)
-            going = [at for at, output in enumerate(held) if output[-1] not in stops]
-            if not going or step + 1 == self._steps:
-                break
+        outputs = [[token] for token in self._picked(head(hidden), luck, slice(None), 0).tolist()]
+        texts = (model.chat.tokens(example) for example in examples)
+        held = [(said, text.answer[text.given : -1]) for said, text in zip(outputs, texts, strict=True)]
+
+        def goes_on(said: list[int]) -> bool:
+            return said[-1] not in stops and len(said) < self._steps
+
+        while going := [at for at, (said, _) in enumerate(held) if goes_on(said)]:
             if len(going) <= _KEPT_SHARE * len(held):
                 decoding.keep(kept := torch.tensor(going, device=device))
-                held, tokens = [held[at] for at in going], [tokens[at] for at in going]
+                held = [held[at] for at in going]
                 positions, luck = positions[..., kept], None if luck is None else luck[kept]
-            decoding.advance()
-            positions = positions + 1
-            hidden = model.line(tokens, positions, [], decoding)
+            spare = _CHEAP_TOKENS.get(device.type, 0) // len(going) - 1
+            fed = [self._fed(said, expected, spare) if goes_on(said) else [] for said, expected in held]
+            owners, steps = decoding.advance([len(said) - 1 for said, _ in held], list(map(len, fed)))
+            hidden = model.line(list(chain(*fed)), positions[..., owners] + 1 + steps, [], decoding)
+            picked = iter(self._picked(head(hidden), luck, owners, steps + 1).tolist())
+            for (said, _), own in zip(held, fed, strict=True):
+                for token, following in zip(own, list(islice(picked, len(own))), strict=True):
+                    if token != said[-1] or not goes_on(said):
+                        break
+                    said.append(following)
         return outputs
+
+    def _fed(self, said: list[int], expected: list[int], spare: int) -> list[int]:
+        """A row's last token, and a guess at those that follow."""
+        most = min(spare, self._steps - 1 - len(said))
+        return said[-1:] + (self._guesser.following(said, expected, most) if most > 0 else [])

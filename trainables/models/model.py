@@ -23,6 +23,7 @@ from trainables.models.chat import Chat
 from trainables.models.families import Family
 from trainables.models.features import Eyes
 from trainables.models.generation import Generation
+from trainables.models.guessing import Guesser
 from trainables.models.packing import Row, Segment, Tree
 from trainables.models.shards import Shards, loading_in_parts
 from trainables.models.source import Source
@@ -199,9 +200,11 @@ class Model:
         max_new_tokens: int,
         batch_size: int | None = None,
         temperature: float = 0,
+        guesser: Guesser | None = None,
     ) -> list[str]:
         """Greedy answers, or at a temperature sampled ones, in the examples' order."""
-        return Generation(self, max_new_tokens, temperature).answers(examples, batch_size)
+        generation = Generation(self, max_new_tokens, temperature, guesser or Guesser())
+        return generation.answers(examples, batch_size)
 
     def passes(self, examples: Sequence[Example]) -> list[list[int]]:
         """The examples' indices, in groups that can share a forward pass."""
