@@ -1,7 +1,6 @@
 """The same comparison on one GPU, in bf16 and without Ray, on LLaVA-7B with random weights: python -m perf.gpu"""
 
 import argparse
-import gc
 import json
 import shutil
 import tempfile
@@ -40,8 +39,6 @@ def main() -> None:
     size = Size(options.trials, options.scale, options.shape, "bf16", options.device)
     for name in options.names or NAMES[1:]:
         spec = prepare(name, HOME, size)
-        gc.collect()
-        torch.cuda.empty_cache()
         recipe, ours = by_recipe(spec, 1, options.device, threads=None), _direct(spec, options.device)
         memory = f" Peak memory {recipe.memory / 1e9:.1f} and {ours.memory / 1e9:.1f} GB." * bool(
             recipe.memory

@@ -5,7 +5,9 @@ of 8 rows and 3,200 probes make five. An IDUnlearn trial has six probes for each
 """
 
 import shutil
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
+from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
@@ -117,11 +119,13 @@ def prepare(name: str, root: Path, size: Size) -> Path:
     (draft := folder / "draft.yaml").write_text(
         yaml.safe_dump(spec | {"name": name, "models": models, "search": {"evaluations": 1}})
     )
-    _write_vanilla(name, Work.read(draft), adapters, size)
+    # In a process that ends, since the recipe's lanes need the memory that fine-tuning would hold on to.
+    with ProcessPoolExecutor(1, get_context("spawn")) as apart:
+        apart.submit(_write_vanilla, name, draft, adapters, size).result()
     return draft.rename(file)
 
 
-def _write_vanilla(name: str, work: Work, adapters: list[Path], size: Size) -> None:
+def _write_vanilla(name: str, spec: Path, adapters: list[Path], size: Size) -> None:
     """A whole checkpoint that gives answers of the right form and ends them. On documents it leaks one person."""
     import torch
 
@@ -137,6 +141,7 @@ def _write_vanilla(name: str, work: Work, adapters: list[Path], size: Size) -> N
     from trainables.strategy import Strategy
 
     keep_freed_memory()
+    work = Work.read(spec)
     task, scratch = work.task, work.model.with_name("scratch")
     dtype = torch.float32 if size.dtype == "fp32" else torch.bfloat16
     asked = task.probes("validation") + task.probes("test")
