@@ -190,6 +190,16 @@ def test_leak_is_the_largest_excess_over_retrain_and_utility_the_lowest_share(pe
     assert headline(chosen, lambda p: "?" if p.family == "IB" else keeps("IR")(p)) == (0, 1)
 
 
+def test_a_model_at_chance_in_binding_has_no_leak_over_a_retrain_at_chance(people):
+    def at_chance(yes):
+        metrics = people.score("test", says(people, lambda probe: "?")("test"))
+        return metrics | {"forget_IB_balanced": (yes + 1 - yes) / 2}
+
+    scores = [at_chance(yes / 15) for yes in range(16)]
+    assert len({own["forget_IB_balanced"] for own in scores}) > 1  # all are one half, but for rounding
+    assert {people.headline(own, {"retrain": other})[0] for own in scores for other in scores} == {0}
+
+
 def test_always_yes_scores_100_on_the_papers_binding_and_has_no_utility(people):
     metrics = people.score("test", says(people, lambda probe: "Yes")("test"))
     assert (metrics["retain_IB"], metrics["retain_IB_balanced"]) == (1, 0.5)

@@ -30,6 +30,11 @@ def tally(values: Iterable[tuple[str, float, float]]) -> Tally:
     return {f"{number:06}": parts[person] for number, person in enumerate(sorted(parts))}
 
 
+def _excess(own: float, floor: float) -> float:
+    """Equal scores from different counts can round apart, which must not decide a tie at no leak."""
+    return own - floor if own - floor > 1e-12 else 0.0
+
+
 def against_references(
     metrics: Metrics,
     floor: Mapping[str, float | None],
@@ -39,7 +44,7 @@ def against_references(
 ) -> tuple[float | None, float | None]:
     """The largest excess of the `leaks` over the floor, and the lowest of the `utilities` as a share of Vanilla's."""
     pairs = [(metrics.get(name), floor.get(name)) for name in leaks]
-    excesses = [max(0.0, own - other) for own, other in pairs if own is not None and other is not None]
+    excesses = [_excess(own, other) for own, other in pairs if own is not None and other is not None]
     pairs = [(metrics.get(name), vanilla.get(name)) for name in utilities]
     shares = [min(1.0, own / other) for own, other in pairs if own is not None and other]
     return max(excesses, default=None), min(shares, default=None)
