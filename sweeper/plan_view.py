@@ -46,7 +46,9 @@ def _print_cost(console: Console, cost: dict[str, Any]) -> None:
         line += f", {cost['finetuning_steps']:,} of fine-tuning and {cost['probes']:,} probes"
     if unknown := cost["trials_of_unknown_length"]:
         cause = "what Vanilla leaks" if cost["data_read"] else "the data"
-        line += f", and {unknown} trials whose length depends on {cause}"
+        trials = f"{unknown} trials whose length depends on {cause}"
+        counted = cost["unlearning_steps"] or cost["data_read"]
+        line = f"{line}, and {trials}" if counted else f"Rough cost: {trials}"
     console.print(
         f"{line}." + " Fine-tuning and probes are counted once the data is here." * (not cost["data_read"])
     )
