@@ -20,3 +20,4 @@ methods:
     steps: 30
     probe_interval: 10
 search: {evaluations: 1}
+audit: {samples: 4, relearn_steps: 4} # a light audit: the defaults, 16 and 32, are far slower on a CPU

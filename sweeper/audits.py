@@ -143,6 +143,7 @@ class Auditor:
             )
         if pieces:
             monitor.stage("Auditing")
+            monitor.counted(0, len(pieces))
         owners, faults = list(wanted), []
         for count, (index, done) in enumerate(run_pieces(pieces), 1):
             unit, split = owners[index]
@@ -153,7 +154,7 @@ class Auditor:
                 )
             else:
                 storage.write(self._file(unit, split), json.dumps(done.value))
-            monitor.advance(count, len(pieces))
+            monitor.counted(count, len(pieces))
         return faults
 
     def table(self, units: Sequence[Unit]) -> pd.DataFrame:

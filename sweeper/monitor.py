@@ -25,6 +25,10 @@ class Monitor:
     def advance(self, done: int, total: int) -> None:
         self._display.update(done / total)
 
+    def counted(self, done: int, total: int) -> None:
+        """For a few long pieces of work, each of which is worth a line."""
+        self._display.update(done / total, f"{done}/{total} done", newsworthy=True)
+
     def started(self, unit: Unit) -> None:
         self._running.append(unit)
 
