@@ -3,10 +3,12 @@
 import logging
 import os
 import secrets
+import signal
 import site
 import socket
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -93,7 +95,11 @@ class Cluster:
 
     def connect(self) -> None:
         if not self._connected:
+            handler = signal.getsignal(signal.SIGTERM)
             self._stack.enter_context(_joined(self._address) if self._address else _private())
+            # Ray replaces the program's handler with one that aborts it.
+            if callable(handler) and threading.current_thread() is threading.main_thread():
+                signal.signal(signal.SIGTERM, handler)
             self._connected = True
 
     def nodes(self) -> list[Node]:

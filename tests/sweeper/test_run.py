@@ -312,6 +312,13 @@ def test_a_vanilla_that_does_not_leak_is_left_and_one_that_fails_exits_1(demo, c
     assert list(table["status"]) == ["finished"] * 3 + ["failed"]
 
 
+def test_sigterm_stops_a_command_that_has_started_ray_as_ctrl_c_does(copy):
+    command = Command("audit", copy, *sets("audit.relearn_steps=1000000"))
+    command.wait_until(lambda: "0/3 done" in command.process.stdout.readline())
+    command.process.terminate()
+    assert "Stopped" in command.finish(code=130).out
+
+
 def test_an_audit_of_the_chosen_trial_joins_the_results_and_the_report_and_is_not_repeated(demo, copy):
     few = sets("audit={probes: 30, samples: 2, relearn_steps: 2}")
     assert "starts 0 trial ids" in sweeper("audit", copy, "nothing", code=2).err
