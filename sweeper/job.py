@@ -94,6 +94,7 @@ def bench_for(setup: Setup, training: bool = False) -> "Bench":
     import ray
     import torch
 
+    from trainables.models.memory import limit_to_share
     from trainables.models.model import Model
     from trainables.trial import Bench
 
@@ -112,7 +113,8 @@ def bench_for(setup: Setup, training: bool = False) -> "Bench":
         _loaded = None
         gc.collect()
         device = f"cuda:{torch.cuda.current_device()}" if placement.on_gpu else "cpu"
-        model = Model.load(setup.source, setup.folder.features, device, strategy)
+        limit_to_share(torch.device(device), placement.gpus)
+        model = Model.load(setup.source, setup.folder.features, device, strategy, placement.feature_cache_bytes)
     _loaded = (setup.source.key, strategy), setup.key, Bench(model, ray.get(setup.task))
     return _loaded[2]
 

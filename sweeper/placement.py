@@ -30,6 +30,8 @@ class Placement:
     checkpoint_interval: float
     room: int  # workers that the cluster can hold at once
     logical_gpus: bool = False  # Ray counts them, but they are not there
+    feature_cache_bytes: int | None = None
+    fits_one_node: bool = False  # whether some node can hold all the workers of a trial
 
     @property
     def on_gpu(self) -> bool:
@@ -88,5 +90,13 @@ def place(resources: Resources, nodes: list[Node]) -> Placement:
         else 0
     )
     recompute = gpus > 0 if resources.gradient_checkpointing is None else resources.gradient_checkpointing
-    strategy = Strategy(stage, resources.offload, resources.micro_batch_size, recompute)
-    return Placement(workers, cpus, gpus, strategy, resources.checkpoint_interval, room(cpus))
+    strategy = Strategy(stage, resources.offload, resources.micro_batch_size, recompute, resources.deepspeed)
+    return Placement(
+        workers,
+        cpus,
+        gpus,
+        strategy,
+        resources.checkpoint_interval,
+        room(cpus),
+        feature_cache_bytes=int(resources.feature_cache_gb * 10**9),
+    )

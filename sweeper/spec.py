@@ -72,6 +72,9 @@ class Resources(Settings):
     gradient_checkpointing: bool | None = None
     checkpoint_interval: NonNegativeFloat = 300.0  # seconds
     retries: NonNegativeInt = 3
+    deepspeed: dict[str, Any] = Field(default_factory=dict)  # further keys of DeepSpeed's configuration
+    feature_cache_gb: PositiveFloat = 50.0  # the most disk that a model's image features may take
+    node_timeout: PositiveFloat = 1800.0  # seconds to wait for a node while nothing can run
 
     @model_validator(mode="after")
     def _one_device_a_worker(self) -> Self:

@@ -1,6 +1,8 @@
 """How a trial's work is laid out on its workers. None of it changes the update."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -9,3 +11,5 @@ class Strategy:
     offload: bool = False
     micro_batch_size: int | None = None
     gradient_checkpointing: bool = False
+    deepspeed: Mapping[str, Any] = field(default_factory=dict, hash=False)  # further keys of its configuration
+    most_rows: int | None = None  # in any pass, after a larger one has run out of memory under ZeRO-3

@@ -21,10 +21,10 @@ _DECODED_AHEAD = 4
 class Eyes:
     """Gives each image as the adapters that are switched on see it. `folder` serves one model."""
 
-    def __init__(self, family: Family, adapters: Adapters, folder: Path | None) -> None:
+    def __init__(self, family: Family, adapters: Adapters, folder: Path | None, disk: int | None) -> None:
         self._family, self._adapters = family, adapters
         self.processed = Cache(self._process, None, memory=2**28)
-        self.plain = Cache(self._see_without_adapters, folder)
+        self.plain = Cache(self._see_without_adapters, folder, disk=disk)
         self._adapted: tuple[tuple[Path, ...], Cache[Picture]] | None = None
         self._decoded: dict[Picture, Future[Image.Image]] = {}
 

@@ -14,6 +14,20 @@ T = TypeVar("T")
 _LEAST = 2**29
 
 
+class BatchTooLargeError(MemoryError):
+    """A pass ran out of memory where the other ranks wait for this one, so all have to start again."""
+
+    def __init__(self, rows: int) -> None:
+        super().__init__(rows)
+        self.rows = rows
+
+
+def limit_to_share(device: torch.device, share: float) -> None:
+    """Ray only counts fractions of a GPU. With this limit a worker backs off before it starves its neighbours."""
+    if device.type == "cuda":
+        torch.cuda.set_per_process_memory_fraction(float(share), device)
+
+
 def keep_freed_memory() -> None:
     """Have glibc reuse large blocks. By default it returns them, and a CPU step spends a third on page faults."""
     if platform.libc_ver()[0] == "glibc":
@@ -44,7 +58,9 @@ def cache_room(network: Any) -> int:
     weights = sum(weight.nbytes for name, weight in network.named_parameters() if ".lora_" not in name)
     if network.device.type != "cuda":
         return max(_LEAST, weights // 4)
-    return max(_LEAST, (torch.cuda.get_device_properties(network.device).total_memory - weights) // 3)
+    total = torch.cuda.get_device_properties(network.device).total_memory
+    share = torch.cuda.get_per_process_memory_fraction(network.device)
+    return max(_LEAST, (int(total * share) - weights) // 3)
 
 
 def backing_off(work: Callable[[int], T], size: int) -> tuple[T, int]:

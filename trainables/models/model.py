@@ -35,12 +35,12 @@ _CPU_STATES = 700_000  # tokens times width, in one pass
 
 
 class Model:
-    def __init__(self, family: Family, name: str, features: Path | None = None) -> None:
+    def __init__(self, family: Family, name: str, features: Path | None = None, disk: int | None = None) -> None:
         self.name, self.family = name, family
         self.network = network = family.network.eval().requires_grad_(False)
         self.chat = Chat(family.processor, family.rewrite)
         self.adapters = Adapters(family)
-        self.eyes = Eyes(family, self.adapters, features)
+        self.eyes = Eyes(family, self.adapters, features, disk)
         self.teacher = Teacher(self, features and features / "teacher")
         self.gradient_checkpointing = False
         self.packing = vars(type(family)).get("packs", False) and accept_layouts(
@@ -66,6 +66,7 @@ class Model:
         features_root: Path | None = None,
         device: str = "cpu",
         strategy: Strategy | None = None,
+        feature_cache_bytes: int | None = None,
     ) -> "Model":
         kind, dtype, strategy = source.family_class(), _DTYPES[source.dtype], strategy or Strategy()
         in_parts = strategy.zero_stage == 3
@@ -82,9 +83,8 @@ class Model:
         if source.image_processor:
             options = processor.image_processor.to_dict() | source.image_processor
             processor.image_processor = type(processor.image_processor).from_dict(options)
-        model = cls(
-            kind(network.to(device), processor), source.name, features_root and features_root / source.key
-        )
+        features = features_root and features_root / source.key
+        model = cls(kind(network.to(device), processor), source.name, features, feature_cache_bytes)
         # Without it, the backward pass would keep every gathered block.
         model.gradient_checkpointing = strategy.gradient_checkpointing or in_parts
         return model
