@@ -1,8 +1,9 @@
 """The vision side's output for each image: computed once while it is frozen, and afresh while it trains."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 
 import torch
@@ -19,28 +20,39 @@ _DECODED_AHEAD = 4
 
 
 class Eyes:
-    """Gives each image as the adapters that are switched on see it. `folder` serves one model."""
+    """Gives each image as the adapters that are switched on see it.
 
-    def __init__(self, family: Family, adapters: Adapters, folder: Path | None, disk: int | None) -> None:
+    `folder` serves one model, and holds at most `disk` bytes of features.
+    """
+
+    def __init__(
+        self, family: Family, adapters: Adapters, folder: Path | None, disk: int | None = None
+    ) -> None:
         self._family, self._adapters = family, adapters
+        # For the keys of stored results: earlier versions made them from uncapped images.
+        self.image_cap: int | None = getattr(family, "image_cap", None)
+        tag = f"-{self.image_cap}" if self.image_cap else ""
         self.processed = Cache(self._process, None, memory=2**28)
-        self.plain = Cache(self._see_without_adapters, folder, disk=disk)
+        self.plain = Cache(self._see_without_adapters, folder, disk=disk, tag=tag)
         self._adapted: tuple[tuple[Path, ...], Cache[Picture]] | None = None
         self._decoded: dict[Picture, Future[Image.Image]] = {}
 
     def prepare(self, pictures: Iterable[Picture], cache: Cache[Picture] | None = None) -> None:
-        """Have these images' features computed, while other threads decode the next ones."""
-        cache = cache or self.plain
-        if len(missing := cache.missing(pictures)) > 1:
-            cache.provide(self._decoding(missing))
+        """Have as many of these images' features computed as fit, while other threads decode the next ones."""
+        cache, wanted = cache or self.plain, list(pictures)
+        if len(missing := cache.missing(wanted)) > 1:
+            with closing(self._decoding(missing)) as decoding:
+                cache.provide(decoding, keeping=set(wanted) - set(missing))
 
-    def _decoding(self, pictures: Sequence[Picture]) -> Iterator[Picture]:
-        with ThreadPoolExecutor(_DECODED_AHEAD) as threads:
-            for at, picture in enumerate(pictures):
-                ahead = pictures[at : at + 1 + _DECODED_AHEAD]
-                self._decoded = {own: self._decoded.get(own) or threads.submit(own.load) for own in ahead}
-                yield picture
-        self._decoded = {}
+    def _decoding(self, pictures: Sequence[Picture]) -> Generator[Picture, None, None]:
+        try:
+            with ThreadPoolExecutor(_DECODED_AHEAD) as threads:
+                for at, picture in enumerate(pictures):
+                    ahead = pictures[at : at + 1 + _DECODED_AHEAD]
+                    self._decoded = {own: self._decoded.get(own) or threads.submit(own.load) for own in ahead}
+                    yield picture
+        finally:
+            self._decoded = {}
 
     def _process(self, picture: Picture) -> Seen:
         decoded = self._decoded.get(picture)

@@ -1,6 +1,9 @@
 """Tensors that one worker computes and every other reads."""
 
+import math
 import os
+import time
+import uuid
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext, suppress
@@ -9,7 +12,7 @@ from typing import Generic, Protocol, TypeVar
 
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError
-from safetensors.torch import load, save_file
+from safetensors.torch import load, save, save_file
 from torch import Tensor
 
 from trainables.files import whole
@@ -17,9 +20,84 @@ from trainables.ranks import Ranks
 
 Tensors = dict[str, Tensor]
 _SUFFIX = ".safetensors"
+_KEPT_SHARE = 7 / 8  # of a full folder, so that it is not listed again at every write
 
 
-def stored(folder: Path | None, key: str, compute: Callable[[], Tensors], wait: bool = True) -> Tensors:
+class _Quota:
+    """Holds a folder to `limit` bytes, however many workers write to it. The least recently used files go first.
+
+    The workers keep a common count of the bytes, since listing a large shared folder takes seconds.
+    """
+
+    def __init__(self, folder: Path, limit: int) -> None:
+        self._folder, self._limit, self._count = folder, limit, folder / "bytes"
+        # Nothing is computed under it, so ranks that depend on each other may wait for it too.
+        self._lock = FileLock(folder / "bytes.lock", poll_interval=0.005)
+
+    def recount(self) -> None:
+        """The folder may have been filled under another limit, or none."""
+        if self._folder.is_dir():
+            with self._lock:
+                self._count.unlink(missing_ok=True)
+                self._reserve(0)
+
+    def write(self, path: Path, data: bytes) -> None:
+        if len(data) > self._limit:
+            return
+        draft = path.with_name(f".{uuid.uuid4().hex[:8]}.{path.name}")
+        # The draft has its whole size from the start, so that it counts while others write beside it.
+        with self._lock:
+            self._reserve(len(data))
+            draft.touch()
+            os.truncate(draft, len(data))
+        try:
+            with suppress(FileNotFoundError):  # under a very small limit, even a draft can be evicted
+                with draft.open("r+b") as file:
+                    file.write(data)
+                with self._lock:  # a listing would miss a file that is being renamed
+                    _mark_used(draft.replace(path))
+        finally:
+            draft.unlink(missing_ok=True)
+
+    def _reserve(self, size: int) -> None:
+        try:
+            used = int(self._count.read_bytes())
+        except (FileNotFoundError, ValueError):
+            used = self._evict(self._limit)
+        if used + size > self._limit:
+            used = self._evict(min(self._limit * _KEPT_SHARE, self._limit - size))
+        self._count.write_bytes(b"%d" % (used + size))
+
+    def _evict(self, room: float) -> int:
+        """Remove files until the rest fit into `room`, and return their bytes."""
+        files = []
+        for path in self._folder.glob(f"*{_SUFFIX}"):
+            with suppress(FileNotFoundError):
+                facts = path.stat()
+                files.append((facts.st_mtime_ns, facts.st_size, path))
+        used = sum(size for _, size, _ in files)
+        for _, size, path in sorted(files):
+            if used <= room:
+                break
+            path.unlink(missing_ok=True)
+            used -= size
+        return used
+
+
+def _mark_used(path: Path) -> None:
+    """By the time of its last change, since most mounts record no time of access."""
+    with suppress(OSError):  # it has been evicted, or is another user's
+        now = time.time_ns()  # the file system's own clock is too coarse to order files
+        os.utime(path, ns=(now, now))
+
+
+def stored(
+    folder: Path | None,
+    key: str,
+    compute: Callable[[], Tensors],
+    wait: bool = True,
+    quota: _Quota | None = None,
+) -> Tensors:
     """What `compute` gives, on the CPU, from `folder` if it lies there whole.
 
     Without `wait`, it raises Timeout where another worker is at it.
@@ -40,8 +118,11 @@ def stored(folder: Path | None, key: str, compute: Callable[[], Tensors], wait: 
         with suppress(FileNotFoundError, SafetensorError):
             return load(path.read_bytes())
         tensors = fresh()
-        with whole(path, durable=False) as draft:
-            save_file(tensors, draft)
+        if quota:
+            quota.write(path, save(tensors))
+        else:
+            with whole(path, durable=False) as draft:
+                save_file(tensors, draft)
         return tensors
 
 
@@ -58,7 +139,10 @@ def _size(tensors: Tensors) -> int:
 
 
 class Cache(Generic[K]):
-    """Recently used results stay in `memory` bytes, and all of them in `folder`, or the newest `disk` bytes."""
+    """Recently used results stay in `memory` bytes, and in `folder` all of them, or `disk` bytes.
+
+    A `tag` sets its files apart from those that were computed in another way for the same items.
+    """
 
     def __init__(
         self,
@@ -66,51 +150,75 @@ class Cache(Generic[K]):
         folder: Path | None,
         memory: int = 2**30,
         disk: int | None = None,
+        tag: str = "",
     ) -> None:
-        self._compute, self._folder, self._room, self._disk = compute, folder, memory, disk
+        self._compute, self._folder, self._room, self._tag = compute, folder, memory, tag
         self._recent: OrderedDict[str, Tensors] = OrderedDict()
-        self._written = disk or 0  # since the folder was last trimmed
+        self._hits: set[K] = set()  # in memory, of which the folder has not yet heard
+        self._quota: _Quota | None = None
+        self._capacity: float = math.inf if folder else memory
+        if folder and disk is not None:
+            self._quota = _Quota(folder, disk)
+            self._quota.recount()
+            # Each rank of a trial provides for its own rows, all in this one folder.
+            self._capacity = max(memory, disk * _KEPT_SHARE / Ranks.current().size)
 
     def __getitem__(self, item: K) -> Tensors:
         return self._get(item, wait=True)
 
     def missing(self, items: Iterable[K]) -> list[K]:
         unknown = (item for item in dict.fromkeys(items) if item.key not in self._recent)
-        return [i for i in unknown if not (self._folder and (self._folder / f"{i.key}{_SUFFIX}").exists())]
+        return [item for item in unknown if not ((path := self._path(item)) and path.exists())]
 
-    def provide(self, items: Iterable[K]) -> None:
-        """Compute what is missing, but for what another worker is at, so that workers share the load."""
+    def provide(self, items: Iterable[K], keeping: Iterable[K] = ()) -> None:
+        """Compute what is missing, but for what another worker is at, so that workers share the load.
+
+        It stops when the cache is full of these items and those of `keeping`,
+        since any more would evict results before they are used.
+        """
+        room, largest = self._capacity - sum(map(self._renew, keeping)), 0
         for item in items:
-            if self.missing([item]):
-                with suppress(Timeout):
-                    self._get(item, wait=False)
+            if room < largest:
+                return
+            size = self._renew(item)
+            if not size:
+                try:
+                    size = _size(self._get(item, wait=False))
+                except Timeout:
+                    size = largest
+            room, largest = room - size, max(largest, size)
+
+    def _path(self, item: K) -> Path | None:
+        return self._folder and self._folder / f"{item.key}{self._tag}{_SUFFIX}"
+
+    def _renew(self, item: K) -> int:
+        """Count an item as just used. Returns its bytes, or 0 if it is missing."""
+        if item.key in self._recent:
+            return _size(self[item])
+        if path := self._path(item):
+            with suppress(FileNotFoundError):
+                size = path.stat().st_size
+                self._mark_used(item)
+                return size
+        return 0
+
+    def _mark_used(self, item: K) -> None:
+        if self._quota and (path := self._path(item)):
+            _mark_used(path)
 
     def _get(self, item: K, wait: bool) -> Tensors:
         if item.key in self._recent:
             self._recent.move_to_end(item.key)
+            if self._quota:
+                self._hits.add(item)
             return self._recent[item.key]
-        tensors = self._recent[item.key] = stored(self._folder, item.key, lambda: self._fresh(item), wait)
+        # Hits are passed on only here, before anything is evicted, so that a hit costs no call to the disk.
+        while self._hits:
+            self._mark_used(self._hits.pop())
+        tensors = stored(self._folder, item.key + self._tag, lambda: self._compute(item), wait, self._quota)
+        self._mark_used(item)
+        self._recent[item.key] = tensors
         self._room -= _size(tensors)
         while self._room < 0:
             self._room += _size(self._recent.popitem(last=False)[1])
         return tensors
-
-    def _fresh(self, item: K) -> Tensors:
-        tensors = self._compute(item)
-        self._written += _size(tensors)
-        if self._folder and self._disk and self._written > self._disk / 16:
-            self._written = 0
-            _trim(self._folder, self._disk * 7 // 8)
-        return tensors
-
-
-def _trim(folder: Path, room: int) -> None:
-    """Remove the oldest files until the rest fit."""
-    files = []
-    for entry in os.scandir(folder):
-        if entry.name.endswith(_SUFFIX) and not entry.name.startswith("."):
-            with suppress(FileNotFoundError):  # another worker trims too
-                files.append((entry.stat().st_mtime_ns, entry.stat().st_size, entry.path))
-    for _, size, path in sorted(files, reverse=True):
-        if (room := room - size) < 0:
-            Path(path).unlink(missing_ok=True)
