@@ -1,14 +1,24 @@
 """Turns an example's text into tokens, by the model's own chat template."""
 
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import lru_cache
+from datetime import datetime
+from functools import lru_cache, partial
 from typing import Any
 
 from trainables.errors import InputError
 from trainables.example import Example, Span
 
 _MARK = "ANSWERMARK"
+_TODAY = datetime(2024, 7, 26)  # the date that Llama's templates write where they have no clock
+# transformers hands a template plain data only, so its clock is replaced from inside, and not by a keyword.
+_CLOCK = """\
+{% macro strftime_now(format) %}
+{% set date = namespace(text=format) %}
+{% for code, part in date_parts.items() %}{% set date.text = date.text.replace(code, part) %}{% endfor %}
+{{ date.text }}{% endmacro %}
+"""
 
 
 @dataclass(frozen=True)
@@ -21,16 +31,30 @@ class Tokens:
     given: int  # the answer's tokens that lie wholly in the example's given characters
 
 
+def _fixed_clock(processor: Any) -> dict[str, Any]:
+    """Keywords for a template that writes the date, which would otherwise move every score with the day."""
+    template = getattr(processor, "chat_template", None) or processor.tokenizer.chat_template
+    template = template.get("default") if isinstance(template, dict) else template
+    if "strftime_now" not in (template or ""):
+        return {}
+    parts = {code: _TODAY.strftime(code) for code in re.findall(r"%[-_0^]?[A-Za-z]", template)}
+    return {"chat_template": _CLOCK + template, "date_parts": parts}
+
+
 class Chat:
     def __init__(self, processor: Any, rewrite: Callable[[str], str]) -> None:
-        self._processor, self._tokenizer, self._rewrite = processor, processor.tokenizer, rewrite
+        self._tokenizer, self._rewrite = processor.tokenizer, rewrite
+        clock = _fixed_clock(processor)
+        self._render = partial(processor.apply_chat_template, tokenize=False, **clock)
+        # For the keys of stored results: earlier versions made them with the date of their day.
+        self.date: str | None = _TODAY.date().isoformat() if clock else None
         self._special = {i: t.content for i, t in self._tokenizer.added_tokens_decoder.items() if t.special}
         self._prompt = lru_cache(maxsize=2**14)(self._render_prompt)
         self.tokens = lru_cache(maxsize=2**16)(self._tokens)
 
         # The template is the only record of what precedes an answer and what ends it.
         reply = {"role": "assistant", "content": [{"type": "text", "text": _MARK}]}
-        exchange = processor.apply_chat_template([self._question("?", 0), reply], tokenize=False)
+        exchange = self._render([self._question("?", 0), reply])
         before, _, after = exchange.partition(_MARK)
         opening = self._prompt("?", 0)[0]
         self._lead = before[len(opening) :] if before.startswith(opening) else ""
@@ -60,7 +84,7 @@ class Chat:
 
     def _render_prompt(self, prompt: str, images: int) -> tuple[str, list[int]]:
         question = [self._question(prompt, images)]
-        text = self._processor.apply_chat_template(question, add_generation_prompt=True, tokenize=False)
+        text = self._render(question, add_generation_prompt=True)
         text = self._rewrite(text)
         return text, self._encode(text)["input_ids"]
 
