@@ -1,22 +1,27 @@
 """Checks a spec against its data and models, and lists its work, before Ray starts or a model loads."""
 
 import tempfile
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from itertools import islice, product
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from sweeper import storage
-from sweeper.cost import gpu_memory, steps_of
+from sweeper.cost import feature_bytes, gpu_memory, steps_of
+from sweeper.image_cost import Size
 from sweeper.space import Space
 from sweeper.spec import Spec
 from sweeper.storage import Location, Remote
-from trainables.benchmarks import DataSettings, Task
+from trainables.benchmarks import DataSettings, Split, Task
+from trainables.data.pictures import Picture
 from trainables.errors import InputError
 from trainables.keys import key_of
 from trainables.methods import Method
 from trainables.methods.finetune import Retrain
 from trainables.models.source import BUILT_IN, in_hub_cache, local_folder, locate_adapter
+
+_MEASURED_IMAGES = 16  # of each data set
 
 
 @dataclass(frozen=True)
@@ -85,8 +90,50 @@ def _work(spec: Spec, read: list[list[Task]]) -> dict[str, Any]:
     return work | {"data_read": all(read)}
 
 
-def _memories(spec: Spec, gpu_bytes: float, notices: list[str]) -> dict[str, Any]:
-    memories = {model.label: gpu_memory(spec, model) for model in spec.models}
+def _pictures(tasks: list[Task]) -> set[Picture]:
+    parts = (
+        rows for task in tasks for rows in (task.training, task.retain, *map(task.probes, get_args(Split)))
+    )
+    return {picture for rows in parts for row in rows for picture in row.pictures}
+
+
+def _sampled_sizes(pictures: set[Picture]) -> list[Size]:
+    sizes = []
+    # Keys are hashes, so the first are a fair sample, and always the same.
+    for picture in sorted(pictures, key=lambda own: own.key)[:_MEASURED_IMAGES]:
+        with suppress(InputError):  # `run` and `data check` name every damaged image
+            sizes.append(picture.load().size)
+    return sizes
+
+
+def _disks(spec: Spec, images: int, sizes: list[Size], notices: list[str]) -> dict[str, Any]:
+    """By model, what its feature cache would need to hold every image, and what it may take."""
+    disks: dict[str, Any] = {}
+    for model in spec.models:
+        each, bound = feature_bytes(spec, model, sizes), spec.resources_for(model).feature_cache_gb
+        disks[model.label] = each and {
+            "images": images,
+            "each_image": each,
+            "needed": images * each,
+            "bound": round(bound * 1e9),
+        }
+        if each and images * each > bound * 1e9:
+            notices.append(
+                f"The image features of {model.label} take about {in_bytes(images * each)}, and "
+                f"resources.feature_cache_gb is {bound:g}. What does not fit is computed again when it is "
+                "needed, which is slower and gives the same results."
+            )
+    return disks
+
+
+def in_bytes(count: float) -> str:
+    units = (("TB", 1e12), ("GB", 1e9), ("MB", 1e6))
+    name, unit = next(((name, unit) for name, unit in units if count >= unit), ("kB", 1e3))
+    return f"{count / unit:.{int(count < 10 * unit)}f} {name}"
+
+
+def _memories(spec: Spec, gpu_bytes: float, sizes: list[Size], notices: list[str]) -> dict[str, Any]:
+    memories = {model.label: gpu_memory(spec, model, sizes) for model in spec.models}
     for model in spec.models:
         share, memory = spec.resources_for(model).gpus_per_worker, memories[model.label]
         if memory and share != 0 and memory.least > (room := gpu_bytes * (share or 1)):
@@ -100,6 +147,7 @@ def _memories(spec: Spec, gpu_bytes: float, notices: list[str]) -> dict[str, Any
 
 def make_plan(spec: Spec, gpu_gb: float = 80) -> Plan:
     notices, read = list(spec.notices), list[list[Task]]()
+    pictures, sizes = set[Picture](), list[Size]()
     for data in spec.benchmark.data:
         path = data_location(spec, data, Path())
         read.append([])
@@ -115,6 +163,8 @@ def make_plan(spec: Spec, gpu_gb: float = 80) -> Plan:
             read[-1] = load_tasks(spec, data, Path(scratch))
             found = task_notices(spec, data, read[-1])
             notices += [notice.replace(scratch, "(generated)") for notice in found]
+            pictures |= (own := _pictures(read[-1]))
+            sizes += _sampled_sizes(own)
     for model in spec.models:
         try:
             if model.adapter:
@@ -153,5 +203,6 @@ def make_plan(spec: Spec, gpu_gb: float = 80) -> Plan:
             ]
         for scope, (method, params), seed in product(spec.benchmark.scope_names(), settings, spec.seeds):
             trials.append(case | {"method": method, "scope": scope, "seed": seed, "params": params})
-    cost = _work(spec, read) | {"gpu_memory": _memories(spec, gpu_gb * 1e9, notices)}
+    cost = _work(spec, read) | {"gpu_memory": _memories(spec, gpu_gb * 1e9, sizes, notices)}
+    cost["feature_cache"] = _disks(spec, len(pictures), sizes, notices)
     return Plan(references, trials, notices, cost)

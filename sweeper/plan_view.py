@@ -7,7 +7,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from sweeper.plan import Plan
+from sweeper.plan import Plan, in_bytes
 from sweeper.spec import Spec
 
 _MOST_ROWS = 200
@@ -57,3 +57,11 @@ def _print_cost(console: Console, cost: dict[str, Any]) -> None:
         if own:
             need = f"about {own['least'] / 1e9:.0f} GB, and {own['each_row'] / 1e9:.1f} more for each row in a pass"
         console.print(f"GPU memory for {label}: {need}")
+    for label, own in cost.get("feature_cache", {}).items():
+        need = "not known before its files are here"
+        if own:
+            need = f"about {in_bytes(own['each_image'])} an image"
+            if own["images"]:
+                need = f"about {in_bytes(own['needed'])} for {own['images']:,} images"
+            need += f"; the cache keeps at most {in_bytes(own['bound'])}"
+        console.print(f"Disk for the image features of {label}: {need}")

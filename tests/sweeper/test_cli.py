@@ -133,3 +133,11 @@ def test_the_papers_specs_hold_at_full_size_and_small(name):
 
 def test_status_refuses_a_folder_that_is_no_run(tmp_path):
     assert "not a run folder" in sweeper("status", tmp_path, code=2).err
+
+
+def test_plan_shows_the_disk_for_image_features_and_says_when_they_exceed_the_bound(tmp_path):
+    roomy = sweeper("plan", "demo", cwd=tmp_path)
+    assert "MB for 1,110 images; the cache keeps at most 50 GB" in " ".join(roomy.out.split())
+    assert "feature_cache_gb" not in roomy.err
+    tight = sweeper("plan", "demo", "--set", "resources.feature_cache_gb=0.002", cwd=tmp_path)
+    assert "resources.feature_cache_gb is 0.002" in " ".join(tight.err.split())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trainables.models.families import Family
@@ -11,12 +12,40 @@ if TYPE_CHECKING:
 
     from trainables.models.families import Seen
 
+# The published checkpoints allow 16,384, so that one phone photo would take about 12,000.
+MOST_IMAGE_TOKENS = 1280
+
+
+def _most_pixels(images: Any) -> int:
+    return int(MOST_IMAGE_TOKENS * (images.patch_size * images.merge_size) ** 2)
+
+
+def cap_images(processor: Any) -> None:
+    """Have larger images scaled down to MOST_IMAGE_TOKENS. A checkpoint's own smaller cap stays."""
+    images = processor.image_processor
+    # Despite their names, both edges count an image's pixels.
+    for edge in ("shortest_edge", "longest_edge"):
+        images.size[edge] = min(images.size[edge], _most_pixels(images))
+
 
 class Qwen3VL(Family):
     name = "qwen3_vl"
     packs = True
     vision_tower = "model.visual"
     projector = "model.visual.merger"
+
+    @classmethod
+    def load(cls, folder: Path, dtype: Any, trust_remote_code: bool) -> tuple[Any, Any]:
+        """The cap is set here, before the user's `image_processor` options, so that those win."""
+        network, processor = super().load(folder, dtype, trust_remote_code)
+        cap_images(processor)
+        return network, processor
+
+    @property
+    def image_cap(self) -> int | None:
+        """The default cap, where it is in force."""
+        images = self.processor.image_processor
+        return MOST_IMAGE_TOKENS if images.size["longest_edge"] == _most_pixels(images) else None
 
     def see(self, images: list[Seen]) -> list[Seen]:
         import torch
