@@ -180,13 +180,17 @@ def export(
     merge: Annotated[
         bool, typer.Option("--merge", help="Write a whole model. This is the way to ship.")
     ] = False,
+    dtype: Annotated[
+        str | None,
+        typer.Option(metavar="fp32|bf16|fp16", help="With --merge: the precision. By default fp32."),
+    ] = None,
 ) -> None:
     """Write a trial's model for plain transformers and PEFT, with a model card."""
     from sweeper.export import export as write
     from sweeper.folder import RunFolder
 
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    print(f"Wrote the trial {write(RunFolder.at(folder), trial, destination, merge)} to {destination}")
+    print(f"Wrote the trial {write(RunFolder.at(folder), trial, destination, merge, dtype)} to {destination}")
     if not merge:
         _warn(
             [

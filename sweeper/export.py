@@ -19,23 +19,28 @@ from trainables.models.source import BUILT_IN, ModelSettings, Source, locate, lo
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 
-def export(folder: RunFolder, trial: str, destination: Path, merge: bool) -> str:
-    """Returns the trial's id."""
+def export(folder: RunFolder, trial: str, destination: Path, merge: bool, dtype: str | None = None) -> str:
+    """Returns the trial's id. `dtype` is a merged model's precision, by default fp32."""
+    if dtype is not None and dtype not in _DTYPES:
+        raise InputError(f"--dtype is '{dtype}', and should be one of {', '.join(_DTYPES)}.")
+    if dtype is not None and not merge:
+        raise InputError("--dtype needs --merge. An adapter is always written in fp32.")
+    dtype = dtype or "fp32"
     case, row = _find(Sweep.read(folder.result), trial)
     model = case.sweep.manifest["models"][case.model]
     with new_folder(destination) as draft, folder.borrowed() as folder:
         source, adapters = _source(folder, model), _adapters(folder, row, model)
-        from trainables.models.export import write_adapter, write_merged
+        from trainables.models.export import DTYPES, write_adapter, write_merged
 
         base = None
         if merge:
-            write_merged(source, adapters, draft)
+            write_merged(source, adapters, draft, DTYPES[dtype])
         elif source.name in BUILT_IN:  # it is on no hub
             shutil.copytree(source.folder(), draft / "base")
             write_adapter(source, adapters, draft, base := str(destination.absolute() / "base"))
         else:
             write_adapter(source, adapters, draft, base := str(source.path or source.name))
-        (draft / "README.md").write_text(_card(case, row, folder, source, base), encoding="utf-8")
+        (draft / "README.md").write_text(_card(case, row, folder, source, base, dtype), encoding="utf-8")
     return str(row["trial"])
 
 
@@ -112,7 +117,7 @@ def _adapters(folder: RunFolder, row: Any, model: dict[str, Any]) -> list[Path]:
     return adapters
 
 
-def _card(case: Case, row: Any, folder: RunFolder, source: Source, base: str | None) -> str:
+def _card(case: Case, row: Any, folder: RunFolder, source: Source, base: str | None, dtype: str) -> str:
     record = _slot(folder, row).record()
     assert record is not None
     facts = {
@@ -122,7 +127,8 @@ def _card(case: Case, row: Any, folder: RunFolder, source: Source, base: str | N
         "data": case.data,
         "scope": case.scope,
     }
-    facts |= {"model": case.model, "model version": source.version, "precision": source.dtype} | record.params
+    facts |= {"model": case.model, "model version": source.version}
+    facts |= {"precision when scored": source.dtype, "precision of these files": dtype} | record.params
     shown = pd.concat([case.references, case.trials[case.trials["setting"] == row["setting"]]]).to_dict(
         "records"
     )
@@ -131,9 +137,10 @@ def _card(case: Case, row: Any, folder: RunFolder, source: Source, base: str | N
     trust = ", trust_remote_code=True" * source.trust_remote_code
     if base is None:
         usage = f"model = AutoModelForImageTextToText.from_pretrained(FOLDER{trust})"
+        advice = "if you serve it at a lower precision" if dtype == "fp32" else "before you serve it"
         warning = (
-            "The unlearning is merged into the weights. They are in fp32, because rounding can undo a small change. "
-            "Measure the model again if you serve it at a lower precision."
+            f"The unlearning is merged into the weights. The model was scored in {source.dtype}, before merging, "
+            f"and is written in {dtype}. Rounding can undo a small change, so measure it again {advice}."
         )
     else:
         options = f"{base!r}, dtype={_DTYPES[source.dtype]!r}" + f", revision={source.version!r}" * (

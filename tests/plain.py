@@ -6,9 +6,9 @@ from peft import PeftModel
 
 
 class Plain:
-    def __init__(self, folder, adapters=()):
+    def __init__(self, folder, adapters=(), dtype="auto"):
         self.processor = transformers.AutoProcessor.from_pretrained(folder)
-        self.network = transformers.AutoModelForImageTextToText.from_pretrained(folder).eval()
+        self.network = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=dtype).eval()
         for adapter in adapters:
             self.network = PeftModel.from_pretrained(self.network, adapter).merge_and_unload()
 
@@ -32,7 +32,7 @@ class Plain:
         inputs = self.inputs(example, with_answer=True)
         ids, added = inputs["input_ids"][0], self.processor.tokenizer.added_tokens_decoder
         stop = 1 + next(i for i in range(start, len(ids)) if int(ids[i]) in added)
-        return ids[start:stop], self.network(**inputs).logits[0, start - 1 : stop - 1].log_softmax(-1)
+        return ids[start:stop], self.network(**inputs).logits[0, start - 1 : stop - 1].float().log_softmax(-1)
 
     @torch.no_grad()
     def block_output(self, example, block):
