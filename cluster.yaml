@@ -16,10 +16,10 @@ auth:
 head_node_type: head
 available_node_types:
   head:
-    resources: {CPU: 0} # it holds the driver and MLflow, and takes no trials
+    resources: {CPU: 0} # it holds the driver, Ray Train's controllers and MLflow, and takes no trials
     node_config:
       InstanceType: m6i.2xlarge
-      ImageId: ami-CHANGE-ME # Ubuntu 24.04 with NVIDIA's driver, such as AWS's Deep Learning Base AMI
+      ImageId: ami-CHANGE-ME # Ubuntu 24.04 with NVIDIA's driver 580 or later, such as AWS's Deep Learning Base AMI
       IamInstanceProfile: {Name: CHANGE-ME-head} # may launch nodes, and read and write the bucket
       BlockDeviceMappings: &disk
         - DeviceName: /dev/sda1
@@ -42,8 +42,10 @@ file_mounts:
 
 setup_commands:
   - sudo apt-get update -q && sudo apt-get install -qy python3-venv python3-dev build-essential nfs-common
-  # Shared storage. Leave this line out to keep the data and the results on S3 alone.
+  # Shared storage. Leave these three commands out to keep the data and the results on S3 alone.
   - mountpoint -q /shared || (sudo mkdir -p /shared && sudo mount -t nfs4 fs-CHANGE-ME.efs.us-east-1.amazonaws.com:/ /shared)
+  - test -w /shared || sudo chown ubuntu /shared # a new EFS belongs to root
+  - grep -q HF_HUB_CACHE ~/.bashrc || echo 'export HF_HUB_CACHE=/shared/huggingface' >> ~/.bashrc # one download for all nodes
   - test -x ~/venv/bin/pip || python3 -m venv ~/venv
   - ~/venv/bin/pip install -q -c ~/sweeper/constraints.txt ~/sweeper/dist/*.whl boto3
   - ~/venv/bin/pip install -q --no-deps --force-reinstall ~/sweeper/dist/*.whl

@@ -10,7 +10,8 @@ spec:
   shutdownAfterJobFinishes: true
   rayClusterSpec:
     rayVersion: 2.61.0
-    enableInTreeAutoscaling: true
+    enableInTreeAutoscaling: true # also lets the head read the RayCluster, where Sweeper finds the limits
+    autoscalerOptions: {idleTimeoutSeconds: 600} # a pod outlasts the pause between two stages
     authOptions: {mode: token}
     headGroupSpec:
       rayStartParams: {num-cpus: "0"}
@@ -23,7 +24,7 @@ spec:
                 - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
                 - {name: HF_HOME, value: /shared/huggingface}
               resources:
-                limits: {cpu: "4", memory: 16Gi}
+                limits: {cpu: "4", memory: 32Gi} # Ray Train's controllers run here
               volumeMounts: &mounts
                 - {name: shared, mountPath: /shared}
           volumes: &volumes

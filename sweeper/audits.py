@@ -12,9 +12,8 @@ import pandas as pd
 from analysis.audit import COLUMNS, compared, worst_excess
 from sweeper import storage
 from sweeper.dispatch import Dispatch
-from sweeper.job import Setup
 from sweeper.monitor import Monitor
-from sweeper.pool import run_pieces
+from sweeper.pool import Piece, as_column, run_pieces
 from sweeper.spec import Spec
 from sweeper.storage import Location
 from sweeper.work import Case, Unit
@@ -24,6 +23,7 @@ from trainables.errors import InputError
 from trainables.keys import key_of
 from trainables.methods.finetune import Finetune
 from trainables.models.source import BUILT_IN, locate
+from trainables.strategy import Strategy
 
 if TYPE_CHECKING:
     from trainables.trial import Bench
@@ -33,22 +33,24 @@ _SPLITS: tuple[Split, Split] = ("validation", "test")
 
 @dataclass(frozen=True)
 class _Audit:
-    setup: Setup
-    adapters: list[Location]
+    """A row of the pool. It is a whole audit, since each attack builds on the answers to the last."""
+
     split: Split
     settings: AuditSettings
     finetune: Finetune
+    strategy: Strategy
     has_base: bool
 
-    def __call__(self, bench: "Bench") -> list[dict[str, Any]]:
-        from trainables.audit.attacks import Attacks
 
-        strategy = replace(self.setup.placement.strategy, zero_stage=0, offload=False)
-        bench.model.gradient_checkpointing = strategy.gradient_checkpointing
-        secrets = bench.task.secrets(self.split, self.settings.probes)
-        adapters = [storage.fetched(adapter) for adapter in self.adapters]
-        attacks = Attacks(bench.model, bench.task, secrets, self.settings)
-        return list(map(asdict, attacks.findings(adapters, self.finetune, strategy, self.has_base)))
+def _attack(bench: "Bench", adapters: list[Path], rows: list[_Audit]) -> list[dict[str, Any]]:
+    from trainables.audit.attacks import Attacks
+
+    (audit,) = rows
+    strategy = replace(audit.strategy, zero_stage=0, offload=False)
+    bench.model.gradient_checkpointing = strategy.gradient_checkpointing
+    secrets = bench.task.secrets(audit.split, audit.settings.probes)
+    attacks = Attacks(bench.model, bench.task, secrets, audit.settings)
+    return list(map(asdict, attacks.findings(adapters, audit.finetune, strategy, audit.has_base)))
 
 
 def named_units(names: Sequence[str], units: Sequence[Unit]) -> list[Unit]:
@@ -134,18 +136,18 @@ class Auditor:
             for own in (unit.references["vanilla"], self.control(unit), unit)
             if self._findings(own, split) is None
         }
+        if not wanted:
+            return []
         pieces = []
         for (unit, split), case in wanted.items():
-            own = unit.case
-            setup = replace(dispatch().setup(case), key=own.key, source=own.source, needs=own.needs)
-            pieces.append(
-                _Audit(setup, unit.adapters, split, self._settings, own.finetune, bool(case.base()))
-            )
-        if pieces:
-            monitor.stage("Auditing")
-            monitor.counted(0, len(pieces))
+            own, source = unit.case, dispatch().for_workers(unit.case.source)
+            setup = replace(dispatch().setup(case), key=own.key, source=source, needs=own.needs)
+            audit = _Audit(split, self._settings, own.finetune, setup.placement.strategy, bool(case.base()))
+            pieces.append(Piece(setup, unit.adapters, as_column([audit])))
+        monitor.stage("Auditing")
+        monitor.counted(0, len(pieces))
         owners, faults = list(wanted), []
-        for count, (index, done) in enumerate(run_pieces(pieces), 1):
+        for count, (index, done) in enumerate(run_pieces(_attack, pieces, dispatch()), 1):
             unit, split = owners[index]
             if done.fault:
                 storage.write(unit.slot.error_log, done.details)

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import psutil
 
+from sweeper.capacity import Capacity, cluster_capacity
 from sweeper.placement import Node
 from sweeper.privacy import QUIET
 from trainables.errors import InputError
@@ -102,12 +103,15 @@ class Cluster:
                 signal.signal(signal.SIGTERM, handler)
             self._connected = True
 
-    def nodes(self) -> list[Node]:
+    def capacity(self) -> Capacity:
         """The machines that the cluster has, or can have where it scales itself. A private one is not started."""
         if self.private:
-            return [_local_node()]
+            return Capacity([_local_node()])
         self.connect()
-        return _cluster_nodes()
+        return cluster_capacity()
+
+    def nodes(self) -> list[Node]:
+        return self.capacity().nodes
 
 
 @contextmanager
@@ -168,17 +172,3 @@ def _local_node() -> Node:
     visible = Gpus.get_current_process_visible_accelerator_ids()
     installed = Gpus.get_current_node_num_accelerators()
     return Node(get_num_cpus(), installed if visible is None else min(installed, len(visible)))
-
-
-def _cluster_nodes() -> list[Node]:
-    import ray
-
-    # Ray has no public call for the autoscaler's limits.
-    config = ray._private.state.state.get_cluster_config()
-    if config and config.node_group_configs:
-        return [
-            Node(group.resources.get("CPU", 0), group.resources.get("GPU", 0), group.max_count % 10_000)
-            for group in config.node_group_configs  # a count of -1 means no limit
-        ]
-    resources = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    return [Node(own.get("CPU", 0), own.get("GPU", 0)) for own in resources]

@@ -1,13 +1,15 @@
 """Turns units of work into jobs for this cluster, and says when there is room for one."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from sweeper.job import Job, Setup
 from sweeper.placement import Placement
 from sweeper.storage import mirror
+from sweeper.waiting import Watch
 from sweeper.work import Case, Unit
+from trainables.models.source import Source
 from trainables.reference import Reference
 
 
@@ -16,6 +18,8 @@ class Dispatch:
     placements: Mapping[str, Placement]  # by model
     one_machine: bool
     retries: int
+    watch: Watch = lambda placements: None
+    for_workers: Callable[[Source], Source] = lambda source: source
     _tasks: dict[Case, Any] = field(default_factory=dict)
 
     def placement(self, case: Case) -> Placement:
@@ -23,14 +27,18 @@ class Dispatch:
 
     def has_room(self, case: Case, running: Iterable[Job]) -> bool:
         """A job starts only if all its workers fit, so none holds a part of the cluster while it waits."""
-        return sum(job.setup.placement.share for job in running) + self.placement(case).share <= 1 + 1e-9
+        placements = [self.placement(case), *(job.setup.placement for job in running)]
+        # A one-worker trial can use the gaps that wider ones leave on their nodes.
+        wide = sum(own.workers / own.room for own in placements if own.workers > 1)
+        return max(wide, sum(own.share for own in placements)) <= 1 + 1e-9
 
     def setup(self, case: Case) -> Setup:
         import ray
 
         if case not in self._tasks:
             self._tasks[case] = ray.put(case.task)
-        return Setup(case.key, case.source, self._tasks[case], case.folder, case.needs, self.placement(case))
+        source = self.for_workers(case.source)
+        return Setup(case.key, source, self._tasks[case], case.folder, case.needs, self.placement(case))
 
     def job(self, unit: Unit, evaluations: int, heir: Unit | None = None) -> Job:
         """A job that starts `unit` from its checkpoint or afresh. What else an earlier attempt left is removed."""

@@ -3,16 +3,18 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from typing import TYPE_CHECKING
+
+import pyarrow as pa
 
 from sweeper import storage
 from sweeper.dispatch import Dispatch
-from sweeper.job import Setup
 from sweeper.monitor import Monitor
-from sweeper.pool import run_pieces
-from sweeper.storage import Location
+from sweeper.pool import Piece, as_column, run_pieces
 from sweeper.work import Case, Unit
 from trainables.benchmarks import Split
+from trainables.example import Example
 
 if TYPE_CHECKING:
     from trainables.trial import Bench
@@ -24,15 +26,13 @@ _CHUNKS_AN_ACTOR = 4  # at least, since an actor has to load a model
 
 @dataclass(frozen=True)
 class _Chunk:
-    setup: Setup
-    adapters: list[Location]
-    split: Split
     places: list[int]  # among the split's probes
+    probes: pa.Array
 
-    def __call__(self, bench: "Bench") -> list[str]:
-        bench.model.adapters.use([storage.fetched(adapter) for adapter in self.adapters])
-        probes = bench.task.probes(self.split)
-        return bench.answer([probes[place] for place in self.places])
+
+def _answer(bench: "Bench", adapters: list[Path], probes: list[Example]) -> list[str]:
+    bench.model.adapters.use(adapters)
+    return bench.answer(probes)
 
 
 def unanswered(
@@ -47,11 +47,12 @@ def unanswered(
     ]
 
 
-def _places(case: Case, split: Split) -> list[list[int]]:
+def _chunks(case: Case, split: Split) -> list[_Chunk]:
     """The probes of one image stand together, so that they share its tokens."""
     probes = case.task.probes(split)
     order = sorted(range(len(probes)), key=lambda at: [picture.key for picture in probes[at].pictures])
-    return [order[start : start + _CHUNK] for start in range(0, len(order), _CHUNK)]
+    parts = (order[start : start + _CHUNK] for start in range(0, len(order), _CHUNK))
+    return [_Chunk(places, as_column([probes[at] for at in places])) for places in parts]
 
 
 def answer_probes(
@@ -59,16 +60,17 @@ def answer_probes(
 ) -> float:
     """Saves each unit's answers once it has them all. Returns the seconds that models worked."""
     monitor.stage(title)
-    chunks, owners, places = list[_Chunk](), [], cache(_places)
+    chunks, pieces, owners, chunks_of = list[_Chunk](), list[Piece](), [], cache(_chunks)
     for unit, split in sorted(
         wanted, key=lambda own: (own[0].case.source.key, own[0].case.key, str(own[0].beneath))
     ):
-        parts = places(unit.case, split)
+        parts, setup = chunks_of(unit.case, split), dispatch.setup(unit.case)
         owners += [(unit, split, range(len(chunks), len(chunks) + len(parts)))] * len(parts)
-        chunks += [_Chunk(dispatch.setup(unit.case), unit.adapters, split, part) for part in parts]
+        chunks += parts
+        pieces += [Piece(setup, unit.adapters, part.probes) for part in parts]
 
     answered, seconds = dict[int, list[str]](), 0.0
-    for count, (index, done) in enumerate(run_pieces(chunks, _CHUNKS_AN_ACTOR), 1):
+    for count, (index, done) in enumerate(run_pieces(_answer, pieces, dispatch, _CHUNKS_AN_ACTOR), 1):
         unit, split, own = owners[index]
         if done.fault:
             unit.case.faults[unit.id] = f"its probes could not be answered: {done.fault}"

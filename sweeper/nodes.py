@@ -1,24 +1,23 @@
 """What the driver asks of every node of a cluster that it has joined."""
 
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from sweeper.capacity import live_nodes
 from sweeper.folder import RunFolder
+from sweeper.gpu_driver import driver_problem
 from sweeper.placement import Placement
 from sweeper.storage import Location
+from sweeper.waiting import NodeWatch
 from trainables.errors import InputError, listing
 
 
-def _on_each_node(
-    function: Callable[..., Any], *arguments: Any, worker: Placement | None = None
-) -> dict[str, Any]:
-    """By node, the result or the error. A node that goes away meanwhile is left out.
-
-    With `worker`, also on a node that has its resources, which an autoscaler may have to start.
-    """
+def _on_each_node(function: Callable[..., Any], *arguments: Any) -> dict[str, Any]:
+    """By node, the result or the error. A node that goes away meanwhile is left out."""
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -30,10 +29,6 @@ def _on_each_node(
         for node in ray.nodes()
         if node["Alive"]
     }
-    if worker:
-        calls["that was just started"] = task.options(num_cpus=worker.cpus, num_gpus=worker.gpus).remote(
-            *arguments
-        )
     results = {}
     for name, call in calls.items():
         try:
@@ -57,20 +52,37 @@ def _lacks(folder: RunFolder, run: str, needs: Sequence[Location], plugins: Sequ
     return lacking + [f"the plugin {name}" for name in plugins if not find_spec(name.partition(".")[0])]
 
 
-def has_worker(placement: Placement) -> bool:
-    import ray
+@contextmanager
+def room_for(placement: Placement, watch: NodeWatch) -> Iterator[None]:
+    """In the block, nodes that can hold one trial are alive. An autoscaler may have to start them."""
+    from ray.util import placement_group, remove_placement_group
 
-    alive = ray.cluster_resources()
-    return bool(alive.get("CPU", 0) >= placement.cpus and alive.get("GPU", 0) >= placement.gpus)
+    if placement.fits(live_nodes()):
+        yield
+        return
+    strategy = "STRICT_PACK" if placement.fits_one_node else "PACK"
+    group = placement_group([placement.bundle] * placement.workers, strategy)
+    try:
+        watch([placement])
+        while not group.wait(timeout_seconds=1):
+            watch([placement])
+        watch.stop_waiting()
+        yield
+    finally:
+        remove_placement_group(group)
 
 
-def require_shared(
-    folder: RunFolder, needs: Sequence[Location], plugins: Sequence[str], worker: Placement | None = None
-) -> None:
+def all_see(path: Path) -> bool:
+    return all(found is True for found in _on_each_node(_exists, path).values())
+
+
+def _exists(path: Path) -> bool:
+    return path.exists()
+
+
+def require_shared(folder: RunFolder, needs: Sequence[Location], plugins: Sequence[str]) -> None:
     problems = []
-    for node, found in _on_each_node(
-        _lacks, folder, folder.manifest()["run"], needs, plugins, worker=worker
-    ).items():
+    for node, found in _on_each_node(_lacks, folder, folder.manifest()["run"], needs, plugins).items():
         if isinstance(found, BaseException):
             problems.append(f"the node {node} cannot run Sweeper ({type(found).__name__}). Install it there.")
         else:
@@ -82,13 +94,30 @@ def require_shared(
         )
 
 
-def _gpus_are_logical() -> bool:
+def _declares_gpus() -> bool:
     import ray
-    from ray._private.accelerators import NvidiaGPUAcceleratorManager
 
     here = ray.get_runtime_context().get_node_id()
-    declared = any(node["Resources"].get("GPU") for node in ray.nodes() if node["NodeID"] == here)
-    return declared and not NvidiaGPUAcceleratorManager.get_current_node_num_accelerators()
+    return any(node["Resources"].get("GPU") for node in ray.nodes() if node["NodeID"] == here)
+
+
+def _driver_problem() -> str | None:
+    return driver_problem() if _declares_gpus() else None
+
+
+def require_gpu_drivers(private: bool) -> None:
+    found = {"this machine": driver_problem()} if private else _on_each_node(_driver_problem)
+    if problems := [f"{node}: {problem}" for node, problem in found.items() if isinstance(problem, str)]:
+        raise InputError(
+            f"The GPUs cannot be used:\n{listing(problems)}\n"
+            "Install a driver and a build of torch that suit each other, or set resources.gpus_per_worker to 0."
+        )
+
+
+def _gpus_are_logical() -> bool:
+    from ray._private.accelerators import NvidiaGPUAcceleratorManager
+
+    return _declares_gpus() and not NvidiaGPUAcceleratorManager.get_current_node_num_accelerators()
 
 
 def gpus_are_logical() -> bool:

@@ -1,26 +1,44 @@
-"""Runs pieces of work on a Ray Data pool, whose actors load a backbone once and swap adapters."""
+"""Runs batches of rows on a Ray Data pool, whose actors load a backbone once and swap adapters."""
 
 import json
 import math
 import time
 import traceback
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
+import pyarrow as pa
+
+from sweeper import storage
+from sweeper.dispatch import Dispatch
 from sweeper.job import Setup, bench_for, forget_model, reason_for
+from sweeper.storage import Location
+from trainables.keys import key_of
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
     from trainables.trial import Bench
 
 
-class Piece(Protocol):
-    @property
-    def setup(self) -> Setup: ...
+@dataclass(frozen=True)
+class Piece:
+    """Rows that one model works on together."""
 
-    def __call__(self, bench: "Bench") -> Any:
-        """Returns JSON values."""
+    setup: Setup
+    adapters: list[Location]
+    rows: pa.Array  # from `as_column`
+
+    @property
+    def case(self) -> str:
+        return key_of(self.setup.key, list(map(str, self.setup.needs)))
+
+
+# From the bench, the adapters' folders and a piece's rows to JSON values.
+Work = Callable[["Bench", list["Path"], list[Any]], Any]
 
 
 @dataclass(frozen=True)
@@ -31,49 +49,87 @@ class Done:
     details: str = ""
 
 
-class _Actor:
-    def __init__(self, pieces: dict[int, Piece]) -> None:
-        self._pieces = pieces
+def as_column(objects: Sequence[object]) -> pa.Array:
+    """Pickled here, since Ray Data logs a sample of the objects that it has to pickle itself."""
+    from ray import cloudpickle
 
-    def __call__(self, row: dict[str, Any]) -> dict[str, Any]:
-        piece = self._pieces[row["id"]]
+    return pa.array([cloudpickle.dumps(own) for own in objects], pa.binary())
+
+
+def _block(index: int, piece: Piece, size: int) -> pa.Table:
+    """Filled up with empty rows to one batch, so that a row has the same batch mates on any cluster."""
+    return pa.table(
+        {
+            "row": pa.concat_arrays([piece.rows, pa.nulls(size - len(piece.rows), piece.rows.type)]),
+            "case": pa.repeat(piece.case, size).dictionary_encode(),
+            "adapters": pa.repeat(as_column([piece.adapters])[0], size).dictionary_encode(),
+            "piece": pa.repeat(index, size),
+        }
+    )
+
+
+class _Actor:
+    def __init__(self, work: Work, setups: dict[str, Setup]) -> None:
+        self._work, self._setups = work, setups
+
+    def __call__(self, batch: pa.Table) -> pa.Table:
+        from ray import cloudpickle
+
+        first = batch.slice(0, 1).to_pylist()[0]
         try:
-            bench = bench_for(piece.setup)
+            bench = bench_for(self._setups[first["case"]])
             began = time.monotonic()
-            done = Done(piece(bench), time.monotonic() - began)
+            adapters = [storage.fetched(adapter) for adapter in cloudpickle.loads(first["adapters"])]
+            rows = [cloudpickle.loads(row) for row in batch["row"].drop_null().to_pylist()]
+            done = Done(self._work(bench, adapters, rows), time.monotonic() - began)
         except Exception as error:
             done = Done(fault=reason_for(error), details=traceback.format_exc())
             forget_model()
-        return {"id": row["id"], "json": json.dumps(vars(done))}
+        return pa.table({"piece": [first["piece"]], "json": [json.dumps(vars(done))]})
 
 
-def run_pieces(pieces: Sequence[Piece], least_an_actor: int = 1) -> Iterator[tuple[int, Done]]:
+def run_pieces(
+    work: Work, pieces: Sequence[Piece], dispatch: Dispatch, least_an_actor: int = 1
+) -> Iterator[tuple[int, Done]]:
     """Each piece's index and outcome. Each size of worker has a job, since a job's actors are alike."""
     by_size: dict[object, dict[int, Piece]] = defaultdict(dict)
     for index, piece in enumerate(pieces):
         by_size[piece.setup.placement.gpus, piece.setup.placement.threads][index] = piece
     for own in by_size.values():
-        yield from _job(own, least_an_actor)
+        yield from _job(work, own, dispatch, least_an_actor)
 
 
-def _job(pieces: dict[int, Piece], least_an_actor: int) -> Iterator[tuple[int, Done]]:
+def _job(
+    work: Work, pieces: dict[int, Piece], dispatch: Dispatch, least_an_actor: int
+) -> Iterator[tuple[int, Done]]:
     """If Ray Data gives up, the pieces that are left get a fault."""
     import ray.data
 
+    from sweeper.pool_watch import EachStep
+
+    placement, left = next(iter(pieces.values())).setup.placement.alone, set(pieces)
     context = ray.data.DataContext.get_current()
     context.enable_progress_bars = context.print_on_execution_start = False
-    placement, left = next(iter(pieces.values())).setup.placement, set(pieces)
+    context.max_consecutive_actor_init_deaths = dispatch.retries  # a node may go while an actor starts on it
+    # Ray Data's own limit would end a long audit, or a wait for nodes, as a fault of the pieces.
+    context.execution_no_progress_timeout_s = -1
+    context.custom_execution_callback_classes = [EachStep]
+    EachStep.call = partial(dispatch.watch, [placement])
     size = min(placement.room, math.ceil(len(pieces) / least_an_actor))
-    rows = ray.data.from_items([{"id": index} for index in pieces], override_num_blocks=len(pieces)).map(
+    batch_size = max(len(piece.rows) for piece in pieces.values())
+    rows = ray.data.from_arrow([_block(index, piece, batch_size) for index, piece in pieces.items()])
+    outcomes = rows.map_batches(
         _Actor,
-        fn_constructor_args=(pieces,),
+        batch_size=batch_size,
+        batch_format="pyarrow",
+        fn_constructor_args=(work, {piece.case: piece.setup for piece in pieces.values()}),
         compute=ray.data.ActorPoolStrategy(min_size=1, max_size=size, initial_size=size),
         num_cpus=placement.cpus,
         num_gpus=placement.gpus,
     )
     try:
-        for row in rows.iter_rows():
-            left.discard(row["id"])
-            yield row["id"], Done(**json.loads(row["json"]))
+        for row in outcomes.iter_rows():
+            left.discard(row["piece"])
+            yield row["piece"], Done(**json.loads(row["json"]))
     except ray.exceptions.RayError as error:
         yield from [(index, Done(fault="a worker died", details=str(error))) for index in sorted(left)]

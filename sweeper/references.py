@@ -11,6 +11,7 @@ from sweeper import storage
 from sweeper.dispatch import Dispatch
 from sweeper.job import Job
 from sweeper.monitor import Monitor
+from sweeper.placement import ON_THE_HEAD
 from sweeper.storage import Location
 from sweeper.work import Unit
 from trainables.files import user_cache, whole
@@ -62,7 +63,9 @@ def _finetune(job: Job, scratch: Path, one_machine: bool, retries: int) -> None:
 def train_references(units: Sequence[Unit], dispatch: Dispatch, monitor: Monitor) -> None:
     import ray
 
-    finetune = ray.remote(num_cpus=0, max_retries=dispatch.retries, max_calls=1)(_finetune)
+    finetune = ray.remote(num_cpus=0, resources=ON_THE_HEAD, max_retries=dispatch.retries, max_calls=1)(
+        _finetune
+    )
     waiting = list({unit.id: unit for unit in units if not unit.trained}.values())
     names = dict.fromkeys(unit.name.title() for unit in waiting)
     monitor.stage(f"Fine-tuning {' and '.join(names)}", jobs=len(waiting))
@@ -83,3 +86,4 @@ def train_references(units: Sequence[Unit], dispatch: Dispatch, monitor: Monitor
                 job.close_unfinished("a worker died", str(error))
             monitor.ended(unit)
         monitor.tick()
+        dispatch.watch([job.setup.placement for _, job in running.values()])

@@ -16,10 +16,12 @@ from sweeper import storage
 from sweeper.dispatch import Dispatch
 from sweeper.job import Job
 from sweeper.monitor import Monitor
+from sweeper.placement import ON_THE_HEAD
 from sweeper.pruning import Rungs
 from sweeper.spec import Spec
 from sweeper.studies import Study
-from sweeper.trial_function import resources_of, run_trial
+from sweeper.trial_function import run_trial
+from sweeper.waiting import Watch
 from sweeper.work import Unit
 
 
@@ -86,11 +88,12 @@ class _StudySearcher(_Unsaved, Searcher):
 
 
 class _Observer(_Unsaved, tune.Callback):
-    def __init__(self, searcher: _StudySearcher, monitor: Monitor) -> None:
-        self._searcher, self._monitor = searcher, monitor
+    def __init__(self, searcher: _StudySearcher, monitor: Monitor, watch: Watch) -> None:
+        self._searcher, self._monitor, self._watch = searcher, monitor, watch
 
     def on_step_end(self, **info: Any) -> None:
         self._monitor.tick()
+        self._watch([running.job.setup.placement for running in self._searcher.running.values()])
 
     def on_trial_complete(self, trial: Any, **info: Any) -> None:
         self._searcher.conclude(trial.trial_id, "The worker left no record.")
@@ -137,6 +140,12 @@ class _Pruner(_Unsaved, FIFOScheduler):
         return self.CONTINUE
 
 
+def _reservation(config: dict[str, Any]) -> tune.PlacementGroupFactory:
+    """A wide trial only waits on Ray Train, whose workers lie outside its reservation."""
+    placement = config["job"].setup.placement
+    return tune.PlacementGroupFactory([placement.bundle if placement.workers == 1 else ON_THE_HEAD])
+
+
 def search(
     spec: Spec,
     studies: Sequence[Study],
@@ -151,9 +160,7 @@ def search(
     function = tune.with_parameters(
         run_trial, scratch=scratch, one_machine=dispatch.one_machine, retries=dispatch.retries
     )
-    trainable = tune.with_resources(
-        function, lambda config: tune.PlacementGroupFactory([resources_of(config)])
-    )
+    trainable = tune.with_resources(function, _reservation)
     most_at_once = max(placement.room for placement in dispatch.placements.values())
     assert ray.is_initialized()  # Tune would otherwise start a cluster of its own, with Ray's defaults
     tune.Tuner(
@@ -170,6 +177,6 @@ def search(
             storage_path=str(scratch),
             verbose=0,
             failure_config=tune.FailureConfig(dispatch.retries),
-            callbacks=[_Observer(searcher, monitor)],
+            callbacks=[_Observer(searcher, monitor, dispatch.watch)],
         ),
     ).fit()

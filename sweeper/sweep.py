@@ -4,8 +4,8 @@ import json
 import os
 import shutil
 import traceback
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -14,6 +14,7 @@ from analysis.front import REFERENCES
 from analysis.sweep import AUDIT, FILES, Sweep
 from sweeper import nodes, storage
 from sweeper.audits import Auditor, marked_units, named_units
+from sweeper.capacity import ASSUMED_TRIALS
 from sweeper.cases import make_cases
 from sweeper.cluster import ray_environment
 from sweeper.dispatch import Dispatch
@@ -22,7 +23,7 @@ from sweeper.final_probes import answer_probes, unanswered
 from sweeper.folder import SAVED_SPEC, RunFolder
 from sweeper.manifest import describe
 from sweeper.monitor import Monitor
-from sweeper.placement import Placement, place
+from sweeper.placement import Placement
 from sweeper.references import provide_built_in, train_references
 from sweeper.reports import write_report
 from sweeper.results import curves_table, results_table, write_parquet, write_results
@@ -30,6 +31,8 @@ from sweeper.spec import Spec
 from sweeper.studies import Study, open_study
 from sweeper.tracking import Tracker
 from sweeper.uncertainty import draws_table
+from sweeper.waiting import NodeWatch, NoNodesError
+from sweeper.weights import SharedWeights
 from sweeper.work import Case, Unit
 from trainables.benchmarks import Split
 from trainables.errors import InputError
@@ -76,6 +79,8 @@ class _Sweep:
         self._audit_faults: list[str] = []
         self._tracker = Tracker(spec, folder, display.warn)
         self._monitor = Monitor(display, self._tracker, spec.select.utility_floor)
+        self._watch = NodeWatch(spec.resources.node_timeout, display.say)
+        self._placements: dict[str, Placement] = {}
         self._cases: list[Case] = []
         self._studies: list[Study] = []
 
@@ -94,54 +99,85 @@ class _Sweep:
             sweep = self._publish()
             ending = "FAILED" if sweep.failed else "FINISHED"
             return sweep
-        except KeyboardInterrupt:
+        except (KeyboardInterrupt, NoNodesError):
             ending = "KILLED"
             raise
         finally:
             self._monitor.close(ending)
             shutil.rmtree(self._folder.scratch, ignore_errors=True)
 
-    @cached_property
-    def _placements(self) -> dict[str, Placement]:
-        machines = self._cluster.nodes()
-        placements = {
-            model.label: place(self._spec.resources_for(model), machines) for model in self._spec.models
-        }
-        if (
-            any(own.gpus for own in placements.values())
-            and not self._cluster.private
-            and nodes.gpus_are_logical()
-        ):
+    def _place(self) -> None:
+        spec, capacity = self._spec, self._cluster.capacity()
+        self._placements = {model.label: capacity.place(spec.resources_for(model)) for model in spec.models}
+        if capacity.unknown:
+            self._display.warn(
+                f"The autoscaler's limits cannot be read ({capacity.unknown}), "
+                f"so it is asked for at most {ASSUMED_TRIALS} more trials at once."
+            )
+        self._check_gpus()
+
+    @property
+    def _on_gpus(self) -> bool:
+        return any(own.on_gpu for own in self._placements.values())
+
+    def _check_gpus(self) -> None:
+        """On the nodes that are alive."""
+        if not self._on_gpus:
+            return
+        nodes.require_gpu_drivers(self._cluster.private)
+        if not self._cluster.private and nodes.gpus_are_logical():
             self._display.warn("Ray counts GPUs that its nodes do not have, so the work runs on their CPUs.")
-            return {label: replace(own, logical_gpus=True) for label, own in placements.items()}
-        return placements
+            self._placements = {
+                label: replace(own, logical_gpus=True) for label, own in self._placements.items()
+            }
+
+    def _worker_nodes(self) -> AbstractContextManager[None]:
+        """Enough of them to check what they are like: with GPUs if any model uses one, and as few as can be."""
+        smallest = min(self._placements.values(), key=lambda own: (not own.gpus, own.workers))
+        return nodes.room_for(smallest, self._watch)
 
     @cached_property
     def _dispatch(self) -> Dispatch:
-        """Starts Ray on first use, so that a run with nothing to do needs none."""
+        """Starts Ray, or a first worker node, on first use, so that a run with nothing to do needs neither."""
+        retries = self._spec.resources.retries
         if self._cluster.private:
             self._monitor.stage("Starting Ray")
-        self._cluster.connect()
-        widest = max(self._placements.values(), key=lambda placement: placement.gpus)
-        if not self._cluster.private and not nodes.has_worker(
-            widest
-        ):  # the check at the start met only the head
-            self._monitor.stage("Waiting for the first worker node")
-            nodes.require_shared(self._folder, self._needs, self._spec.plugins, widest)
-        return Dispatch(self._placements, self._cluster.private, self._spec.resources.retries)
+            self._cluster.connect()
+            return Dispatch(self._placements, True, retries)
+        self._monitor.stage("Checking the worker nodes")  # the checks at the start may have met only the head
+        weights = SharedWeights(self._folder)
+        with self._worker_nodes():
+            self._check_gpus()
+            nodes.require_shared(self._folder, self._needs, self._spec.plugins)
+            for case in self._cases:
+                weights(case.source)
+        return Dispatch(self._placements, False, retries, self._watch, weights)
+
+    def _make_cases(self, warn: Callable[[str], None]) -> None:
+        self._cases = make_cases(self._spec, self._folder, self._placements, warn)
+
+    def _settle_precision(self) -> None:
+        """It is part of every id, and depends on whether the GPUs are real, which only a live node can tell."""
+        ran_on_gpus = any(storage.names(case.vanilla(case.first_seed).slot.path) for case in self._cases)
+        if self._cluster.private or not self._on_gpus or ran_on_gpus:
+            return
+        with self._worker_nodes():
+            self._check_gpus()
+        if not self._on_gpus:
+            self._make_cases(warn=lambda _: None)
 
     def _prepare(self) -> None:
         """Everything that can refuse the spec comes here, before any training."""
-        spec, folder, placements = self._spec, self._folder, self._placements
+        spec, folder = self._spec, self._folder
+        self._place()
         for notice in spec.notices:
             self._display.warn(notice)
         self._monitor.stage("Checking the data and the models")
         only_audits = self._only_audit is not None
-        self._cases = make_cases(
-            spec, folder, placements, (lambda _: None) if only_audits else self._display.warn
-        )
+        self._make_cases((lambda _: None) if only_audits else self._display.warn)
         if only_audits or spec.audit.trials:
             self._auditor.check(self._cases)
+        self._settle_precision()
         if only_audits:
             self._reopen()
         else:

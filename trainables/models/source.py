@@ -1,6 +1,8 @@
 """Where a model's files are, and what identifies them. Needs no torch."""
 
 import json
+import shutil
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -8,6 +10,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, model_validator
 
 from trainables.errors import InputError, suggest
+from trainables.files import whole
 from trainables.keys import file_key, key_of
 from trainables.models.families import Family, families
 from trainables.models.tiny import BUILT_IN
@@ -71,6 +74,9 @@ class Source:
     trust_remote_code: bool = False
     family: str | None = None  # by default the checkpoint's `model_type`
     plugins: tuple[str, ...] = ()
+    # For a hub model on a cluster: where the driver has put its files, and how to get the driver's token.
+    shared_copy: Path | None = field(default=None, compare=False)
+    token: Callable[[], str] | None = field(default=None, compare=False, repr=False)
 
     @property
     def key(self) -> str:
@@ -82,7 +88,18 @@ class Source:
 
     def folder(self) -> Path:
         """The files on this machine, fetched if they are not yet here."""
-        return self.path or _snapshot(self.name, self.version, self.trust_remote_code)
+        if self.shared_copy and _has_weights(self.shared_copy):
+            return self.shared_copy
+        return self.path or _snapshot(self.name, self.version, self.trust_remote_code, self.token)
+
+    def copy_files(self, target: Path) -> None:
+        """Those that loading needs. The hub's cache holds links, and may hold other formats too."""
+        folder = self.folder()
+        with whole(target) as draft:
+            draft.mkdir()
+            for pattern in _patterns(self.trust_remote_code):
+                for file in folder.glob(pattern):
+                    shutil.copyfile(file, draft / file.name)
 
 
 def built_in_version(name: str) -> str:
@@ -176,7 +193,9 @@ def _patterns(with_code: bool) -> list[str]:
     return [*_HUB_FILES, "*.py"] if with_code else _HUB_FILES
 
 
-def _snapshot(name: str, revision: str | None, with_code: bool) -> Path:
+def _snapshot(
+    name: str, revision: str | None, with_code: bool, token: Callable[[], str] | None = None
+) -> Path:
     from huggingface_hub import snapshot_download
 
     def fetch(**options: Any) -> Path:
@@ -194,7 +213,7 @@ def _snapshot(name: str, revision: str | None, with_code: bool) -> Path:
     except (OSError, ValueError):
         pass
     try:
-        return fetch()
+        return fetch(token=token() if token else None)
     except Exception as error:  # the hub client raises its HTTP library's errors too
         cause = str(error).strip().partition("\n")[0][:200]
         raise InputError(
