@@ -73,8 +73,13 @@ class Slot:
         return self.path / "prune"
 
     @property
+    def checkpoints(self) -> Location:
+        return self.path / "checkpoints"
+
+    @property
     def checkpoint(self) -> Location:
-        return self.path / "checkpoint"
+        """The one that is not Ray Train's: a one-worker trial's own, or the end of a shorter trial."""
+        return self.checkpoints / "state"
 
     @property
     def shared(self) -> Path:
@@ -100,15 +105,15 @@ class Slot:
         )
 
     def clear(self) -> None:
-        """Remove what an earlier attempt left, but for its checkpoint."""
+        """Remove what an earlier attempt left, but for its checkpoints."""
         for name in storage.names(self.path):
-            if name != self.checkpoint.name:
+            if name != self.checkpoints.name:
                 storage.remove(self.path / name)
 
     def drop_checkpoint(self) -> None:
-        """With the drafts that a killed worker has left."""
+        """With the drafts that a killed worker has left, and the one file that earlier releases wrote."""
         for name in storage.names(self.path):
-            if name == self.checkpoint.name or name.startswith("."):
+            if name in (self.checkpoints.name, "checkpoint") or name.startswith("."):
                 storage.remove(self.path / name)
 
     def save_answers(self, task: Task, split: Split, outputs: Sequence[str], metrics: Metrics) -> None:

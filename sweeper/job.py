@@ -1,19 +1,18 @@
 """What the driver sends to a worker, and the worker's side of it: one function for every placement."""
 
-import errno
 import gc
-import io
-import os
 import time
-import traceback
 from collections.abc import Callable
-from contextlib import closing
-from dataclasses import dataclass
+from contextlib import closing, nullcontext, suppress
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sweeper import storage
+from sweeper.checkpoints import Checkpoints, Snapshot
+from sweeper.faults import Fault, fault_of
+from sweeper.faults import reason_for as reason_for
 from sweeper.folder import Record, RunFolder, Slot
 from sweeper.placement import Placement
 from sweeper.storage import Location
@@ -28,9 +27,6 @@ if TYPE_CHECKING:
 
 Report = Callable[[dict[str, Any]], None]
 _SAVE_INTERVAL_S = 1.0
-_OUT_OF_MEMORY = (
-    "out of memory. Lower resources.micro_batch_size, or raise resources.workers with zero_stage 3."
-)
 
 
 @dataclass(frozen=True)
@@ -64,11 +60,19 @@ class Job:
         return Record(method=self.name, params=params, seed=self.seed, started=time.time(), basis=self.basis)
 
     def close_unfinished(self, reason: str, details: str) -> None:
-        """Mark a job whose worker ended without a word."""
+        """Mark the job as failed, unless it has an outcome already."""
         record = self.slot.record() or self.new_record()
         if record.status == "running":
             storage.write(self.slot.error_log, details)
             self.slot.save(record.model_copy(update={"status": "failed", "reason": reason}))
+
+    def with_half_of(self, rows: int) -> "Job | None":
+        """The job with passes of half that many rows, if those are smaller than it has."""
+        placement, half = self.setup.placement, (rows + 1) // 2
+        if half >= (placement.strategy.most_rows or rows):
+            return None
+        placement = replace(placement, strategy=replace(placement.strategy, most_rows=half))
+        return replace(self, setup=replace(self.setup, placement=placement))
 
 
 _loaded: "tuple[object, str, Bench] | None" = None
@@ -114,63 +118,62 @@ def bench_for(setup: Setup, training: bool = False) -> "Bench":
         gc.collect()
         device = f"cuda:{torch.cuda.current_device()}" if placement.on_gpu else "cpu"
         limit_to_share(torch.device(device), placement.gpus)
-        model = Model.load(setup.source, setup.folder.features, device, strategy, placement.feature_cache_bytes)
+        model = Model.load(
+            setup.source, setup.folder.features, device, strategy, placement.feature_cache_bytes
+        )
     _loaded = (setup.source.key, strategy), setup.key, Bench(model, ray.get(setup.task))
     return _loaded[2]
 
 
 def run_job(job: Job, report: Report) -> None:
-    """Train, from the job's checkpoint if it has one, and leave the outcome in its slot, whatever it is."""
+    """Train in this process, and leave the outcome in the job's slot, whatever it is."""
+    see_through(job, lambda job: attempt(job, report, Checkpoints(job.slot)), after_fault=forget_model)
+
+
+def see_through(job: Job, run: Callable[[Job], None], after_fault: Callable[[], None] = lambda: None) -> None:
+    """Run the job, again with smaller batches for as long as they are too large, and note a failure."""
+    remaining: Job | None = job
+    while remaining:
+        try:
+            run(remaining)
+            break
+        except Fault as fault:
+            remaining = remaining.with_half_of(fault.rows) if fault.rows else None
+            if remaining is None:
+                job.close_unfinished(fault.reason, fault.details)
+        after_fault()  # only here, since the fault's traceback holds the model
+    if (record := job.slot.record()) and record.status != "failed":
+        job.slot.drop_checkpoint()
+
+
+def attempt(job: Job, report: Report, checkpoints: Checkpoints) -> None:
+    """One worker's part of the job, from its checkpoint if it has one. Raises a `Fault` if it fails."""
     _warm_up()
     from trainables.loop import DivergedError
     from trainables.ranks import Ranks
 
     # A node that lacks the shared mount would otherwise make a run folder of its own.
     job.setup.folder.manifest()
-    ranks, earlier = Ranks.current(), job.slot.record()
-    if ranks.gather(earlier is not None and earlier.status != "running")[0]:
-        return  # Ray has restarted a job that had ended
-    record, state = ranks.gather(_checkpoint(job) if ranks.rank == 0 else (job.new_record(), None))[0]
-    if ranks.rank == 0:
-        job.slot.save(record)
+    ranks, earlier, record = Ranks.current(), job.slot.record(), None
     try:
-        _train(job, record, state, report)
-    except DivergedError as error:
-        record.status, record.reason = "diverged", str(error)
+        if ranks.gather(earlier is not None and earlier.status != "running")[0]:
+            return  # Ray has restarted a job that had ended
+        record, state = ranks.gather(
+            _start(job, checkpoints) if ranks.rank == 0 else (job.new_record(), None)
+        )[0]
+        if ranks.rank == 0:
+            job.slot.save(record)
+        try:
+            _train(job, record, state, report, checkpoints)
+        except DivergedError as error:
+            record.status, record.reason = "diverged", str(error)
+        if ranks.rank == 0:
+            job.slot.save(record)
     except Exception as error:
-        if ranks.size > 1 and _lost_a_peer(error):
-            os._exit(1)  # Ray Train starts the whole group again
-        record.status, record.reason = "failed", reason_for(error)
-        storage.write(job.slot.error_log, traceback.format_exc())
-    if ranks.rank == 0 or record.status == "failed":
-        job.slot.save(record)
-    if record.status == "failed":
-        if ranks.size > 1:
-            os._exit(1)  # the other ranks wait in a collective; Ray Train ends them when this one is gone
-        forget_model()
-    elif ranks.rank == 0:
-        job.slot.drop_checkpoint()
-
-
-def _lost_a_peer(error: Exception) -> bool:
-    import torch.distributed as dist
-
-    return isinstance(error, dist.DistError) or (
-        isinstance(error, RuntimeError) and "gloo" in str(error).lower()
-    )
-
-
-def reason_for(error: Exception) -> str:
-    """A library's message may quote the data, so it stays in the folder, and only its type goes further."""
-    from trainables.models.memory import out_of_memory
-
-    if out_of_memory(error):
-        return _OUT_OF_MEMORY
-    if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "No space left on device" in str(
-        error
-    ):
-        return "the disk is full"
-    return str(error) if isinstance(error, InputError) else type(error).__name__
+        if ranks.rank == 0 and record and record.status == "running":
+            with suppress(OSError):
+                job.slot.save(record)  # how far it came
+        raise fault_of(error) from None  # Ray logs a chained error, which may quote the data
 
 
 def forget_model() -> None:
@@ -185,37 +188,24 @@ def forget_model() -> None:
 
 def _layout(job: Job) -> tuple[object, ...]:
     """What the optimiser's state is split by, and the Vanilla that it was trained on."""
-    placement = job.setup.placement
-    return placement.workers, placement.strategy.zero_stage, placement.strategy.offload, job.basis
+    workers, strategy = job.setup.placement.workers, job.setup.placement.strategy
+    return workers, strategy.zero_stage, strategy.offload, dict(strategy.deepspeed), job.basis
 
 
-def _checkpoint(job: Job) -> tuple[Record, dict[str, Any] | None]:
-    import torch
-
-    try:
-        data = storage.unsealed(job.slot.checkpoint.read_bytes())
-    except FileNotFoundError:
-        data = None
-    saved = torch.load(io.BytesIO(data), map_location="cpu", weights_only=False) if data else None
-    if saved is None or saved["layout"] != _layout(job):
+def _start(job: Job, checkpoints: Checkpoints) -> tuple[Record, dict[str, Any] | None]:
+    if (snapshot := checkpoints.latest(_layout(job))) is None:
         return job.new_record(), None
-    record = Record.model_validate(saved["record"])
-    if saved.get("inherited"):
+    record = snapshot.record
+    if snapshot.inherited:
         taken = {"done": record.done, "curves": record.curves, "shared_steps": record.done}
-        return job.new_record().model_copy(update=taken), saved["state"]
+        return job.new_record().model_copy(update=taken), snapshot.state
     record.resumed_at.append(record.done)
-    return record, saved["state"]
+    return record, snapshot.state
 
 
-def _save_checkpoint(job: Job, slot: Slot, record: Record, state: dict[str, Any]) -> None:
-    import torch
-
-    saved = {"layout": _layout(job), "record": record.model_dump(), "state": state}
-    torch.save(saved | {"inherited": slot != job.slot}, data := io.BytesIO())
-    storage.write(slot.checkpoint, storage.sealed(data.getvalue()))
-
-
-def _train(job: Job, record: Record, state: dict[str, Any] | None, report: Report) -> None:
+def _train(
+    job: Job, record: Record, state: dict[str, Any] | None, report: Report, checkpoints: Checkpoints
+) -> None:
     from trainables.engine import engine_name, start_deepspeed
     from trainables.models.memory import peak_memory, release_freed_memory
     from trainables.ranks import Ranks
@@ -234,7 +224,8 @@ def _train(job: Job, record: Record, state: dict[str, Any] | None, report: Repor
         job.method, job.seed, job.beneath, job.references, job.evaluations, placement.strategy, state
     )
     checkpointed = time.monotonic()
-    with closing(updates):
+    # Closing may need all ranks. One that fails among others must not wait for them, so Ray Train ends it as it is.
+    with closing(updates) if ranks.size == 1 else nullcontext():
         for update in updates:
             record.done, record.total, record.seconds = update.done, update.total, time.monotonic() - began
             record.curves += [update.point] if update.point else []
@@ -249,18 +240,17 @@ def _train(job: Job, record: Record, state: dict[str, Any] | None, report: Repor
                     break
             if update.done == update.total:
                 if job.heir and ranks.gather(not job.heir.checkpoint.exists())[0]:
-                    state = update.state()
+                    last = Snapshot(_layout(job), record, update.state(), inherited=True)
                     if ranks.rank == 0:
-                        _save_checkpoint(job, job.heir, record, state)
+                        last.write(job.heir.checkpoint)
                 break
             if ranks.gather(time.monotonic() > checkpointed + placement.checkpoint_interval)[0]:
-                state = update.state()
-                if ranks.rank == 0:
-                    _save_checkpoint(job, job.slot, record, state)
+                checkpoints.save(Snapshot(_layout(job), record, update.state()))
                 checkpointed = time.monotonic()
             if ranks.rank == 0 and time.monotonic() > saved + _SAVE_INTERVAL_S:
                 saved = time.monotonic()
                 job.slot.save(record)
+    updates.close()
     assert evaluation is not None
     record.peak_memory = peak_memory(bench.model.device)
     _keep_outcome(job, bench, record, evaluation)

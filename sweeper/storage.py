@@ -64,9 +64,21 @@ def _file_system(root: str) -> Any:
     from pyarrow.fs import FileSystem
 
     try:
-        return FileSystem.from_uri(root)[0]
+        files = FileSystem.from_uri(root)[0]
     except (OSError, ValueError) as error:
         raise InputError(f"{root.partition('?')[0]} cannot be opened: {error}") from None
+    if files.type_name != "s3":
+        return files  # Google's client retries by default
+    from sweeper.s3 import retrying
+
+    return retrying(files)
+
+
+def file_system_and_path(location: Location) -> tuple[Any, str]:
+    """As pyarrow and Ray take a location."""
+    from pyarrow.fs import LocalFileSystem
+
+    return location.store if isinstance(location, Remote) else (LocalFileSystem(), str(location))
 
 
 def is_address(text: str) -> bool:

@@ -21,12 +21,8 @@ def run_trial(config: dict[str, Any], scratch: Path, one_machine: bool, retries:
         return run_job(
             job, tune.report
         )  # in the Tune actor itself, which keeps its backbone for the next trial
-    from ray.train import TrainingFailedError
     from ray.tune.integration.ray_train import TuneReportCallback
 
     from sweeper.train_launch import fit
 
-    try:
-        fit(job, scratch, one_machine, retries, [TuneReportCallback()])
-    except TrainingFailedError as error:  # Train has used the retries, so Tune must not start over
-        job.close_unfinished("a worker died", str(error))
+    fit(job, scratch, one_machine, retries, [TuneReportCallback()])

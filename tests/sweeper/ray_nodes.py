@@ -27,5 +27,9 @@ for order in map(str.strip, sys.stdin):
         raylet = psutil.Process(second.all_processes["raylet"][0].process.pid)
         for process in [raylet, *raylet.children(recursive=True)]:
             process.kill()
+    if order == "add a node":
+        cluster.add_node(
+            **resources, wait=False, dashboard_agent_listen_port=0, temp_dir=str(Path.cwd() / "3")
+        )
     free = cluster.global_state.available_resources_per_node().values()
     print(json.dumps({name: sum(node.get(name, 0) for node in free) for name in ("CPU", "GPU")}), flush=True)

@@ -64,8 +64,30 @@ def mlflow_server(folder, port):
     return http_server(command, port, "/health", {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"})
 
 
-def s3_server(port):
-    return http_server([BIN / "moto_server", "--host", "127.0.0.1", "--port", port], port, "/")
+class Bucket:
+    def __init__(self, endpoint):
+        self._endpoint = endpoint
+        urllib.request.urlopen(urllib.request.Request(f"{endpoint}/bucket", method="PUT")).close()
+
+    def address(self, name):
+        return f"s3://bucket/{name}?scheme=http&region=us-east-1&endpoint_override={self._endpoint[7:]}"
+
+    def fail_next(self, count):
+        urllib.request.urlopen(f"{self._endpoint}/fail-next?{count}").close()
+
+    def faults(self):
+        with urllib.request.urlopen(f"{self._endpoint}/faults") as answer:
+            return int(answer.read())
+
+
+@contextmanager
+def flaky_bucket(monkeypatch):
+    """On an S3 server that fails one request in ten."""
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "key")
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "s3cret")
+    command = [sys.executable, Path(__file__).with_name("flaky_s3.py"), port := free_port()]
+    with http_server(command, port, "/faults") as endpoint:
+        yield Bucket(endpoint)
 
 
 class TwoNodes:

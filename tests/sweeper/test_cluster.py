@@ -5,6 +5,8 @@ import json
 import subprocess
 import time
 import urllib.request
+from contextlib import suppress
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -15,11 +17,12 @@ from sweeper import storage
 from sweeper.folder import RunFolder
 from tests.small_models import BUILDERS
 from tests.sweeper.command import Command, sweeper
-from tests.sweeper.servers import BIN, child, free_port, mlflow_server, s3_server, two_nodes
+from tests.sweeper.servers import BIN, child, flaky_bucket, free_port, mlflow_server, two_nodes
 from trainables.data.people.synth import PeopleOptions, write_people
 from trainables.errors import InputError
 
 pytestmark = pytest.mark.slow
+ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture
@@ -58,6 +61,23 @@ def runs_on(uri):
     return client.search_runs([client.get_experiment_by_name("small").experiment_id])
 
 
+def slots(folder):
+    return [folder.trial(key) for key in folder.trial_records()]
+
+
+def weights(slot):
+    return (slot.adapter / "adapter_model.safetensors").read_bytes()
+
+
+def on_ray_trains_list(slot):
+    """The checkpoints that Ray Train would resume from."""
+    with suppress(FileNotFoundError, ValueError):  # it may be writing the list just now
+        for run in set(storage.names(slot.checkpoints)) - {slot.checkpoint.name}:
+            listed = json.loads((slot.checkpoints / run / "checkpoint_manager_snapshot.json").read_bytes())
+            return [result["metrics"]["step"] for result in listed["checkpoint_results"]]
+    return []
+
+
 def checkpointed(folder):
     """How often each running trial has resumed, once it has written a checkpoint since."""
     return {
@@ -94,13 +114,19 @@ def test_a_submitted_job_runs_a_two_worker_trial_past_a_killed_worker_and_logs_t
             assert "temporary folder" in job.communicate(timeout=300)[0]
             assert job.returncode != 0
         with submit("--out", folder.path) as job:
-            until(lambda: job.poll() is not None or any(folder.path.glob("trials/*/checkpoint")))
+            until(lambda: job.poll() is not None or any(map(on_ray_trains_list, slots(folder))))
             workers = nodes.workers("RayTrainWorker")
             assert len({worker.ppid() for worker in workers}) == 2, job.communicate()[0]  # one on each node
             workers[0].kill()
             log = job.communicate(timeout=600)[0]
             assert job.returncode == 0, log
         runs = runs_on(server)
+        token = {"Authorization": f"Bearer {nodes.env['RAY_AUTH_TOKEN']}"}
+        request = urllib.request.Request(f"{nodes.dashboard}/api/train/v2/runs/v1", headers=token)
+        with urllib.request.urlopen(request) as answer:
+            (shown,) = json.load(answer)["train_runs"]
+    assert (shown["name"], shown["status"]) == (f"ga-diff-{slots(folder)[0].path.name}", "FINISHED")
+    assert len(shown["attempts"]) == 2
     assert "Unlearning: 1/1 done" in log
     assert "\x1b[?25l" not in log  # no live bar
     (record,) = folder.trial_records().values()
@@ -110,7 +136,7 @@ def test_a_submitted_job_runs_a_two_worker_trial_past_a_killed_worker_and_logs_t
     files = [file for file in folder.path.rglob("*") if file.is_file()]
     assert not any(b"s3cret" in file.read_bytes() for file in [*files, tmp_path / "server.db"])
     assert "s3cret" not in log
-    assert not {"checkpoint", "mlflow.db"} & {file.name for file in files}
+    assert not {"checkpoints", "mlflow.db"} & {entry.name for entry in folder.path.rglob("*")}
 
 
 @pytest.mark.scale
@@ -138,9 +164,82 @@ def test_a_sweep_ends_the_same_after_a_killed_worker_node_and_driver(spec, tmp_p
     assert max(len(record.resumed_at) for record in records.values()) == 3
     for key, record in unbroken.trial_records().items():
         assert record.curves == records[key].curves
-        weights = (folder.trial(key).adapter / "adapter_model.safetensors" for folder in (broken, unbroken))
-        assert len({file.read_bytes() for file in weights}) == 1
+        assert weights(broken.trial(key)) == weights(unbroken.trial(key))
     assert [run.info.status for run in runs_on(f"sqlite:///{broken.path}/mlflow.db")] == ["FINISHED"] * 4
+
+
+@pytest.mark.scale
+def test_two_workers_on_a_failing_s3_server_end_the_same_after_a_killed_worker_node_and_driver(
+    spec, tmp_path, monkeypatch
+):
+    resources = {"workers": 2, "zero_stage": 2, "checkpoint_interval": 0.2, "retries": 2}
+    path = spec(methods={"ga-diff": {"steps": 60, "lora_dropout": 0.1}}, resources=resources)
+
+    def checkpointed_after(resumes):
+        records = [(slot, slot.record()) for slot in slots(broken)]
+        return any(
+            len(record.resumed_at) == resumes and on_ray_trains_list(slot) > [max([0, *record.resumed_at])]
+            for slot, record in records
+        )
+
+    with flaky_bucket(monkeypatch) as bucket, two_nodes(num_cpus=1) as nodes:
+        unbroken, broken = RunFolder(tmp_path / "unbroken"), RunFolder.at(out := bucket.address("broken"))
+        sweeper("run", path, "--out", unbroken.path, env=nodes.env)
+        command = Command("run", path, "--out", out, env=nodes.env)
+        command.wait_until(lambda: checkpointed_after(0))
+        nodes.workers("RayTrainWorker")[0].kill()
+        command.wait_until(lambda: checkpointed_after(1))
+        nodes.order("kill the second node")
+        nodes.order("add a node")
+        command.wait_until(lambda: checkpointed_after(2))
+        command.process.kill()
+        command.finish(code=-9)
+        until(lambda: not nodes.workers("RayTrainWorker"))
+        sweeper("run", path, "--out", out, env=nodes.env)
+        (slot,), (expected,) = slots(broken), slots(unbroken)
+        assert len(slot.record().resumed_at) == 3
+        assert slot.record().curves == expected.record().curves
+        assert weights(slot) == weights(expected)
+        pd.testing.assert_frame_equal(results(broken), results(unbroken), check_exact=True)
+        assert not slot.checkpoints.exists()
+        assert bucket.faults() > 10
+
+
+def test_a_fault_on_one_of_two_ranks_at_stage_3_is_retried_only_where_that_can_help(spec, tmp_path):
+    folder = RunFolder(tmp_path / "run")
+
+    def sweep(*faults, retries):
+        """Gives the command, and for each fault its trial's slot and how often it struck."""
+        path = spec(
+            plugins=["faulty"],
+            methods={"faulty": {"trial": [0, 1], "steps": 4, "batch_size": 4}},
+            resources={"workers": 2, "zero_stage": 3, "checkpoint_interval": 0, "retries": retries},
+        )
+        env = {"FAULTS": json.dumps(faults), "FAULT_COUNTS": str(tmp_path)}
+        env["PYTHONPATH"] = f"{ROOT / 'tests/plugins'}:{ROOT}"
+        command = sweeper("run", path, "--out", folder.path, env=env, code=1)
+        in_order = sorted(slots(folder), key=lambda slot: slot.record().params["trial"])
+        return command, in_order, [len((tmp_path / fault).read_text()) for fault in faults]
+
+    command, (bug, nccl), counts = sweep("bug", "nccl", retries=1)
+    assert counts == [1, 2]
+    assert bug.record().reason == "ValueError"
+    assert "Ann Lee" in bug.error_log.read_text()
+    assert "Ann Lee" not in command.out + command.err + folder.log.read_text()
+    for shown in (command.out, nccl.error_log.read_text()):
+        assert "Error while creating shared memory segment" in shown
+
+    # A rerun goes on from a failed trial's checkpoint, unless Ray's list of them is torn.
+    (listing,) = nccl.checkpoints.glob("*/checkpoint_manager_snapshot.json")
+    listing.write_bytes(listing.read_bytes()[:-20])
+    command, (memory, watchdog), counts = sweep("memory", "watchdog", retries=0)
+    assert counts == [1, 1]
+    record = memory.record()
+    assert (record.status, record.resumed_at[0], memory.checkpoints.exists()) == ("finished", 2, False)
+    assert [point["step"] for point in record.curves] == [1, 2, 3, 4]
+    assert watchdog.record().resumed_at == []
+    for shown in (command.out, watchdog.error_log.read_text()):
+        assert "[Rank 1] Watchdog caught collective operation timeout" in shown
 
 
 @pytest.mark.scale
@@ -167,16 +266,11 @@ def test_one_gpu_and_four_gpu_trials_fill_sixteen_gpus_and_end_with_pruning(spec
     assert set(trials["status"]) <= {"finished", "pruned"}
 
 
-def test_data_references_and_results_on_an_s3_server(spec, tmp_path, monkeypatch):
-    with s3_server(free_port()) as endpoint:
-        secrets = {"AWS_ACCESS_KEY_ID": "key", "AWS_SECRET_ACCESS_KEY": "s3cret"}
-        for name, value in secrets.items():
-            monkeypatch.setenv(name, value)
-        urllib.request.urlopen(urllib.request.Request(f"{endpoint}/bucket", method="PUT")).close()
-        data, out = (
-            f"s3://bucket/{name}?scheme=http&region=us-east-1&endpoint_override={endpoint[7:]}"
-            for name in ("people", "run")
-        )
+def test_data_references_and_results_on_an_s3_server_that_fails_one_request_in_ten(
+    spec, tmp_path, monkeypatch
+):
+    with flaky_bucket(monkeypatch) as bucket:
+        data, out = bucket.address("people"), bucket.address("run")
         storage.upload(tmp_path / "people", RunFolder.at(data).path)
         methods = {"npo": {"steps": 2}, "manu": {}}
         path = spec(
@@ -199,5 +293,7 @@ def test_data_references_and_results_on_an_s3_server(spec, tmp_path, monkeypatch
         assert "2 of 2 finished" in sweeper("status", out).out
         files = storage.sizes(folder.path)
         assert {"mlflow.db", "figures/tradeoff.png"} <= files.keys()
+        assert not any("checkpoints" in name for name in files)
+        assert bucket.faults() > 10
         assert not any(b"s3cret" in (folder.path / name).read_bytes() for name in files)
         assert len(runs_on(f"sqlite:///{storage.fetched(folder.path / 'mlflow.db')}")) == 6

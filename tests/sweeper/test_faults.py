@@ -15,6 +15,7 @@ from mlflow import MlflowClient
 
 from sweeper import job as jobs
 from sweeper import nodes, storage, tracking
+from sweeper.checkpoints import Snapshot
 from sweeper.dispatch import Dispatch
 from sweeper.folder import RunFolder
 from sweeper.placement import Node, place
@@ -25,6 +26,7 @@ from tests.sweeper.servers import free_port, mlflow_server
 from tests.trainables.training import short
 from trainables.errors import InputError
 from trainables.methods.finetune import Finetune
+from trainables.models.memory import BatchTooLargeError
 from trainables.models.source import Source
 from trainables.trial import Bench
 
@@ -68,7 +70,7 @@ def test_a_fault_marks_its_trial_which_later_goes_on_from_its_checkpoint(run, fa
     unit = run(fault)
     assert (unit.slot.record().reason[: len(reason)], unit.trained) == (reason, False)
     assert run(lr=0.5).trained
-    assert (run().slot.record().resumed_at, unit.slot.checkpoint.exists()) == ([1], False)
+    assert (run().slot.record().resumed_at, unit.slot.checkpoints.exists()) == ([1], False)
 
 
 def test_a_longer_trial_goes_on_from_a_shorter_ones_end_to_the_weights_of_a_run_of_its_own(run):
@@ -97,6 +99,27 @@ def test_a_torn_checkpoint_adapter_or_answer_file_is_never_used(run):
         None,
         None,
     )
+
+
+def test_a_checkpoint_of_another_layout_or_of_the_earlier_release_is_dropped(run):
+    slot = run(ValueError()).slot
+    snapshot = Snapshot.read(slot.checkpoint)
+    replace(snapshot, layout=(2, *snapshot.layout[1:])).write(slot.checkpoint)
+    snapshot.write(slot.path / "checkpoint")
+    assert (run().slot.record().resumed_at, slot.finished()) == ([], True)
+    assert storage.names(slot.path) == ["adapter", "answers", "record.json"]
+
+
+def test_a_batch_that_stays_too_large_is_halved_down_to_one_row_and_then_fails(run, monkeypatch):
+    limits = []
+
+    def too_large(_, method, seed, adapters, references, evaluations, strategy, resume):
+        limits.append(strategy.most_rows)
+        raise BatchTooLargeError(max(2, strategy.most_rows or 5))
+
+    monkeypatch.setattr(Bench, "run", too_large)
+    assert run().slot.record().reason.startswith("out of memory")
+    assert limits == [None, 3, 2, 1]
 
 
 def test_a_write_that_fills_the_disk_leaves_the_earlier_file(tmp_path):

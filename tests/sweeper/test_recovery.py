@@ -1,0 +1,56 @@
+"""The parts of recovery that need no Ray: whose fault counts, what it may say, and the store's retries."""
+
+import multiprocessing
+import pickle
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from pyarrow.fs import FileSystem
+
+from sweeper import storage
+from sweeper.faults import Kind, death, fault_of, true_cause
+from sweeper.folder import RunFolder
+from tests.plugins.faulty import NCCL_ERROR
+from tests.sweeper.servers import flaky_bucket
+
+
+def _gloo_group(path, rank):
+    return dist.ProcessGroupGloo(dist.FileStore(str(path), 2), rank, 2, timedelta(seconds=120))
+
+
+@pytest.mark.slow
+def test_the_rank_with_the_cause_wins_over_one_that_lost_its_peer(tmp_path):
+    peer = multiprocessing.get_context("spawn").Process(target=_gloo_group, args=(tmp_path / "store", 1))
+    peer.start()
+    with pytest.raises(RuntimeError) as raised:
+        _gloo_group(tmp_path / "store", 0).allreduce([torch.ones(1)]).wait()
+    peer.join()
+    lost = fault_of(raised.value)
+    assert (lost.kind, "by peer" in lost.reason) == (Kind.LOST_PEER, True)
+    assert true_cause({0: lost, 1: death(RuntimeError("killed"))}).reason == "a worker died"
+    cause = true_cause({0: lost, 1: fault_of(dist.DistBackendError(NCCL_ERROR))})
+    assert "shared memory segment" in cause.reason
+    assert cause.details.index("shared memory segment") < cause.details.index("by peer")
+
+
+def test_a_message_that_only_mentions_a_backend_is_not_shown():
+    fault = pickle.loads(pickle.dumps(fault_of(RuntimeError("Ann Lee, 3 Igloo Road, NCCL error"))))
+    assert (fault.kind, str(fault)) == (Kind.JOB, "RuntimeError")
+    assert ("Ann Lee" in fault.details, "Ann Lee" in repr(fault)) == (True, False)
+
+
+@pytest.mark.slow
+def test_the_file_system_that_ray_train_gets_still_retries(monkeypatch):
+    with flaky_bucket(monkeypatch) as bucket:
+        storage.write(file := RunFolder.at(bucket.address("run")).path / "a", "text")
+        files, path = pickle.loads(pickle.dumps(storage.file_system_and_path(file)))
+        assert files == file.store[0]
+        assert [files.open_input_stream(path).read() for _ in range(20)] == [b"text"] * 20
+        assert bucket.faults() >= 4
+        bucket.fail_next(3)
+        assert files.get_file_info(path).size == 4
+        bucket.fail_next(3)
+        with pytest.raises(OSError, match="AWS Error"):  # as pyarrow makes it, it gives up sooner
+            FileSystem.from_uri(bucket.address("run"))[0].get_file_info(path)
