@@ -1,0 +1,129 @@
+"""The shortcuts in bf16, which is what a GPU runs.
+
+Two right computations round differently there, so no fixed tolerance tells right from wrong.
+The yardstick is plain transformers and PEFT: their error in bf16, against themselves in fp32 on the same weights.
+"""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from peft import PeftModel
+
+from tests.plain import Plain
+from tests.small_models import BUILDERS
+from tests.trainables.test_model import saved_adapter
+from tests.trainables.test_packing import asked, tokens_read  # noqa: F401
+from trainables.gradients import flat, gradient
+from trainables.models import generation
+from trainables.models.guessing import Guesser
+from trainables.models.lora import Lora
+
+# A shortcut rounds about as often as the plain call, so its error is another draw of the same size.
+MARGIN = 1.5
+
+
+@pytest.fixture
+def rows(asked):  # noqa: F811
+    """Pairs that share a long beginning, with no, one and two images."""
+    return [asked[at] for at in (0, 1, 4, 5, 8, 9)]
+
+
+def references(folder, adapter):
+    """The plain model in fp32 and in bf16. Both have bf16's weights, and the adapter unmerged."""
+    exact, rough = (Plain(folder, dtype=torch.bfloat16) for _ in range(2))
+    exact.network.float()
+    for plain in (exact, rough):
+        plain.network = PeftModel.from_pretrained(plain.network, adapter, is_trainable=True).eval()
+    return exact, rough
+
+
+def assert_as_near_as_plain(ours, exact, rough):
+    error, plain_error = ((own.float() - exact).norm() for own in (ours, rough))
+    assert 0 < plain_error < 0.05 * (exact - exact.mean()).norm()  # or the yardstick would pass anything
+    assert error < MARGIN * plain_error
+
+
+@pytest.mark.parametrize("family", BUILDERS)
+def test_packing_shared_beginnings_fused_lora_and_recomputed_blocks(
+    family, load_model, model_folder, rows, tmp_path
+):
+    model = load_model(family, dtype="bf16")
+    layers = model.family.linear["language"] + model.family.linear["vision"]
+    weights = list(model.adapters.start(layers, Lora(2, 2, noise=0.1)).values())
+    model.adapters.save(tmp_path, "small")
+    distributions, gradients = [], []
+    for plain in references(model_folder(family), tmp_path):
+        distributions.append(torch.cat([Plain.answer.__wrapped__(plain, row)[1] for row in rows]))
+        trained = [weight for weight in plain.network.parameters() if weight.requires_grad]
+        loss = distributions[-1][:, 7].mean()
+        gradients.append(flat(torch.autograd.grad(loss, trained, materialize_grads=True)))
+    for model.packing, model.gradient_checkpointing in ((family != "mllama", True), (False, False)):
+        assert_as_near_as_plain(ours := model.log_probs(rows), *distributions)
+        assert_as_near_as_plain(gradient(ours[:, 7].mean(), weights, torch.bfloat16), *gradients)
+
+
+@pytest.mark.parametrize("family", BUILDERS)
+def test_cached_features_and_teacher_states(family, load_model, model_folder, rows, tmp_path):
+    computing, reading = (load_model(family, tmp_path / "cache", dtype="bf16") for _ in range(2))
+    vanilla = saved_adapter(computing, tmp_path / "vanilla", seed=1)
+    for model in (computing, reading):
+        model.adapters.use([vanilla])
+    plains = references(model_folder(family), vanilla)
+    expected = [torch.cat([plain.answer(row)[1] for row in rows]) for plain in plains]
+    assert_as_near_as_plain(fresh := computing.log_probs(rows), *expected)
+    reading.family.see = None  # it must find every image on disk
+    assert torch.equal(reading.log_probs(rows), fresh)
+
+    computing.adapters.start(computing.family.linear["language"], Lora(2, 2, noise=0.3))
+    states = computing.teacher.states(rows)
+    assert_as_near_as_plain(computing.predictions(states), *expected)
+    assert tokens_read(reading, lambda: reading.teacher.states(rows)) == []
+    assert torch.equal(reading.teacher.states(rows), states)
+    blocks = [torch.cat([plain.block_output(row, 0) for row in rows]) for plain in plains]
+    assert_as_near_as_plain(computing.teacher.states(rows, block=0), *blocks)
+
+
+def logits_along(plain, row, tokens):
+    """The plain model's logits at each step, when it is made to say these tokens."""
+    inputs = plain.inputs(row, with_answer=False)
+    start = inputs["input_ids"].shape[1]
+    output = plain.network.generate(
+        **inputs,
+        max_new_tokens=len(tokens),
+        do_sample=False,
+        prefix_allowed_tokens_fn=lambda _, ids: [tokens[len(ids) - start]],
+        eos_token_id=None,
+        output_logits=True,
+        return_dict_in_generate=True,
+    )
+    return torch.cat(output.logits).float()
+
+
+@pytest.mark.parametrize("family", BUILDERS)
+def test_batched_generation_and_guessed_tokens(family, load_model, model_folder, rows, tmp_path, monkeypatch):
+    """Rounding may turn a near tie, and all that follows. So each token is judged after those before it."""
+    model, rows = load_model(family, dtype="bf16"), [replace(row, answer="") for row in rows]
+    model.adapters.use([saved_adapter(model, tmp_path, seed=1)])
+    plains = references(model_folder(family), tmp_path)
+    model.chat.stops += range(10, 300, 11)  # so that rows retire
+
+    def without_padding(ids):
+        return tuple(ids[: next((at + 1 for at, own in enumerate(ids) if own in model.chat.stops), None)])
+
+    monkeypatch.setattr(model.chat, "decode", without_padding)
+    monkeypatch.setitem(generation._CHEAP_TOKENS, "cpu", 0)
+    said, guessed = [], []
+    passes = len(tokens_read(model, lambda: said.extend(model.generate(rows, 6))))
+    if model.packing:
+        monkeypatch.setitem(generation._CHEAP_TOKENS, "cpu", 200)
+        guesser = Guesser(map(list, said))
+        assert (
+            len(tokens_read(model, lambda: guessed.extend(model.generate(rows, 6, None, 0, guesser))))
+            < passes
+        )
+    for row, tokens in {*zip(rows, said, strict=True), *zip(rows, guessed, strict=False)}:
+        exact, rough = (logits_along(plain, row, tokens) for plain in plains)
+        shortfall = exact.amax(1) - exact[range(len(tokens)), tokens]
+        # The chosen token's logit may be too high by bf16's error, and the best one's too low.
+        assert shortfall.max() <= 2 * (rough - exact).abs().max()

@@ -1,0 +1,120 @@
+"""No tensor is left on the wrong device. The GPU is a pretended one, so this runs on any machine."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.small_models import BUILDERS
+from tests.trainables.pretend_gpu import GPU, PretendGpu, stand_in_for_cuda
+from tests.trainables.test_model import saved_adapter
+from tests.trainables.training import ON_DOCUMENTS_ALONE, SHORT, leaking, short
+from trainables import engine
+from trainables.audit.likelihood import likelihood_findings
+from trainables.loop import train
+from trainables.measures import Measures
+from trainables.models import attention, decoding
+from trainables.models.families import TOWERS
+from trainables.models.guessing import Guesser
+from trainables.models.lora import Lora
+from trainables.models.model import Model
+from trainables.models.rounding import rounded
+from trainables.models.source import Source
+from trainables.reference import Reference
+from trainables.strategy import Strategy
+
+WRONG_DEVICE = "same device|to numpy|generator"
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    monkeypatch.setattr(engine, "engine_name", lambda: "pytorch")
+    stand_in_for_cuda(monkeypatch)
+    with PretendGpu():
+        yield
+
+
+@pytest.fixture
+def on_gpu(gpu, model_folder, tmp_path):
+    """A function from a family's name to its model on the GPU, with Vanilla in use."""
+
+    def load(family="llava"):
+        model = Model.load(Source(family, family, model_folder(family)), tmp_path / "features", str(GPU))
+        model.adapters.use([saved_adapter(model, tmp_path / "vanilla", seed=1)])
+        assert {weight.device for weight in model.network.parameters()} == {GPU}
+        return model
+
+    return load
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        lambda here, there: here + there,
+        lambda here, there: torch.cat([here, there]),
+        lambda here, there: torch.stack([here.sum(), there.sum()]),
+        lambda here, there: here[there.long()],
+        lambda here, there: there.index_select(0, here.long()),
+        lambda here, there: there.__setitem__(there.long(), here),
+        lambda here, there: here.sum().add_(there.sum()),
+        lambda here, there: there.numpy(),
+        lambda here, there: there.normal_(generator=torch.Generator()),
+        lambda here, there: torch.autograd.grad(there.requires_grad_().sum(), there)[0] * here,
+    ],
+)
+def test_the_pretended_gpu_refuses_what_cuda_refuses(mistake, gpu):
+    with pytest.raises((RuntimeError, TypeError), match=WRONG_DEVICE):
+        mistake(torch.ones(2), torch.ones(2, device=GPU))
+
+
+def test_a_planted_fault_is_caught(on_gpu, people_task, monkeypatch):
+    model = on_gpu()
+    model.log_probs(people_task.training)
+    monkeypatch.setattr(
+        attention.Packed,
+        "__init__",
+        lambda self, segments, _, init=attention.Packed.__init__: init(self, segments, "cpu"),
+    )
+    with pytest.raises(RuntimeError, match=WRONG_DEVICE):
+        model.log_probs(people_task.training)
+
+
+@pytest.mark.parametrize("family", BUILDERS)
+def test_forward_passes_generation_and_rounding(family, on_gpu, people_task, monkeypatch):
+    monkeypatch.setattr(decoding, "_SHORT", 5)  # so that rows share their beginnings
+    model, rows = on_gpu(family), people_task.forget_records
+    rows = [*rows, replace(rows[0], prompt=f"{rows[0].prompt} Now?")]
+    model.chat.stops += range(10, 300, 5)  # so that rows retire
+    for model.packing in (False,) if family == "mllama" else (True, False):
+        assert model.log_probs(rows).device == model.states(rows, block=0).device == GPU
+        for temperature in (0, 1):
+            assert any(model.generate(rows, 5, None, temperature, Guesser([list(range(300))])))
+    with rounded(model, 4):
+        assert model.log_probs(rows[:1]).device == GPU
+    assert {weight.device for weight in model.network.parameters()} == {GPU}
+
+
+@pytest.mark.parametrize("family", BUILDERS)
+def test_measures_and_a_vision_side_that_trains(family, on_gpu, people_task):
+    model, rows = on_gpu(family), people_task.forget_records[::2]
+    measures = Measures(model, Reference(tuple(model.adapters.saved), None))
+    assert min(measures.nll(rows).values()) > 0 and measures.typical_norm(rows, 0) > 0
+    assert len(measures.pooled(rows)) == len(measures.answers(rows, 2)) == len(rows)
+    for tower in TOWERS:
+        assert measures.saliency(rows, tower, Lora(2, 2, noise=0.1), 2)
+        assert measures.neuron_moments(rows, tower, 0.1)
+
+
+@pytest.mark.parametrize("name", SHORT)
+def test_every_method_prepares_trains_and_saves(name, on_gpu, task, people_task, tmp_path):
+    model, task = on_gpu(), task if name in ON_DOCUMENTS_ALONE else people_task
+    before = model.log_probs(task.training[:1])
+    list(train(model, short(name), leaking(task, model), Strategy(gradient_checkpointing=True)))
+    model.adapters.save(tmp_path / "trial", "small")
+    model.adapters.use([tmp_path / "vanilla", tmp_path / "trial"])
+    assert not torch.equal(model.log_probs(task.training[:1]), before)
+
+
+def test_the_audits_likelihoods(on_gpu, task):
+    findings = list(likelihood_findings(on_gpu(), task.secrets("test", 2), has_base=True))
+    assert len(findings) == 6 and all(finding.values for finding in findings)
