@@ -141,3 +141,11 @@ def test_plan_shows_the_disk_for_image_features_and_says_when_they_exceed_the_bo
     assert "feature_cache_gb" not in roomy.err
     tight = sweeper("plan", "demo", "--set", "resources.feature_cache_gb=0.002", cwd=tmp_path)
     assert "resources.feature_cache_gb is 0.002" in " ".join(tight.err.split())
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [(["--dtype", "bf16"], "--dtype needs --merge"), (["--merge", "--dtype", "int8"], "fp32, bf16, fp16")],
+)
+def test_export_refuses_a_precision_that_it_cannot_write(options, message, tmp_path):
+    assert message in sweeper("export", tmp_path, "best", tmp_path / "model", *options, code=2).err
