@@ -25,6 +25,7 @@ from sweeper.yaml_file import apply_overrides, apply_profile, parse_yaml
 from trainables.audit import AuditSettings
 from trainables.benchmarks import Benchmark, benchmarks
 from trainables.data.text import read_text
+from trainables.deepspeed_config import checked_settings
 from trainables.errors import InputError, suggest
 from trainables.methods import methods
 from trainables.methods.finetune import Finetune, Supervised
@@ -75,6 +76,11 @@ class Resources(Settings):
     deepspeed: dict[str, Any] = Field(default_factory=dict)  # further keys of DeepSpeed's configuration
     feature_cache_gb: PositiveFloat = 50.0  # the most disk that a model's image features may take
     node_timeout: PositiveFloat = 1800.0  # seconds to wait for a node while nothing can run
+
+    @field_validator("deepspeed")
+    @classmethod
+    def _same_update(cls, value: dict[str, Any]) -> dict[str, Any]:
+        return checked_settings(value)
 
     @model_validator(mode="after")
     def _one_device_a_worker(self) -> Self:
@@ -136,10 +142,11 @@ class Spec:
     document: dict[str, Any] = field(default_factory=dict, repr=False)  # as it was given, with its overrides
 
     def resources_for(self, model: ModelEntry) -> Resources:
-        if "retries" in model.resources:
-            raise InputError(
-                "models.resources.retries: it holds for the whole sweep. Move it to `resources`."
-            )
+        for key in ("retries", "node_timeout"):
+            if key in model.resources:
+                raise InputError(
+                    f"models.resources.{key}: it holds for the whole sweep. Move it to `resources`."
+                )
         return validated(
             Resources,
             self.resources.resolved() | model.resources,

@@ -88,7 +88,9 @@ def load_model(model_folder):
     from trainables.models.model import Model
     from trainables.models.source import Source
 
-    def load(family="llava", features=None, **options):
-        return Model.load(Source(family, family, model_folder(family), **options), features)
+    def load(family="llava", features=None, strategy=None, **options):
+        return Model.load(
+            Source(family, family, model_folder(family), **options), features, strategy=strategy
+        )
 
     return load

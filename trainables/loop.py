@@ -12,11 +12,10 @@ import torch
 from torch import Tensor
 
 from trainables.context import Context
-from trainables.engine import start_engine
+from trainables.engine import Engine, start_engine
 from trainables.errors import InputError
-from trainables.gradients import flat, gradient
+from trainables.gradients import flat, loss_scales
 from trainables.methods import Draw, GradientMethod, Method, PruningMethod
-from trainables.models.memory import backing_off
 from trainables.models.model import Model
 from trainables.ranks import Ranks
 from trainables.step import Batch, Step
@@ -58,7 +57,7 @@ def train(
     total, drifts = method.length(context), method.weight_decay > 0
     rows_a_pass = method.rows_a_pass or strategy.micro_batch_size
     ranks.gather(None)  # the engine's collectives must not meet those of a rank that is still preparing
-    engine = start_engine(weights, method.clip, method.weight_decay, strategy.zero_stage, strategy.offload)
+    engine = start_engine(model, weights, method.clip, method.weight_decay, strategy)
 
     def state() -> dict[str, Any]:
         own = {"state": context.state, "logged": context.logged}
@@ -70,27 +69,16 @@ def train(
             context.state, context.logged, drifts = resume["state"], resume["logged"], resume["drifts"]
         for index in range(resume["done"] if resume else 0, total):
             draw = method.draw(context, index)
-            rows = math.ceil(max(map(len, draw.batches)) / ranks.size)
-            size = max(1, min(rows, rows_a_pass or model.rows_a_pass(list(map(ranks.share, draw.batches)))))
-            work = partial(_backward, model, weights, method, draw, context, index)
-            (gradients, own), fitted = backing_off(work, size)
-            rows_a_pass = fitted if fitted < size else rows_a_pass
-            parts = ranks.gather((own, all(bool(vector.isfinite().all()) for vector in gradients.values())))
-            values = {name: sum(part[name] for part, _ in parts) for name in own}
-            if not all(map(math.isfinite, values.values())) or not all(finite for _, finite in parts):
-                raise DivergedError(f"the loss or its gradient is not finite at step {index + 1}")
-            if not gradients:  # a step without examples changes nothing
-                vector = None
-            elif _WHOLE in gradients:
-                vector = gradients[_WHOLE]
-            else:
-                totals = {name: ranks.summed(part) for name, part in gradients.items()}
-                vector = method.combine(totals, values, context, index) / ranks.size
-            if vector is not None and mask is not None and draw.masked:
-                engine.step(vector * mask, method.lr_at(index, total), mask if drifts else None)
-            elif vector is not None:
-                engine.step(vector, method.lr_at(index, total))
-                drifts = True  # momentum now reaches the masked weights
+            values: dict[str, float] = {}
+            if any(draw.batches):  # a step without examples changes nothing
+                masked = mask if draw.masked else None
+                with engine.accumulating():
+                    work = partial(_backward, model, engine, method, draw, context, index)
+                    gradients, values, rows_a_pass = _gradients(model, work, draw, rows_a_pass, index)
+                    vector = _combined(method, gradients, values, context, index)
+                    engine.set_gradient(vector if masked is None else vector * masked)
+                engine.step(method.lr_at(index, total), masked if drifts else None)
+                drifts = drifts or masked is None  # momentum now reaches the masked weights
             last = method.stops(context, index, values) or index + 1 == total
             if last and not flat(weights).isfinite().all():
                 raise DivergedError("the weights are not finite after the last step")
@@ -110,13 +98,53 @@ def _flat_mask(masks: Mapping[str, Tensor], weights: Mapping[str, Tensor]) -> Te
     )
 
 
+def _gradients(
+    model: Model,
+    backward: Callable[[float, int], tuple[dict[str, Tensor], dict[str, float]]],
+    draw: Draw,
+    rows_a_pass: int | None,
+    step_index: int,
+) -> tuple[dict[str, Tensor], dict[str, float], int | None]:
+    """This worker's part of each term's gradient, the whole batch's values, and the next step's `rows_a_pass`."""
+    ranks = Ranks.current()
+    rows = math.ceil(max(map(len, draw.batches)) / ranks.size)
+    size = min(rows, rows_a_pass or model.rows_a_pass(list(map(ranks.share, draw.batches))))
+    size = min(model.of_ranks_in_lockstep(size))
+    for scale in loss_scales(model.network.dtype):
+        (gradients, own), fitted = model.backing_off(partial(backward, scale), size)
+        if fitted < size:
+            rows_a_pass = size = fitted
+        parts = ranks.gather((own, all(bool(vector.isfinite().all()) for vector in gradients.values())))
+        values = {name: sum(part[name] for part, _ in parts) for name in own}
+        if all(map(math.isfinite, values.values())) and all(finite for _, finite in parts):
+            return gradients, values, rows_a_pass
+    raise DivergedError(f"the loss or its gradient is not finite at step {step_index + 1}")
+
+
+def _combined(
+    method: GradientMethod,
+    gradients: Mapping[str, Tensor],
+    values: Mapping[str, float],
+    context: Context,
+    step_index: int,
+) -> Tensor:
+    """A gradient whose mean over the ranks, which the engine takes, is the step's."""
+    ranks = Ranks.current()
+    if _WHOLE in gradients:
+        return gradients[_WHOLE] * ranks.size
+    # The engine reduces one gradient a step, and `combine` needs that of each term over the whole batch.
+    totals = {name: ranks.summed(part) for name, part in gradients.items()}
+    return method.combine(totals, values, context, step_index)
+
+
 def _backward(
     model: Model,
-    weights: list[torch.nn.Parameter],
+    engine: Engine,
     method: GradientMethod,
     draw: Draw,
     context: Context,
     step_index: int,
+    scale: float,
     rows_a_pass: int,
 ) -> tuple[dict[str, Tensor], dict[str, float]]:
     """This worker's part of each term's gradient, and of the logged values."""
@@ -134,10 +162,14 @@ def _backward(
             loss = method.loss(step)
             for name, term in (loss if isinstance(loss, Mapping) else {_WHOLE: loss}).items():
                 step.log(**{name or "loss": term})
-                part = gradient(term, weights, model.network.dtype, last=name == _WHOLE)
+                engine.backward(term * scale, retain_graph=name != _WHOLE)
+                part = engine.take_gradient() / scale
                 gradients[name] = gradients[name] + part if name in gradients else part
             totals.update(step.logged)
             del step, loss, term, forget, retain, others  # they hold this pass's graph
+    except Exception:
+        engine.take_gradient()  # of the failed pass, which a try with fewer rows must not add to
+        raise
     finally:
         model.adapters.set_dropout(False)
     return gradients, dict(totals)

@@ -3,7 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import asdict, replace
 from functools import partial
 from typing import Any, TypeVar
@@ -26,8 +26,22 @@ _VERSION = 1
 _ROWS_A_PASS = 8
 
 
-def _batches(items: Sequence[T], size: int = _ROWS_A_PASS) -> Iterator[Sequence[T]]:
+class _NotStoredError(Exception):
+    pass
+
+
+def _not_stored() -> Tensors:
+    raise _NotStoredError
+
+
+def _batches(items: Sequence[T], size: int) -> Iterator[Sequence[T]]:
     return (items[start : start + size] for start in range(0, len(items), size))
+
+
+def _moments(threshold: float, z: Tensor) -> tuple[Tensor, int]:
+    """The sums of z, |z|, z² and |z| > threshold over the positions, and the number of those."""
+    z = z.float()
+    return torch.stack([part.sum(0) for part in (z, z.abs(), z * z, (z.abs() > threshold).float())]), len(z)
 
 
 class Measures:
@@ -38,15 +52,13 @@ class Measures:
 
     def nll(self, examples: Sequence[Example]) -> dict[Example, float]:
         def compute() -> Tensors:
-            return {"nll": torch.cat([Batch(self._model, rows, rows).nll for rows in _batches(examples)])}
+            return {"nll": self._joined(lambda rows: Batch(self._model, rows, rows).nll, examples)}
 
         return dict(zip(examples, self._shared(compute, "nll", examples)["nll"].tolist(), strict=True))
 
     def pooled(self, examples: Sequence[Example]) -> Tensor:
         def compute() -> Tensors:
-            return {
-                "pooled": torch.cat([Batch(self._model, rows, rows).pooled for rows in _batches(examples)])
-            }
+            return {"pooled": self._joined(lambda rows: Batch(self._model, rows, rows).pooled, examples)}
 
         return self._shared(compute, "pooled", examples)["pooled"]
 
@@ -63,8 +75,8 @@ class Measures:
         """The median norm of a decoder block's output at the answers' positions."""
 
         def compute() -> Tensors:
-            norms = [self._model.states(rows, block).float().norm(dim=-1) for rows in _batches(examples)]
-            return {"norm": torch.cat(norms).median()}
+            norms = self._joined(lambda rows: self._model.states(rows, block).float().norm(dim=-1), examples)
+            return {"norm": norms.median()}
 
         return float(self._shared(compute, "norm", examples, block)["norm"])
 
@@ -76,15 +88,24 @@ class Measures:
             named = self._model.adapters.start(self.family.linear[tower], lora)
             weights, squares = list(named.values()), torch.zeros((), device=self._model.device)
             batches = list(_batches(rng_for("saliency").sample(examples, len(examples)), batch_size))
+            most = batch_size
             for rows in batches:
-                with torch.enable_grad():
-                    batch = Batch(self._model, rows, rows)
-                    squares = (
-                        squares + gradient(batch.mean(batch.ce), weights, self._model.network.dtype) ** 2
-                    )
+                size = min(most, len(rows))
+                vector, fitted = self._model.backing_off(partial(self._ce_gradient, rows, weights), size)
+                most = fitted if fitted < size else most
+                squares = squares + vector**2
             return dict(zip(named, shaped(squares / len(batches), weights), strict=True))
 
         return self._shared(compute, "saliency", examples, tower, asdict(lora), batch_size)
+
+    @torch.enable_grad()
+    def _ce_gradient(self, rows: Sequence[Example], weights: Sequence[Tensor], rows_a_pass: int) -> Tensor:
+        model, total = self._model, torch.zeros((), device=self._model.device)
+        for part in _batches(rows, rows_a_pass):
+            batch = Batch(model, part, rows)
+            loss = batch.mean(batch.ce)
+            total = total + gradient(loss, weights, model.network.dtype, last=True, agreed=model.agreed)
+        return total
 
     def neuron_moments(self, examples: Sequence[Example], tower: Tower, threshold: float) -> Tensors:
         """By block, the means of each MLP neuron's z, |z|, z² and |z| > threshold, over all real positions.
@@ -95,42 +116,53 @@ class Measures:
         def compute() -> Tensors:
             sums: Tensors = {}
             counts: Counter[str] = Counter()
-            for layer, z, times in self._activations(examples, tower):
-                z = z.float()
-                own = torch.stack(
-                    [part.sum(0) for part in (z, z.abs(), z * z, (z.abs() > threshold).float())]
-                )
-                sums[layer] = sums.get(layer, 0) + times * own.double()
-                counts[layer] += times * len(z)
+            for blocks, times in self._activations(examples, tower, partial(_moments, threshold)):
+                for layer, (own, positions) in blocks.items():
+                    sums[layer] = sums.get(layer, 0) + times * own.double()
+                    counts[layer] += times * positions
             return {layer: total / counts[layer] for layer, total in sums.items()}
 
         return self._shared(compute, "neurons", examples, tower, threshold)
 
-    def _activations(self, examples: Sequence[Example], tower: Tower) -> Iterator[tuple[str, Tensor, int]]:
-        """Each block's [positions, neurons], pass by pass, and how many examples that pass stands for."""
-        model, caught = self._model, dict[str, Tensor]()
+    def _activations(
+        self, examples: Sequence[Example], tower: Tower, summary: Callable[[Tensor], T]
+    ) -> Iterator[tuple[dict[str, T], int]]:
+        """A summary of each block's [positions, neurons], pass by pass, and how many examples a pass stands for."""
+        model = self._model
 
-        def catch(layer: str, module: Any, inputs: tuple[Tensor, ...]) -> None:
-            caught[layer] = inputs[0]
+        def summaries(run: Callable[[], object], real: Callable[[Tensor], Tensor]) -> dict[str, T]:
+            found: dict[str, T] = {}
 
-        with ExitStack() as hooks:
-            for layer in self.family.mlp_outputs[tower]:
-                hooks.enter_context(
-                    model.network.get_submodule(layer).register_forward_pre_hook(partial(catch, layer))
+            def catch(layer: str, module: Any, inputs: tuple[Tensor, ...]) -> None:
+                found[layer] = summary(real(inputs[0]))  # at once, so that no block's activations are kept
+
+            with ExitStack() as hooks:
+                for layer in self.family.mlp_outputs[tower]:
+                    module = model.network.get_submodule(layer)
+                    hooks.enter_context(module.register_forward_pre_hook(partial(catch, layer)))
+                run()
+            return found
+
+        def of_rows(rows: Sequence[Example]) -> dict[str, T]:
+            inputs = model.inputs(rows, [prompt + answer for prompt, answer in map(model.encode, rows)])
+            return summaries(
+                partial(self.family.states, inputs), lambda z: z[inputs["attention_mask"].bool()]
+            )
+
+        if tower == "vision":
+            for picture, times in Counter(p for example in examples for p in example.pictures).items():
+                image = model.eyes.processed[picture]
+                yield (
+                    summaries(partial(self.family.see, [image]), partial(self.family.image_positions, image)),
+                    times,
                 )
-            if tower == "vision":
-                for picture, times in Counter(p for example in examples for p in example.pictures).items():
-                    self.family.see([image := model.eyes.processed[picture]])
-                    yield from (
-                        (name, self.family.image_positions(image, z), times) for name, z in caught.items()
-                    )
-                return
-            for rows in (rows for group in model.passes(examples) for rows in _batches(group)):
-                own = [examples[row] for row in rows]
-                inputs = model.inputs(own, [prompt + answer for prompt, answer in map(model.encode, own)])
-                caught.clear()
-                self.family.states(inputs)
-                yield from ((name, z[inputs["attention_mask"].bool()], 1) for name, z in caught.items())
+            return
+        for group in model.passes(examples):
+            for found in model.in_passes(of_rows, [examples[at] for at in group], _ROWS_A_PASS):
+                yield found, 1
+
+    def _joined(self, work: Callable[[Sequence[Example]], Tensor], examples: Sequence[Example]) -> Tensor:
+        return torch.cat(list(self._model.in_passes(work, examples, _ROWS_A_PASS)))
 
     def _shared(
         self, compute: Callable[[], Tensors], name: str, examples: Sequence[Example], *more: object
@@ -144,6 +176,14 @@ class Measures:
             finally:
                 adapters.use(before)
 
-        return stored(
-            self._reference.shared, key_of(_VERSION, name, examples_key(examples), more), on_reference
-        )
+        folder, key = self._reference.shared, key_of(_VERSION, name, examples_key(examples), more)
+        if not self._model.in_lockstep:
+            return stored(folder, key, on_reference)
+        # Either every rank reads it or every rank computes it, and none holds the lock meanwhile.
+        found = None
+        with suppress(_NotStoredError):
+            found = stored(folder, key, _not_stored)
+        if self._model.agreed(found is not None) and found is not None:
+            return found
+        computed = on_reference()
+        return stored(folder, key, lambda: computed)

@@ -10,8 +10,6 @@ from torch import Tensor
 T = TypeVar("T")
 R = TypeVar("R")
 
-_serve: Callable[[], None] | None = None
-
 
 @dataclass(frozen=True)
 class Ranks:
@@ -22,15 +20,7 @@ class Ranks:
     def current(cls) -> "Ranks":
         return cls(dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else cls()
 
-    @property
-    def interdependent(self) -> bool:
-        """Whether a forward pass needs the other ranks, so that none may wait for a lock."""
-        return self.size > 1 and _serve is not None
-
-    def serve_before_meeting(self, serve: Callable[[], None]) -> None:
-        """Have `gather` first call this, which helps the other ranks until they all have reached it."""
-        global _serve
-        _serve = serve if self.size > 1 else None
+    interdependent = False
 
     def share(self, items: Sequence[T]) -> list[T]:
         return list(items[self.rank :: self.size])
@@ -39,8 +29,6 @@ class Ranks:
         """Every rank's value, on every rank."""
         if self.size == 1:
             return [value]
-        if _serve:
-            _serve()
         values: list[Any] = [None] * self.size
         dist.all_gather_object(values, value)
         return values

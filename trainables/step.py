@@ -80,7 +80,12 @@ class Batch:
     def clipped(self, values: Tensor, norm: float) -> Tensor:
         """The same values, with each row's gradient scaled down to at most `norm`."""
         weights = [weight for weight in self._model.network.parameters() if weight.requires_grad]
-        norms = torch.stack([gradient(value, weights, self._model.network.dtype).norm() for value in values])
+        dtype, agreed = self._model.network.dtype, self._model.agreed
+        # In lockstep, a rank with fewer rows than the others repeats its first.
+        spare = max(self._model.of_ranks_in_lockstep(len(values))) - len(values)
+        rows = [*values, *[values[0]] * spare]
+        norms = torch.stack([gradient(row, weights, dtype, agreed=agreed).norm() for row in rows])
+        norms = norms[: len(values)]
         return values.detach() + (values - values.detach()) * (norm / norms).clamp(max=1)
 
     @property

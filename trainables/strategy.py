@@ -11,5 +11,7 @@ class Strategy:
     offload: bool = False
     micro_batch_size: int | None = None
     gradient_checkpointing: bool = False
-    deepspeed: Mapping[str, Any] = field(default_factory=dict, hash=False)  # further keys of its configuration
+    deepspeed: Mapping[str, Any] = field(
+        default_factory=dict, hash=False
+    )  # further keys of its configuration
     most_rows: int | None = None  # in any pass, after a larger one has run out of memory under ZeRO-3

@@ -60,7 +60,8 @@ class Bench:
         generate = partial(
             self.model.generate, max_new_tokens=self.task.max_new_tokens, guesser=self._guesser
         )
-        return Ranks.current().map(generate, probes)
+        # Under ZeRO-3 the model shares the probes out itself.
+        return generate(probes) if self.model.zero3 else Ranks.current().map(generate, probes)
 
     def forget_set(self, adapters: Sequence[Path]) -> list[Example]:
         """The static forget set of the frozen `adapters`, which are the ones in use."""

@@ -1,13 +1,10 @@
 import pickle
-import subprocess
-import sys
-from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
+from peft import PeftModel
 
-from tests.plain import Plain
-from tests.small_models import BUILDERS
 from tests.trainables.training import (
     ON_DOCUMENTS_ALONE,
     ON_PEOPLE_ALONE,
@@ -18,8 +15,10 @@ from tests.trainables.training import (
     trained,
 )
 from trainables import engine
+from trainables.audit import likelihood
 from trainables.loop import DivergedError, train
 from trainables.methods import methods
+from trainables.models import memory
 from trainables.strategy import Strategy
 from trainables.trial import Bench
 
@@ -132,7 +131,7 @@ def test_validation_is_spread_over_a_run_and_ends_it(load_model, task):
     ],
 )
 def test_a_run_resumed_from_any_step_ends_with_the_very_same_weights(name, strategy, load_model, task):
-    model, method = load_model(), short(name, lora_dropout=0.2)
+    model, method = load_model(strategy=strategy), short(name, lora_dropout=0.2)
 
     def run(resume, student=None):
         model.adapters.use([])
@@ -149,48 +148,97 @@ def test_a_run_resumed_from_any_step_ends_with_the_very_same_weights(name, strat
     assert torch.equal(run(pickle.loads(states[2]), student=list)[1], weights)
 
 
-@pytest.fixture(scope="module")
-def two_ranks(model_folder, task, people_task, tmp_path_factory):
-    """What `two_workers` computed, on each rank."""
-    folder = tmp_path_factory.mktemp("ranks")
-    (folder / "given").write_bytes(
-        pickle.dumps((task, people_task, {name: model_folder(name) for name in BUILDERS}))
+def test_deepspeed_gets_the_peft_model_and_makes_the_backward_passes(load_model, task, monkeypatch):
+    deepspeed, passes = engine.start_deepspeed(torch.device("cpu")), []
+    backward = deepspeed.DeepSpeedEngine.backward
+
+    def watched(self, loss, **options):
+        passes.append((self.module, loss.item(), self.zero_reduce_bucket_size()))
+        return backward(self, loss, **options)
+
+    monkeypatch.setattr(deepspeed.DeepSpeedEngine, "backward", watched)
+    model, given = load_model(), {"zero_optimization": {"reduce_bucket_size": 777}}
+    values = trained(model, short("ga"), task, zero_stage=2, deepspeed=given)[1]
+    assert isinstance(passes[0][0], PeftModel) and passes[0][0].get_base_model() is model.network
+    assert [(loss, bucket) for _, loss, bucket in passes] == [(step["loss"], 777) for step in values]
+
+
+def test_deepspeed_alone_releases_gathered_weights_after_one_pass(load_model, people_task):
+    """This is why `zero3.py` marks the weights that it keeps."""
+    model = load_model(strategy=Strategy(3))
+    from deepspeed.runtime.zero import GatheredParameters
+
+    head = model.network.get_output_embeddings().weight
+    for gathered, stays in ((GatheredParameters(head), False), (model.zero3.gathered(), True)):
+        with gathered, torch.no_grad():
+            model.log_probs(people_task.retain[:1])
+            assert bool(head.numel()) == stays
+        assert head.numel() == 0
+
+
+@pytest.mark.parametrize("zero_stage", [0, 2, 3])
+def test_a_step_that_runs_out_of_memory_half_way_back_gives_the_same_update(
+    zero_stage, load_model, task, monkeypatch
+):
+    model, method = load_model(strategy=Strategy(zero_stage)), short("ga", batch_size=2)
+    unbroken = trained(model, method, task, zero_stage=zero_stage)
+    failures, backward = [torch.OutOfMemoryError()], engine.DeepSpeedEngine._backward
+
+    def fail_once(gradient):
+        if failures:
+            raise failures.pop()
+
+    def failing(self, *arguments):
+        with self._weights[0].register_hook(fail_once):  # the later layers have their gradients by then
+            backward(self, *arguments)
+
+    monkeypatch.setattr(engine.DeepSpeedEngine, "_backward", failing)
+    assert_same_update(trained(model, method, task, zero_stage=zero_stage), unbroken)
+    assert not failures
+
+
+@pytest.mark.parametrize("family", ["llava", "mllama"])
+def test_measures_and_likelihoods_take_fewer_rows_where_memory_runs_out(
+    family, load_model, people_task, monkeypatch
+):
+    model, rows, lora = load_model(family), people_task.training, short("mmun-vis").lora(0)
+    measures = leaking(people_task, model).references["vanilla"]
+
+    def measured():
+        return [
+            list(measures.nll(rows).values()),
+            measures.pooled(rows),
+            measures.typical_norm(rows, 0),
+            measures.saliency(rows, "vision", lora, 4),
+            measures.neuron_moments(rows, "language", 0.1),
+            likelihood._scores(model, rows),
+        ]
+
+    unbroken, states, failed = measured(), model.family.states, []
+
+    def with_little_memory(inputs):
+        if len(inputs["input_ids"]) > 1:
+            failed.append(len(inputs["input_ids"]))
+            raise torch.OutOfMemoryError
+        return states(inputs)
+
+    model.packing = False  # so that a pass has a line for each row
+    monkeypatch.setattr(model.family, "states", with_little_memory)
+    torch.testing.assert_close(measured(), unbroken, atol=1e-5, rtol=1e-3)
+    assert len(failed) >= len(unbroken)
+
+
+def test_a_worker_with_a_part_of_a_gpu_sizes_its_batches_to_that_part(monkeypatch):
+    gpu, shares = torch.device("cuda:0"), {}
+    monkeypatch.setattr(
+        torch.cuda, "set_per_process_memory_fraction", lambda share, at: shares.update({at: share})
     )
-    command = [sys.executable, "-m", "tests.trainables.two_workers", folder]
-    ranks = [subprocess.Popen([*command, str(rank)], cwd=Path(__file__).parents[2]) for rank in range(2)]
-    try:
-        assert [rank.wait(600) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
-    return folder, [torch.load(folder / f"{rank}.pt") for rank in range(2)]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", SHORT)
-def test_two_workers_give_the_update_of_one_under_every_zero_stage(
-    name, two_ranks, load_model, task, people_task
-):
-    alone = trained(load_model(), short(name), task if name in ON_DOCUMENTS_ALONE else people_task)
-    for rank in two_ranks[1]:
-        for stage in (0, 2, 3):
-            assert_same_update(rank["updates"][name, stage], alone)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("family", BUILDERS)
-def test_under_zero_3_a_rank_holds_half_and_its_adapter_loads_in_plain_peft(
-    family, two_ranks, load_model, model_folder, people_task
-):
-    folder, ranks = two_ranks
-    model, rows = load_model(family), people_task.forget_records
-    whole = sum(weight.numel() for weight in model.network.parameters())
-    plain = Plain(model_folder(family), [folder / family])
-    alone = trained(model, short("mmun-both"), people_task)
-    for held, update, log_probs, answers in (rank[family] for rank in ranks):
-        assert 0.5 <= held / whole < 0.51
-        assert_same_update(update, alone)
-        torch.testing.assert_close(
-            log_probs, torch.cat([plain.answer(row)[1] for row in rows]), atol=3e-4, rtol=1e-4
-        )
-        assert answers == [model.generate(rows[:count], 4) for count in (1, 5)]
+    monkeypatch.setattr(torch.cuda, "get_per_process_memory_fraction", shares.get)
+    monkeypatch.setattr(
+        torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=80 * 10**9)
+    )
+    weights = [("weight", SimpleNamespace(nbytes=5 * 10**9))]
+    network = SimpleNamespace(device=gpu, named_parameters=lambda: weights)
+    for share, room in ((1, 25 * 10**9), (0.25, 5 * 10**9)):
+        memory.limit_to_share(gpu, share)
+        assert memory.cache_room(network) == room

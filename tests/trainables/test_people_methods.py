@@ -145,7 +145,8 @@ def test_saliency_is_the_mean_squared_gradient_of_plain_peft(load_model, model_f
 def test_mmun_changes_the_salient_weights_of_its_towers_and_no_others(
     name, towers, zero_stage, load_model, people_task
 ):
-    model, method = load_model(), short(name, masked="all", weight_decay=0.5, threshold=1.5)
+    model = load_model(strategy=Strategy(zero_stage))
+    method = short(name, masked="all", weight_decay=0.5, threshold=1.5)
     context, salient = leaking(people_task, model), {}
     for tower in towers:
         forget, retain = (
@@ -153,7 +154,8 @@ def test_mmun_changes_the_salient_weights_of_its_towers_and_no_others(
             for rows in (people_task.forget_records, people_task.retain)
         )
         salient |= {key: forget[key] / retain[key] >= 1.5 for key in forget}
-    backbone = [(weight, weight.clone()) for weight in model.network.parameters()]
+    held = [getattr(weight, "ds_tensor", weight) for weight in model.network.parameters()]
+    backbone = [(weight, weight.clone()) for weight in held]
     layers = [layer for tower in towers for layer in model.family.linear[tower]]
     start = {key: weight.clone() for key, weight in model.adapters.start(layers, method.lora(0)).items()}
     model.adapters.use([])
@@ -169,7 +171,7 @@ def test_in_the_upstream_form_momentum_moves_no_masked_weight_in_a_forget_step(
     zero_stage, load_model, people_task
 ):
     model, method = (
-        load_model(),
+        load_model(strategy=Strategy(zero_stage)),
         short("mmun-vis", masked="forget", other_tower="free", batch_size=2, weight_decay=0),
     )
     context, before, outside = leaking(people_task, model), None, []

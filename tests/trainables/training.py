@@ -37,6 +37,26 @@ SHORT = {
 }
 ON_DOCUMENTS_ALONE = {"druf", "lego", "dp"}
 ON_PEOPLE_ALONE = {"unlink"}
+_SMALL_BUCKETS = {"reduce_bucket_size": 500, "contiguous_gradients": False, "overlap_comm": True}
+# Further ways for two workers to hold a trial.
+LAYOUTS = [
+    ("mmun-vis", {"zero_stage": 1, "offload": True, "micro_batch_size": 1}),
+    ("mmun-vis", {"zero_stage": 2, "offload": True, "micro_batch_size": 1}),
+    ("mmun-vis", {"zero_stage": 3, "most_rows": 1}),
+    ("rf-entangle", {"zero_stage": 3, "offload": True, "micro_batch_size": 1}),
+    (
+        "ga-diff",
+        {
+            "zero_stage": 2,
+            "deepspeed": {"zero_optimization": _SMALL_BUCKETS | {"round_robin_gradients": True}},
+        },
+    ),
+    (
+        "ga-diff",
+        {"zero_stage": 3, "deepspeed": {"zero_optimization": _SMALL_BUCKETS | {"sub_group_size": 1000}}},
+    ),
+]
+HALF = [("dp", "fp16"), ("kl-min", "bf16")]
 
 
 def short(name, **changes):
@@ -56,10 +76,11 @@ def leaking(task, model=None, shared=None):
     return Context(task, 0, student, lambda: task.forget(student), references)
 
 
-def trained(model, method, task, **options):
+def trained(model, method, task, resume=None, **options):
     """The new adapter's weights or the pruned neurons as one vector, and each step's logged values."""
     model.adapters.use([])
-    values = [progress.values for progress in train(model, method, leaking(task, model), Strategy(**options))]
+    steps = train(model, method, leaking(task, model), Strategy(**options), resume)
+    values = [progress.values for progress in steps]
     if isinstance(method, PruningMethod):
         return torch.tensor([float(n) for own in model.adapters.pruned.values() for n in own]), values
     return torch.cat([w.detach().flatten() for w in model.network.parameters() if w.requires_grad]), values

@@ -2,48 +2,107 @@
 
 import pickle
 import sys
+from datetime import timedelta
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
 
-from tests.trainables.training import ON_DOCUMENTS_ALONE, SHORT, short, trained
+from tests.trainables.training import HALF, LAYOUTS, ON_DOCUMENTS_ALONE, SHORT, leaking, short, trained
+from trainables.loop import train
+from trainables.models import zero3
+from trainables.models.memory import BatchTooLargeError
 from trainables.models.model import Model
 from trainables.models.source import Source
-from trainables.ranks import Ranks
 from trainables.strategy import Strategy
 from trainables.trial import Bench
 
 folder, rank = Path(sys.argv[1]), int(sys.argv[2])
 torch.set_num_threads(1)
-dist.init_process_group("gloo", store=dist.FileStore(str(folder / "store"), 2), rank=rank, world_size=2)
+store, patience = dist.FileStore(str(folder / "store"), 2), timedelta(minutes=3)
+dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=patience)
 documents, people, checkpoints = pickle.loads((folder / "given").read_bytes())
 
 
-def load(family, stage):
-    Ranks.current().gather(None)
-    return Model.load(
-        Source(family, family, checkpoints[family]), folder / f"features{stage}", "cpu", Strategy(stage)
-    )
+def load(family, strategy, dtype="fp32"):
+    source = Source(family, family, checkpoints[family], dtype)
+    return Model.load(source, folder / f"features{strategy.zero_stage}", "cpu", strategy)
 
 
-results = {"updates": {}}
-for stage in (0, 2, 3):
-    model = load("llava", stage)
-    for name in SHORT:
-        task = documents if name in ON_DOCUMENTS_ALONE else people
-        results["updates"][name, stage] = trained(model, short(name), task, zero_stage=stage)
-for family in checkpoints:
-    model, rows = load(family, 3), people.forget_records
-    held = sum(
-        weight.numel() + getattr(weight, "ds_tensor", weight[:0]).numel()
-        for weight in model.network.parameters()
-    )
-    update = trained(model, short("mmun-both"), people, zero_stage=3, offload=True)
+def task_for(name):
+    return documents if name in ON_DOCUMENTS_ALONE else people
+
+
+def updates():
+    found = {}
+    for stage in (0, 2, 3):
+        model = load("llava", Strategy(stage))
+        for name in SHORT:
+            found[name, stage] = trained(model, short(name), task_for(name), zero_stage=stage)
+    return found
+
+
+def layouts():
+    """Each layout's update, and its weights after a restart from the first step."""
+    found = []
+    for name, options in LAYOUTS:
+        model, method = load("llava", Strategy(**options)), short(name, lora_rank=3)
+        steps = train(model, method, leaking(task_for(name), model), Strategy(**options))
+        first = pickle.dumps(next(steps).state())
+        steps.close()
+        resumed = trained(model, method, task_for(name), pickle.loads(first), **options)[0]
+        found.append((trained(model, method, task_for(name), **options), resumed))
+    return found
+
+
+def family_under_zero_3(family):
+    strategy, rows = Strategy(3, offload=True), people.forget_records
+    model = load(family, strategy)
+    found = {"held": sum(weight.ds_tensor.numel() for weight in model.network.parameters())}
+    found["vision"] = trained(model, short("mmun-vis"), people, zero_stage=3, offload=True)
+    found["update"] = trained(model, short("mmun-both"), people, zero_stage=3, offload=True)
     if rank == 0:
         model.adapters.save(folder / family, "small")
     with torch.no_grad():
-        log_probs = model.log_probs(rows)
-    results[family] = held, update, log_probs, [Bench(model, people).answer(rows[:count]) for count in (1, 5)]
+        found["log_probs"] = model.log_probs(rows)
+    found["gathered"] = sum(weight.numel() for weight in model.network.get_output_embeddings().parameters())
+    bench, head = Bench(model, people), model.network.get_output_embeddings().weight
+    for name, share in (("whole", 1.0), ("synced", 0.0)):
+        with (
+            patch.object(zero3, "_MOST_OF_MEMORY", share),
+            patch.object(head, "all_gather_coalesced", wraps=head.all_gather_coalesced) as gathers,
+        ):
+            found[name] = [bench.answer(rows[:count]) for count in (1, 5)], gathers.call_count
+    return found
+
+
+def half_precision():
+    return {
+        (name, dtype): trained(load("llava", Strategy(3), dtype), short(name), task_for(name), zero_stage=3)
+        for name, dtype in HALF
+    }
+
+
+def shared_measures():
+    """Only the first rank finds the measure stored, as where ranks share no disk."""
+    model = load("llava", Strategy(3))
+    first = leaking(people, model, folder / "measures" if rank == 0 else None).references["vanilla"]
+    return [list(first.nll(people.retain).values()) for _ in range(2)]
+
+
+def out_of_memory():
+    """The rows that the error names. Both ranks fail here, since nothing would end the other one."""
+    model = load("llava", Strategy(3))
+    with patch.object(model, "predictions", side_effect=torch.OutOfMemoryError):
+        try:
+            trained(model, short("ga", batch_size=6), people, zero_stage=3)
+        except BatchTooLargeError as error:
+            return error.rows
+
+
+results = {family: family_under_zero_3(family) for family in checkpoints}
+for part in (updates, layouts, half_precision, shared_measures, out_of_memory):
+    results[part.__name__] = part()
 torch.save(results, folder / f"{rank}.pt")
 dist.destroy_process_group()

@@ -35,19 +35,17 @@ def placements(members: Tensor, strangers: Tensor) -> list[float]:
 @torch.no_grad()
 def _scores(model: Model, rows: Sequence[Example], bare: bool = False) -> Tensor:
     """[rows, 4]: the mean and the sum of the log-probabilities, Min-K% and Min-K%++."""
-    scores = []
+
+    def of_pass(own: Sequence[Example]) -> Tensor:
+        answers = [torch.tensor(model.chat.tokens(row).answer, device=model.device) for row in own]
+        by_row, scores = model.log_probs(own).split(list(map(len, answers))), []
+        for log_probs, answer in zip(by_row, answers, strict=True):
+            plain, standard = token_scores(log_probs, answer)
+            scores.append(torch.stack([plain.mean(), plain.sum(), lowest_mean(plain), lowest_mean(standard)]))
+        return torch.stack(scores)
+
     with model.adapters.bare() if bare else nullcontext():
-        for start in range(0, len(rows), _ROWS_A_PASS):
-            own = rows[start : start + _ROWS_A_PASS]
-            answers = [torch.tensor(model.chat.tokens(row).answer, device=model.device) for row in own]
-            for log_probs, answer in zip(
-                model.log_probs(own).split(list(map(len, answers))), answers, strict=True
-            ):
-                plain, standard = token_scores(log_probs, answer)
-                scores.append(
-                    torch.stack([plain.mean(), plain.sum(), lowest_mean(plain), lowest_mean(standard)])
-                )
-    return torch.stack(scores).cpu()
+        return torch.cat(list(model.in_passes(of_pass, rows, _ROWS_A_PASS))).cpu()
 
 
 def likelihood_findings(model: Model, secrets: Secrets, has_base: bool) -> Iterator[Finding]:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import LoraConfig, LoraModel
+from peft import LoraConfig, PeftModel
 from peft.tuners.lora import Linear, LoraLayer
 from safetensors.torch import load_file, save_file
 
@@ -43,6 +43,7 @@ class Adapters:
 
     def __init__(self, family: Family) -> None:
         self._network, self._vision = family.network, set(family.linear["vision"])
+        self.peft_model: Any = None  # around the network, from its first adapter on
         self._tuner: Any = None
         self._layers: list[Any] = []
         self._stack: list[_Change] = []
@@ -178,7 +179,8 @@ class Adapters:
 
     def _add_lora(self, change: _Change, config: Any) -> None:
         if self._tuner is None:
-            self._tuner = LoraModel(self._network, config, change.name)
+            self.peft_model = PeftModel(self._network, config, change.name)
+            self._tuner = self.peft_model.base_model
         else:
             self._tuner.peft_config[change.name] = config
             self._tuner.inject_adapter(self._network, change.name)

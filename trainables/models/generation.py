@@ -16,8 +16,9 @@ from trainables.keys import rng_for
 from trainables.models.attention import Packed, Store
 from trainables.models.decoding import Decoding
 from trainables.models.guessing import Guesser
-from trainables.models.memory import backing_off, cache_room
+from trainables.models.memory import cache_room
 from trainables.models.packing import Row, Tree, in_order, runs
+from trainables.ranks import Ranks
 
 if TYPE_CHECKING:
     from trainables.models.model import Model
@@ -39,7 +40,7 @@ class Generation:
         heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
         width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         per_token = 2 * config.num_hidden_layers * heads * width * model.network.dtype.itemsize
-        self._room = cache_room(model.network) // per_token
+        self._room = min(model.of_ranks_in_lockstep(cache_room(model.network))) // per_token
 
     def answers(self, examples: Sequence[Example], most: int | None) -> list[str]:
         model = self._model
@@ -51,17 +52,22 @@ class Generation:
         distinct = dict(zip(asked, examples, strict=True))
         own = list(distinct.values())
         rows = model.rows(own, answered=False)
-        packs, outputs = model.packs(rows, self._steps), [list[int]()] * len(own)
+        packs = model.packs(rows, self._steps) and not model.in_lockstep
+        outputs = [list[int]()] * len(own)
         for group in model.passes(own):
             order, costs = self._ordered([rows[at] for at in group], packs)
             order, limit = [group[at] for at in order], most or _MOST_ROWS
             while order:
                 size = self._fitting(len(rows[order[0]].ids), costs[:limit])
-                work = partial(self._batch, [(own[at], rows[at]) for at in order[:size]], packs)
-                tokens, done = backing_off(work, size)
+                if model.in_lockstep:
+                    work = partial(self._synced_batch, [(own[at], rows[at]) for at in order])
+                else:
+                    work = partial(self._batch, [(own[at], rows[at]) for at in order[:size]], packs)
+                tokens, fitted = model.backing_off(work, size)
                 for at, new in zip(order, tokens, strict=False):
                     outputs[at] = rows[at].ids[rows[at].prompt :] + new
-                order, costs, limit = order[done:], costs[done:], done if done < size else limit
+                order, costs = order[len(tokens) :], costs[len(tokens) :]
+                limit = fitted if fitted < size else limit
         texts = dict(zip(distinct, map(model.chat.decode, outputs), strict=True))
         return [texts[question] for question in asked]
 
@@ -91,6 +97,15 @@ class Generation:
             luck = torch.tensor(numbers, device=self._model.device)
         return (self._packed if packs else self._padded)(examples, rows, luck)
 
+    def _synced_batch(self, pairs: list[tuple[Example, Row]], size: int) -> list[list[int]]:
+        """Each rank answers `size` of the first pairs. One that is dealt none repeats another's, to keep in step."""
+        ranks = Ranks.current()
+
+        def answer(share: list[tuple[Example, Row]]) -> list[list[int]]:
+            return self._batch(share or pairs[:1], False, size)
+
+        return ranks.map(answer, pairs[: size * ranks.size])
+
     def _picked(
         self, logits: Tensor, luck: Tensor | None, rows: Tensor | slice, steps: Tensor | int
     ) -> Tensor:
@@ -110,7 +125,10 @@ class Generation:
             return torch.zeros_like(logits).scatter_(1, picked[:, None], 1.0)
 
         output = self._model.network.generate(
-            **inputs, max_new_tokens=self._steps, logits_processor=[] if luck is None else [sampled]
+            **inputs,
+            max_new_tokens=self._steps,
+            logits_processor=[] if luck is None else [sampled],
+            synced_gpus=self._model.in_lockstep,
         )
         return list(output[:, width:].tolist())
 

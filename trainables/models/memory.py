@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import psutil
 import torch
 
 T = TypeVar("T")
@@ -53,17 +54,23 @@ def peak_memory(device: torch.device) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
+def device_memory(device: torch.device) -> int:
+    """The bytes that this process may use: its share of a GPU, or the machine's memory."""
+    if device.type != "cuda":
+        return int(psutil.virtual_memory().total)
+    share = torch.cuda.get_per_process_memory_fraction(device)
+    return int(share * torch.cuda.get_device_properties(device).total_memory)
+
+
 def cache_room(network: Any) -> int:
     """Bytes for one batch's attention cache. What is free just now does not count, so that batches repeat."""
     weights = sum(weight.nbytes for name, weight in network.named_parameters() if ".lora_" not in name)
     if network.device.type != "cuda":
         return max(_LEAST, weights // 4)
-    total = torch.cuda.get_device_properties(network.device).total_memory
-    share = torch.cuda.get_per_process_memory_fraction(network.device)
-    return max(_LEAST, (int(total * share) - weights) // 3)
+    return max(_LEAST, (device_memory(network.device) - weights) // 3)
 
 
-def backing_off(work: Callable[[int], T], size: int) -> tuple[T, int]:
+def backing_off(work: Callable[[int], T], size: int, in_lockstep: bool = False) -> tuple[T, int]:
     """What `work` gives at `size`, or at the first half of it that fits into memory, and that size."""
     while True:
         try:
@@ -71,6 +78,8 @@ def backing_off(work: Callable[[int], T], size: int) -> tuple[T, int]:
         except Exception as error:
             if size <= 1 or not out_of_memory(error):
                 raise
+            if in_lockstep:
+                raise BatchTooLargeError(size) from error
         gc.collect()  # only here, since the error's traceback holds the failed pass's tensors
         torch.cuda.empty_cache()
         size = (size + 1) // 2

@@ -1,12 +1,12 @@
 """The one model interface: encode an example, give its answer's hidden states and log-probabilities, generate."""
 
 import sys
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections import ChainMap, defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import transformers
@@ -24,18 +24,23 @@ from trainables.models.families import Family
 from trainables.models.features import Eyes
 from trainables.models.generation import Generation
 from trainables.models.guessing import Guesser
+from trainables.models.memory import backing_off
 from trainables.models.packing import Row, Segment, Tree
-from trainables.models.shards import Shards, loading_in_parts
 from trainables.models.source import Source
 from trainables.models.teacher import Teacher
+from trainables.models.zero3 import Zero3, zero_init
+from trainables.ranks import Ranks
 from trainables.strategy import Strategy
 
+T = TypeVar("T")
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _CPU_STATES = 700_000  # tokens times width, in one pass
 
 
 class Model:
-    def __init__(self, family: Family, name: str, features: Path | None = None, disk: int | None = None) -> None:
+    def __init__(
+        self, family: Family, name: str, features: Path | None = None, disk: int | None = None
+    ) -> None:
         self.name, self.family = name, family
         self.network = network = family.network.eval().requires_grad_(False)
         self.chat = Chat(family.processor, family.rewrite)
@@ -43,6 +48,8 @@ class Model:
         self.eyes = Eyes(family, self.adapters, features, disk)
         self.teacher = Teacher(self, features and features / "teacher")
         self.gradient_checkpointing = False
+        self.zero3: Zero3 | None = None
+        self.most_rows = sys.maxsize  # of one pass in lockstep
         self.packing = vars(type(family)).get("packs", False) and accept_layouts(
             network.get_submodule(family.language_model)
         )
@@ -70,10 +77,8 @@ class Model:
     ) -> "Model":
         kind, dtype, strategy = source.family_class(), _DTYPES[source.dtype], strategy or Strategy()
         in_parts = strategy.zero_stage == 3
-        with loading_in_parts(dtype, torch.device(device), strategy.offload) if in_parts else nullcontext():
+        with zero_init(source, dtype, torch.device(device), strategy) if in_parts else nullcontext():
             network, processor = kind.load(source.folder(), dtype, source.trust_remote_code)
-        if in_parts:
-            Shards(network, torch.device(device))
         for option in source.image_processor:
             if not hasattr(processor.image_processor, option):
                 known = processor.image_processor.to_dict()
@@ -87,11 +92,45 @@ class Model:
         model = cls(kind(network.to(device), processor), source.name, features, feature_cache_bytes)
         # Without it, the backward pass would keep every gathered block.
         model.gradient_checkpointing = strategy.gradient_checkpointing or in_parts
+        model.most_rows = strategy.most_rows or sys.maxsize
+        if in_parts:
+            model.zero3 = Zero3(model.family, strategy)
         return model
 
     @property
     def device(self) -> torch.device:
         return self.network.device
+
+    @property
+    def in_lockstep(self) -> bool:
+        """Whether a pass needs the other ranks, so that all must make the same passes in the same order."""
+        return self.zero3 is not None and not self.zero3.is_gathered and Ranks.current().size > 1
+
+    def of_ranks_in_lockstep(self, value: T) -> list[T]:
+        """This value on each rank that has to make the same passes as this one."""
+        return Ranks.current().gather(value) if self.in_lockstep else [value]
+
+    def agreed(self, condition: bool) -> bool:
+        return all(self.of_ranks_in_lockstep(condition))
+
+    def backing_off(self, work: Callable[[int], T], rows: int) -> tuple[T, int]:
+        """What `work` gives with so many rows in a pass, or with as many as fit into memory, and that number."""
+        if self.in_lockstep:
+            return backing_off(work, min(rows, self.most_rows), in_lockstep=True)
+        return backing_off(work, rows)
+
+    def in_passes(
+        self, work: Callable[[Sequence[Example]], T], rows: Sequence[Example], most: int
+    ) -> Iterator[T]:
+        """What `work` gives for each run of `most` rows, or of as many as fit into memory."""
+
+        def first(count: int) -> T:
+            return work(rows[:count])
+
+        while rows:
+            result, most = self.backing_off(first, min(most, len(rows)))
+            rows = rows[most:]
+            yield result
 
     def encode(self, example: Example) -> tuple[list[int], list[int]]:
         """The tokens of the prompt, with each image's in place, and of the answer."""
@@ -133,7 +172,8 @@ class Model:
     def states(self, examples: Sequence[Example], block: int | None = None) -> Tensor:
         """The last hidden states, or a decoder block's output, at each answer position, row after row."""
         rows = self.rows(examples, answered=True)
-        with nullcontext() if block is None else self.family.ending_at(block), self._checkpointed():
+        ending = nullcontext() if block is None else self.family.ending_at(block)
+        with ending, self._checkpointed(), self._whole_backward():
             if not self.packs(rows):
                 return self._padded_states(examples, rows)
             tree = Tree(rows, share=not self.adapters.dropping)
@@ -145,8 +185,10 @@ class Model:
         return hidden.index_select(0, torch.tensor(places, device=self.device))
 
     def _padded_states(self, examples: Sequence[Example], rows: Sequence[Row]) -> Tensor:
+        count, fillers = len(examples), self._fillers(examples)
+        examples, rows = [*examples, *fillers], [*rows, *self.rows(fillers, answered=True)]
         at_answers: dict[int, Tensor] = {}
-        for group in self.passes(examples):
+        for group in sorted(self.passes(examples), key=lambda group: len(examples[group[0]].pictures)):
             inputs = self.inputs([examples[at] for at in group], [rows[at].ids for at in group])
             hidden = self.family.states(inputs)
             spans = [range(rows[at].prompt - 1, len(rows[at].ids)) for at in group]
@@ -154,7 +196,16 @@ class Model:
             places = [index * hidden.shape[1] + place for index, span in enumerate(spans) for place in span]
             picked = hidden.flatten(0, 1)[torch.tensor(places, device=self.device)]
             at_answers.update(zip(group, picked.split(list(map(len, spans))), strict=True))
-        return torch.cat([at_answers[at] for at in range(len(examples))])
+        # A filler adds no state, but the backward pass has to go through it too.
+        return torch.cat([at_answers[at][: None if at < count else 0] for at in range(len(examples))])
+
+    def _fillers(self, examples: Sequence[Example]) -> list[Example]:
+        """In lockstep, another rank's row for each pass that it makes and this rank would not."""
+        if self.family.mixes_image_counts:
+            return []
+        by_count = {len(example.pictures): example for example in examples}
+        everyones = ChainMap(*self.of_ranks_in_lockstep(by_count))
+        return [example for count, example in everyones.items() if count not in by_count]
 
     def rows_a_pass(self, batches: Sequence[Sequence[Example]]) -> int:
         """A GPU takes all that fits. A CPU is fastest, and needs least memory, on passes that stay near its caches."""
@@ -202,9 +253,19 @@ class Model:
         temperature: float = 0,
         guesser: Guesser | None = None,
     ) -> list[str]:
-        """Greedy answers, or at a temperature sampled ones, in the examples' order."""
-        generation = Generation(self, max_new_tokens, temperature, guesser or Guesser())
-        return generation.answers(examples, batch_size)
+        """Greedy answers, or at a temperature sampled ones, in the examples' order.
+
+        Under ZeRO-3 all ranks bring the same examples, share the work, and get all the answers.
+        """
+
+        def answers(share: Sequence[Example]) -> list[str]:
+            generation = Generation(self, max_new_tokens, temperature, guesser or Guesser())
+            return generation.answers(share, batch_size)
+
+        if self.zero3 and self.zero3.fits_whole():
+            with self.zero3.gathered():
+                return Ranks.current().map(answers, examples)
+        return answers(examples)
 
     def passes(self, examples: Sequence[Example]) -> list[list[int]]:
         """The examples' indices, in groups that can share a forward pass."""
@@ -242,3 +303,14 @@ class Model:
         finally:
             for block in blocks:
                 block.training = block.gradient_checkpointing = False
+
+    @contextmanager
+    def _whole_backward(self) -> Iterator[None]:
+        """While the vision side trains in lockstep, a rank without images goes back through every block too."""
+        if not (self.in_lockstep and self.adapters.vision_changes is None and torch.is_grad_enabled()):
+            yield
+            return
+        zero = torch.zeros((), device=self.device, dtype=self.network.dtype, requires_grad=True)
+        embeddings = self.network.get_input_embeddings()
+        with embeddings.register_forward_hook(lambda module, inputs, output: output + zero):
+            yield

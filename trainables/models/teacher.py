@@ -42,6 +42,9 @@ class Teacher:
             for e in examples
         ]
         with adapters.bare() if base else adapters.teacher():
+            if self._model.in_lockstep:  # a rank that found its rows in the cache would leave out a pass
+                with torch.no_grad():
+                    return self._model.states(examples, block)
             self._cache.provide(wanted)
             return torch.cat([self._cache[own]["states"] for own in wanted]).to(self._model.device)
 

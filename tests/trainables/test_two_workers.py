@@ -1,0 +1,107 @@
+"""Two ranks, in processes of their own, give what one worker gives."""
+
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.plain import Plain
+from tests.small_models import BUILDERS
+from tests.trainables.training import (
+    HALF,
+    LAYOUTS,
+    ON_DOCUMENTS_ALONE,
+    SHORT,
+    assert_same_update,
+    leaking,
+    short,
+    trained,
+)
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def two_ranks(model_folder, task, people_task, tmp_path_factory):
+    """What `two_workers` computed, on each rank."""
+    folder = tmp_path_factory.mktemp("ranks")
+    (folder / "given").write_bytes(
+        pickle.dumps((task, people_task, {name: model_folder(name) for name in BUILDERS}))
+    )
+    command = [sys.executable, "-m", "tests.trainables.two_workers", folder]
+    ranks = [subprocess.Popen([*command, str(rank)], cwd=Path(__file__).parents[2]) for rank in range(2)]
+    try:
+        assert [rank.wait(900) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    return folder, [torch.load(folder / f"{rank}.pt") for rank in range(2)]
+
+
+@pytest.mark.parametrize("name", SHORT)
+def test_two_workers_give_the_update_of_one_under_every_zero_stage(
+    name, two_ranks, load_model, task, people_task
+):
+    alone = trained(load_model(), short(name), task if name in ON_DOCUMENTS_ALONE else people_task)
+    for rank in two_ranks[1]:
+        for stage in (0, 2, 3):
+            assert_same_update(rank["updates"][name, stage], alone)
+
+
+@pytest.mark.parametrize("index", range(len(LAYOUTS)))
+def test_offload_small_passes_and_further_settings_give_that_update_and_resume_to_it(
+    index, two_ranks, load_model, people_task
+):
+    alone = trained(load_model(), short(LAYOUTS[index][0], lora_rank=3), people_task)
+    for update, resumed in (rank["layouts"][index] for rank in two_ranks[1]):
+        assert_same_update(update, alone)
+        assert torch.equal(resumed, update[0])
+
+
+@pytest.mark.parametrize(("name", "dtype"), HALF)
+def test_in_half_precision_zero_3_differs_from_one_worker_by_no_more_than_rounding(
+    name, dtype, two_ranks, load_model, task, people_task
+):
+    data = task if name in ON_DOCUMENTS_ALONE else people_task
+    alone, exact = (trained(load_model(dtype=own), short(name), data)[0] for own in (dtype, "fp32"))
+    for weights, _ in (rank["half_precision"][name, dtype] for rank in two_ranks[1]):
+        assert weights.dtype == torch.float32
+        assert (weights - exact).abs().mean() < 2 * (alone - exact).abs().mean()
+
+
+@pytest.mark.parametrize("family", BUILDERS)
+def test_under_zero_3_a_rank_holds_half_and_its_adapter_loads_in_plain_peft(
+    family, two_ranks, load_model, model_folder, people_task
+):
+    folder, ranks = two_ranks
+    model, rows = load_model(family), people_task.forget_records
+    whole = sum(weight.numel() for weight in model.network.parameters())
+    plain = Plain(model_folder(family), [folder / family])
+    vision, alone = (trained(model, short(name), people_task) for name in ("mmun-vis", "mmun-both"))
+    answers = [model.generate(rows[:count], 4) for count in (1, 5)]
+    for found in (rank[family] for rank in ranks):
+        assert 0.5 <= found["held"] / whole < 0.51
+        assert found["gathered"] == 0
+        assert_same_update(found["vision"], vision)
+        assert_same_update(found["update"], alone)
+        torch.testing.assert_close(
+            found["log_probs"], torch.cat([plain.answer(row)[1] for row in rows]), atol=3e-4, rtol=1e-4
+        )
+        # Where the model fits, no pass of a round gathers anything. Otherwise each token does.
+        assert found["whole"] == (answers, 0)
+        assert found["synced"][0] == answers and found["synced"][1] > 2
+
+
+def test_under_zero_3_a_measure_that_only_one_rank_has_stored_is_computed_by_both(
+    two_ranks, load_model, people_task
+):
+    alone = leaking(people_task, load_model()).references["vanilla"].nll(people_task.retain)
+    for rank in two_ranks[1]:
+        assert rank["shared_measures"] == [pytest.approx(list(alone.values()), rel=1e-4)] * 2
+
+
+def test_under_zero_3_no_rank_tries_a_smaller_pass_on_its_own(two_ranks):
+    assert [rank["out_of_memory"] for rank in two_ranks[1]] == [3, 3]
