@@ -4,10 +4,9 @@ import time
 from typing import Any
 
 from pyarrow import BufferReader
-from pyarrow.fs import AwsStandardS3RetryStrategy, S3FileSystem
+from pyarrow.fs import AwsDefaultS3RetryStrategy, S3FileSystem
 
-# pyarrow's default of 3 loses one request in a thousand to a store that fails one in ten.
-_ATTEMPTS = 8  # the SDK's random, doubling waits between them add up to most of a minute
+_ATTEMPTS = 11  # the doubling waits between them add up to about a minute
 _OVERFLOW = "Failed to flush response stream"
 
 
@@ -15,7 +14,8 @@ class _Retrying(S3FileSystem):
     """Ray Train pickles its file system, and pyarrow's pickle leaves the retry strategy out."""
 
     def __init__(self, options: dict[str, Any]) -> None:
-        super().__init__(**options, retry_strategy=AwsStandardS3RetryStrategy(_ATTEMPTS))
+        # Not the standard strategy, which has a quota of retries that a long sweep uses up.
+        super().__init__(**options, retry_strategy=AwsDefaultS3RetryStrategy(_ATTEMPTS))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Retrying, (_options(self),)
@@ -32,7 +32,7 @@ class _Retrying(S3FileSystem):
             except OSError as error:
                 if _OVERFLOW not in str(error) or attempt == _ATTEMPTS:
                     raise
-            time.sleep(0.1 * 2**attempt)
+            time.sleep(0.025 * 2**attempt)
 
 
 def _options(files: S3FileSystem) -> dict[str, Any]:

@@ -48,9 +48,12 @@ def test_the_file_system_that_ray_train_gets_still_retries(monkeypatch):
         files, path = pickle.loads(pickle.dumps(storage.file_system_and_path(file)))
         assert files == file.store[0]
         assert [files.open_input_stream(path).read() for _ in range(20)] == [b"text"] * 20
-        assert bucket.faults() >= 4
+        # Enough to use up the AWS SDK's standard quota of retries.
+        assert {files.get_file_info(path).size for _ in range(1500)} == {4}
+        assert bucket.faults() >= 150
         bucket.fail_next(3)
         assert files.get_file_info(path).size == 4
         bucket.fail_next(3)
-        with pytest.raises(OSError, match="AWS Error"):  # as pyarrow makes it, it gives up sooner
-            FileSystem.from_uri(bucket.address("run"))[0].get_file_info(path)
+        plain = pickle.loads(pickle.dumps(FileSystem.from_uri(bucket.address("run"))[0]))
+        with pytest.raises(OSError, match="AWS Error"):  # pyarrow's own gives up sooner
+            plain.get_file_info(path)
