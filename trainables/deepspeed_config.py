@@ -1,20 +1,16 @@
 """DeepSpeed's configuration, and the keys of it that a spec may set. Needs no torch."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveInt, TypeAdapter, ValidationError
+from pydantic import NonNegativeInt, PositiveInt, TypeAdapter, ValidationError
 
 from trainables.errors import suggest
 from trainables.strategy import Strategy
 
 _ZERO = "zero_optimization"
-_OFFLOAD = {
-    "device": Literal["none", "cpu", "nvme"],
-    "nvme_path": Annotated[str, Field(min_length=1)],
-    "pin_memory": bool,
-    "buffer_count": PositiveInt,
-}
+# Not "nvme", whose files a checkpoint would lack.
+_OFFLOAD = {"device": Literal["none", "cpu"], "pin_memory": bool}
 # These move memory and traffic, or report on them. DeepSpeed ignores a key that it does not know,
 # and many that it does know change the arithmetic, so every other key is refused.
 _ALLOWED: dict[str, Any] = {
@@ -23,7 +19,7 @@ _ALLOWED: dict[str, Any] = {
         "allgather_partitions": bool,
         "contiguous_gradients": bool,
         "offload_optimizer": _OFFLOAD,
-        "offload_param": _OFFLOAD | {"buffer_size": PositiveInt, "max_in_cpu": NonNegativeInt},
+        "offload_param": _OFFLOAD,
         "overlap_comm": bool,
         "reduce_bucket_size": PositiveInt,
         "reduce_scatter": bool,
@@ -34,20 +30,11 @@ _ALLOWED: dict[str, Any] = {
         "stage3_prefetch_bucket_size": NonNegativeInt,
         "sub_group_size": PositiveInt,
         "use_multi_rank_bucket_allreduce": bool,
-        "zero_hpz_partition_size": PositiveInt,
-    },
-    "aio": {
-        "block_size": PositiveInt,
-        "intra_op_parallelism": PositiveInt,
-        "overlap_events": bool,
-        "queue_depth": PositiveInt,
-        "single_submit": bool,
     },
     "comms_logger": {"debug": bool, "enabled": bool, "prof_all": bool, "verbose": bool},
     "dump_state": bool,
     "memory_breakdown": bool,
     "steps_per_print": PositiveInt,
-    "wall_clock_breakdown": bool,
 }
 # Keys that would change the update, and what to set instead.
 _INSTEAD = {
@@ -93,6 +80,7 @@ def deepspeed_config(strategy: Strategy, clip: float = 0, trained_weights: int =
         "stage": strategy.zero_stage,
         "reduce_bucket_size": min(trained_weights, 200_000_000),  # the default would allocate 2 GB
         "memory_efficient_linear": False,  # it replaces torch's own function in the whole process
+        "stage3_param_persistence_threshold": 0,  # `zero3.py` says which weights stay gathered
     }
     if strategy.offload:
         zero["offload_optimizer"] = {"device": "cpu"}

@@ -14,8 +14,9 @@ from tests.trainables.training import (
     short,
     trained,
 )
-from trainables import engine
+from trainables import deepspeed_config, engine
 from trainables.audit import likelihood
+from trainables.deepspeed_config import checked_settings
 from trainables.loop import DivergedError, train
 from trainables.methods import methods
 from trainables.models import memory
@@ -161,6 +162,47 @@ def test_deepspeed_gets_the_peft_model_and_makes_the_backward_passes(load_model,
     values = trained(model, short("ga"), task, zero_stage=2, deepspeed=given)[1]
     assert isinstance(passes[0][0], PeftModel) and passes[0][0].get_base_model() is model.network
     assert [(loss, bucket) for _, loss, bucket in passes] == [(step["loss"], 777) for step in values]
+
+
+@pytest.mark.parametrize("zero_stage", [0, 2, 3])
+def test_the_settings_that_pass_through_leave_the_update_as_it_is(zero_stage, load_model, task):
+    def unusual(allowed):
+        offload = {"device": "cpu", "pin_memory": True}
+        numbers = {key: 600 for key, kind in allowed.items() if kind is not bool}
+        on_by_default = ("allgather_partitions", "contiguous_gradients", "reduce_scatter", "use_multi")
+        flags = {key: not key.startswith(on_by_default) for key, kind in allowed.items() if kind is bool}
+        parts = {
+            key: offload if key.startswith("offload") else unusual(kind)
+            for key, kind in allowed.items()
+            if isinstance(kind, dict)
+        }
+        return numbers | flags | parts
+
+    options = {"zero_stage": zero_stage, "deepspeed": checked_settings(unusual(deepspeed_config._ALLOWED))}
+    plain = trained(load_model(), short("kl-min"), task)
+    assert_same_update(
+        trained(load_model(strategy=Strategy(**options)), short("kl-min"), task, **options), plain
+    )
+
+
+def test_under_zero_3_training_never_holds_a_whole_block(load_model, people_task, monkeypatch):
+    model, gathered = load_model(strategy=Strategy(3)), []
+    blocks = model.network.get_submodule(model.family.language_model).layers
+    matrices = [weight for weight in blocks.parameters() if len(weight.ds_shape) == 2]
+    step = engine.DeepSpeedEngine._step
+
+    def count(*_):
+        gathered.append(sum(weight.numel() > 0 for weight in matrices))
+
+    def counted_step(self, lr):
+        count()
+        step(self, lr)
+
+    monkeypatch.setattr(engine.DeepSpeedEngine, "_step", counted_step)
+    for name in model.family.linear["language"]:  # these run in the backward pass too, to recompute
+        model.network.get_submodule(name).register_forward_pre_hook(count)
+    trained(model, short("kl-min"), people_task, zero_stage=3)
+    assert 0 < max(gathered) <= len(matrices) // len(blocks)
 
 
 def test_deepspeed_alone_releases_gathered_weights_after_one_pass(load_model, people_task):
