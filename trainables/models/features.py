@@ -42,7 +42,7 @@ class Eyes:
         cache, wanted = cache or self.plain, list(pictures)
         if len(missing := cache.missing(wanted)) > 1:
             with closing(self._decoding(missing)) as decoding:
-                cache.provide(decoding, keeping=set(wanted) - set(missing))
+                cache.fill(decoding, keeping=set(wanted) - set(missing))
 
     def _decoding(self, pictures: Sequence[Picture]) -> Generator[Picture, None, None]:
         try:

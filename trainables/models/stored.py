@@ -170,23 +170,25 @@ class Cache(Generic[K]):
         unknown = (item for item in dict.fromkeys(items) if item.key not in self._recent)
         return [item for item in unknown if not ((path := self._path(item)) and path.exists())]
 
-    def provide(self, items: Iterable[K], keeping: Iterable[K] = ()) -> None:
-        """Compute what is missing, but for what another worker is at, so that workers share the load.
+    def provide(self, items: Iterable[K]) -> None:
+        """Compute what is missing, but for what another worker is at, so that workers share the load."""
+        for item in items:
+            self._provided(item)
 
-        It stops when the cache is full of these items and those of `keeping`,
-        since any more would evict results before they are used.
-        """
+    def fill(self, items: Iterable[K], keeping: Iterable[K]) -> None:
+        """Provide items until the cache is full of them and of `keeping`. More would evict them before use."""
         room, largest = self._capacity - sum(map(self._renew, keeping)), 0
         for item in items:
             if room < largest:
                 return
-            size = self._renew(item)
-            if not size:
-                try:
-                    size = _size(self._get(item, wait=False))
-                except Timeout:
-                    size = largest
+            size = self._provided(item) or largest
             room, largest = room - size, max(largest, size)
+
+    def _provided(self, item: K) -> int:
+        """Returns the item's bytes, or 0 if another worker is at it."""
+        with suppress(Timeout):
+            return self._renew(item) or _size(self._get(item, wait=False))
+        return 0
 
     def _path(self, item: K) -> Path | None:
         return self._folder and self._folder / f"{item.key}{self._tag}{_SUFFIX}"
