@@ -35,7 +35,7 @@ def _fixed_clock(processor: Any) -> dict[str, Any]:
     """Keywords for a template that writes the date, which would otherwise move every score with the day."""
     template = getattr(processor, "chat_template", None) or processor.tokenizer.chat_template
     template = template.get("default") if isinstance(template, dict) else template
-    if "strftime_now" not in (template or ""):
+    if not template or "strftime_now" not in template:
         return {}
     parts = {code: _TODAY.strftime(code) for code in re.findall(r"%[-_0^]?[A-Za-z]", template)}
     return {"chat_template": _CLOCK + template, "date_parts": parts}

@@ -177,7 +177,8 @@ class Cache(Generic[K]):
 
     def fill(self, items: Iterable[K], keeping: Iterable[K]) -> None:
         """Provide items until the cache is full of them and of `keeping`. More would evict them before use."""
-        room, largest = self._capacity - sum(map(self._renew, keeping)), 0
+        kept = list(map(self._renew, keeping))
+        room, largest = self._capacity - sum(kept), max(kept, default=0)
         for item in items:
             if room < largest:
                 return
