@@ -32,14 +32,16 @@ def export(folder: RunFolder, trial: str, destination: Path, merge: bool, dtype:
         source, adapters = _source(folder, model), _adapters(folder, row, model)
         from trainables.models.export import DTYPES, write_adapter, write_merged
 
-        base = None
+        # The export sees images as the trial did, and earlier versions capped none.
+        record, base = _slot(folder, row).record(), None
+        capped = bool(record and record.image_cap)
         if merge:
-            write_merged(source, adapters, draft, DTYPES[dtype])
+            write_merged(source, adapters, draft, DTYPES[dtype], capped)
         elif source.name in BUILT_IN:  # it is on no hub
             shutil.copytree(source.folder(), draft / "base")
             write_adapter(source, adapters, draft, base := str(destination.absolute() / "base"))
         else:
-            write_adapter(source, adapters, draft, base := str(source.path or source.name))
+            write_adapter(source, adapters, draft, base := str(source.path or source.name), capped)
         (draft / "README.md").write_text(_card(case, row, folder, source, base, dtype), encoding="utf-8")
     return str(row["trial"])
 

@@ -43,6 +43,7 @@ class Record(BaseModel):
     shared_steps: int = 0  # taken over from a shorter trial
     resumed_at: list[int] = Field(default_factory=list)
     engine: str | None = None
+    image_cap: int | None = None  # in tokens, where the family's default cap was in force
     forget_set_size: int | None = None
     adapter_sizes: dict[str, int] = Field(default_factory=dict)
     adapter_key: str | None = None

@@ -215,6 +215,7 @@ def _train(
     for location in job.needs:
         storage.fetched(location)
     record.engine = engine_name()
+    record.image_cap = bench.model.eyes.image_cap
     if record.engine == "deepspeed":
         start_deepspeed(bench.model.device)
     record.loading_seconds += time.monotonic() - began - record.seconds

@@ -176,7 +176,8 @@ class Measures:
             finally:
                 adapters.use(before)
 
-        folder, key = self._reference.shared, key_of(_VERSION, name, examples_key(examples), more)
+        folder = self._reference.shared
+        key = key_of(_VERSION, name, examples_key(examples), more, *self._model.input_rules)
         if not self._model.in_lockstep:
             return stored(folder, key, on_reference)
         # Either every rank reads it or every rank computes it, and none holds the lock meanwhile.

@@ -20,8 +20,6 @@ class Ranks:
     def current(cls) -> "Ranks":
         return cls(dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else cls()
 
-    interdependent = False
-
     def share(self, items: Sequence[T]) -> list[T]:
         return list(items[self.rank :: self.size])
 

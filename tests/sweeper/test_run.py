@@ -140,6 +140,7 @@ def test_an_exported_model_gives_the_recorded_answers_in_a_fresh_process(demo, o
     assert json.loads(given) == [row["output"] for row in asked]
     card = (tmp_path / "model/README.md").read_text()
     assert chosen in card
+    assert ("scored in fp32, before merging, and is written in fp32" in card) == bool(options)
     assert ("beneath it lies the model that leaks" in card) == (not options)
 
 

@@ -18,6 +18,7 @@ from trainables.models.export import write_adapter, write_merged
 from trainables.models.model import Model
 from trainables.models.source import ModelSettings, Source
 from trainables.models.stored import stored
+from trainables.models.teacher import Teacher
 
 PUBLISHED = {"shortest_edge": 256, "longest_edge": 2**24}
 PHOTO = (800, 640)  # 2,000 tokens of the small model
@@ -79,6 +80,9 @@ def test_features_that_were_cached_before_the_cap_are_not_used_under_it(uncapped
     (folder, row), source = uncapped, Source("x", "x", uncapped[0])
     whole = Model.load(Source("x", "x", folder, image_processor={"size": PUBLISHED}))
     stored(tmp_path / source.key, row.pictures[0].key, lambda: whole.eyes.plain[row.pictures[0]])
+    Teacher(whole, tmp_path / source.key / "teacher").states([row])
+    model = Model.load(source, tmp_path)
+    torch.testing.assert_close(model.teacher.states([row]), model.states([row]))
     plain = Plain(folder)
     plain.processor.image_processor.size["longest_edge"] = 1280 * 256
     torch.testing.assert_close(

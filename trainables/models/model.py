@@ -102,6 +102,11 @@ class Model:
         return self.network.device
 
     @property
+    def input_rules(self) -> list[object]:
+        """For the keys of stored results: what earlier versions did not hold fixed in this model's inputs."""
+        return [rule for rule in (self.chat.date, self.eyes.image_cap) if rule]
+
+    @property
     def in_lockstep(self) -> bool:
         """Whether a pass needs the other ranks, so that all must make the same passes in the same order."""
         return self.zero3 is not None and not self.zero3.is_gathered and Ranks.current().size > 1

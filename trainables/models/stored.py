@@ -6,7 +6,7 @@ import time
 import uuid
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Generic, Protocol, TypeVar
 
@@ -31,7 +31,6 @@ class _Quota:
 
     def __init__(self, folder: Path, limit: int) -> None:
         self._folder, self._limit, self._count = folder, limit, folder / "bytes"
-        # Nothing is computed under it, so ranks that depend on each other may wait for it too.
         self._lock = FileLock(folder / "bytes.lock", poll_interval=0.005)
 
     def recount(self) -> None:
@@ -114,7 +113,7 @@ def stored(
     folder.mkdir(parents=True, exist_ok=True)
     # Workers want the same things in the same order; the lock has one compute while the others wait.
     lock = FileLock(folder / f"{key[:2]}.lock", timeout=-1 if wait else 0, poll_interval=0.005)
-    with nullcontext() if Ranks.current().interdependent else lock:
+    with lock:
         with suppress(FileNotFoundError, SafetensorError):
             return load(path.read_bytes())
         tensors = fresh()

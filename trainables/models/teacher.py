@@ -37,8 +37,9 @@ class Teacher:
         """Vanilla's, or with `base` those of the backbone alone."""
         adapters = self._model.adapters
         weights = "" if base else adapters.saved_key
+        rules = self._model.input_rules
         wanted = [
-            _Wanted(key_of(weights, [p.key for p in e.pictures], e.prompt, e.answer, block), e, block)
+            _Wanted(key_of(weights, [p.key for p in e.pictures], e.prompt, e.answer, block, *rules), e, block)
             for e in examples
         ]
         with adapters.bare() if base else adapters.teacher():
