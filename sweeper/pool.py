@@ -117,7 +117,8 @@ def _job(
     EachStep.call = partial(dispatch.watch, [placement])
     size = min(placement.room, math.ceil(len(pieces) / least_an_actor))
     batch_size = max(len(piece.rows) for piece in pieces.values())
-    rows = ray.data.from_arrow([_block(index, piece, batch_size) for index, piece in pieces.items()])
+    # `from_arrow` would run a task for each block, and wait for its CPU without end.
+    rows = ray.data.from_blocks([_block(index, piece, batch_size) for index, piece in pieces.items()])
     outcomes = rows.map_batches(
         _Actor,
         batch_size=batch_size,

@@ -24,7 +24,7 @@ COMMIT = "c" * 40
 def run(model_folder, tmp_path):
     """Gives the arguments of `sweeper run` for a small spec."""
     write_people(tmp_path / "people", 3, 0, PeopleOptions(attributes=1, views=2))
-    benchmark = {"name": "idunlearn", "data": "people", "retrain": False, "max_new_tokens": 4}
+    benchmark = {"name": "idunlearn", "data": "people", "retrain": False, "max_new_tokens": 16}
 
     def arguments(**sections):
         spec = {
