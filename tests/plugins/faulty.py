@@ -22,12 +22,12 @@ _step = 0
 class Faulty(ForgetPasses):
     name = "faulty"
 
-    trial: int
+    number: int
 
     @property
     def fault(self):
         """No parameter, so that a rerun can give the same trial another."""
-        return json.loads(os.environ["FAULTS"])[self.trial]
+        return json.loads(os.environ["FAULTS"])[self.number]
 
     def draw(self, context, step):
         global _step

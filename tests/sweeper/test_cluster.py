@@ -212,13 +212,13 @@ def test_a_fault_on_one_of_two_ranks_at_stage_3_is_retried_only_where_that_can_h
         """Gives the command, and for each fault its trial's slot and how often it struck."""
         path = spec(
             plugins=["faulty"],
-            methods={"faulty": {"trial": [0, 1], "steps": 4, "batch_size": 4}},
+            methods={"faulty": {"number": [0, 1], "steps": 4, "batch_size": 4}},
             resources={"workers": 2, "zero_stage": 3, "checkpoint_interval": 0, "retries": retries},
         )
         env = {"FAULTS": json.dumps(faults), "FAULT_COUNTS": str(tmp_path)}
         env["PYTHONPATH"] = f"{ROOT / 'tests/plugins'}:{ROOT}"
         command = sweeper("run", path, "--out", folder.path, env=env, code=1)
-        in_order = sorted(slots(folder), key=lambda slot: slot.record().params["trial"])
+        in_order = sorted(slots(folder), key=lambda slot: slot.record().params["number"])
         return command, in_order, [len((tmp_path / fault).read_text()) for fault in faults]
 
     command, (bug, nccl), counts = sweep("bug", "nccl", retries=1)
