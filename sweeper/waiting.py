@@ -57,7 +57,7 @@ class NodeWatch:
 
 
 def _last_launch_failure() -> str:
-    """A sentence with the cloud's reason, such as a quota or no spot capacity, if the autoscaler has one."""
+    """A sentence on it, with the cloud's reason if the autoscaler has one, such as a quota."""
     import ray
     from ray.autoscaler.v2.sdk import get_cluster_status
 
@@ -65,4 +65,5 @@ def _last_launch_failure() -> str:
     if not failures:
         return ""
     last = max(failures, key=lambda failure: failure.request_ts_s)
-    return f" The autoscaler could not start a node of type {last.ray_node_type_name} ({last.details})."
+    reason = f" ({last.details})" if last.details else ""
+    return f" The autoscaler could not start a node of type {last.ray_node_type_name}{reason}."
