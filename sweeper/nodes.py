@@ -23,7 +23,7 @@ def _on_each_node(function: Callable[..., Any], *arguments: Any) -> dict[str, An
 
     task = ray.remote(num_cpus=0, max_retries=0)(function)
     calls = {
-        f"{node['NodeManagerAddress']} ({node['NodeID'][:8]})": task.options(
+        f"{node['NodeManagerAddress']} ({node['NodeID']})": task.options(
             scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
         ).remote(*arguments)
         for node in ray.nodes()
