@@ -119,10 +119,11 @@ class Zero3:
 
     def _weights(self, large: bool) -> list[Any]:
         """The language model's frozen matrices, or all the rest. A new adapter is not yet DeepSpeed's."""
-        vision = f"{self._family.vision_tower}.", f"{self._family.projector}."
+        head = self._network.get_output_embeddings().weight
 
         def is_large(name: str, weight: Any) -> bool:
-            return len(weight.ds_shape) > 1 and ".lora_" not in name and not name.startswith(vision)
+            in_language_model = name.startswith(f"{self._family.language_model}.") or weight is head
+            return in_language_model and len(weight.ds_shape) > 1 and ".lora_" not in name
 
         return [
             weight
