@@ -7,7 +7,6 @@ from sweeper.spec import Resources
 from trainables.errors import InputError
 from trainables.strategy import Strategy
 
-DRIVER_CPUS = 0.01  # for the Tune trial that waits on a Ray Train job
 # What a process reserves that only waits on a Ray Train job. With a CPU it could take a worker's place,
 # and on a worker's node it would go when that node does.
 ON_THE_HEAD = {"node:__internal_head__": 0.001}

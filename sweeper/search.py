@@ -16,11 +16,10 @@ from sweeper import storage
 from sweeper.dispatch import Dispatch
 from sweeper.job import Job
 from sweeper.monitor import Monitor
-from sweeper.placement import ON_THE_HEAD
 from sweeper.pruning import Rungs
 from sweeper.spec import Spec
 from sweeper.studies import Study
-from sweeper.trial_function import run_trial
+from sweeper.trial_function import resources_of, run_trial
 from sweeper.waiting import Watch
 from sweeper.work import Unit
 
@@ -140,12 +139,6 @@ class _Pruner(_Unsaved, FIFOScheduler):
         return self.CONTINUE
 
 
-def _reservation(config: dict[str, Any]) -> tune.PlacementGroupFactory:
-    """A wide trial only waits on Ray Train, whose workers lie outside its reservation."""
-    placement = config["job"].setup.placement
-    return tune.PlacementGroupFactory([placement.bundle if placement.workers == 1 else ON_THE_HEAD])
-
-
 def search(
     spec: Spec,
     studies: Sequence[Study],
@@ -160,7 +153,9 @@ def search(
     function = tune.with_parameters(
         run_trial, scratch=scratch, one_machine=dispatch.one_machine, retries=dispatch.retries
     )
-    trainable = tune.with_resources(function, _reservation)
+    trainable = tune.with_resources(
+        function, lambda config: tune.PlacementGroupFactory([resources_of(config)])
+    )
     most_at_once = max(placement.room for placement in dispatch.placements.values())
     assert ray.is_initialized()  # Tune would otherwise start a cluster of its own, with Ray's defaults
     tune.Tuner(

@@ -6,13 +6,13 @@ from typing import Any
 from ray import tune
 
 from sweeper.job import Job, run_job
-from sweeper.placement import DRIVER_CPUS
+from sweeper.placement import ON_THE_HEAD
 
 
 def resources_of(config: dict[str, Any]) -> dict[str, float]:
     placement = config["job"].setup.placement
     # Train's workers lie outside the trial's reservation, so the trial itself takes next to nothing.
-    return {"CPU": placement.cpus, "GPU": placement.gpus} if placement.workers == 1 else {"CPU": DRIVER_CPUS}
+    return placement.bundle if placement.workers == 1 else ON_THE_HEAD
 
 
 def run_trial(config: dict[str, Any], scratch: Path, one_machine: bool, retries: int) -> None:
