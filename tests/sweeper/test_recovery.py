@@ -3,6 +3,7 @@
 import multiprocessing
 import pickle
 from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,6 +13,8 @@ from pyarrow.fs import FileSystem
 from sweeper import storage
 from sweeper.faults import Kind, death, fault_of, true_cause
 from sweeper.folder import RunFolder
+from sweeper.placement import Node, place
+from sweeper.spec import Resources
 from tests.plugins.faulty import NCCL_ERROR
 from tests.sweeper.servers import flaky_bucket
 
@@ -57,3 +60,18 @@ def test_the_file_system_that_ray_train_gets_still_retries(monkeypatch):
         plain = pickle.loads(pickle.dumps(FileSystem.from_uri(bucket.address("run"))[0]))
         with pytest.raises(OSError, match="AWS Error"):  # pyarrow's own gives up sooner
             plain.get_file_info(path)
+
+
+@pytest.mark.parametrize(("gpus_a_node", "strategy"), [(8, "STRICT_PACK"), (2, "PACK")])
+def test_ray_train_is_told_to_keep_workers_on_one_node_where_one_can_hold_them(
+    gpus_a_node, strategy, tmp_path, monkeypatch
+):
+    from sweeper import train_launch
+
+    monkeypatch.setattr(train_launch.ray, "put", lambda job: job)  # it would start Ray
+    placement = place(Resources(workers=4), [Node(32, gpus_a_node, count=2)])
+    job = SimpleNamespace(
+        name="ga", slot=RunFolder(tmp_path).trial("a"), setup=SimpleNamespace(placement=placement)
+    )
+    trainer = train_launch._trainer(job, tmp_path, one_machine=False, retries=0, callbacks=[])
+    assert trainer.scaling_config.placement_strategy == strategy
