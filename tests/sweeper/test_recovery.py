@@ -15,7 +15,6 @@ from sweeper.faults import Kind, death, fault_of, true_cause
 from sweeper.folder import RunFolder
 from sweeper.placement import Node, place
 from sweeper.spec import Resources
-from tests.plugins.faulty import NCCL_ERROR
 from tests.sweeper.servers import flaky_bucket
 
 
@@ -33,7 +32,10 @@ def test_the_rank_with_the_cause_wins_over_one_that_lost_its_peer(tmp_path):
     lost = fault_of(raised.value)
     assert (lost.kind, "by peer" in lost.reason) == (Kind.LOST_PEER, True)
     assert true_cause({0: lost, 1: death(RuntimeError("killed"))}).reason == "a worker died"
-    cause = true_cause({0: lost, 1: fault_of(dist.DistBackendError(NCCL_ERROR))})
+    nccl = dist.DistBackendError(
+        "NCCL error in: NCCLUtils.cpp:77\nError while creating shared memory segment"
+    )
+    cause = true_cause({0: lost, 1: fault_of(nccl)})
     assert "shared memory segment" in cause.reason
     assert cause.details.index("shared memory segment") < cause.details.index("by peer")
 
