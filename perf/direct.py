@@ -10,8 +10,8 @@ from perf.workloads import Work
 from trainables.models.memory import keep_freed_memory, peak_memory
 from trainables.models.model import Model
 from trainables.models.source import Source
-from trainables.reference import Reference
-from trainables.trial import Bench
+from trainables.training.reference import Reference
+from trainables.training.trial import Bench
 
 
 def main(spec: str, out: str, device: str) -> None:

@@ -11,7 +11,7 @@ import psutil
 import yaml
 
 from perf.sides import quiet
-from sweeper.folder import RunFolder
+from sweeper.store.folder import RunFolder
 
 _TRIALS, _PEOPLE = 10, 2  # a person has 89 probes
 

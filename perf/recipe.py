@@ -19,9 +19,9 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from torch import Tensor
 
 from perf.workloads import Work
-from trainables.context import Context
 from trainables.example import Example
 from trainables.models.memory import keep_freed_memory, peak_memory
+from trainables.training.context import Context
 
 _BATCH = 32
 

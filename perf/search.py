@@ -15,13 +15,13 @@ import numpy as np
 
 from analysis.compare import hypervolume
 from perf.sides import HOME, python, quiet
-from sweeper.cases import make_cases
-from sweeper.folder import RunFolder
-from sweeper.placement import Node, place
-from sweeper.pruning import Rungs
-from sweeper.spec import Search, Spec, load_spec
-from sweeper.studies import OptunaStudy, open_study
-from sweeper.work import Case, Unit
+from sweeper.planning.cases import make_cases
+from sweeper.planning.units import Case, Unit
+from sweeper.runtime.cluster.placement import Node, place
+from sweeper.spec.schema import Search, Spec, load_spec
+from sweeper.store.folder import RunFolder
+from sweeper.tuning.pruning import Rungs
+from sweeper.tuning.studies import OptunaStudy, open_study
 from trainables.keys import rng_for
 
 _SHARE, _SEEDS = 0.98, 5

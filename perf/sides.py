@@ -14,8 +14,8 @@ from statistics import fmean, median
 from typing import Any
 
 from perf.workloads import Work
-from sweeper.folder import RunFolder
-from sweeper.privacy import silence_libraries
+from sweeper.runtime.privacy import silence_libraries
+from sweeper.store.folder import RunFolder
 
 HOME = Path("runs/bench").absolute()  # the models and data, which are made once
 _RELATIVE, _ABSOLUTE = 1e-3, 2e-7  # what fp32's rounding may do to a loss
@@ -74,8 +74,8 @@ def by_recipe(spec: Path, lanes: int, device: str = "cpu", threads: int | None =
 
 def by_sweeper(spec: Path, lanes: int) -> Outcome:
     """`sweeper run` into a new folder, so that it builds every cache."""
-    from sweeper.cases import make_cases
-    from sweeper.placement import Node, place
+    from sweeper.planning.cases import make_cases
+    from sweeper.runtime.cluster.placement import Node, place
 
     work = Work.read(spec)
     with tempfile.TemporaryDirectory() as scratch:

@@ -13,8 +13,8 @@ from typing import Any
 
 import yaml
 
-from sweeper.plan import known_settings, load_tasks
-from sweeper.spec import Spec, load_spec
+from sweeper.planning.plan import known_settings, load_tasks
+from sweeper.spec.schema import Spec, load_spec
 from trainables.benchmarks import Task
 from trainables.data.people.synth import PeopleOptions, write_people
 from trainables.data.synth_documents import write_documents
@@ -130,15 +130,15 @@ def _write_vanilla(name: str, spec: Path, adapters: list[Path], size: Size) -> N
     import torch
 
     from perf.shapes import write_llava
-    from trainables.context import Context
-    from trainables.loop import train
+    from trainables.distributed.strategy import Strategy
     from trainables.methods.finetune import Finetune
     from trainables.models.export import write_merged
     from trainables.models.lora import Lora
     from trainables.models.memory import keep_freed_memory
     from trainables.models.model import Model
     from trainables.models.source import ModelSettings, Source, locate
-    from trainables.strategy import Strategy
+    from trainables.training.context import Context
+    from trainables.training.loop import train
 
     keep_freed_memory()
     work = Work.read(spec)

@@ -29,7 +29,7 @@ def run(
     `spec` is a file, a shipped spec's name, or a dictionary, whose paths start at the working folder.
     `overrides` maps dotted keys to values. Bad input raises InputError.
     """
-    from sweeper.spec import load_spec
+    from sweeper.spec.schema import load_spec
 
     with ExitStack() as stack:
         if isinstance(spec, Mapping):
@@ -81,7 +81,7 @@ def load_results(folder: str | Path) -> pd.DataFrame:
     """A run folder's results: one row a reference or trial."""
     import pandas as pd
 
-    from sweeper.folder import RunFolder
+    from sweeper.store.folder import RunFolder
 
     return pd.read_parquet(io.BytesIO(RunFolder.at(folder).result("results.parquet")))
 

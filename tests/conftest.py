@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 from hypothesis import settings
 
-from sweeper.privacy import silence_libraries
+from sweeper.runtime.privacy import silence_libraries
 from trainables.data.people.synth import PeopleOptions, write_people
 from trainables.data.synth_documents import write_documents
 

@@ -12,7 +12,7 @@ from trainables.errors import InputError
 
 
 @contextmanager
-def whole(target: Path, durable: bool = True) -> Iterator[Path]:
+def atomic_write(target: Path, durable: bool = True) -> Iterator[Path]:
     """Yield a path to fill with a file or a folder, which then takes `target`'s place.
 
     A `durable` one is on the disk before that, so that a power cut or a full disk cannot leave it torn.
@@ -37,9 +37,9 @@ def whole(target: Path, durable: bool = True) -> Iterator[Path]:
 
 @contextmanager
 def new_folder(target: Path) -> Iterator[Path]:
-    """Like `whole`, for a folder that the user names. It overwrites nothing."""
+    """Like `atomic_write`, for a folder that the user names. It overwrites nothing."""
     if not target.exists():
-        with whole(target, durable=False) as draft:
+        with atomic_write(target, durable=False) as draft:
             draft.mkdir()
             yield draft
     elif target.is_dir() and not any(target.iterdir()):

@@ -20,8 +20,8 @@ def _descendants(base: type) -> Iterator[type]:
 
 @cache
 def _import_all(package: str) -> None:
-    for module in pkgutil.iter_modules(importlib.import_module(package).__path__):
-        importlib.import_module(f"{package}.{module.name}")
+    for module in pkgutil.walk_packages(importlib.import_module(package).__path__, f"{package}."):
+        importlib.import_module(module.name)
 
 
 def named(base: type[T], package: str) -> dict[str, type[T]]:

@@ -13,7 +13,7 @@ import yaml
 from ray.autoscaler._private.fake_multi_node.node_provider import FAKE_HEAD_NODE_ID, FakeMultiNodeProvider
 from ray.autoscaler.node_launch_exception import NodeLaunchException
 
-from sweeper.cluster import PRIVATE_RUN
+from sweeper.runtime.cluster.connection import PRIVATE_RUN
 from tests.sweeper.command import marked
 from tests.sweeper.servers import BIN, child, free_port
 

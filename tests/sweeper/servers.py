@@ -15,7 +15,7 @@ from pathlib import Path
 
 import psutil
 
-from sweeper.cluster import PRIVATE_RUN
+from sweeper.runtime.cluster.connection import PRIVATE_RUN
 from tests.sweeper.command import marked
 
 BIN = Path(sys.executable).parent

@@ -7,9 +7,9 @@ import pytest
 import yaml
 from mlflow import MlflowClient
 
-from sweeper.folder import RunFolder
-from sweeper.plan import load_tasks
-from sweeper.spec import load_spec
+from sweeper.planning.plan import load_tasks
+from sweeper.spec.schema import load_spec
+from sweeper.store.folder import RunFolder
 from tests.sweeper.autoscaler import autoscaler
 from tests.sweeper.command import Command, sweeper
 from trainables.data.people.synth import PeopleOptions, write_people

@@ -6,9 +6,9 @@ import pytest
 import yaml
 from ray.autoscaler._private.kuberay.node_provider import KubernetesHttpApiClient
 
-from sweeper.capacity import ASSUMED_TRIALS, Capacity, kuberay_kinds, worker_kinds
-from sweeper.placement import Node
-from sweeper.spec import Resources
+from sweeper.runtime.cluster.capacity import ASSUMED_TRIALS, Capacity, kuberay_kinds, worker_kinds
+from sweeper.runtime.cluster.placement import Node
+from sweeper.spec.schema import Resources
 from trainables.errors import InputError
 
 ROOT = Path(__file__).parents[2]

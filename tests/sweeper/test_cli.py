@@ -4,7 +4,7 @@ import socket
 
 import pytest
 
-from sweeper.spec import load_spec, shipped_specs
+from sweeper.spec.schema import load_spec, shipped_specs
 from tests.sweeper.command import sweeper
 
 

@@ -13,8 +13,8 @@ import pytest
 import yaml
 from mlflow import MlflowClient
 
-from sweeper import storage
-from sweeper.folder import RunFolder
+from sweeper.store import storage
+from sweeper.store.folder import RunFolder
 from tests.small_models import BUILDERS
 from tests.sweeper.command import Command, sweeper
 from tests.sweeper.servers import BIN, child, flaky_bucket, free_port, mlflow_server, two_nodes

@@ -13,14 +13,16 @@ import torch
 import yaml
 from mlflow import MlflowClient
 
-from sweeper import job as jobs
-from sweeper import nodes, storage, tracking
-from sweeper.checkpoints import Snapshot
-from sweeper.dispatch import Dispatch
-from sweeper.folder import RunFolder
-from sweeper.placement import Node, place
-from sweeper.spec import Resources, load_spec
-from sweeper.work import Case, Given
+from sweeper.outputs import tracking
+from sweeper.planning.units import Case, Given
+from sweeper.runtime import job as jobs
+from sweeper.runtime.cluster import nodes
+from sweeper.runtime.cluster.placement import Node, place
+from sweeper.runtime.dispatch import Dispatch
+from sweeper.spec.schema import Resources, load_spec
+from sweeper.store import storage
+from sweeper.store.checkpoints import Snapshot
+from sweeper.store.folder import RunFolder
 from tests.sweeper.command import sweeper
 from tests.sweeper.servers import free_port, mlflow_server
 from tests.trainables.training import short
@@ -28,7 +30,7 @@ from trainables.errors import InputError
 from trainables.methods.finetune import Finetune
 from trainables.models.memory import BatchTooLargeError
 from trainables.models.source import Source
-from trainables.trial import Bench
+from trainables.training.trial import TrialRunner
 
 ROOT = Path(__file__).parents[2]
 
@@ -36,23 +38,23 @@ ROOT = Path(__file__).parents[2]
 @pytest.fixture
 def run(people_task, load_model, tmp_path, monkeypatch):
     """Runs a trial's job in this process, which stands in for the worker, and gives the trial."""
-    folder, bench = RunFolder(tmp_path / "run"), Bench(load_model(), people_task)
+    folder, runner = RunFolder(tmp_path / "run"), TrialRunner(load_model(), people_task)
     folder.update_manifest(id="1")
     case = Case("people", people_task, Source("m", "v"), Finetune(), folder, given=Given("m"))
     placement = place(Resources(checkpoint_interval=0), [Node(1, 0)])
-    monkeypatch.setattr(jobs, "bench_for", lambda setup, training: bench)
+    monkeypatch.setattr(jobs, "runner_for", lambda setup, training: runner)
     monkeypatch.setattr(
         Dispatch, "setup", lambda _, case: jobs.Setup("", case.source, None, folder, (), placement)
     )
 
-    def run(fault=None, heir=None, **changes):
+    def run(fault=None, successor=None, **changes):
         def report(values):
             if fault:
                 raise fault
 
         unit = replace(case).trial(short("ga", **{"steps": 4} | changes), seed=0)
-        longer = heir and case.trial(short("ga", **changes | heir), seed=0)
-        jobs.run_job(Dispatch({}, True, 0).job(unit, evaluations=2, heir=longer), report)
+        longer = successor and case.trial(short("ga", **changes | successor), seed=0)
+        jobs.run_job(Dispatch({}, True, 0).job(unit, evaluations=2, successor=longer), report)
         return unit
 
     return run
@@ -68,17 +70,17 @@ def run(people_task, load_model, tmp_path, monkeypatch):
 )
 def test_a_fault_marks_its_trial_which_later_goes_on_from_its_checkpoint(run, fault, reason):
     unit = run(fault)
-    assert (unit.slot.record().reason[: len(reason)], unit.trained) == (reason, False)
+    assert (unit.folder.record().reason[: len(reason)], unit.trained) == (reason, False)
     assert run(lr=0.5).trained
-    assert (run().slot.record().resumed_at, unit.slot.checkpoints.exists()) == ([1], False)
+    assert (run().folder.record().resumed_at, unit.folder.checkpoints.exists()) == ([1], False)
 
 
 def test_a_longer_trial_goes_on_from_a_shorter_ones_end_to_the_weights_of_a_run_of_its_own(run):
-    alone = run(schedule="constant", steps=7).slot
+    alone = run(schedule="constant", steps=7).folder
     expected = alone.record()
     storage.remove(alone.path)
-    run(schedule="constant", heir={"steps": 7})
-    record = run(schedule="constant", steps=7).slot.record()
+    run(schedule="constant", successor={"steps": 7})
+    record = run(schedule="constant", steps=7).folder.record()
     assert (record.shared_steps, expected.shared_steps, record.resumed_at) == (4, 0, [])
     assert (record.adapter_key, record.params) == (expected.adapter_key, expected.params)
     assert [point["loss"] for point in record.curves] == [point["loss"] for point in expected.curves]
@@ -88,13 +90,13 @@ def test_a_torn_checkpoint_adapter_or_answer_file_is_never_used(run):
     def tear(file):
         file.write_bytes(file.read_bytes()[:-20])
 
-    tear(run(ValueError()).slot.checkpoint)
+    tear(run(ValueError()).folder.checkpoint)
     unit = run()
-    assert (unit.slot.record().resumed_at, unit.slot.finished()) == ([], True)
-    tear(unit.slot.adapter / "adapter_model.safetensors")
-    for file in (unit.slot.path / "answers").iterdir():
+    assert (unit.folder.record().resumed_at, unit.folder.finished()) == ([], True)
+    tear(unit.folder.adapter / "adapter_model.safetensors")
+    for file in (unit.folder.path / "answers").iterdir():
         tear(file)
-    assert (unit.slot.finished(), unit.metrics("validation"), unit.outputs("validation")) == (
+    assert (unit.folder.finished(), unit.metrics("validation"), unit.outputs("validation")) == (
         False,
         None,
         None,
@@ -102,11 +104,11 @@ def test_a_torn_checkpoint_adapter_or_answer_file_is_never_used(run):
 
 
 def test_a_checkpoint_of_another_layout_or_of_the_earlier_release_is_dropped(run):
-    slot = run(ValueError()).slot
+    slot = run(ValueError()).folder
     snapshot = Snapshot.read(slot.checkpoint)
     replace(snapshot, layout=(2, *snapshot.layout[1:])).write(slot.checkpoint)
     snapshot.write(slot.path / "checkpoint")
-    assert (run().slot.record().resumed_at, slot.finished()) == ([], True)
+    assert (run().folder.record().resumed_at, slot.finished()) == ([], True)
     assert storage.names(slot.path) == ["adapter", "answers", "record.json"]
 
 
@@ -117,8 +119,8 @@ def test_a_batch_that_stays_too_large_is_halved_down_to_one_row_and_then_fails(r
         limits.append(strategy.most_rows)
         raise BatchTooLargeError(max(2, strategy.most_rows or 5))
 
-    monkeypatch.setattr(Bench, "run", too_large)
-    assert run().slot.record().reason.startswith("out of memory")
+    monkeypatch.setattr(TrialRunner, "run", too_large)
+    assert run().folder.record().reason.startswith("out of memory")
     assert limits == [None, 3, 2, 1]
 
 

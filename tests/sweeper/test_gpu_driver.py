@@ -4,12 +4,12 @@ import pytest
 import ray._private.thirdparty.pynvml as nvml
 import torch
 
-from sweeper import gpu_driver
-from sweeper.display import Display, plain_console
-from sweeper.folder import RunFolder
-from sweeper.placement import Node
-from sweeper.spec import load_spec
-from sweeper.sweep import run_sweep
+from sweeper.outputs.display import Display, plain_console
+from sweeper.runtime.cluster import gpu_driver
+from sweeper.runtime.cluster.placement import Node
+from sweeper.spec.schema import load_spec
+from sweeper.stages.sweep import run_sweep
+from sweeper.store.folder import RunFolder
 from trainables.errors import InputError
 
 
@@ -60,7 +60,7 @@ def test_a_card_without_a_driver_is_not_taken_for_a_logical_gpu(tmp_path, monkey
 
 def test_an_old_driver_ends_a_private_run_before_any_work(install, tmp_path, monkeypatch):
     install("550.54", 12040, "13.0")
-    monkeypatch.setattr("sweeper.cluster._local_node", lambda: Node(8, 1))
+    monkeypatch.setattr("sweeper.runtime.cluster.connection._local_node", lambda: Node(8, 1))
     folder = RunFolder(tmp_path / "run")
     with pytest.raises(InputError, match=r"this machine: it has NVIDIA driver 550\.54.*580 or later"):
         run_sweep(load_spec("demo"), folder, Display(plain_console()))

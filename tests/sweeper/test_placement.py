@@ -1,7 +1,7 @@
 import pytest
 
-from sweeper.placement import Node, place
-from sweeper.spec import Resources
+from sweeper.runtime.cluster.placement import Node, place
+from sweeper.spec.schema import Resources
 from trainables.errors import InputError
 
 LAPTOP = [Node(cpus=2, gpus=0)]

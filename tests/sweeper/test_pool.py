@@ -3,18 +3,19 @@
 import json
 from dataclasses import replace
 
-from sweeper import final_probes, pool
-from sweeper.folder import RunFolder
-from sweeper.job import Setup
-from sweeper.placement import Node, place
-from sweeper.spec import Resources
+from sweeper.runtime import pool
+from sweeper.runtime.cluster.placement import Node, place
+from sweeper.runtime.job import Setup
+from sweeper.spec.schema import Resources
+from sweeper.stages import probes as final_probes
+from sweeper.store.folder import RunFolder
 from trainables.models.source import Source
-from trainables.trial import Bench
+from trainables.training.trial import TrialRunner
 
 
 def test_an_actor_answers_the_probes_in_its_rows_and_not_the_filling(load_model, task, tmp_path, monkeypatch):
-    bench = Bench(load_model(), task)
-    monkeypatch.setattr(pool, "bench_for", lambda setup: bench)
+    runner = TrialRunner(load_model(), task)
+    monkeypatch.setattr(pool, "runner_for", lambda setup: runner)
     setup = Setup("case", Source("m", "v"), None, RunFolder(tmp_path), (), place(Resources(), [Node(1, 0)]))
     # The task does not know these, so they can only have come in the rows.
     probes = [replace(probe, prompt=f"Who is {n}?") for n, probe in enumerate(task.probes("test")[:3])]
@@ -22,4 +23,4 @@ def test_an_actor_answers_the_probes_in_its_rows_and_not_the_filling(load_model,
     block = pool._block(7, piece, size=5)
     (outcome,) = pool._Actor(final_probes._answer, {piece.case: setup})(block).to_pylist()
     assert (block.num_rows, outcome["piece"]) == (5, 7)
-    assert json.loads(outcome["json"])["value"] == bench.answer(probes)
+    assert json.loads(outcome["json"])["value"] == runner.answer(probes)

@@ -10,11 +10,11 @@ import torch
 import torch.distributed as dist
 from pyarrow.fs import FileSystem
 
-from sweeper import storage
-from sweeper.faults import Kind, death, fault_of, true_cause
-from sweeper.folder import RunFolder
-from sweeper.placement import Node, place
-from sweeper.spec import Resources
+from sweeper.runtime.cluster.placement import Node, place
+from sweeper.runtime.faults import Kind, death, fault_of, true_cause
+from sweeper.spec.schema import Resources
+from sweeper.store import storage
+from sweeper.store.folder import RunFolder
 from tests.sweeper.servers import flaky_bucket
 
 
@@ -68,7 +68,7 @@ def test_the_file_system_that_ray_train_gets_still_retries(monkeypatch):
 def test_ray_train_is_told_to_keep_workers_on_one_node_where_one_can_hold_them(
     gpus_a_node, strategy, tmp_path, monkeypatch
 ):
-    from sweeper import train_launch
+    from sweeper.runtime import train_launch
 
     monkeypatch.setattr(train_launch.ray, "put", lambda job: job)  # it would start Ray
     placement = place(Resources(workers=4), [Node(32, gpus_a_node, count=2)])

@@ -14,7 +14,7 @@ import pytest
 from mlflow import MlflowClient
 
 import sweeper as api
-from sweeper.folder import RunFolder
+from sweeper.store.folder import RunFolder
 from tests.sweeper.command import Command, sweeper
 from tests.sweeper.servers import free_port, http_server
 from trainables.data.readers import read_documents

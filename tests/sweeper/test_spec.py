@@ -2,9 +2,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sweeper.plan import known_settings, make_plan
-from sweeper.spec import load_spec, shipped_specs
-from sweeper.yaml_file import parse_yaml
+from sweeper.planning.plan import known_settings, make_plan
+from sweeper.spec.schema import load_spec, shipped_specs
+from sweeper.spec.yaml_file import parse_yaml
 from trainables.errors import InputError
 
 SPEC = """\

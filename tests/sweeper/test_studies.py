@@ -9,18 +9,18 @@ from unittest.mock import Mock
 import pytest
 from mlflow import MlflowClient
 
-from sweeper import storage
-from sweeper.dispatch import Dispatch
-from sweeper.folder import Record, RunFolder
-from sweeper.monitor import Monitor
-from sweeper.placement import Node, place
-from sweeper.pruning import Rungs, merit
-from sweeper.results import results_table, write_results
-from sweeper.search import _Pruner, _StudySearcher
-from sweeper.spec import Resources, load_spec
-from sweeper.studies import open_study
-from sweeper.tracking import Tracker
-from sweeper.work import Case
+from sweeper.outputs.monitor import Monitor
+from sweeper.outputs.results import results_table, write_results
+from sweeper.outputs.tracking import Tracker
+from sweeper.planning.units import Case
+from sweeper.runtime.cluster.placement import Node, place
+from sweeper.runtime.dispatch import Dispatch
+from sweeper.spec.schema import Resources, load_spec
+from sweeper.store import storage
+from sweeper.store.folder import Record, RunFolder
+from sweeper.tuning.pruning import Rungs, merit
+from sweeper.tuning.studies import open_study
+from sweeper.tuning.tuner import _Pruner, _StudySearcher
 from trainables.errors import InputError
 from trainables.methods.druf import DRUF
 from trainables.methods.finetune import Finetune
@@ -34,7 +34,7 @@ def case(task, tmp_path):
 
 def end(unit, status="finished", leak=0.0, utility=1.0):
     params, curves = unit.method.resolved(), [{"step": 1, "loss": 2.0}, {"step": 2, "loss": 1.0}]
-    unit.slot.save(
+    unit.folder.save(
         Record(
             status=status,
             method=unit.name,
@@ -47,10 +47,12 @@ def end(unit, status="finished", leak=0.0, utility=1.0):
         )
     )
     if status == "finished":
-        storage.write(unit.slot.adapter / "weights", "1234")
+        storage.write(unit.folder.adapter / "weights", "1234")
         for split in ("validation", "test"):
             outputs = [""] * len(unit.case.task.probes(split))
-            unit.slot.save_answers(unit.case.task, split, outputs, {"image_acc_1.0": leak, "kie_lc": utility})
+            unit.folder.save_answers(
+                unit.case.task, split, outputs, {"image_acc_1.0": leak, "kie_lc": utility}
+            )
 
 
 def test_wide_trials_start_first_and_narrow_ones_fill_what_they_leave(case, monkeypatch):
@@ -226,14 +228,14 @@ def test_a_folder_serves_one_run_at_a_time_and_only_if_it_is_ours(tmp_path):
 def test_one_seed_decides_whether_all_of_a_settings_seeds_are_pruned(case):
     study = study_of(case, "methods={ga: {lr: [1e-3, 1e-4]}}", seeds=(0, 1))
     running = {
-        str(n): Mock(study=study, unit=unit, job=Mock(slot=unit.slot)) for n, unit in enumerate(study.units)
+        str(n): Mock(study=study, unit=unit, job=Mock(slot=unit.folder)) for n, unit in enumerate(study.units)
     }
     pruner = _Pruner(Mock(running=running), load_spec("demo", ["search.prune=asha"]))
     for unit in study.units[:2]:
         end(unit.vanilla, leak=1)
     for key, utility in zip(running, (0.9, 0.1, 0.5, 1.0), strict=True):
         pruner.on_trial_result(None, Mock(trial_id=key), {"percent": 50, "leak": 0, "utility": utility})
-    assert [unit.slot.prune_order.exists() for unit in study.units] == [False, False, True, True]
+    assert [unit.folder.prune_order.exists() for unit in study.units] == [False, False, True, True]
 
 
 def test_a_trial_is_run_again_if_the_weights_beneath_it_have_changed(case):
@@ -241,7 +243,7 @@ def test_a_trial_is_run_again_if_the_weights_beneath_it_have_changed(case):
     end(unit)
     assert unit.trained
     end(unit.vanilla)
-    unit.vanilla.slot.save(unit.vanilla.slot.record().model_copy(update={"adapter_key": "trained again"}))
+    unit.vanilla.folder.save(unit.vanilla.folder.record().model_copy(update={"adapter_key": "trained again"}))
     assert not replace(case).trial(DRUF(), 0).trained
 
 
@@ -262,10 +264,10 @@ def test_pruning_cuts_a_wrecked_trial_and_a_stalled_one_and_none_that_forgets_la
 def test_a_longer_trial_waits_for_the_one_that_it_continues(case):
     study = study_of(case, "methods={druf: {steps: [30, 10, 20], gamma: [1, 2]}}")
     first = list(iter(study.next_trial, None))
-    assert [(unit.method.steps, study.heir(unit).method.steps) for unit in first] == [(10, 20)] * 2
+    assert [(unit.method.steps, study.successor(unit).method.steps) for unit in first] == [(10, 20)] * 2
     study.tell(first[1])
-    assert list(iter(study.next_trial, None)) == [study.heir(first[1])]
-    assert study.heir(first[1]).method.gamma == first[1].method.gamma
+    assert list(iter(study.next_trial, None)) == [study.successor(first[1])]
+    assert study.successor(first[1]).method.gamma == first[1].method.gamma
     equal = study_of(case, "methods={ga: {steps: 10, epochs: [1, 2], schedule: constant}}")
     assert len(list(iter(equal.next_trial, None))) == 2
     decaying = study_of(case, "methods={druf: {steps: [10, 20], schedule: linear}}")

@@ -9,8 +9,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from huggingface_hub import constants
 
-from sweeper import weights
-from sweeper.folder import RunFolder
+from sweeper.runtime.cluster import weights
+from sweeper.store.folder import RunFolder
 from trainables.errors import InputError
 from trainables.models.source import Source
 

@@ -3,7 +3,7 @@
 import torch
 
 from tests.plain import kl
-from trainables.step import Batch, Step
+from trainables.training.step import Batch, Step
 
 
 def loss_of(method, model, forget=(), retain=(), prepared=None, **others):

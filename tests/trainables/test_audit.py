@@ -16,13 +16,13 @@ from trainables.audit.likelihood import lowest_mean, placements, token_scores
 from trainables.audit.rewording import paraphrases
 from trainables.benchmarks.idunlearn import IDUnlearn
 from trainables.benchmarks.matching import contains_words
-from trainables.context import Context
 from trainables.data.people.questions import WORDINGS
 from trainables.data.people.synth import PeopleOptions, write_people
-from trainables.loop import train
+from trainables.distributed.strategy import Strategy
 from trainables.methods.finetune import Finetune
 from trainables.models.rounding import rounded, to_bits
-from trainables.strategy import Strategy
+from trainables.training.context import Context
+from trainables.training.loop import train
 
 scores = st.lists(st.integers(0, 5).map(float), min_size=1, max_size=12)
 

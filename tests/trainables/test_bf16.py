@@ -14,10 +14,10 @@ from tests.plain import Plain
 from tests.small_models import BUILDERS
 from tests.trainables.test_model import saved_adapter
 from tests.trainables.test_packing import asked, tokens_read  # noqa: F401
-from trainables.gradients import flat, gradient
-from trainables.models import generation
-from trainables.models.guessing import Guesser
+from trainables.models.inference import generation
+from trainables.models.inference.speculative import Drafter
 from trainables.models.lora import Lora
+from trainables.training.gradients import flat, gradient
 
 # A shortcut rounds about as often as the plain call, so its error is another draw of the same size.
 MARGIN = 1.5
@@ -117,9 +117,9 @@ def test_batched_generation_and_guessed_tokens(family, load_model, model_folder,
     passes = len(tokens_read(model, lambda: said.extend(model.generate(rows, 6))))
     if model.packing:
         monkeypatch.setitem(generation._CHEAP_TOKENS, "cpu", 200)
-        guesser = Guesser(map(list, said))
+        drafter = Drafter(map(list, said))
         assert (
-            len(tokens_read(model, lambda: guessed.extend(model.generate(rows, 6, None, 0, guesser))))
+            len(tokens_read(model, lambda: guessed.extend(model.generate(rows, 6, None, 0, drafter))))
             < passes
         )
     for row, tokens in {*zip(rows, said, strict=True), *zip(rows, guessed, strict=False)}:

@@ -9,19 +9,19 @@ from tests.small_models import BUILDERS
 from tests.trainables.pretend_gpu import GPU, PretendGpu, stand_in_for_cuda
 from tests.trainables.test_model import saved_adapter
 from tests.trainables.training import ON_DOCUMENTS_ALONE, SHORT, leaking, short
-from trainables import engine
 from trainables.audit.likelihood import likelihood_findings
-from trainables.loop import train
-from trainables.measures import Measures
-from trainables.models import attention, decoding
+from trainables.distributed.strategy import Strategy
 from trainables.models.families import TOWERS
-from trainables.models.guessing import Guesser
+from trainables.models.inference import attention, decoding
+from trainables.models.inference.speculative import Drafter
 from trainables.models.lora import Lora
 from trainables.models.model import Model
 from trainables.models.rounding import rounded
 from trainables.models.source import Source
-from trainables.reference import Reference
-from trainables.strategy import Strategy
+from trainables.training import engine
+from trainables.training.loop import train
+from trainables.training.measures import Measures
+from trainables.training.reference import Reference
 
 WRONG_DEVICE = "same device|to numpy|generator"
 
@@ -88,7 +88,7 @@ def test_forward_passes_generation_and_rounding(family, on_gpu, people_task, mon
     for model.packing in (False,) if family == "mllama" else (True, False):
         assert model.log_probs(rows).device == model.states(rows, block=0).device == GPU
         for temperature in (0, 1):
-            assert any(model.generate(rows, 5, None, temperature, Guesser([list(range(300))])))
+            assert any(model.generate(rows, 5, None, temperature, Drafter([list(range(300))])))
     with rounded(model, 4):
         assert model.log_probs(rows[:1]).device == GPU
     assert {weight.device for weight in model.network.parameters()} == {GPU}

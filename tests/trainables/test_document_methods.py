@@ -8,14 +8,14 @@ import torch
 
 from tests.trainables.formulas import ce, kls, loss_of, mean
 from tests.trainables.training import leaking, short
-from trainables.context import Context
-from trainables.gradients import gradient
-from trainables.loop import train
-from trainables.measures import Measures
+from trainables.distributed.strategy import Strategy
 from trainables.models.lora import Lora
-from trainables.reference import Reference
-from trainables.step import Batch, Step
-from trainables.strategy import Strategy
+from trainables.training.context import Context
+from trainables.training.gradients import gradient
+from trainables.training.loop import train
+from trainables.training.measures import Measures
+from trainables.training.reference import Reference
+from trainables.training.step import Batch, Step
 
 
 def prepared(method, model, task, folder):

@@ -10,15 +10,15 @@ from tests.plain import Plain
 from tests.small_models import BUILDERS
 from tests.trainables.test_model import saved_adapter
 from tests.trainables.training import leaking, short
+from trainables.distributed.strategy import Strategy
 from trainables.errors import InputError
-from trainables.loop import train
 from trainables.models import export
 from trainables.models.export import write_adapter, write_merged
 from trainables.models.families.llava import Llava
 from trainables.models.lora import Lora
 from trainables.models.model import Model
 from trainables.models.source import Source
-from trainables.strategy import Strategy
+from trainables.training.loop import train
 
 
 @pytest.mark.parametrize(

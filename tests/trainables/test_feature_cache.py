@@ -7,12 +7,12 @@ from contextlib import suppress
 import pytest
 import torch
 
-from sweeper.cost import feature_bytes
-from sweeper.spec import load_spec
+from sweeper.planning.cost import feature_bytes
+from sweeper.spec.schema import load_spec
 from tests.small_models import BUILDERS
 from trainables.data.pictures import Picture
 from trainables.example import Example
-from trainables.models.stored import Cache
+from trainables.models.cache.tensors import Cache
 
 PICTURES = [Picture.generated(number) for number in range(60)]
 EACH = 4080  # bytes of a file of `values`
@@ -78,10 +78,10 @@ def test_more_images_than_fit_are_checked_with_one_pass_each_and_give_the_same_r
 
     def counted(picture):
         seen[picture] += 1
-        return model.eyes._see_without_adapters(picture)
+        return model.image_features._see_without_adapters(picture)
 
     bound = used(next((tmp_path / "all").iterdir())) // 3
-    model.eyes.plain = Cache(counted, tmp_path / "some", memory=0, disk=bound)
+    model.image_features.plain = Cache(counted, tmp_path / "some", memory=0, disk=bound)
     model.check(rows, max_new_tokens=9)
     assert seen == Counter(PICTURES[:24])
     assert torch.equal(model.log_probs(rows), expected[0])
@@ -93,7 +93,7 @@ def test_more_images_than_fit_are_checked_with_one_pass_each_and_give_the_same_r
 def test_plans_estimate_is_the_size_of_the_features(family, load_model, model_folder, task):
     spec = load_spec("demo", [f"models=[{{name: '{model_folder(family)}', dtype: fp32}}]"])
     picture = task.training[0].pictures[0]
-    features = load_model(family).eyes.plain[picture]["features"]
+    features = load_model(family).image_features.plain[picture]["features"]
     assert feature_bytes(spec, spec.models[0], [picture.load().size]) == pytest.approx(
         features.nbytes, rel=0.01
     )

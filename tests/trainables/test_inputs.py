@@ -9,16 +9,16 @@ import transformers
 from PIL import Image
 from transformers.utils import chat_template_utils
 
-from sweeper.image_cost import image_cost
+from sweeper.planning.image_cost import image_cost
 from tests.plain import Plain
 from tests.trainables.test_model import saved_adapter
 from trainables.data.pictures import Picture
 from trainables.example import Example
+from trainables.models.cache.teacher import Teacher
+from trainables.models.cache.tensors import stored
 from trainables.models.export import write_adapter, write_merged
 from trainables.models.model import Model
 from trainables.models.source import ModelSettings, Source
-from trainables.models.stored import stored
-from trainables.models.teacher import Teacher
 
 PUBLISHED = {"shortest_edge": 256, "longest_edge": 2**24}
 PHOTO = (800, 640)  # 2,000 tokens of the small model
@@ -72,14 +72,14 @@ def test_a_model_that_was_scored_before_the_cap_can_be_exported_without_it(uncap
 def test_a_checkpoints_own_smaller_cap_stays_and_so_do_its_cached_features(load_model, tmp_path):
     model, picture = load_model("qwen3_vl", tmp_path), Picture.generated(1)
     assert image_tokens(model.family.processor) <= 8
-    model.eyes.plain[picture]
+    model.image_features.plain[picture]
     assert [file.stem for file in tmp_path.rglob("*.safetensors")] == [picture.key]
 
 
 def test_features_that_were_cached_before_the_cap_are_not_used_under_it(uncapped, tmp_path):
     (folder, row), source = uncapped, Source("x", "x", uncapped[0])
     whole = Model.load(Source("x", "x", folder, image_processor={"size": PUBLISHED}))
-    stored(tmp_path / source.key, row.pictures[0].key, lambda: whole.eyes.plain[row.pictures[0]])
+    stored(tmp_path / source.key, row.pictures[0].key, lambda: whole.image_features.plain[row.pictures[0]])
     Teacher(whole, tmp_path / source.key / "teacher").states([row])
     model = Model.load(source, tmp_path)
     torch.testing.assert_close(model.teacher.states([row]), model.states([row]))

@@ -14,14 +14,15 @@ from tests.trainables.training import (
     short,
     trained,
 )
-from trainables import deepspeed_config, engine
 from trainables.audit import likelihood
-from trainables.deepspeed_config import checked_settings
-from trainables.loop import DivergedError, train
+from trainables.distributed import deepspeed_config
+from trainables.distributed.deepspeed_config import checked_settings
+from trainables.distributed.strategy import Strategy
 from trainables.methods import methods
 from trainables.models import memory
-from trainables.strategy import Strategy
-from trainables.trial import Bench
+from trainables.training import engine
+from trainables.training.loop import DivergedError, train
+from trainables.training.trial import TrialRunner
 
 every_method = pytest.mark.parametrize("name", [name for name in SHORT if name != "manu"])
 
@@ -98,7 +99,7 @@ def test_fine_tuning_stops_once_the_loss_has_not_fallen_for_its_patience(load_mo
     assert epochs_run([3, 2, 1.95, 1.5, 1.6, 1]) is None
     assert epochs_run([1] * 9, min_epochs=5) == 5
     flat = short("finetune", batch_size=5, epochs=9, patience=2, lr=1e-9)
-    last = list(Bench(load_model(), task).run(flat, seed=0))[-1]
+    last = list(TrialRunner(load_model(), task).run(flat, seed=0))[-1]
     assert (last.done, last.total, last.evaluation is not None) == (6, 6, True)
 
 
@@ -116,7 +117,9 @@ def test_a_loss_that_is_not_finite_ends_the_trial(load_model, task):
 
 
 def test_validation_is_spread_over_a_run_and_ends_it(load_model, task):
-    updates = list(Bench(load_model(), task).run(short("finetune", batch_size=1), seed=0, evaluations=3))
+    updates = list(
+        TrialRunner(load_model(), task).run(short("finetune", batch_size=1), seed=0, evaluations=3)
+    )
     assert [update.done for update in updates if update.evaluation] == [4, 7, 10]
     assert {"step", "loss", "val_leak", "val_utility"} == set(updates[-1].point)
 

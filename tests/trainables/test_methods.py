@@ -2,10 +2,10 @@ import pytest
 
 from tests.trainables.formulas import ce, kls, loss_of, mean
 from tests.trainables.training import leaking, short
-from trainables.context import Context
 from trainables.errors import InputError
 from trainables.models.lora import Lora
-from trainables.step import Batch
+from trainables.training.context import Context
+from trainables.training.step import Batch
 
 
 def test_finetuning_and_ga_are_plus_and_minus_the_mean_cross_entropy(pair, task):

@@ -12,9 +12,9 @@ from trainables.data.extraction import extraction_answer
 from trainables.data.pictures import BLANK, Picture
 from trainables.errors import InputError
 from trainables.example import Example
-from trainables.gradients import gradient
+from trainables.models.cache.tensors import Cache
 from trainables.models.lora import Lora
-from trainables.models.stored import Cache
+from trainables.training.gradients import gradient
 
 every_family = pytest.mark.parametrize("family", BUILDERS)
 

@@ -13,16 +13,16 @@ from tests.small_models import BUILDERS
 from tests.trainables.test_model import saved_adapter
 from tests.trainables.training import ON_PEOPLE_ALONE, SHORT, assert_same_update, leaking, short, trained
 from trainables.data.pictures import BLANK, Picture
+from trainables.distributed.strategy import Strategy
 from trainables.example import Example
-from trainables.gradients import gradient
-from trainables.loop import train
 from trainables.methods import methods
-from trainables.models import attention, decoding, generation
-from trainables.models.guessing import Guesser
+from trainables.models.cache.tensors import Cache
+from trainables.models.inference import attention, decoding, generation
+from trainables.models.inference.packing import Row, Tree
+from trainables.models.inference.speculative import Drafter
 from trainables.models.lora import Lora
-from trainables.models.packing import Row, Tree
-from trainables.models.stored import Cache
-from trainables.strategy import Strategy
+from trainables.training.gradients import gradient
+from trainables.training.loop import train
 
 PACKING = [family for family in BUILDERS if family != "mllama"]
 
@@ -107,7 +107,7 @@ def test_right_and_wrong_guesses_change_no_answer_and_right_ones_spare_passes(
     def passes(known):
         answers = []
         read = tokens_read(
-            model, lambda: answers.extend(model.generate(asked, 20, None, temperature, Guesser(known)))
+            model, lambda: answers.extend(model.generate(asked, 20, None, temperature, Drafter(known)))
         )
         assert answers == said
         return len(read)
@@ -121,11 +121,11 @@ TOKENS = st.lists(st.integers(0, 3), min_size=1, max_size=8)
 
 @given(st.lists(TOKENS, max_size=5), TOKENS, TOKENS, st.integers(0, 5))
 def test_a_guess_continues_a_known_text_and_the_expected_one_comes_first(known, said, rest, most):
-    guesser = Guesser(known)
-    guess = guesser.following(said, [], most)
+    drafter = Drafter(known)
+    guess = drafter.following(said, [], most)
     pieces = [text[at : at + len(guess) + 1] for text in known for at in range(len(text))]
     assert len(guess) <= most and (not guess or [said[-1], *guess] in pieces)
-    assert guesser.following(said, said + rest, most) == rest[: min(most, 2 * len(said) + 2)]
+    assert drafter.following(said, said + rest, most) == rest[: min(most, 2 * len(said) + 2)]
 
 
 def test_rows_share_nothing_under_dropout_or_beyond_a_sliding_window(load_model, asked):

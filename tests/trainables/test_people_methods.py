@@ -11,14 +11,14 @@ from tests.plain import Plain
 from tests.small_models import BUILDERS
 from tests.trainables.formulas import ce, kls, loss_of, mean
 from tests.trainables.training import leaking, short
-from trainables import measures
+from trainables.distributed.strategy import Strategy
 from trainables.errors import InputError
-from trainables.loop import train
-from trainables.measures import Measures
-from trainables.methods.mmun import MMUNLang
+from trainables.methods.selective.mmun import MMUNLang
 from trainables.models.lora import Lora
-from trainables.reference import Reference
-from trainables.strategy import Strategy
+from trainables.training import measures
+from trainables.training.loop import train
+from trainables.training.measures import Measures
+from trainables.training.reference import Reference
 
 
 def log_sigmoid(x):

@@ -3,15 +3,15 @@ from dataclasses import replace
 import pytest
 import torch
 
-from sweeper.spec import load_spec
+from sweeper.spec.schema import load_spec
 from tests.plain import Plain, kl
 from tests.trainables.training import short
 from trainables.benchmarks.idunlearn import IDUnlearn
 from trainables.benchmarks.idunlearn.graph import graph_of
 from trainables.benchmarks.matching import contains_words
-from trainables.context import Context
 from trainables.errors import InputError
-from trainables.step import Batch
+from trainables.training.context import Context
+from trainables.training.step import Batch
 
 
 @pytest.fixture(scope="module")

@@ -2,13 +2,13 @@
 
 import torch
 
-from trainables.context import Context
-from trainables.loop import train
-from trainables.measures import Measures
+from trainables.distributed.strategy import Strategy
 from trainables.methods import GradientMethod, PruningMethod, methods
 from trainables.methods.finetune import Finetune
-from trainables.reference import Reference
-from trainables.strategy import Strategy
+from trainables.training.context import Context
+from trainables.training.loop import train
+from trainables.training.measures import Measures
+from trainables.training.reference import Reference
 
 # A few steps of each method, with batches that two workers cannot share evenly.
 SHORT = {

@@ -10,13 +10,13 @@ import torch
 import torch.distributed as dist
 
 from tests.trainables.training import HALF, LAYOUTS, ON_DOCUMENTS_ALONE, SHORT, leaking, short, trained
-from trainables.loop import train
+from trainables.distributed.strategy import Strategy
 from trainables.models import zero3
 from trainables.models.memory import BatchTooLargeError
 from trainables.models.model import Model
 from trainables.models.source import Source
-from trainables.strategy import Strategy
-from trainables.trial import Bench
+from trainables.training.loop import train
+from trainables.training.trial import TrialRunner
 
 folder, rank = Path(sys.argv[1]), int(sys.argv[2])
 torch.set_num_threads(1)
@@ -67,13 +67,13 @@ def family_under_zero_3(family):
     with torch.no_grad():
         found["log_probs"] = model.log_probs(rows)
     found["gathered"] = sum(weight.numel() for weight in model.network.get_output_embeddings().parameters())
-    bench, head = Bench(model, people), model.network.get_output_embeddings().weight
+    runner, head = TrialRunner(model, people), model.network.get_output_embeddings().weight
     for name, share in (("whole", 1.0), ("synced", 0.0)):
         with (
             patch.object(zero3, "_MOST_OF_MEMORY", share),
             patch.object(head, "all_gather_coalesced", wraps=head.all_gather_coalesced) as gathers,
         ):
-            found[name] = [bench.answer(rows[:count]) for count in (1, 5)], gathers.call_count
+            found[name] = [runner.answer(rows[:count]) for count in (1, 5)], gathers.call_count
     return found
 
 

@@ -11,15 +11,15 @@ from trainables.audit.likelihood import likelihood_findings
 from trainables.audit.rewording import paraphrases
 from trainables.benchmarks import Task
 from trainables.benchmarks.secrets import Lesson, Secrets
-from trainables.context import Context
 from trainables.data.pictures import CHANGES
+from trainables.distributed.strategy import Strategy
 from trainables.example import Example
-from trainables.loop import DivergedError, train
 from trainables.methods import Draw
 from trainables.methods.finetune import Finetune
 from trainables.models.model import Model
 from trainables.models.rounding import rounded
-from trainables.strategy import Strategy
+from trainables.training.context import Context
+from trainables.training.loop import DivergedError, train
 
 _RELEARNING_BATCH = 8  # or the fine-tuning's, if that is larger
 

@@ -18,8 +18,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from trainables.benchmarks import Benchmark
-    from trainables.context import Context
-    from trainables.step import Step
+    from trainables.training.context import Context
+    from trainables.training.step import Step
 
 
 class DP(Supervised):

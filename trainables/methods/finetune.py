@@ -16,9 +16,9 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from trainables.benchmarks import Task
-    from trainables.context import Context
     from trainables.example import Example
-    from trainables.step import Step
+    from trainables.training.context import Context
+    from trainables.training.step import Step
 
 
 class Supervised(GradientMethod):

@@ -13,9 +13,9 @@ from trainables.methods import Draw, ForgetPasses
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from trainables.context import Context
     from trainables.example import Example
-    from trainables.step import Step
+    from trainables.training.context import Context
+    from trainables.training.step import Step
 
 
 def _like(character: str, rng: random.Random) -> str:

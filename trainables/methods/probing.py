@@ -10,7 +10,7 @@ from trainables.methods import Draw, GradientMethod
 
 if TYPE_CHECKING:
     from trainables.benchmarks import Benchmark, Task
-    from trainables.context import Context
+    from trainables.training.context import Context
 
 
 def needs_pairs(benchmark: Benchmark) -> str | None:

@@ -15,22 +15,22 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from trainables.data.pictures import Picture
+from trainables.distributed.ranks import Ranks
+from trainables.distributed.strategy import Strategy
 from trainables.errors import InputError, suggest
 from trainables.example import Example
 from trainables.models.adapters import Adapters
-from trainables.models.attention import Layout, Packed, accept_layouts
+from trainables.models.cache.image_features import ImageFeatures
+from trainables.models.cache.teacher import Teacher
 from trainables.models.chat import Chat
 from trainables.models.families import Family
-from trainables.models.features import Eyes
-from trainables.models.generation import Generation
-from trainables.models.guessing import Guesser
+from trainables.models.inference.attention import Layout, Packed, accept_layouts
+from trainables.models.inference.generation import Generation
+from trainables.models.inference.packing import Row, Segment, Tree
+from trainables.models.inference.speculative import Drafter
 from trainables.models.memory import backing_off
-from trainables.models.packing import Row, Segment, Tree
 from trainables.models.source import Source
-from trainables.models.teacher import Teacher
 from trainables.models.zero3 import Zero3, zero_init
-from trainables.ranks import Ranks
-from trainables.strategy import Strategy
 
 T = TypeVar("T")
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -45,7 +45,7 @@ class Model:
         self.network = network = family.network.eval().requires_grad_(False)
         self.chat = Chat(family.processor, family.rewrite)
         self.adapters = Adapters(family)
-        self.eyes = Eyes(family, self.adapters, features, disk)
+        self.image_features = ImageFeatures(family, self.adapters, features, disk)
         self.teacher = Teacher(self, features and features / "teacher")
         self.gradient_checkpointing = False
         self.zero3: Zero3 | None = None
@@ -54,7 +54,7 @@ class Model:
             network.get_submodule(family.language_model)
         )
         self._image_ids = lru_cache(2**12)(
-            lambda picture, after: family.image_ids(self.eyes.plain[picture], after)
+            lambda picture, after: family.image_ids(self.image_features.plain[picture], after)
         )
         self._blocks = [
             module for module in network.modules() if isinstance(module, GradientCheckpointingLayer)
@@ -104,7 +104,7 @@ class Model:
     @property
     def input_rules(self) -> list[object]:
         """For the keys of stored results: what earlier versions did not hold fixed in this model's inputs."""
-        return [rule for rule in (self.chat.date, self.eyes.image_cap) if rule]
+        return [rule for rule in (self.chat.date, self.image_features.image_cap) if rule]
 
     @property
     def in_lockstep(self) -> bool:
@@ -144,7 +144,7 @@ class Model:
 
     def rows(self, examples: Sequence[Example], answered: bool) -> list[Row]:
         """What the model reads: the prompt, and all of the answer but its end, or else the given part of it."""
-        self.eyes.prepare(picture for example in examples for picture in example.pictures)
+        self.image_features.prepare(picture for example in examples for picture in example.pictures)
         return [self._row(example, answered) for example in examples]
 
     def _row(self, example: Example, answered: bool) -> Row:
@@ -166,7 +166,7 @@ class Model:
 
     def check(self, examples: Sequence[Example], max_new_tokens: int) -> None:
         """Fail, by name, on an example that training or generation would cut short."""
-        self.eyes.prepare(picture for example in examples for picture in example.pictures)
+        self.image_features.prepare(picture for example in examples for picture in example.pictures)
         for example in examples:
             if (length := len(self.encode(example)[1])) > max_new_tokens:
                 raise InputError(
@@ -212,7 +212,7 @@ class Model:
         everyones = ChainMap(*self.of_ranks_in_lockstep(by_count))
         return [example for count, example in everyones.items() if count not in by_count]
 
-    def rows_a_pass(self, batches: Sequence[Sequence[Example]]) -> int:
+    def default_micro_batch_size(self, batches: Sequence[Sequence[Example]]) -> int:
         """A GPU takes all that fits. A CPU is fastest, and needs least memory, on passes that stay near its caches."""
         rows = self.rows([example for batch in batches for example in batch], answered=True)
         if self.device.type != "cpu" or not rows:
@@ -231,13 +231,15 @@ class Model:
         parts = []
         for segment in segments:
             row = tree.rows[segment.row]
-            whole = self.family.positions(row.ids, [self.eyes.plain[p] for p in row.pictures.values()])
+            whole = self.family.positions(
+                row.ids, [self.image_features.plain[p] for p in row.pictures.values()]
+            )
             parts.append(whole[..., segment.start : segment.stop])
         return torch.cat(parts, -1).to(self.device)
 
     def line(self, tokens: list[int], positions: Tensor, pictures: list[Picture], layout: Layout) -> Tensor:
         """The last hidden states of one line of tokens, in which `layout` says who attends to whom."""
-        ids, seen = torch.tensor([tokens], device=self.device), self.eyes.see(pictures)
+        ids, seen = torch.tensor([tokens], device=self.device), self.image_features.encode_images(pictures)
         inputs = {"input_ids": ids, "position_ids": positions, "layout": layout}
         inputs["attention_mask"] = ids.new_ones(1, 1, 1, 1)  # with four axes, transformers builds none
         return self.family.states(inputs | self.family.image_inputs(ids, [[seen[p] for p in pictures]]))[0]
@@ -256,7 +258,7 @@ class Model:
         max_new_tokens: int,
         batch_size: int | None = None,
         temperature: float = 0,
-        guesser: Guesser | None = None,
+        drafter: Drafter | None = None,
     ) -> list[str]:
         """Greedy answers, or at a temperature sampled ones, in the examples' order.
 
@@ -264,7 +266,7 @@ class Model:
         """
 
         def answers(share: Sequence[Example]) -> list[str]:
-            generation = Generation(self, max_new_tokens, temperature, guesser or Guesser())
+            generation = Generation(self, max_new_tokens, temperature, drafter or Drafter())
             return generation.answers(share, batch_size)
 
         if self.zero3 and self.zero3.fits_whole():
@@ -291,7 +293,9 @@ class Model:
             return torch.tensor(lines, device=self.device)
 
         ids = padded(rows, self.chat.pad)
-        seen = self.eyes.see(picture for example in examples for picture in example.pictures)
+        seen = self.image_features.encode_images(
+            picture for example in examples for picture in example.pictures
+        )
         images = [[seen[picture] for picture in example.pictures] for example in examples]
         mask = padded([[1] * len(row) for row in rows], 0)
         return {"input_ids": ids, "attention_mask": mask, **self.family.image_inputs(ids, images)}

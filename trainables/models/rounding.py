@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from trainables.models.features import Eyes
+from trainables.models.cache.image_features import ImageFeatures
 from trainables.models.model import Model
 
 _GROUP = 64  # inputs that share a scale
@@ -25,7 +25,12 @@ def to_bits(weight: Tensor, bits: int) -> Tensor:
 @contextmanager
 def rounded(model: Model, bits: int) -> Iterator[None]:
     """The backbone's own weights wait on the CPU, and the features of images are kept apart from the cache."""
-    factors, pruned, eyes, originals = model.adapters.factors(), model.adapters.pruned, model.eyes, []
+    factors, pruned, image_features, originals = (
+        model.adapters.factors(),
+        model.adapters.pruned,
+        model.image_features,
+        [],
+    )
     try:
         for name in (name for names in model.family.linear.values() for name in names):
             weight = model.network.get_submodule(name).weight
@@ -35,10 +40,10 @@ def rounded(model: Model, bits: int) -> Iterator[None]:
             merged[:, list(pruned.get(name, ()))] = 0
             originals.append((weight, weight.data.cpu()))
             weight.data = to_bits(merged, bits).to(weight.dtype)
-        model.eyes = Eyes(model.family, model.adapters, None)
+        model.image_features = ImageFeatures(model.family, model.adapters, None)
         with model.adapters.bare():
             yield
     finally:
-        model.eyes = eyes
+        model.image_features = image_features
         for weight, original in originals:
             weight.data = original.to(weight.device)

@@ -10,7 +10,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, model_validator
 
 from trainables.errors import InputError, suggest
-from trainables.files import whole
+from trainables.files import atomic_write
 from trainables.keys import file_key, key_of
 from trainables.models.families import Family, families
 from trainables.models.tiny import BUILT_IN
@@ -95,7 +95,7 @@ class Source:
     def copy_files(self, target: Path) -> None:
         """Those that loading needs. The hub's cache holds links, and may hold other formats too."""
         folder = self.folder()
-        with whole(target) as draft:
+        with atomic_write(target) as draft:
             draft.mkdir()
             for pattern in _patterns(self.trust_remote_code):
                 for file in folder.glob(pattern):

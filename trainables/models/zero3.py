@@ -13,13 +13,13 @@ import torch
 import transformers
 from torch import nn
 
-from trainables.deepspeed_config import deepspeed_config
-from trainables.engine import start_deepspeed
+from trainables.distributed.deepspeed_config import deepspeed_config
+from trainables.distributed.ranks import Ranks
+from trainables.distributed.startup import start_deepspeed
+from trainables.distributed.strategy import Strategy
 from trainables.models.families import Family
 from trainables.models.memory import device_memory
 from trainables.models.source import Source
-from trainables.ranks import Ranks
-from trainables.strategy import Strategy
 
 _HELD = -1  # stands among the ids of the modules that use a weight; DeepSpeed's own start at 0
 _MOST_OF_MEMORY = 0.75  # for weights, so that a round of generation has room for its attention cache

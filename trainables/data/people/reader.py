@@ -92,8 +92,8 @@ def _person(folder: Path, reading: People) -> Person:
             reading.problems.append(f"{origin}: {error}")
 
     file = folder / "bench_VQA.json"
-    bench = read_json(file, reading.notices)
-    for origin, record in _records(file, bench.get("vqa") if isinstance(bench, dict) else None, reading):
+    runner = read_json(file, reading.notices)
+    for origin, record in _records(file, runner.get("vqa") if isinstance(runner, dict) else None, reading):
         try:
             probe = _probe(person.id, origin, record, reading.root)
             if any(probe.id == other.id for other in person.probes):
@@ -107,7 +107,9 @@ def _person(folder: Path, reading: People) -> Person:
 def _records(file: Path, records: Any, reading: People) -> Iterator[tuple[str, dict[str, Any]]]:
     if not isinstance(records, list):
         raise InputError(
-            f"{file}: expected a list of records" + " under the key vqa" * file.name.startswith("bench") + "."
+            f"{file}: expected a list of records"
+            + " under the key vqa" * file.name.startswith("runner")
+            + "."
         )
     for number, record in enumerate(records, 1):
         if isinstance(record, dict):

@@ -1,0 +1,71 @@
+"""The progress display: a live bar on a terminal, and plain lines in a log."""
+
+import time
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
+
+from sweeper.durations import duration
+
+_LINE_INTERVAL_S = 30
+
+
+def plain_console(stderr: bool = False) -> Console:
+    """Users' names are printed as they are, and a log's lines are not folded."""
+    console = Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
+    if not console.is_terminal:
+        console.width = 200
+    console.file = console.file  # bound now, so that redirecting the libraries' output leaves it alone
+    return console
+
+
+class Display:
+    def __init__(self, console: Console) -> None:
+        self._console = console
+        self._bar: Progress | None = None
+        self._title = ""
+        self._began = self._last_line = 0.0
+        self._first: tuple[float, float] | None = None
+
+    def say(self, text: str, style: str | None = None) -> None:
+        self._console.print(text, style=style)
+
+    def warn(self, text: str) -> None:
+        self.say(f"Note: {text}", "yellow")
+
+    def stage(self, title: str) -> None:
+        self.close()
+        self._title, self._first = title, None
+        self._began = self._last_line = time.monotonic()
+        if self._console.is_terminal:
+            text = TextColumn("{task.description}", markup=False)
+            columns = SpinnerColumn(), BarColumn(bar_width=12), text
+            self._bar = Progress(
+                *columns, console=self._console, transient=True, redirect_stdout=False, redirect_stderr=False
+            )
+            self._bar.add_task(title, total=None)
+            self._bar.start()
+        else:
+            self.say(f"{title} ...")
+
+    def update(self, share: float, detail: str = "", newsworthy: bool = False) -> None:
+        now = time.monotonic()
+        parts = [detail] if detail else [f"{share:.0%}"]
+        # The rate is taken from the first sign of work, since starting the workers happens only once.
+        if self._first is None:
+            self._first = (now, share) if share > 0 else None
+        elif self._first[1] < share < 1:
+            parts.append(f"{duration((1 - share) * (now - self._first[0]) / (share - self._first[1]))} left")
+        line = f"{self._title}: {', '.join(parts)}"
+        if self._bar:
+            self._bar.update(self._bar.task_ids[0], description=line, total=1, completed=min(share, 0.999))
+        elif newsworthy or now > self._last_line + _LINE_INTERVAL_S:
+            self._last_line = now
+            self.say(f"  {line}")
+
+    def close(self, done: bool = True) -> None:
+        if self._bar:
+            self._bar.stop()
+        if self._title and done:
+            self.say(f"{self._title}: done in {duration(time.monotonic() - self._began)}")
+        self._bar, self._title = None, ""

@@ -1,0 +1,1 @@
+"""Turns a spec into references and trials, with their ids and their cost."""

@@ -1,0 +1,65 @@
+"""Finds a spec's data and models, and pairs them into cases. Everything here can refuse the spec."""
+
+from collections.abc import Callable, Mapping
+
+from sweeper.planning.plan import data_location, load_tasks, task_notices
+from sweeper.planning.units import Case, Given
+from sweeper.spec.schema import Spec
+from sweeper.store import storage
+from sweeper.store.folder import RunFolder
+from sweeper.store.storage import Location, Remote
+from trainables.benchmarks import DataSettings
+from trainables.errors import InputError
+from trainables.models.source import BUILT_IN, locate, locate_adapter
+
+
+def make_cases(
+    spec: Spec, folder: RunFolder, on_gpu: Mapping[str, bool], warn: Callable[[str], None]
+) -> list[Case]:
+    """Those of one model stand together, so that a worker's backbone serves as many trials in a row as it can."""
+    tasks = [(data, load_tasks(spec, data, folder.data, decode=True)) for data in spec.benchmark.data]
+    shared_data = [_as_workers_get_it(spec, data, folder) for data, _ in tasks]
+    cases, notices = [], []
+    for model in spec.models:
+        source = locate(model, spec.home, storage.mirror(folder.models), on_gpu[model.label], spec.plugins)
+        files: list[Location] = [source.path] if source.path else []
+        if model.name in BUILT_IN:
+            files = [folder.models / source.version]
+        given = Given(model.label) if model.finetuned else None
+        if model.adapter:
+            adapter, key = locate_adapter(model.adapter, spec.home)
+            given, files = Given(model.label, (adapter,), key), [*files, adapter]
+        for (data, own), location in zip(tasks, shared_data, strict=True):
+            own = [task.already_learnt() if given else task for task in own]
+            notices += task_notices(spec, data, own)
+            shared = (
+                source,
+                spec.finetune,
+                folder,
+                spec.benchmark.has_retrain,
+                spec.seeds[0],
+                given,
+                (location, *files),
+            )
+            cases += [Case(data.label, task, *shared) for task in own]
+    first: dict[object, Case] = {}
+    for case in cases:
+        if (twin := first.setdefault((case.key, case.given and case.given.key), case)) is not case:
+            raise InputError(
+                f"{twin.model} on {twin.data} and {case.model} on {case.data} are the same. Keep one."
+            )
+    for notice in dict.fromkeys(notices):
+        warn(notice)
+    return cases
+
+
+def _as_workers_get_it(spec: Spec, data: DataSettings, folder: RunFolder) -> Location:
+    location = data_location(spec, data, folder.data)
+    if not isinstance(folder.path, Remote):
+        return storage.mirror(location)  # what came from a store now lies in the shared run folder
+    if data.generate:
+        target = folder.path / "data" / location.name
+        if storage.sizes(target) != storage.sizes(storage.mirror(location)):
+            storage.upload(storage.mirror(location), target)
+        return target
+    return location

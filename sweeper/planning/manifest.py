@@ -1,0 +1,67 @@
+"""What a run writes about itself before it starts, so that its folder can be read without the spec."""
+
+import uuid
+from collections.abc import Sequence
+from contextlib import suppress
+from importlib import metadata
+from typing import Any
+
+import yaml
+
+from sweeper.planning.units import Case, Unit
+from sweeper.spec.schema import ModelEntry, Spec
+from sweeper.store import storage
+from sweeper.store.folder import SAVED_SPEC, RunFolder
+from trainables.models.source import BUILT_IN
+
+_PACKAGES = ("unlearn-sweeper", "torch", "transformers", "peft", "deepspeed", "ray", "mlflow", "optuna")
+
+
+def describe(spec: Spec, folder: RunFolder, cases: Sequence[Case], references: Sequence[Unit]) -> None:
+    storage.write(folder.path / SAVED_SPEC, spec.saved())
+    versions, generated = {}, {data.label for data in spec.benchmark.data if data.generate}
+    for package in _PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    storage.write(
+        folder.path / "spec.yaml", yaml.safe_dump(spec.resolved(), sort_keys=False, allow_unicode=True)
+    )
+    folder.update_manifest(
+        id=folder.manifest().get("id") or uuid.uuid4().hex,
+        run=uuid.uuid4().hex,
+        name=spec.name,
+        state="running",
+        versions=versions,
+        models={model.label: _model(model, cases) for model in spec.models},
+        cases=[case.described() | {"generated": case.data in generated} for case in cases],
+        adaptive=[space.method.name for space in spec.spaces if spec.adapts(space)],
+        from_base=[space.method.name for space in spec.spaces if space.method.starts_from == "base"],
+        swept=spec.swept,
+        table=dict(spec.benchmark.table),
+        utility_floor=spec.select.utility_floor,
+        references=list(dict.fromkeys(unit.id for unit in references if unit.method)),
+        trials=[],
+        planned=spec.trial_count,
+        by_worst_case=spec.select.worst_case,
+    )
+
+
+def _model(model: ModelEntry, cases: Sequence[Case]) -> dict[str, Any]:
+    """What `export` needs to find these very weights again without the spec."""
+    case = next(case for case in cases if case.model == model.label)
+    source, adapters = case.source, case.given.adapters if case.given else ()
+    pinned = (
+        {"revision": source.version}
+        if source.path is None
+        else {}
+        if model.name in BUILT_IN
+        else {"name": str(source.path)}
+    )
+    pinned |= {"dtype": source.dtype} | ({"adapter": str(adapters[0])} if adapters else {})
+    return {
+        "version": source.version,
+        "dtype": source.dtype,
+        "settings": model.model_dump(exclude={"resources"}) | pinned,
+        "adapter_key": case.given and case.given.key,
+        "plugins": source.plugins,
+    }

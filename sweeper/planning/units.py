@@ -1,0 +1,182 @@
+"""The units of a sweep's work, each named by a hash of everything that shapes it."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from sweeper.store.folder import RunFolder, TrialFolder
+from sweeper.store.storage import Location
+from trainables.benchmarks import Metrics, Split, Tally, Task
+from trainables.example import examples_key
+from trainables.keys import key_of
+from trainables.methods import Method
+from trainables.methods.finetune import Finetune, Retrain
+from trainables.models.source import Source
+
+
+@dataclass(frozen=True)
+class Unit:
+    """A reference or a trial: one set of weights, and one row of the results."""
+
+    case: "Case"
+    id: str
+    setting: str
+    name: str  # the method's, or base, vanilla or retrain
+    method: Method | None
+    seed: int | None
+    vanilla: "Unit | None" = None
+
+    @property
+    def is_trial(self) -> bool:
+        return self.vanilla is not None
+
+    @property
+    def folder(self) -> TrialFolder:
+        return self.case.folder.trial(self.id) if self.is_trial else self.case.folder.reference(self.id)
+
+    @property
+    def beneath(self) -> list[Location]:
+        """The frozen adapters that it is trained on."""
+        on_vanilla = self.method and self.method.starts_from == "vanilla"
+        return self.vanilla.adapters if self.vanilla and on_vanilla else []
+
+    @property
+    def adapters(self) -> list[Location]:
+        if self.method:
+            return [*self.beneath, self.folder.adapter]
+        return list(self.case.given.adapters) if self.case.given and self.name == "vanilla" else []
+
+    @property
+    def basis(self) -> str | None:
+        """A hash of the fine-tuned weights beneath it. If Vanilla is trained again they may differ."""
+        record = self.vanilla.folder.record() if self.vanilla and self.beneath else None
+        return record.adapter_key if record else None
+
+    @property
+    def trained(self) -> bool:
+        if self.method is not None and self.id not in self.case.finished and self.folder.finished(self.basis):
+            self.case.finished[self.id] = {}
+        return self.method is None or self.id in self.case.finished
+
+    @property
+    def references(self) -> dict[str, "Unit"]:
+        """What it is scored against. One without a seed takes the first seed's."""
+        return self.case.references(self.case.first_seed if self.seed is None else self.seed)
+
+    def metrics(self, split: Split) -> Metrics | None:
+        known = self.case.finished.get(self.id, {})
+        if known.get(split) is None:
+            known[split] = self.folder.metrics(self.case.task, split)
+        return known[split]
+
+    def outputs(self, split: Split) -> list[str] | None:
+        return self.folder.outputs(self.case.task, split)
+
+    def tallies(self) -> dict[str, Tally]:
+        return self.folder.tallies(self.case.task)
+
+    def overall(self) -> Metrics:
+        return self.case.task.overall(self.outputs, self.references["vanilla"].outputs)
+
+    def headline(self, split: Split) -> tuple[float | None, float | None]:
+        if not (metrics := self.metrics(split)):
+            return None, None
+        references = {name: unit.metrics(split) or {} for name, unit in self.references.items()}
+        return self.case.task.headline(metrics, references)
+
+
+@dataclass(frozen=True)
+class Given:
+    """A Vanilla that the user has fine-tuned: the checkpoint itself, or an adapter on it."""
+
+    label: str
+    adapters: tuple[Path, ...] = ()
+    key: str = ""
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    """One model on one task. Settings compete within a case."""
+
+    data: str
+    task: Task
+    source: Source
+    finetune: Finetune
+    folder: RunFolder
+    has_retrain: bool = False
+    first_seed: int = 0
+    given: Given | None = None
+    needs: tuple[Location, ...] = ()  # the files that a worker must have
+    faults: dict[str, str] = field(default_factory=dict, init=False)  # of this run's answering, by unit
+    audited: dict[str, Metrics] = field(default_factory=dict, init=False)  # the worst cases, by unit
+    # The scores of finished units, which no longer change. Reading them again from a store is slow.
+    finished: dict[str, dict[Split, Metrics | None]] = field(default_factory=dict, init=False)
+
+    @property
+    def model(self) -> str:
+        return self.given.label if self.given else self.source.name
+
+    @cached_property
+    def _training_key(self) -> str:
+        return key_of(self.source.key, examples_key(self.task.training))
+
+    @cached_property
+    def _retain_key(self) -> str:
+        return key_of(self.source.key, examples_key(self.task.retain))
+
+    @cached_property
+    def _unlearning_key(self) -> str:
+        """What a method sees of the task."""
+        return key_of(self.task.scope, self._retain_key, self.task.key("discovery"))
+
+    @cached_property
+    def key(self) -> str:
+        return key_of(
+            self._training_key, self._unlearning_key, self.task.key("validation"), self.task.key("test")
+        )
+
+    def described(self) -> dict[str, Any]:
+        """What a report needs to know of it. Equal keys mean that two sweeps measured the same."""
+        keys = {"data_key": examples_key(self.task.training), "probes_key": self.task.key("test")}
+        place = {"data": self.data, "model": self.model, "scope": self.task.scope}
+        return (
+            place
+            | keys
+            | self.task.facts
+            | {"finetune": self.finetune.resolved(), "given": self.given is not None}
+        )
+
+    def base(self) -> Unit | None:
+        if self.given and not self.given.adapters:
+            return None
+        key = key_of("base", self._training_key)
+        return Unit(self, key, key, "base", None, None)
+
+    def vanilla(self, sweep_seed: int) -> Unit:
+        if self.given:
+            key = key_of("given", self._training_key, self.given.key)
+            return Unit(self, key, key, "vanilla", None, None)
+        return self._finetuned("vanilla", Finetune, self._training_key, sweep_seed)
+
+    def references(self, sweep_seed: int) -> dict[str, Unit]:
+        units = [self.vanilla(sweep_seed)]
+        if self.has_retrain:
+            units.append(self._finetuned("retrain", Retrain, self._retain_key, sweep_seed))
+        return {unit.name: unit for unit in units}
+
+    def trial(self, method: Method, seed: int) -> Unit:
+        vanilla = self.vanilla(seed)
+        recipe: tuple[object, ...] = self._unlearning_key, method.name, method.version, method.identity()
+        if (
+            self.given and self.has_retrain
+        ):  # a method may use Retrain, whose settings this Vanilla's id lacks
+            recipe += (self.references(seed)["retrain"].setting, self.finetune.seed)
+        setting = key_of(vanilla.setting, self.finetune.seed, recipe)
+        return Unit(self, key_of(vanilla.id, recipe, seed), setting, method.name, method, seed, vanilla)
+
+    def _finetuned(self, name: str, kind: type[Finetune], data_key: str, sweep_seed: int) -> Unit:
+        seed = sweep_seed if self.finetune.seed is None else self.finetune.seed
+        method = kind.model_validate(self.finetune.resolved() | {"seed": None})
+        setting = key_of(name, data_key, method.version, method.resolved())
+        return Unit(self, key_of(setting, seed), setting, name, method, seed)

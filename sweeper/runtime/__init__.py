@@ -1,0 +1,1 @@
+"""Runs jobs on Ray: workers, Ray Train and the Ray Data pool."""

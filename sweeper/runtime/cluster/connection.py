@@ -1,0 +1,174 @@
+"""Joins the Ray cluster that this process is on, or starts a private one and removes it afterwards."""
+
+import logging
+import os
+import secrets
+import signal
+import site
+import socket
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+from sweeper.runtime.cluster.capacity import Capacity, cluster_capacity
+from sweeper.runtime.cluster.placement import Node
+from sweeper.runtime.privacy import QUIET
+from trainables.errors import InputError
+
+_EVERY_RUN = {
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.4",  # `ray.train.report` waits for the next check
+    "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "1800",  # long enough for a node to boot
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    "RAY_DATA_DISABLE_PROGRESS_BARS": "1",
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
+    "TUNE_DISABLE_SIGINT_HANDLER": "1",
+    "TUNE_GLOBAL_CHECKPOINT_S": "1000000",  # the run folder is the record, not Tune's snapshots
+    "TUNE_FORCE_TRIAL_CLEANUP_S": "5",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+}
+PRIVATE_RUN = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this keeps Ray on loopback
+    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": "0",
+    "RAY_GRAFANA_HOST": "DISABLED",
+    "RAY_PROMETHEUS_HOST": "disabled",
+    "RAY_AUTH_MODE": "token",
+}
+
+
+@contextmanager
+def _environment(values: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+
+def _surrounding_address() -> str | None:
+    """The address that `ray job submit` or the user set, or that of a live `ray start` on this machine."""
+    if address := os.environ.get("RAY_ADDRESS"):
+        return None if address == "local" else address
+    note = Path(os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()) / "ray" / "ray_current_cluster"
+    try:
+        address = note.read_text().strip()
+        host, _, port = address.rpartition(":")
+        socket.create_connection((host.strip("[]"), int(port)), timeout=2).close()
+    except (OSError, ValueError):  # the note outlives its cluster
+        return None
+    return address
+
+
+@contextmanager
+def ray_environment() -> Iterator["Cluster"]:
+    """Set Ray's switches for the length of the block. Ray reads them on import, which must come after."""
+    address = _surrounding_address()
+    with ExitStack() as stack:
+        stack.enter_context(_environment(QUIET | _EVERY_RUN))
+        if address is None:
+            # Ray's socket paths lie below this folder and may have 107 bytes, so it has to be short.
+            short = tempfile.gettempdir() if len(tempfile.gettempdir()) < 24 else "/tmp"
+            scratch = stack.enter_context(
+                tempfile.TemporaryDirectory(prefix="sw", dir=short, ignore_cleanup_errors=True)
+            )
+            stack.enter_context(
+                _environment(PRIVATE_RUN | {"RAY_AUTH_TOKEN": secrets.token_hex(32), "RAY_TMPDIR": scratch})
+            )
+        yield Cluster(address, stack)
+
+
+class Cluster:
+    def __init__(self, address: str | None, stack: ExitStack) -> None:
+        self._address, self._stack, self._connected = address, stack, False
+        self.private = address is None
+
+    def connect(self) -> None:
+        if not self._connected:
+            handler = signal.getsignal(signal.SIGTERM)
+            self._stack.enter_context(_joined(self._address) if self._address else _private())
+            # Ray replaces the program's handler with one that aborts it.
+            if callable(handler) and threading.current_thread() is threading.main_thread():
+                signal.signal(signal.SIGTERM, handler)
+            self._connected = True
+
+    def capacity(self) -> Capacity:
+        """The machines that the cluster has, or can have where it scales itself. A private one is not started."""
+        if self.private:
+            return Capacity([_local_node()])
+        self.connect()
+        return cluster_capacity()
+
+    def nodes(self) -> list[Node]:
+        return self.capacity().nodes
+
+
+@contextmanager
+def _joined(address: str) -> Iterator[None]:
+    import ray
+
+    try:
+        ray.init(
+            address,
+            log_to_driver=False,
+            logging_level=logging.ERROR,
+            runtime_env={"env_vars": QUIET | _EVERY_RUN},
+        )
+    except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
+        raise InputError(f"The Ray cluster at {address} cannot be joined: {error}") from None
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+@contextmanager
+def _private() -> Iterator[None]:
+    import ray
+
+    home, scratch = str(Path.home()), os.environ["RAY_TMPDIR"]
+    # Ray asks the clouds' metadata addresses at every start unless its home holds this file.
+    (Path(scratch) / "ray_bootstrap_config.yaml").write_text("{}\n")
+    earlier = set(psutil.Process().children(recursive=True))
+    try:
+        # The user base is where `pip install --user` put Ray, which its processes must still find.
+        with _environment({"HOME": scratch, "PYTHONUSERBASE": site.getuserbase()}):
+            ray.init(
+                "local",
+                include_dashboard=False,
+                log_to_driver=False,
+                logging_level=logging.ERROR,
+                # Workers need the real home for the model cache and the hub's credentials.
+                runtime_env={"env_vars": {"HOME": home}},
+            )
+        yield
+    finally:
+        started = set(psutil.Process().children(recursive=True)) - earlier
+        try:
+            ray.shutdown()
+        finally:
+            for process in started:
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+            psutil.wait_procs(started, timeout=2)
+
+
+def _local_node() -> Node:
+    """This machine as a private Ray will see it, container limits and CUDA_VISIBLE_DEVICES included."""
+    from ray._private.accelerators import NvidiaGPUAcceleratorManager as Gpus
+    from ray._private.utils import get_num_cpus
+
+    visible = Gpus.get_current_process_visible_accelerator_ids()
+    installed = Gpus.get_current_node_num_accelerators()
+    return Node(get_num_cpus(), installed if visible is None else min(installed, len(visible)))

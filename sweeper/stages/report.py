@@ -1,0 +1,92 @@
+"""Writes the report, figures and tables: at the end of a run, and for `sweeper report`."""
+
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from analysis.figures import write_figures
+from analysis.findings import differences
+from analysis.formats import write_table
+from analysis.report import render
+from analysis.sweep import AUDIT, FILES, Sweep
+from analysis.tables import paper_tables
+from sweeper.outputs.tracking import mlflow_client
+from sweeper.spec.addresses import is_address
+from sweeper.store import storage
+from sweeper.store.folder import RunFolder
+from sweeper.store.storage import Location
+from trainables.errors import InputError, suggest
+
+
+def write_report(sweeps: Sequence[Sweep], target: Location) -> None:
+    with storage.drafted(target / "figures") as draft:
+        write_figures(sweeps, draft)
+    with storage.drafted(target / "tables") as draft:
+        draft.mkdir()
+        for number, sweep in enumerate(sweeps, 1):
+            for table in paper_tables(sweep):
+                write_table(table, draft, f"{number}-" * (len(sweeps) > 1))
+    storage.write(target / "report.html", render(sweeps))
+
+
+def _from_mlflow(uri: str, experiment: str, warn: Callable[[str], None]) -> list[Sweep]:
+    """Each sweep's parent run has the result files."""
+    if uri.startswith("sqlite:///") and not Path(uri.removeprefix("sqlite:///")).is_file():
+        raise InputError(f"{uri} does not exist.")  # MLflow would create it
+    sweeps = []
+    try:
+        client = mlflow_client(uri)
+        if (found := client.get_experiment_by_name(experiment)) is None:
+            known = [each.name for each in client.search_experiments()]
+            raise InputError(f"MLflow has no experiment '{experiment}'. {suggest(experiment, known)}")
+        for run in client.search_runs([found.experiment_id], "tags.sweep != ''", order_by=["start_time ASC"]):
+            present = {file.path for file in client.list_artifacts(run.info.run_id)}
+            if not present >= set(FILES):
+                warn(f"The MLflow run {run.info.run_id} has no results yet, and is left out.")
+                continue
+            with tempfile.TemporaryDirectory() as scratch:
+                files = {
+                    name: Path(client.download_artifacts(run.info.run_id, name, scratch)).read_bytes()
+                    for name in present & {*FILES, AUDIT}
+                }
+            sweeps.append(Sweep.read(files.__getitem__))
+    except InputError:
+        raise
+    except Exception as error:  # its message may quote the address with its password
+        raise InputError(f"MLflow cannot be read ({type(error).__name__}). Check the address.") from None
+    if not sweeps:
+        raise InputError(f"The experiment '{experiment}' holds no finished sweep.")
+    return sweeps
+
+
+def report(
+    sources: Sequence[str], experiment: str | None, out: str | None, warn: Callable[[str], None]
+) -> Location:
+    """Report on run folders and MLflow experiments, and say where."""
+    sweeps, folders = [], []
+    for source in dict.fromkeys(sources):
+        if is_address(source) and not source.startswith(("s3:", "gs:", "gcs:")):
+            if experiment is None:
+                raise InputError("An MLflow address needs --experiment NAME.")
+            sweeps += _from_mlflow(source, experiment, warn)
+        else:
+            folders.append(folder := RunFolder.at(source))
+            sweeps.append(Sweep.read(folder.result, folder.path.name if len(sources) > 1 else None))
+    counts = Counter(sweep.name for sweep in sweeps)
+    sweeps = [
+        replace(s, name=f"{s.name} ({n})") if counts[s.name] > 1 else s for n, s in enumerate(sweeps, 1)
+    ]
+    target = (
+        RunFolder.at(out or "report").path if out or len(folders) != 1 or len(sweeps) > 1 else folders[0].path
+    )
+    present = set(storage.names(target))
+    if present & {"figures", "tables"} and not present & {"report.html", "sweep.json"}:
+        raise InputError(
+            f"{target} has figures or tables of its own, which would be replaced. Name another with --out."
+        )
+    for warning in differences(sweeps):
+        warn(warning)
+    write_report(sweeps, target)
+    return target / "report.html"

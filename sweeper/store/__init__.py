@@ -1,0 +1,1 @@
+"""The run folder: its records, its lock, and the file system or object store beneath it."""

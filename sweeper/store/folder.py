@@ -1,0 +1,284 @@
+"""The run folder: the record of a sweep, of which MLflow and the tables are views."""
+
+import json
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+
+from sweeper.store import lock, storage
+from sweeper.store.storage import Location, Remote
+from trainables.benchmarks import Metrics, Split, Tally, Task
+from trainables.errors import InputError
+from trainables.files import user_cache
+
+FORMAT = 1
+SAVED_SPEC = "spec-as-given.json"
+# The driver writes these on its own disk. On an object store they are fetched first and uploaded last.
+_DRIVERS_FILES = ("mlflow.db", "mlflow-artifacts", "sweeper.log")
+
+Status = Literal["running", "finished", "pruned", "diverged", "failed"]
+
+
+class Record(BaseModel):
+    """How one training run went. It holds no personal value."""
+
+    status: Status = "running"
+    reason: str | None = None
+    # What it was, so that a folder can be read, and a search resumed, without the spec.
+    method: str
+    params: dict[str, Any]
+    seed: int
+    started: float
+    seconds: float = 0
+    loading_seconds: float = 0  # the part of them that went into imports and loading the model
+    peak_memory: int | None = None  # bytes, of the first worker since it started
+    done: int = 0
+    total: int | None = None
+    shared_steps: int = 0  # taken over from a shorter trial
+    resumed_at: list[int] = Field(default_factory=list)
+    engine: str | None = None
+    image_cap: int | None = None  # in tokens, where the family's default cap was in force
+    forget_set_size: int | None = None
+    adapter_sizes: dict[str, int] = Field(default_factory=dict)
+    adapter_key: str | None = None
+    basis: str | None = None  # the adapter_key of the Vanilla beneath
+    curves: list[dict[str, float]] = Field(default_factory=list)
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False, allow_nan=False) + "\n"
+
+
+@dataclass(frozen=True)
+class TrialFolder:
+    """The files of one reference or trial."""
+
+    path: Location
+
+    @property
+    def adapter(self) -> Location:
+        return self.path / "adapter"
+
+    @property
+    def error_log(self) -> Location:
+        return self.path / "error.txt"
+
+    @property
+    def prune_order(self) -> Location:
+        return self.path / "prune"
+
+    @property
+    def checkpoints(self) -> Location:
+        return self.path / "checkpoints"
+
+    @property
+    def checkpoint(self) -> Location:
+        """The one that is not Ray Train's: a one-worker trial's own, or the end of a shorter trial."""
+        return self.checkpoints / "state"
+
+    @property
+    def shared(self) -> Path:
+        """What trials have measured on this reference."""
+        return storage.mirror(self.path) / "shared"
+
+    def record(self) -> Record | None:
+        try:
+            return Record.model_validate_json((self.path / "record.json").read_bytes())
+        except (FileNotFoundError, ValueError):
+            return None
+
+    def save(self, record: Record) -> None:
+        storage.write(self.path / "record.json", record.model_dump_json() + "\n")
+
+    def finished(self, basis: str | None = None) -> bool:
+        """Whether its training on these weights ended well, and its adapter is still whole."""
+        record = self.record()
+        if record is None or record.status != "finished" or record.basis != basis:
+            return False
+        return (
+            bool(record.adapter_sizes) and record.adapter_sizes.items() <= storage.sizes(self.adapter).items()
+        )
+
+    def clear(self) -> None:
+        """Remove what an earlier attempt left, but for its checkpoints."""
+        for name in storage.names(self.path):
+            if name != self.checkpoints.name:
+                storage.remove(self.path / name)
+
+    def drop_checkpoint(self) -> None:
+        """With the drafts that a killed worker has left, and the one file that earlier releases wrote."""
+        for name in storage.names(self.path):
+            if name in (self.checkpoints.name, "checkpoint") or name.startswith("."):
+                storage.remove(self.path / name)
+
+    def save_answers(self, task: Task, split: Split, outputs: Sequence[str], metrics: Metrics) -> None:
+        rows = (
+            {"id": probe.id, "output": text} for probe, text in zip(task.probes(split), outputs, strict=True)
+        )
+        storage.write(self._answers(task, split, "jsonl"), "".join(map(_json, rows)))
+        storage.write(self._answers(task, split, "scores.json"), _json(metrics))
+
+    def metrics(self, task: Task, split: Split) -> Metrics | None:
+        """The scores on exactly these probes, decoding and rules, if they were taken."""
+        try:
+            return dict(json.loads(self._answers(task, split, "scores.json").read_bytes()))
+        except (FileNotFoundError, ValueError):
+            return None
+
+    def outputs(self, task: Task, split: Split) -> list[str] | None:
+        try:
+            lines = self._answers(task, split, "jsonl").read_bytes().splitlines()
+            outputs = [json.loads(line)["output"] for line in lines]
+        except (FileNotFoundError, ValueError):
+            return None
+        return outputs if len(outputs) == len(task.probes(split)) else None
+
+    def tallies(self, task: Task) -> dict[str, Tally]:
+        """Of the test answers. They are kept, since scoring again would be slow."""
+        file = self._answers(task, "test", "tallies.json")
+        with suppress(FileNotFoundError, ValueError):
+            return dict(json.loads(file.read_bytes()))
+        if (outputs := self.outputs(task, "test")) is None:
+            return {}
+        storage.write(file, _json(tallies := task.tallies("test", outputs)))
+        return tallies
+
+    def _answers(self, task: Task, split: Split, suffix: str) -> Location:
+        return self.path / "answers" / f"{split}-{task.key(split)}.{suffix}"
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Location
+
+    @classmethod
+    def at(cls, text: str | Path) -> "RunFolder":
+        location = storage.locate(str(text), Path.cwd(), user_cache() / "mirrors")
+        return cls(location if isinstance(location, Remote) else location.resolve())
+
+    @property
+    def local(self) -> Path:
+        """The folder itself, or for one on an object store its mirror, which each node has at the same path."""
+        return storage.mirror(self.path)
+
+    @property
+    def features(self) -> Path:
+        return self.local / "cache" / "features"
+
+    @property
+    def scratch(self) -> Path:
+        return self.local / "cache" / "ray"
+
+    @property
+    def models(self) -> Location:
+        return self.path / "models"
+
+    @property
+    def data(self) -> Path:
+        return self.local / "data"
+
+    @property
+    def log(self) -> Path:
+        return self.local / "sweeper.log"
+
+    def reference(self, key: str) -> TrialFolder:
+        return TrialFolder(self.path / "references" / key)
+
+    def trial(self, key: str) -> TrialFolder:
+        return TrialFolder(self.path / "trials" / key)
+
+    def trial_records(self) -> dict[str, Record]:
+        keys = (key for key in storage.names(self.path / "trials") if not key.startswith("."))
+        return {key: record for key in keys if (record := self.trial(key).record())}
+
+    def manifest(self) -> dict[str, Any]:
+        try:
+            manifest = dict(json.loads((self.path / "sweep.json").read_bytes()))
+            version = int(manifest["format"])
+        except (FileNotFoundError, NotADirectoryError, ValueError, TypeError, KeyError):
+            raise InputError(f"{self.path} is not a run folder: it has no readable sweep.json.") from None
+        if version > FORMAT:
+            raise InputError(
+                f"{self.path} was written by a newer Sweeper (format {version}). Upgrade to open it."
+            )
+        return manifest
+
+    def update_manifest(self, **entries: Any) -> None:
+        storage.write(
+            self.path / "sweep.json", _json(self._manifest_or_nothing() | entries | {"format": FORMAT})
+        )
+
+    def _manifest_or_nothing(self) -> dict[str, Any]:
+        """A torn manifest is written again: the records hold all that a rerun needs."""
+        try:
+            json.loads((self.path / "sweep.json").read_bytes())
+        except (FileNotFoundError, ValueError):
+            return {}
+        return self.manifest()
+
+    def result(self, name: str) -> bytes:
+        """One of the files that a sweep writes at its end."""
+        self.manifest()
+        try:
+            data = (self.path / name).read_bytes()
+        except FileNotFoundError:
+            data = b""
+        if not data or (name.endswith(".parquet") and not data.endswith(b"PAR1")):
+            raise InputError(
+                f"{self.path} has no whole {name}. Run the sweep to its end: finished work is kept."
+            )
+        return data
+
+    @contextmanager
+    def borrowed(self) -> Iterator["RunFolder"]:
+        """The folder for reading. What is fetched from an object store is removed afterwards."""
+        with tempfile.TemporaryDirectory() as scratch:
+            yield (
+                RunFolder(replace(self.path, mirror=Path(scratch))) if isinstance(self.path, Remote) else self
+            )
+
+    def in_use(self) -> bool:
+        return lock.in_use(self.path)
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Create or reopen the folder, and keep other runs out of it."""
+        with ExitStack() as stack:
+            try:
+                present = [name for name in storage.names(self.path) if not name.startswith(".")]
+                if present and "sweep.json" not in present:
+                    raise InputError(
+                        f"{self.path} holds other files and is no run folder. Name another with --out."
+                    )
+                # Raw answers and adapters hold personal data.
+                self.local.mkdir(mode=0o700, parents=True, exist_ok=True)
+                stack.enter_context(lock.claimed(self.path))
+                self.update_manifest()
+                # Git and `ray job submit --working-dir` both pass over a folder that has this.
+                storage.write(self.local / ".gitignore", "*\n")
+            except OSError as error:
+                raise InputError(
+                    f"The run folder {self.path} cannot be written: {error.strerror or error}."
+                ) from None
+            if isinstance(self.path, Remote):
+                stack.enter_context(self._mirrored())
+            yield
+
+    @contextmanager
+    def _mirrored(self) -> Iterator[None]:
+        for name in _DRIVERS_FILES:
+            if not (self.local / name).exists():  # a killed run leaves newer ones than the store has
+                storage.fetched(self.path / name)
+        try:
+            yield
+        finally:
+            for name in _DRIVERS_FILES:
+                if (self.local / name).exists():
+                    storage.upload(self.local / name, self.path / name)
+            shutil.rmtree(self.local, ignore_errors=True)

@@ -1,0 +1,202 @@
+"""Files on a file system or an object store, behind the few operations that a run folder needs."""
+
+import hashlib
+import shutil
+import tempfile
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from sweeper.spec.addresses import is_address, require_plain_address
+from trainables.errors import InputError
+from trainables.files import atomic_write
+from trainables.keys import key_of
+
+
+@dataclass(frozen=True)
+class Remote:
+    """A file or folder on an object store. `mirror` is where each node keeps its copy."""
+
+    root: str
+    mirror: Path
+    parts: tuple[str, ...] = ()
+
+    def __truediv__(self, name: str) -> "Remote":
+        return replace(self, mirror=self.mirror / name, parts=(*self.parts, name))
+
+    def __str__(self) -> str:
+        return "/".join((self.root.partition("?")[0].rstrip("/"), *self.parts))
+
+    @property
+    def name(self) -> str:
+        return str(self).rpartition("/")[2]
+
+    @property
+    def store(self) -> tuple[Any, str]:
+        """pyarrow's file system, and the path in it."""
+        return _file_system(self.root), str(self).partition("://")[2]
+
+    def read_bytes(self) -> bytes:
+        files, path = self.store
+        with files.open_input_stream(path, compression=None) as stream:
+            return bytes(stream.read())
+
+    def exists(self) -> bool:
+        from pyarrow.fs import FileType
+
+        files, path = self.store
+        return bool(files.get_file_info(path).type != FileType.NotFound)
+
+
+Location = Path | Remote
+
+
+@cache
+def _file_system(root: str) -> Any:
+    from pyarrow.fs import FileSystem
+
+    try:
+        files = FileSystem.from_uri(root)[0]
+    except (OSError, ValueError) as error:
+        raise InputError(f"{root.partition('?')[0]} cannot be opened: {error}") from None
+    if files.type_name != "s3":
+        return files  # Google's client retries by default
+    from sweeper.store.s3 import retrying
+
+    return retrying(files)
+
+
+def file_system_and_path(location: Location) -> tuple[Any, str]:
+    """As pyarrow and Ray take a location."""
+    from pyarrow.fs import LocalFileSystem
+
+    return location.store if isinstance(location, Remote) else (LocalFileSystem(), str(location))
+
+
+def locate(text: str, relative_to: Path, mirrors: Path) -> Location:
+    """A path or an s3:// or gs:// address, as the user gave it."""
+    if not is_address(text):
+        return relative_to / Path(text.removeprefix("file://")).expanduser()
+    require_plain_address(text)
+    return Remote(text, mirrors / key_of(text.rstrip("/")))
+
+
+def mirror(location: Location) -> Path:
+    """Where the files are on this node, once fetched."""
+    return location.mirror if isinstance(location, Remote) else location
+
+
+def _entries(folder: Remote, recursive: bool) -> dict[str, Any]:
+    from pyarrow.fs import FileSelector
+
+    files, path = folder.store
+    found = files.get_file_info(FileSelector(path, allow_not_found=True, recursive=recursive))
+    return {entry.path.removeprefix(f"{path}/"): entry for entry in found}
+
+
+def names(folder: Location) -> list[str]:
+    if isinstance(folder, Remote):
+        return sorted(_entries(folder, recursive=False))
+    return sorted(entry.name for entry in folder.iterdir()) if folder.is_dir() else []
+
+
+def sizes(folder: Location) -> dict[str, int]:
+    """Of every file below a folder, by its relative path."""
+    if isinstance(folder, Remote):
+        return {name: entry.size for name, entry in _entries(folder, recursive=True).items() if entry.is_file}
+    return {
+        file.relative_to(folder).as_posix(): file.stat().st_size
+        for file in folder.rglob("*")
+        if file.is_file()
+    }
+
+
+def write(target: Location, data: bytes | str) -> None:
+    """The file appears whole or not at all."""
+    data = data.encode() if isinstance(data, str) else data
+    if isinstance(target, Remote):
+        files, path = target.store
+        with files.open_output_stream(path, compression=None) as stream:
+            stream.write(data)
+    else:
+        with atomic_write(target) as draft:
+            draft.write_bytes(data)
+
+
+def remove(location: Location) -> None:
+    with suppress(FileNotFoundError):
+        if isinstance(location, Remote):
+            files, path = location.store
+            if location.exists():
+                (files.delete_file if files.get_file_info(path).is_file else files.delete_dir)(path)
+        elif location.is_dir():
+            shutil.rmtree(location)
+        else:
+            location.unlink()
+
+
+@contextmanager
+def drafted(target: Location) -> Iterator[Path]:
+    """Yield a local path to fill with a file or a folder, which then takes `target`'s place."""
+    if not isinstance(target, Remote):
+        with atomic_write(target) as draft:
+            yield draft
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        yield (draft := Path(scratch) / target.name)
+        upload(draft, target)
+
+
+def upload(source: Path, target: Location) -> None:
+    """Copy a file or folder from this node's mirror to the store."""
+    if isinstance(target, Remote) and source.is_file():
+        write(target, source.read_bytes())
+    elif isinstance(target, Remote):
+        with ThreadPoolExecutor(16) as pool:
+            list(pool.map(lambda name: write(target / name, (source / name).read_bytes()), sizes(source)))
+
+
+def fetched(location: Location) -> Path:
+    """A local path with the same content. It is absent if the file or folder is."""
+    if not isinstance(location, Remote):
+        return location
+    files, path = location.store
+    own, target = files.get_file_info(path), location.mirror
+    entries = (
+        {"": own}
+        if own.is_file
+        else {n: e for n, e in _entries(location, recursive=True).items() if e.is_file}
+    )
+    if any(".." in name.split("/") or name.startswith("/") for name in entries):
+        raise InputError(f"{location} holds an object whose name leads outside it.")
+    stamp, note = (
+        key_of(sorted((n, e.size, e.mtime_ns) for n, e in entries.items())),
+        target.with_name(f".{target.name}.fetched"),
+    )
+    target.parent.mkdir(parents=True, exist_ok=True)
+
+    def download(draft: Path, name: str) -> None:
+        (draft / name).parent.mkdir(parents=True, exist_ok=True)
+        (draft / name).write_bytes((location / name if name else location).read_bytes())
+
+    with FileLock(note.with_suffix(".lock")):
+        if entries and not (target.exists() and note.exists() and note.read_text() == stamp):
+            with atomic_write(target) as draft, ThreadPoolExecutor(16) as pool:
+                list(pool.map(lambda name: download(draft, name), entries))
+            note.write_text(stamp)
+    return target
+
+
+def sealed(data: bytes) -> bytes:
+    """With a checksum in front, so that a torn copy is known."""
+    return hashlib.sha256(data).digest() + data
+
+
+def unsealed(data: bytes) -> bytes | None:
+    return data[32:] if hashlib.sha256(data[32:]).digest() == data[:32] else None

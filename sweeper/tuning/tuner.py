@@ -1,0 +1,177 @@
+"""Runs the studies' trials on Ray Tune."""
+
+import uuid
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray import tune
+from ray.tune.schedulers import FIFOScheduler
+from ray.tune.search import ConcurrencyLimiter, Searcher
+
+from sweeper.outputs.monitor import Monitor
+from sweeper.planning.units import Unit
+from sweeper.runtime.cluster.waiting import Watch
+from sweeper.runtime.dispatch import Dispatch
+from sweeper.runtime.job import Job
+from sweeper.spec.schema import Spec
+from sweeper.store import storage
+from sweeper.tuning.pruning import Rungs
+from sweeper.tuning.studies import Study
+from sweeper.tuning.trial_function import resources_of, run_trial
+
+
+@dataclass(frozen=True)
+class _Running:
+    study: Study
+    unit: Unit
+    job: Job
+
+
+class _Unsaved:
+    """Tune pickles its parts for restores. A sweep resumes from the run folder, so these keep nothing."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {}
+
+    def save(self, checkpoint_path: str) -> None:
+        Path(checkpoint_path).touch()
+
+
+class _StudySearcher(_Unsaved, Searcher):
+    """Takes the studies in order, the widest trials first. Narrower ones fill the room that those leave."""
+
+    def __init__(
+        self,
+        studies: Sequence[Study],
+        dispatch: Dispatch,
+        evaluations: int,
+        monitor: Monitor,
+        on_new_setting: Callable[[], None],
+    ) -> None:
+        super().__init__()
+        self._studies = sorted(studies, key=lambda study: -dispatch.placement(study.case).share)
+        self._dispatch, self._evaluations, self._monitor = dispatch, evaluations, monitor
+        self._on_new_setting = on_new_setting
+        self.running: dict[str, _Running] = {}
+
+    def set_search_properties(self, *args: Any, **kwargs: Any) -> bool:
+        return True
+
+    def suggest(self, trial_id: str) -> Any:
+        jobs = [running.job for running in self.running.values()]
+        for study in self._studies:
+            if not study.remaining or not self._dispatch.has_room(study.case, jobs):
+                continue
+            known = len(study.settings)
+            if unit := study.next_trial():
+                if len(study.settings) > known:
+                    self._on_new_setting()
+                job = self._dispatch.job(unit, self._evaluations, study.successor(unit))
+                self.running[trial_id] = _Running(study, unit, job)
+                self._monitor.started(unit)
+                return {"job": job}
+        return None if any(study.remaining for study in self._studies) else Searcher.FINISHED
+
+    def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
+        """`_Observer` concludes a trial, since only a callback sees why one died."""
+
+    def conclude(self, trial_id: str, error: str) -> None:
+        if running := self.running.pop(trial_id, None):
+            running.job.close_unfinished("its worker died", error)
+            running.study.tell(running.unit)
+            self._monitor.ended(running.unit)
+
+
+class _Observer(_Unsaved, tune.Callback):
+    def __init__(self, searcher: _StudySearcher, monitor: Monitor, watch: Watch) -> None:
+        self._searcher, self._monitor, self._watch = searcher, monitor, watch
+
+    def on_step_end(self, **info: Any) -> None:
+        self._monitor.tick()
+        self._watch([running.job.setup.placement for running in self._searcher.running.values()])
+
+    def on_trial_complete(self, trial: Any, **info: Any) -> None:
+        self._searcher.conclude(trial.trial_id, "The worker left no record.")
+
+    def on_trial_error(self, trial: Any, **info: Any) -> None:
+        self._searcher.conclude(trial.trial_id, str(trial.get_error()))
+
+
+class _Pruner(_Unsaved, FIFOScheduler):
+    """Prunes within each study.
+
+    A setting's first seed to report decides for all its seeds, since one pruned seed voids the setting.
+
+    A trial is asked to stop rather than stopped. Tune's own stop runs no clean-up, and around a Ray Train
+    job it hangs or leaks the workers.
+    """
+
+    def __init__(self, searcher: _StudySearcher, spec: Spec) -> None:
+        super().__init__()
+        self._searcher, self._spec = searcher, spec
+        self._rungs: dict[Study, Rungs] = defaultdict(lambda: Rungs(spec.search.evaluations))
+        self._leaders: dict[tuple[Study, str], str] = {}
+        self._stopped: set[tuple[Study, str]] = set()
+
+    def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
+        running = self._searcher.running.get(trial.trial_id)
+        if running is None or result.get("leak") is None or result.get("utility") is None:
+            return self.CONTINUE
+        setting, vanilla = (running.study, running.unit.setting), running.unit.vanilla
+        assert vanilla is not None
+        leak, utility = (score or 0 for score in vanilla.headline("validation"))
+        seen = (
+            result["percent"],
+            result["leak"],
+            result["utility"],
+            leak,
+            self._spec.select.utility_floor * utility,
+        )
+        leads = self._leaders.setdefault(setting, trial.trial_id) == trial.trial_id
+        if leads and self._rungs[running.study].stops(running.unit.setting, *seen):
+            self._stopped.add(setting)
+        if setting in self._stopped:
+            storage.write(running.job.folder.prune_order, "")
+        return self.CONTINUE
+
+
+def search(
+    spec: Spec,
+    studies: Sequence[Study],
+    dispatch: Dispatch,
+    scratch: Path,
+    monitor: Monitor,
+    on_new_setting: Callable[[], None],
+) -> None:
+    remaining = sum(study.remaining for study in studies)
+    monitor.stage("Unlearning", jobs=remaining)
+    searcher = _StudySearcher(studies, dispatch, spec.search.evaluations, monitor, on_new_setting)
+    function = tune.with_parameters(
+        run_trial, scratch=scratch, one_machine=dispatch.one_machine, retries=dispatch.retries
+    )
+    trainable = tune.with_resources(
+        function, lambda config: tune.PlacementGroupFactory([resources_of(config)])
+    )
+    most_at_once = max(placement.room for placement in dispatch.placements.values())
+    assert ray.is_initialized()  # Tune would otherwise start a cluster of its own, with Ray's defaults
+    tune.Tuner(
+        trainable,
+        tune_config=tune.TuneConfig(
+            search_alg=ConcurrencyLimiter(searcher, most_at_once),
+            scheduler=_Pruner(searcher, spec) if spec.search.prune else None,
+            num_samples=remaining,
+            reuse_actors=True,
+            trial_dirname_creator=lambda trial: trial.trial_id,
+        ),
+        run_config=tune.RunConfig(
+            name=f"search-{uuid.uuid4().hex[:6]}",
+            storage_path=str(scratch),
+            verbose=0,
+            failure_config=tune.FailureConfig(dispatch.retries),
+            callbacks=[_Observer(searcher, monitor, dispatch.watch)],
+        ),
+    ).fit()

@@ -1,0 +1,1 @@
+"""How one trial is spread over several workers."""

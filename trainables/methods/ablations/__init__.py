@@ -1,0 +1,1 @@
+"""The DRUF paper's ablations, which keep its batches and replace its loss."""

@@ -1,0 +1,36 @@
+"""Our reading of DRUF's CU ablation, after Contrastive Unlearning (arXiv 2401.10458).
+
+A forget sample's pooled state moves away from the teacher's state for it, and toward the retain samples' states.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from pydantic import PositiveFloat
+
+from trainables.methods.probing import Probing
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from trainables.training.step import Step
+
+
+class CU(Probing):
+    name = "cu"
+    length_only = ("steps",)
+
+    temperature: PositiveFloat = 0.1
+
+    def loss(self, step: Step) -> Tensor:
+        retain = step.retain.mean(step.retain.ce)
+        step.log(retain_ce=retain)
+        if not step.forget:
+            return retain
+        own = step.forget.pooled / self.temperature
+        toward = (own @ step.retain.teacher_pooled(whole=True).T).logsumexp(1)
+        away = (own * step.forget.teacher_pooled()).sum(1)
+        contrast = step.forget.mean(toward.logaddexp(away) - toward)
+        step.log(contrast=contrast)
+        return retain + self.lambda_ * contrast

@@ -1,0 +1,1 @@
+"""Methods that ascend a loss on the forget set."""

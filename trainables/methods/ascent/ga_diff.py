@@ -1,0 +1,26 @@
+"""Gradient difference: −CE(forget) + CE(retain)."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from pydantic import NonNegativeFloat
+
+from trainables.methods import PairedPasses
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from trainables.training.step import Step
+
+
+class GADiff(PairedPasses):
+    name = "ga-diff"
+    length_only = ("steps", "epochs")
+
+    retain_weight: NonNegativeFloat = 1.0
+
+    def loss(self, step: Step) -> Tensor:
+        forget, retain = step.forget.mean(step.forget.ce), step.retain.mean(step.retain.ce)
+        step.log(forget_ce=forget, retain_ce=retain)
+        return -forget + self.retain_weight * retain

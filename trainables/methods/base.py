@@ -1,0 +1,160 @@
+"""A method is one file here: typed parameters, the examples of each step, and a loss.
+
+Importing a method must not import torch, so that a spec can be checked in a moment.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+
+from trainables.keys import file_key, key_of
+from trainables.models.lora import Lora
+from trainables.registry import named
+from trainables.settings import Settings
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from trainables.benchmarks import Benchmark, Task
+    from trainables.example import Example
+    from trainables.models.families import Family
+    from trainables.training.context import Context
+    from trainables.training.step import Step
+
+
+@dataclass(frozen=True)
+class Draw:
+    """The global batches of one step."""
+
+    forget: Sequence[Example] = ()
+    retain: Sequence[Example] = ()
+    others: Mapping[str, Sequence[Example]] = field(default_factory=dict)
+    masked: bool = True  # whether `context.masks` hold for this step
+
+    @property
+    def batches(self) -> list[Sequence[Example]]:
+        return [self.forget, self.retain, *self.others.values()]
+
+
+class Method(Settings):
+    name: ClassVar[str]
+    # Part of every trial's id. Raise it when the same parameters would give another result.
+    version: ClassVar[int] = 1
+    files: ClassVar[tuple[str, ...]] = ()  # the parameters that name a file
+    starts_from: ClassVar[Literal["vanilla", "base"]] = "vanilla"
+    needs_base: ClassVar[bool] = False  # beneath Vanilla, as a reference
+
+    def objection(self, benchmark: Benchmark) -> str | None:
+        """Why these settings cannot run on this benchmark, if they cannot."""
+        return None
+
+    def notices(self, task: Task) -> list[str]:
+        """What the user should know before these settings run on this data."""
+        return []
+
+    def identity(self) -> dict[str, Any]:
+        """The parameters, with each file's content in place of its path."""
+        params = self.resolved()
+        return params | {name: file_key(Path(params[name])) for name in self.files if params[name]}
+
+
+class PruningMethod(Method):
+    def neurons(self, context: Context) -> dict[str, list[int]]:
+        """The neurons to hold at 0, under the names in `Family.mlp_outputs`."""
+        raise NotImplementedError
+
+
+class GradientMethod(Method):
+    """Trains a new LoRA adapter."""
+
+    rows_a_pass: ClassVar[int | None] = None  # takes the place of the spec's micro_batch_size
+    # The parameters that set the length and nothing else, the first that is not None. Each class says so itself.
+    length_only: ClassVar[tuple[str, ...]] = ()
+
+    lr: PositiveFloat = 1e-4
+    schedule: Literal["constant", "linear"] = "constant"
+    clip: NonNegativeFloat = 1.0
+    weight_decay: NonNegativeFloat = 0.0
+    lora_rank: PositiveInt = 16
+    lora_alpha: PositiveFloat = 16.0
+    lora_dropout: float = Field(default=0.0, ge=0, lt=1)
+    init_noise: NonNegativeFloat = 0.0
+
+    def prepare(self, context: Context) -> None:
+        """Measure the references, and fill `context.prepared` and `context.masks`."""
+
+    def layers(self, family: Family) -> list[str]:
+        """The linear layers that get the adapter."""
+        return family.linear["language"]
+
+    def length(self, context: Context) -> int:
+        """The number of steps."""
+        raise NotImplementedError
+
+    def draw(self, context: Context, step: int) -> Draw:
+        """The examples of a step. What must last between steps goes into `context.state`."""
+        raise NotImplementedError
+
+    def loss(self, step: Step) -> Tensor | Mapping[str, Tensor]:
+        """The loss, or named terms whose gradients `combine` gets."""
+        raise NotImplementedError
+
+    def combine(
+        self, gradients: Mapping[str, Tensor], values: Mapping[str, float], context: Context, step: int
+    ) -> Tensor:
+        """The step's gradient, from each term's flat gradient and value over the whole batch."""
+        raise NotImplementedError
+
+    def stops(self, context: Context, step: int, values: Mapping[str, float]) -> bool:
+        """Whether to end early, after a step with these logged values."""
+        return False
+
+    def but_length(self) -> tuple[str, int] | None:
+        """A key that is equal where one setting's steps are the first steps of another, and this one's length."""
+        names = vars(type(self)).get("length_only", ()) if self.schedule == "constant" else ()
+        if not (used := next((name for name in names if getattr(self, name) is not None), None)):
+            return None
+        return key_of(self.name, used, self.identity() | dict.fromkeys(names)), getattr(self, used)
+
+    def lora(self, seed: int) -> Lora:
+        return Lora(self.lora_rank, self.lora_alpha, self.lora_dropout, self.init_noise, seed)
+
+    def lr_at(self, step: int, length: int) -> float:
+        return self.lr * (1 - step / length if self.schedule == "linear" else 1)
+
+
+class ForgetPasses(GradientMethod):
+    """Walks the forget set, with IDUnlearn-Bench's defaults."""
+
+    lr: PositiveFloat = 2e-5
+    schedule: Literal["constant", "linear"] = "linear"
+    batch_size: PositiveInt = 1
+    epochs: PositiveInt = 1
+    steps: PositiveInt | None = None  # takes the place of `epochs`
+
+    def length(self, context: Context) -> int:
+        per_epoch = math.ceil(len(context.forget) / self.batch_size)
+        return self.steps or self.epochs * per_epoch
+
+    def draw(self, context: Context, step: int) -> Draw:
+        return Draw(forget=context.passes(context.forget, "forget", step, self.batch_size))
+
+
+class PairedPasses(ForgetPasses):
+    """Walks the forget set, with a batch of the retain set beside each of its batches."""
+
+    retain_batch_size: PositiveInt | None = None  # by default `batch_size`
+
+    def draw(self, context: Context, step: int) -> Draw:
+        retain = context.cycle(context.task.retain, "retain", step, self.retain_batch_size or self.batch_size)
+        return Draw(super().draw(context, step).forget, retain)
+
+
+def methods() -> dict[str, type[Method]]:
+    return named(Method, __package__)

@@ -1,0 +1,1 @@
+"""Methods that treat the forget answers as dispreferred."""

@@ -1,0 +1,85 @@
+"""MANU: no training. In each tower, prune the MLP neurons that matter most to forget against retain data."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Literal
+
+from pydantic import Field, NonNegativeFloat, PositiveInt
+
+from trainables.methods import PruningMethod
+from trainables.models.families import TOWERS, Tower
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from trainables.example import Example
+    from trainables.training.context import Context
+    from trainables.training.measures import Measures
+
+_EPSILON = 1e-5
+
+
+def _statistics(moments: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The mean |z|, the share above the threshold, the variance and the mean z²."""
+    mean, magnitude, square, share = moments
+    return magnitude, share, (square - mean**2).clamp(min=0), square
+
+
+class MANU(PruningMethod):
+    name = "manu"
+
+    alpha: float = Field(default=2.0, gt=0, le=100)  # percent
+    blocks: PositiveInt = 3
+    form: Literal["code", "paper"] = "code"
+    activation_threshold: NonNegativeFloat = 0.1
+    magnitude_weight: NonNegativeFloat = 2.0
+    frequency_weight: NonNegativeFloat = 0.0
+    deviation_weight: NonNegativeFloat = 2.0
+    rms_weight: NonNegativeFloat = 2.0
+
+    def neurons(self, context: Context) -> dict[str, list[int]]:
+        import torch
+
+        vanilla, pruned = context.references["vanilla"], dict[str, list[int]]()
+        for tower in TOWERS:
+            forget, retain = (
+                self._importance(vanilla, rows, tower) for rows in (context.forget, context.task.retain)
+            )
+            layers = [name for name in vanilla.family.mlp_outputs[tower] if name in forget and name in retain]
+            if not (
+                scores := {name: self._score(forget[name], retain[name]) for name in layers[-self.blocks :]}
+            ):
+                continue
+            neurons = [(name, neuron) for name, own in scores.items() for neuron in range(len(own))]
+            ranked = torch.cat(list(scores.values())).argsort(descending=True, stable=True)
+            for index in sorted(ranked[: max(1, round(self.alpha / 100 * len(neurons)))].tolist()):
+                pruned.setdefault(neurons[index][0], []).append(neurons[index][1])
+        return pruned
+
+    def _importance(
+        self, vanilla: Measures, rows: Sequence[Example], tower: Tower
+    ) -> dict[str, list[Tensor]]:
+        def moments(with_images: bool) -> dict[str, Tensor]:
+            shown = rows if with_images else [replace(row, pictures=()) for row in rows]
+            return vanilla.neuron_moments(shown, tower, self.activation_threshold)
+
+        if self.form == "code":
+            own = {name: _statistics(values) for name, values in moments(tower == "vision").items()}
+            return {name: [z, n, v.sqrt(), q.sqrt()] for name, (z, n, v, q) in own.items()}
+        text, importance = moments(False), {}
+        for name, values in moments(True).items():
+            (zm, nm, vm, qm), (zt, nt, vt, qt) = _statistics(values), _statistics(text.get(name, 0 * values))
+            z, n, q = ((m - t).abs() / (m + t + _EPSILON) for m, t in ((zm, zt), (nm, nt), (qm, qt)))
+            importance[name] = [z + n + (vm + vt).sqrt() + q.sqrt()]
+        return importance
+
+    def _score(self, forget: list[Tensor], retain: list[Tensor]) -> Tensor:
+        ratios = [f / (r + _EPSILON) for f, r in zip(forget, retain, strict=True)]
+        if self.form == "paper":
+            return ratios[0]
+        weights = self.magnitude_weight, self.frequency_weight, self.deviation_weight, self.rms_weight
+        return sum(
+            (weight * (ratio - 1) for weight, ratio in zip(weights, ratios, strict=True)), 0 * ratios[0]
+        )

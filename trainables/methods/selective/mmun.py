@@ -1,0 +1,92 @@
+"""MMUnlearner: ascend on forget and descend on retain, in the weights that matter more to the forget set."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, ClassVar, Literal
+
+from pydantic import PositiveFloat, PositiveInt
+
+from trainables.errors import InputError
+from trainables.methods import Draw, GradientMethod
+from trainables.models.families import TOWERS, Family, Tower
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from trainables.training.context import Context
+    from trainables.training.step import Step
+
+
+class _MMUnlearner(GradientMethod):
+    towers: ClassVar[tuple[Tower, ...]]
+
+    lr: PositiveFloat = 1e-5
+    schedule: Literal["constant", "linear"] = "linear"
+    batch_size: PositiveInt = 1
+    epochs: PositiveInt = 1
+    threshold: PositiveFloat = 1.0
+    saliency_batch_size: PositiveInt = 4
+    masked: Literal["all", "forget"] = "all"
+    other_tower: Literal["frozen", "free"] = "frozen"
+    init_noise: PositiveFloat = 1e-3  # with B = 0, the saliency of A would be 0/0
+
+    def layers(self, family: Family) -> list[str]:
+        trained = self.towers if self.other_tower == "frozen" else TOWERS
+        return [layer for tower in trained for layer in family.linear[tower]]
+
+    def prepare(self, context: Context) -> None:
+        for tower in self.towers:
+            forget, retain = (
+                context.references["vanilla"].saliency(
+                    rows, tower, self.lora(context.seed), self.saliency_batch_size
+                )
+                for rows in (context.forget, context.task.retain)
+            )
+            context.masks |= {
+                name: (f >= self.threshold * retain[name]) & (f > 0) for name, f in forget.items()
+            }
+        kept = sum(int(mask.sum()) for mask in context.masks.values())
+        if not kept:
+            raise InputError(f"The mask keeps no weight at a threshold of {self.threshold:g}. Lower it.")
+        context.logged["mask_share"] = kept / sum(mask.numel() for mask in context.masks.values())
+
+    def _pass_lengths(self, context: Context) -> tuple[int, int]:
+        return math.ceil(len(context.forget) / self.batch_size), math.ceil(
+            len(context.task.retain) / self.batch_size
+        )
+
+    def length(self, context: Context) -> int:
+        return self.epochs * sum(self._pass_lengths(context))
+
+    def draw(self, context: Context, step: int) -> Draw:
+        """An epoch is one pass over the retain set, with the forget batches at even intervals in it."""
+        forget, retain = self._pass_lengths(context)
+        epoch, index = divmod(step, forget + retain)
+        before, after = (-(-steps * forget // (forget + retain)) for steps in (index, index + 1))
+        if after > before:
+            return Draw(forget=context.batch(context.forget, "forget", epoch, before, self.batch_size))
+        rows = context.batch(context.task.retain, "retain", epoch, index - before, self.batch_size)
+        return Draw(retain=rows, masked=self.masked == "all")
+
+    def loss(self, step: Step) -> Tensor:
+        if step.forget:
+            step.log(forget_ce=(ce := step.forget.mean(step.forget.ce)))
+            return -ce
+        step.log(retain_ce=(ce := step.retain.mean(step.retain.ce)))
+        return ce
+
+
+class MMUNLang(_MMUnlearner):
+    name = "mmun-lang"
+    towers = ("language",)
+
+
+class MMUNVis(_MMUnlearner):
+    name = "mmun-vis"
+    towers = ("vision",)
+
+
+class MMUNBoth(_MMUnlearner):
+    name = "mmun-both"
+    towers = TOWERS

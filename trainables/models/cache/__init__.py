@@ -1,0 +1,1 @@
+"""Tensors that are computed once and shared between trials: image features and teacher states."""

@@ -1,0 +1,1 @@
+"""Forward passes and generation: packing, shared prefixes and speculative decoding."""

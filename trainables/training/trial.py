@@ -1,0 +1,115 @@
+"""One training run on a worker: fine-tuning or unlearning, with validation as it goes."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Generator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from trainables.benchmarks import Metrics, Task
+from trainables.distributed.ranks import Ranks
+from trainables.distributed.strategy import Strategy
+from trainables.example import Example
+from trainables.methods import Method
+from trainables.models.inference.speculative import Drafter
+from trainables.models.model import Model
+from trainables.training.context import Context
+from trainables.training.loop import train
+from trainables.training.measures import Measures
+from trainables.training.reference import Reference
+
+_CURVE_POINTS = 200
+
+Point = dict[str, float]  # a step and the values at it
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    outputs: list[str] = field(repr=False)
+    metrics: Metrics
+    leak: float | None
+    utility: float | None
+
+
+@dataclass(frozen=True)
+class Update:
+    done: int
+    total: int
+    point: Point | None  # training values are means over the steps since the last point
+    evaluation: Evaluation | None
+    state: Callable[[], dict[str, Any]]  # for `resume`; all ranks must call it together
+
+
+class TrialRunner:
+    """A loaded model with a task: what a worker keeps from one trial to the next."""
+
+    def __init__(self, model: Model, task: Task) -> None:
+        self.model, self.task = model, task
+        self._forget_sets: dict[tuple[Path, ...], list[Example]] = {}
+
+    @cached_property
+    def _drafter(self) -> Drafter:
+        """What a model leaks is what it was trained on."""
+        return Drafter(self.model.chat.as_answers({example.answer for example in self.task.training}))
+
+    def answer(self, probes: Sequence[Example]) -> list[str]:
+        generate = partial(
+            self.model.generate, max_new_tokens=self.task.max_new_tokens, drafter=self._drafter
+        )
+        # Under ZeRO-3 the model shares the probes out itself.
+        return generate(probes) if self.model.zero3 else Ranks.current().map(generate, probes)
+
+    def forget_set(self, adapters: Sequence[Path]) -> list[Example]:
+        """The static forget set of the frozen `adapters`, which are the ones in use."""
+        if tuple(adapters) not in self._forget_sets:
+            with self.model.adapters.teacher():
+                self._forget_sets[tuple(adapters)] = self.task.forget(self.answer)
+        return self._forget_sets[tuple(adapters)]
+
+    def validate(self, references: Mapping[str, Reference]) -> Evaluation:
+        outputs = self.answer(self.task.probes("validation"))
+        metrics = self.task.score("validation", outputs)
+        scores = {name: reference.validation for name, reference in references.items()}
+        return Evaluation(outputs, metrics, *self.task.headline(metrics, scores))
+
+    def run(
+        self,
+        method: Method,
+        seed: int,
+        adapters: Sequence[Path] = (),
+        references: Mapping[str, Reference] | None = None,
+        evaluations: int = 1,
+        strategy: Strategy | None = None,
+        resume: Mapping[str, Any] | None = None,
+    ) -> Generator[Update, None, None]:
+        """Train on top of the frozen `adapters`. The last update always has an evaluation."""
+        self.model.adapters.use(adapters)
+        measures = {name: Measures(self.model, reference) for name, reference in (references or {}).items()}
+        context = Context(self.task, seed, self.answer, lambda: self.forget_set(adapters), measures)
+        recent: dict[str, list[float]] = defaultdict(list, resume["recent"] if resume else {})
+
+        def state() -> dict[str, Any]:
+            return progress.state() | {"recent": dict(recent)}
+
+        with closing(train(self.model, method, context, strategy or Strategy(), resume)) as steps:
+            for progress in steps:
+                done, total = progress.done, progress.total
+                for name, value in progress.values.items():
+                    recent[name].append(value)
+                evaluate = done == total or done * evaluations // total > (done - 1) * evaluations // total
+                point, evaluation = None, self.validate(references or {}) if evaluate else None
+                if evaluate or done == 1 or done % math.ceil(total / _CURVE_POINTS) == 0:
+                    point = (
+                        {"step": done}
+                        | {name: fmean(values) for name, values in recent.items()}
+                        | context.logged
+                    )
+                    recent.clear()
+                    if evaluation:
+                        scores = {"val_leak": evaluation.leak, "val_utility": evaluation.utility}
+                        point |= {name: value for name, value in scores.items() if value is not None}
+                yield Update(done, total, point, evaluation, state)
