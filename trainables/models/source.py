@@ -32,6 +32,7 @@ class ModelSettings(Settings):
     family: str | None = None
     finetuned: bool = False  # the checkpoint is Vanilla already
     adapter: str | None = Field(default=None, min_length=1)  # with this on it, it is Vanilla
+    inference: Literal["fast", "plain"] = "fast"  # plain: transformers' own forward and generate only
 
     @model_validator(mode="before")
     @classmethod
@@ -74,13 +75,16 @@ class Source:
     trust_remote_code: bool = False
     family: str | None = None  # by default the checkpoint's `model_type`
     plugins: tuple[str, ...] = ()
+    inference: Literal["fast", "plain"] = "fast"
     # For a hub model on a cluster: where the driver has put its files, and how to get the driver's token.
     shared_copy: Path | None = field(default=None, compare=False)
     token: Callable[[], str] | None = field(default=None, compare=False, repr=False)
 
     @property
     def key(self) -> str:
-        return key_of(self.version, self.dtype, self.image_processor, self.trust_remote_code, self.family)
+        key = key_of(self.version, self.dtype, self.image_processor, self.trust_remote_code, self.family)
+        # Plain inference is a cross-check of the fast one, so it must not reuse the fast one's results.
+        return key if self.inference == "fast" else key_of(key, self.inference)
 
     def family_class(self) -> type[Family]:
         import_plugins(self.plugins)
@@ -166,6 +170,7 @@ def locate(
         settings.trust_remote_code,
         settings.family,
         plugins,
+        settings.inference,
     )
 
 
