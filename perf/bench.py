@@ -13,18 +13,13 @@ from perf.flops import Counter, peak_rate
 from perf.sides import HOME, agreement, by_recipe, by_sweeper, quiet
 from perf.workloads import NAMES, Size, Work, prepare
 
-_TARGETS = dict(zip((*NAMES, "search"), ("6", "2", "2.5", "10", "3"), strict=True))
-_TARGETS |= {"overhead": "0.05 or less", "memory": "1 or less"}
 _TRIAL_SECONDS = 30  # `overhead` is that of the sweep whose trials come nearest to this
 
 
 class Figures(dict[str, list[float]]):
     def add(self, name: str, values: list[float]) -> None:
         self[name] = values
-        target = f"   target {_TARGETS[name]}" if name in _TARGETS else ""
-        print(
-            f"{name:<34}{median(values):7.3g}  ({min(values):.3g} to {max(values):.3g}){target}", flush=True
-        )
+        print(f"{name:<34}{median(values):7.3g}  ({min(values):.3g} to {max(values):.3g})", flush=True)
 
 
 @dataclass(frozen=True)
@@ -37,12 +32,16 @@ class _Compared:
 
 
 def _compare(name: str, size: Size, rounds: int, figures: Figures) -> _Compared:
-    spec, lanes = prepare(name, HOME, size), len(os.sched_getaffinity(0))
-    first, recipe = by_sweeper(spec, lanes), by_recipe(spec, lanes)
-    ours = [first, *(by_sweeper(spec, lanes) for _ in range(rounds - 1))]
-    figures.add(name, [recipe.seconds / own.seconds for own in ours])
-    figures.add(f"{name}-without-start-up", [recipe.model_seconds / own.model_seconds for own in ours])
-    seconds, working = (median(getattr(own, key) for own in ours) for key in ("seconds", "model_seconds"))
+    spec = prepare(name, HOME, size)
+    lanes = len(os.sched_getaffinity(0))  # jobs that run at a time
+    # Sweeper runs before and after the recipe, so that a drift in the machine's speed shows.
+    ours = [by_sweeper(spec, lanes)]
+    recipe = by_recipe(spec, lanes)
+    ours += [by_sweeper(spec, lanes) for _ in range(rounds - 1)]
+    figures.add(name, [recipe.seconds / run.seconds for run in ours])
+    figures.add(f"{name}-without-start-up", [recipe.model_seconds / run.model_seconds for run in ours])
+    seconds = median(run.seconds for run in ours)
+    working = median(run.model_seconds for run in ours)
     print(f"  recipe {recipe.seconds:.0f} s, Sweeper {seconds:.0f} s")
     print(f"  model work on all {lanes} lanes: {recipe.model_seconds:.0f} s and {working:.0f} s")
     counter = Counter(Work.read(spec).model)
@@ -50,16 +49,17 @@ def _compare(name: str, size: Size, rounds: int, figures: Figures) -> _Compared:
     print(
         f"  TFLOP: recipe {theirs / 1e12:.1f}, least {least / 1e12:.2f}, which takes {least / peak_rate():.0f} s"
     )
-    peak, trial = max(own.memory for own in ours), median(own.trial_seconds for own in ours)
-    overheads = [1 - own.model_seconds / lanes / own.seconds for own in ours]
-    waits = [own.between_trials for own in ours]
+    peak = max(run.memory for run in ours)
+    trial = median(run.trial_seconds for run in ours)
+    overheads = [1 - run.model_seconds / lanes / run.seconds for run in ours]
+    waits = [run.between_trials for run in ours]
     if trial:
         print(f"  peak memory of a trial: recipe {recipe.memory / 1e9:.2f} GB, Sweeper {peak / 1e9:.2f} GB")
         print(
             f"  a trial takes {trial:.0f} s, and {median(overheads):.0%} of the sweep lies outside model work; "
             f"between trials a warm worker loses {median(waits):.1%}"
         )
-    same, text = min(agreement(recipe, own) for own in ours)
+    same, text = min(agreement(recipe, run) for run in ours)
     print(f"  {text}", flush=True)
     return _Compared(same, peak / recipe.memory if trial else 0, trial, overheads, waits)
 
@@ -83,13 +83,16 @@ def main() -> None:
                 figures.add(way, ratios)
         else:
             compared.append(_compare(name, size, options.rounds or (1 if options.quick else 2), figures))
-    if trained := [own for own in compared if own.trial_seconds]:
-        nearest = min(trained, key=lambda own: abs(own.trial_seconds - _TRIAL_SECONDS))
+    trained = [run for run in compared if run.trial_seconds]
+    if trained:
+        nearest = min(trained, key=lambda run: abs(run.trial_seconds - _TRIAL_SECONDS))
         figures.add("overhead", nearest.overheads)
         figures.add("overhead-between-trials", nearest.between_trials)
-        figures.add("memory", [max(own.memory for own in trained)])
-    Path("bench.json").write_text(json.dumps({name: median(own) for name, own in figures.items()}, indent=1))
-    if not all(own.same for own in compared):
+        figures.add("memory", [max(run.memory for run in trained)])
+    Path("bench.json").write_text(
+        json.dumps({name: median(runs) for name, runs in figures.items()}, indent=1)
+    )
+    if not all(run.same for run in compared):
         sys.exit("The two sides' results differ, so the ratios do not compare equal work.")
 
 

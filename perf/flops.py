@@ -8,6 +8,7 @@ Adapters, norms and activation functions are left out.
 
 import time
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +39,7 @@ class Counter:
 
     def recipe(self, processes: list[Any]) -> float:
         total = 0.0
-        for kind, rows in (own for passes in processes for own in passes):
+        for kind, rows in chain.from_iterable(processes):
             for pictures, ids, wanted in rows:
                 total += len(pictures) * self._image + self._tokens(range(len(ids)), kind == "student")
                 total += self._head * (wanted if kind == "probe" else len(ids)) * (1 + (kind == "student"))
@@ -46,12 +47,12 @@ class Counter:
 
     def least(self, processes: list[Any]) -> float:
         images = {key for passes in processes for _, rows in passes for row in rows for key in row[0]}
-        total, taught = float(len(images) * self._image), dict[Any, Any]()
+        total, teacher_prefixes = float(len(images) * self._image), dict[Any, Any]()
         for passes in processes:
-            asked: dict[Any, Any] = {}
+            probe_prefixes: dict[Any, Any] = {}
             for kind, rows in passes:
-                known = taught if kind == "teacher" else asked if kind == "probe" else {}
-                asked = asked if kind == "probe" else {}
+                known = teacher_prefixes if kind == "teacher" else probe_prefixes if kind == "probe" else {}
+                probe_prefixes = probe_prefixes if kind == "probe" else {}
                 for pictures, ids, wanted in rows:
                     new = list(self._unseen(known, pictures, ids))
                     total += self._tokens(new, kind == "student")

@@ -40,13 +40,11 @@ def main() -> None:
     for name in options.names or NAMES[1:]:
         spec = prepare(name, HOME, size)
         recipe, ours = by_recipe(spec, 1, options.device, threads=None), _direct(spec, options.device)
-        memory = f" Peak memory {recipe.memory / 1e9:.1f} and {ours.memory / 1e9:.1f} GB." * bool(
-            recipe.memory
-        )
+        memory = f" Peak memory {recipe.memory / 1e9:.1f} and {ours.memory / 1e9:.1f} GB."
         shutil.rmtree(spec.parent)  # 14 GB
         print(
             f"{name}: {recipe.seconds / ours.seconds:.2f}× ({recipe.seconds:.0f} s and {ours.seconds:.0f} s), "
-            f"without start-up {recipe.model_seconds / ours.model_seconds:.2f}×.{memory}\n"
+            f"without start-up {recipe.model_seconds / ours.model_seconds:.2f}×.{memory if recipe.memory else ''}\n"
             f"  In bf16, which rounds the two sides apart, {agreement(recipe, ours)[1]}.",
             flush=True,
         )

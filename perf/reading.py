@@ -12,10 +12,8 @@ from typing import Any
 
 from PIL import Image
 
-SIDES, FIELDS = (
-    25_000,
-    ("family_name", "given_name", "document_number", "birth_date", "birth_place", "expires"),
-)
+SIDES = 25_000
+FIELDS = ("family_name", "given_name", "document_number", "birth_date", "birth_place", "expires")
 
 
 def _entry(number: int, rng: random.Random) -> dict[str, Any]:

@@ -11,12 +11,13 @@ import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
 from peft import LoraConfig, PeftModel, get_peft_model
 from torch import Tensor
+from torch.nn.functional import logsigmoid
 
 from perf.workloads import Work
 from trainables.example import Example
@@ -24,6 +25,18 @@ from trainables.models.memory import keep_freed_memory, peak_memory
 from trainables.training.context import Context
 
 _BATCH = 32
+
+
+class _Row(NamedTuple):
+    """One value for each token of a row's answer."""
+
+    offsets: list[tuple[int, int]]  # the token's characters in the answer
+    nll: Tensor
+    teacher_nll: Tensor
+    kl: Tensor
+
+    def span_kl(self, start: int, stop: int) -> Tensor:
+        return self.kl[[left < stop and right > start for left, right in self.offsets]].mean()
 
 
 class Recipe:
@@ -79,13 +92,12 @@ class Recipe:
                 self._note("probe", rows, real, (new != tokenizer.pad_token_id).sum(1).tolist())
         return [answers[probe] for probe in probes]
 
-    def _read(self, rows: Sequence[Example], with_teacher: bool) -> list[dict[str, Any]]:
-        """For each row, at its answer's tokens: their characters, the loss, and the KL from the teacher."""
+    def _read(self, rows: Sequence[Example], with_teacher: bool) -> list[_Row]:
         texts = [self._text(row, row.answer) for row in rows]
         inputs = self._inputs(rows, texts, "right")
         logits = self.model(**inputs, use_cache=False).logits
         with torch.no_grad():
-            taught = self.teacher(**inputs, use_cache=False).logits if with_teacher else None
+            teacher_logits = self.teacher(**inputs, use_cache=False).logits if with_teacher else None
         places, offsets, ends = [], [], inputs.attention_mask.sum(1).tolist()
         for index, (row, text, end) in enumerate(zip(rows, texts, ends, strict=True)):
             tokens = self.processor.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
@@ -96,42 +108,32 @@ class Recipe:
         student = logits[row_of, place - 1].float().log_softmax(-1)
         nll = kl = -student.gather(1, inputs.input_ids[row_of, place, None])[:, 0]
         lengths = list(map(len, offsets))
-        ids = [own[:end] for own, end in zip(inputs.input_ids.tolist(), ends, strict=True)]
+        ids = [row_ids[:end] for row_ids, end in zip(inputs.input_ids.tolist(), ends, strict=True)]
         self._note("student", rows, ids, lengths)
-        if taught is not None:
-            teacher = taught[row_of, place - 1].float().log_softmax(-1)
+        if teacher_logits is not None:
+            teacher = teacher_logits[row_of, place - 1].float().log_softmax(-1)
             kl = (teacher.exp() * (teacher - student)).sum(-1)
             nll = torch.stack([nll, -teacher.gather(1, inputs.input_ids[row_of, place, None])[:, 0]], 1)
             self._note("teacher", rows, ids, lengths)
         parts = zip(offsets, nll.view(len(kl), -1).split(lengths), kl.split(lengths), strict=True)
-        return [{"at": at, "nll": own[:, 0], "teacher_nll": own[:, -1], "kl": kl} for at, own, kl in parts]
+        return [_Row(offsets, nll[:, 0], nll[:, -1], kl) for offsets, nll, kl in parts]
 
     def _loss(self, method: Any, forget: Sequence[Example], retain: Sequence[Example]) -> Tensor:
         def mean(values: list[Tensor]) -> Tensor:
             return torch.stack(values).mean() if values else torch.zeros((), device=self.device)
 
-        gone = self._read(forget, method.name in ("druf", "npo")) if forget else []
-        kept = self._read(retain, method.name in ("druf", "kl-min")) if retain else []
+        forgotten = self._read(forget, method.name in ("druf", "npo")) if forget else []
+        retained = self._read(retain, method.name in ("druf", "kl-min")) if retain else []
+        retain_kl = mean([row.kl.mean() for row in retained])
         if method.name == "druf":
-            shifts = [
-                [
-                    own["kl"][[left < b and right > a for left, right in own["at"]]].mean()
-                    for a, b in row.spans
-                ]
-                for row, own in zip(forget, gone, strict=True)
-            ]
-            return mean([own["kl"].mean() for own in kept]) - method.lambda_ * mean(
-                [a * b for a, b in shifts]
-            )
+            pairs = zip(forgotten, forget, strict=True)
+            shifts = [[row.span_kl(*span) for span in example.spans] for row, example in pairs]
+            return retain_kl - method.lambda_ * mean([ka * kb for ka, kb in shifts])
         if method.name == "npo":
-            rises = [(own["nll"] - own["teacher_nll"]).sum() for own in gone]
-            return (
-                -2
-                / method.beta
-                * mean([torch.nn.functional.logsigmoid(method.beta * rise) for rise in rises])
-            )
-        staying = "kl" if method.name == "kl-min" else "nll"
-        return mean([own[staying].mean() for own in kept]) - mean([own["nll"].mean() for own in gone])
+            rises = [(row.nll - row.teacher_nll).sum() for row in forgotten]
+            return -2 / method.beta * mean([logsigmoid(method.beta * rise) for rise in rises])
+        retain_loss = retain_kl if method.name == "kl-min" else mean([row.nll.mean() for row in retained])
+        return retain_loss - mean([row.nll.mean() for row in forgotten])
 
     def train(self, method: Any, folder: Path) -> list[float]:
         if method.name in ("druf", "npo", "kl-min"):
@@ -139,14 +141,14 @@ class Recipe:
         targets = r".*\.(language_model|text_model)\..*_proj"
         config = LoraConfig(r=method.lora_rank, lora_alpha=method.lora_alpha, target_modules=targets)
         self.model = get_peft_model(self.model, config)
-        generator, weights = torch.Generator().manual_seed(0), []
+        generator = torch.Generator().manual_seed(0)
         for name, weight in self.model.named_parameters():
             if ".lora_A." in name:
                 bound = weight.shape[1] ** -0.5
                 weight.data.copy_(torch.empty(weight.shape).uniform_(-bound, bound, generator=generator))
             elif ".lora_B." in name:
                 weight.data.copy_(method.init_noise * torch.randn(weight.shape, generator=generator))
-            weights += [weight] * weight.requires_grad
+        weights = [weight for weight in self.model.parameters() if weight.requires_grad]
         optimiser = torch.optim.AdamW(weights, weight_decay=method.weight_decay, fused=True)
         context = Context(self.work.task, 0, self.answer, lambda: self.work.task.forget(self.answer))
         losses, steps = [], method.length(context)
@@ -154,7 +156,8 @@ class Recipe:
             draw = method.draw(context, step)
             if not draw.forget:
                 raise SystemExit("Vanilla leaks nothing here, so this would not be the method's whole work.")
-            (loss := self._loss(method, draw.forget, draw.retain)).backward()
+            loss = self._loss(method, draw.forget, draw.retain)
+            loss.backward()
             torch.nn.utils.clip_grad_norm_(weights, method.clip)
             optimiser.param_groups[0]["lr"] = method.lr_at(step, steps)
             optimiser.step()

@@ -1,7 +1,7 @@
 """How many steps a search needs to reach 98% of a full grid's hypervolume: python -m perf.search
 
 The grid is run for real. A trial's curve does not depend on how it was picked, so the searches then replay
-those curves through Sweeper's own sampler and pruning, one trial after another.
+those curves through Sweeper's search sampler and pruning, one trial after another.
 """
 
 import math
@@ -17,7 +17,6 @@ from analysis.compare import hypervolume
 from perf.sides import HOME, python, quiet
 from sweeper.planning.cases import make_cases
 from sweeper.planning.units import Case, Unit
-from sweeper.runtime.cluster.placement import Node, place
 from sweeper.spec.schema import Search, Spec, load_spec
 from sweeper.store.folder import RunFolder
 from sweeper.tuning.pruning import Rungs
@@ -36,14 +35,16 @@ Spent = tuple[int, Scores, bool]  # a trial's steps, its last scores, and whethe
 
 
 def _replayed(unit: Unit, spec: Spec, rungs: Rungs | None) -> Spent:
-    record = unit.slot.record()
+    record = unit.folder.record()
     assert unit.vanilla and record and record.total
     vanilla_leak, vanilla_utility = (score or 0 for score in unit.vanilla.headline("validation"))
-    least = spec.select.utility_floor * vanilla_utility
+    min_utility = spec.select.utility_floor * vanilla_utility
     for point in record.curves:
         if rungs and "val_leak" in point and point["step"] < record.total:
             scores = point["val_leak"], point["val_utility"]
-            if rungs.stops(unit.setting, 100 * point["step"] / record.total, *scores, vanilla_leak, least):
+            if rungs.stops(
+                unit.setting, 100 * point["step"] / record.total, *scores, vanilla_leak, min_utility
+            ):
                 return int(point["step"]), scores, False
     return record.done, unit.headline("validation"), True
 
@@ -61,10 +62,10 @@ def _optuna(spec: Spec, case: Case, seed: int, prunes: bool) -> Iterator[Spent]:
         study = Replaying(spec, replace(case, folder=RunFolder(Path(scratch))), spec.spaces[0], [0], {})
         while unit := study.next_trial():
             real = replace(unit, case=case, vanilla=case.vanilla(0))
-            spent, record = _replayed(real, spec, rungs), real.slot.record()
+            spent, record = _replayed(real, spec, rungs), real.folder.record()
             assert record is not None
             told[unit.id] = spent[1]
-            unit.slot.save(record)
+            unit.folder.save(record)
             study.tell(unit)
             yield spent
 
@@ -88,9 +89,7 @@ def savings() -> dict[str, list[float]]:
     folder = RunFolder(HOME / "search")
     python("sweeper", "run", "demo-people", "--out", folder.path, *(f"--set={change}" for change in _GRID))
     spec = load_spec("demo-people", _GRID)
-    (case,) = make_cases(
-        spec, folder, {"tiny-llava-people": place(spec.resources, [Node(1, 0)])}, lambda _: None
-    )
+    (case,) = make_cases(spec, folder, {"tiny-llava-people": False}, lambda _: None)
     grid = [_replayed(unit, spec, None) for unit in open_study(spec, case, spec.spaces[0], [0], {}).units]
     total, wanted = sum(steps for steps, *_ in grid), _SHARE * _volume(grid)
     searches = {
@@ -99,8 +98,8 @@ def savings() -> dict[str, list[float]]:
         "search-by-shuffled-grid": lambda seed: rng_for(seed).sample(grid, len(grid)),
     }
     return {
-        name: [total / _steps_to(wanted, own(seed)) for seed in range(_SEEDS)]
-        for name, own in searches.items()
+        name: [total / _steps_to(wanted, search(seed)) for seed in range(_SEEDS)]
+        for name, search in searches.items()
     }
 
 

@@ -41,9 +41,9 @@ def quiet() -> None:
 
 def python(*arguments: object, threads: int | None = None) -> None:
     limit = {"OMP_NUM_THREADS": str(threads)} if threads else {}
-    environment = os.environ | limit
     command = [sys.executable, "-m", *map(str, arguments)]
-    if (done := subprocess.run(command, env=environment, capture_output=True, text=True)).returncode:
+    done = subprocess.run(command, env=os.environ | limit, capture_output=True, text=True)
+    if done.returncode:
         raise SystemExit(f"{' '.join(command)} failed:\n{done.stdout[-3000:]}{done.stderr[-3000:]}")
 
 
@@ -53,7 +53,8 @@ def by_recipe(spec: Path, lanes: int, device: str = "cpu", threads: int | None =
     with tempfile.TemporaryDirectory() as scratch:
 
         def run(job: int) -> list[dict[str, Any]]:
-            stages, folder = ["train", "answer"][jobs[job][1] is None :], Path(scratch) / str(job)
+            stages = ["train", "answer"] if jobs[job][1] else ["answer"]
+            folder = Path(scratch) / str(job)
             for stage in stages:
                 python("perf.recipe", stage, spec, job, folder, device, threads=threads)
             return [json.loads((folder / f"{stage}.json").read_bytes()) for stage in stages]
@@ -75,7 +76,6 @@ def by_recipe(spec: Path, lanes: int, device: str = "cpu", threads: int | None =
 def by_sweeper(spec: Path, lanes: int) -> Outcome:
     """`sweeper run` into a new folder, so that it builds every cache."""
     from sweeper.planning.cases import make_cases
-    from sweeper.runtime.cluster.placement import Node, place
 
     work = Work.read(spec)
     with tempfile.TemporaryDirectory() as scratch:
@@ -83,12 +83,11 @@ def by_sweeper(spec: Path, lanes: int) -> Outcome:
         resources = "resources={cpus_per_worker: 1, gpus_per_worker: 0}"
         python("sweeper", "run", spec, "--out", folder.path, "--set", resources)
         seconds = time.monotonic() - began
-        placement = place(work.spec.resources, [Node(lanes, 0)])
-        cases = make_cases(work.spec, folder, {m.label: placement for m in work.spec.models}, lambda _: None)
+        cases = make_cases(work.spec, folder, {m.label: False for m in work.spec.models}, lambda _: None)
         units = [cases[0].base() or cases[0].vanilla(0)]
         units += [case.vanilla(0) for case in cases if case.base()]
         units += [cases[0].trial(method, 0) for _, method in work.jobs if method]
-        records = [unit.slot.record() for unit in units]
+        records = [unit.folder.record() for unit in units]
         trials = sorted(filter(None, records), key=lambda record: record.started)
         working = [trial.seconds - trial.loading_seconds for trial in trials]
         ends = sorted(trial.started + trial.seconds for trial in trials)

@@ -58,7 +58,8 @@ class Work:
 
 def _documents(root: Path, probes: int, size: Size) -> dict[str, Any]:
     steps, count = 2 * probes, 11 * probes
-    if not (data := root / f"cards-{count}").exists():
+    data = root / f"cards-{count}"
+    if not data.exists():
         write_documents(data, count, seed=0)
     return {
         "benchmark": {
@@ -82,7 +83,8 @@ def _documents(root: Path, probes: int, size: Size) -> dict[str, Any]:
 
 def _people(root: Path, size: Size) -> dict[str, Any]:
     count, options = max(2, size.of(2)), PeopleOptions(attributes=min(14, size.of(14)))
-    if not (data := root / f"people-{count}-{options.attributes}").exists():
+    data = root / f"people-{count}-{options.attributes}"
+    if not data.exists():
         write_people(data, count, 0, options)
     method = {"lr": [2e-5, 5e-5], "steps": size.of(30)}
     methods = {"kl-min": method, "ga-diff": method, "npo": method | {"reference": "vanilla"}, "ga": method}
@@ -95,7 +97,8 @@ def _people(root: Path, size: Size) -> dict[str, Any]:
 
 def _prompts(root: Path, size: Size) -> dict[str, Any]:
     count = size.of(90) + 10
-    if not (data := root / f"cards-{count}").exists():
+    data = root / f"cards-{count}"
+    if not data.exists():
         write_documents(data, count, seed=0)
     probes = {"niqp": min(300, size.of(45)), "siep": size.of(75), "ecap": size.of(75)}
     benchmark = {"name": "docprivacy", "data": str(data), "modes": "prompt", "max_new_tokens": 64}
@@ -109,16 +112,16 @@ def prepare(name: str, root: Path, size: Size) -> Path:
     else:
         spec = _people(root, size) if name == "people-llava" else _prompts(root, size)
     folder = root / f"{name}-{key_of(spec, size.trials, size.shape, size.dtype)}"
-    if (file := folder / "spec.yaml").exists():
+    file = folder / "spec.yaml"
+    if file.exists():
         return file
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
     model = {"name": str(folder / "vanilla"), "dtype": size.dtype, "finetuned": True}
     adapters = [folder / f"adapter-{number}" for number in range(size.trials * (name == "prompts-llava"))]
     models = [model | {"adapter": str(adapter)} for adapter in adapters] or [model]
-    (draft := folder / "draft.yaml").write_text(
-        yaml.safe_dump(spec | {"name": name, "models": models, "search": {"evaluations": 1}})
-    )
+    draft = folder / "draft.yaml"
+    draft.write_text(yaml.safe_dump(spec | {"name": name, "models": models, "search": {"evaluations": 1}}))
     # In a process that ends, since the recipe's lanes need the memory that fine-tuning would hold on to.
     with ProcessPoolExecutor(1, get_context("spawn")) as apart:
         apart.submit(_write_vanilla, name, draft, adapters, size).result()
@@ -161,9 +164,8 @@ def _write_vanilla(name: str, spec: Path, adapters: list[Path], size: Size) -> N
         value = record.answer[slice(*record.spans[-1])]
         rows = [replace(row, answer=value if row.id.startswith("ecap") else record.answer) for row in shown]
     model, task = Model.load(source, device=size.device), replace(task, training=rows)
-    steps, rate = (
-        (24, 1e-3) if name == "druf-smolvlm" else (90, {"toy": 1e-2, "small": 3e-3, "7b": 5e-4}[size.shape])
-    )
+    steps = 24 if name == "druf-smolvlm" else 90
+    rate = 1e-3 if name == "druf-smolvlm" else {"toy": 1e-2, "small": 3e-3, "7b": 5e-4}[size.shape]
     method = Finetune(lr=rate, batch_size=2, epochs=max(1, 2 * steps // len(rows)))
     for _ in train(model, method, Context(task, 0, lambda _: [], list), Strategy()):
         pass
