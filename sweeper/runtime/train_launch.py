@@ -69,13 +69,13 @@ class _TrainCheckpoints(Checkpoints):
 
     def __init__(self, job: Job) -> None:
         super().__init__(job.folder)
-        self._folder = _run_folder(job)
+        self._run_folder = _run_folder(job)
 
     def save(self, snapshot: Snapshot) -> None:
         step, checkpoint = snapshot.record.done, None
         if ray.train.get_context().get_world_rank() == 0:
             # A step may be reached twice, and Ray deletes the older checkpoint by its name.
-            folder = self._folder / f"step-{step}-{uuid.uuid4().hex[:6]}"
+            folder = self._run_folder / f"step-{step}-{uuid.uuid4().hex[:6]}"
             # Written in place, since a killed worker would leave a local copy's personal data behind.
             snapshot.write(folder / "state")
             files, path = storage.file_system_and_path(folder)
@@ -85,7 +85,7 @@ class _TrainCheckpoints(Checkpoints):
 
     def _files(self) -> Iterator[Location]:
         if checkpoint := ray.train.get_checkpoint():
-            yield self._folder / Path(checkpoint.path).name / "state"
+            yield self._run_folder / Path(checkpoint.path).name / "state"
         yield from super()._files()
 
 
