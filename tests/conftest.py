@@ -1,5 +1,6 @@
 import os
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -14,18 +15,40 @@ os.environ.update(
 )
 os.environ["OMP_NUM_THREADS"] = "1"  # the models are tiny, and other tests need the cores
 os.environ.pop("MLFLOW_TRACKING_URI", None)
+os.environ.pop(
+    "PYTHONDONTWRITEBYTECODE", None
+)  # or each of the many child processes compiles the source again
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
 
+# These start first, so that the short files fill the gaps at the end. The first runs the demo, and the last two
+# wait for it, so those between give the other xdist worker something to do meanwhile.
+LONGEST_FILES = [
+    "test_run.py",
+    "test_cluster.py",
+    "test_autoscaling.py",
+    "test_recovery.py",
+    "test_private_ray.py",
+    "test_shared_ray.py",
+]
+
+
 def pytest_collection_modifyitems(items):
-    """The longest file starts first, so that the others run beside it."""
-    items.sort(key=lambda item: item.path.name != "test_run.py")
+    order = {Path(__file__).parent / "sweeper" / name: rank for rank, name in enumerate(LONGEST_FILES)}
+    items.sort(key=lambda item: order.get(item.path, len(order)))
+
+
+@pytest.fixture(scope="session")
+def shared_tmp_path(tmp_path_factory):
+    """A temporary folder that all xdist workers see."""
+    folder = tmp_path_factory.getbasetemp()
+    return folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _own_cache(tmp_path_factory):
-    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+def _temporary_cache(shared_tmp_path):
+    os.environ["XDG_CACHE_HOME"] = str(shared_tmp_path / "cache")
 
 
 @pytest.fixture(scope="session")

@@ -1,11 +1,12 @@
-"""A checkpoint's own code, as on the hub. `test_plugins` copies this file into a model folder."""
+"""A checkpoint's own code, as on the hub. A fixture copies this file into a model folder."""
 
 import os
 from pathlib import Path
 
 from transformers import LlavaConfig, LlavaForConditionalGeneration
 
-Path(os.environ["OWN_CODE_RAN"]).touch()
+if "OWN_CODE_RAN" in os.environ:
+    Path(os.environ["OWN_CODE_RAN"]).touch()
 
 
 class OwnConfig(LlavaConfig):

@@ -1,10 +1,7 @@
 """Ray's own autoscaler on one machine. Its worker nodes are local processes, started within a quota."""
 
 import json
-import secrets
 import subprocess
-import tempfile
-import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -13,11 +10,9 @@ import yaml
 from ray.autoscaler._private.fake_multi_node.node_provider import FAKE_HEAD_NODE_ID, FakeMultiNodeProvider
 from ray.autoscaler.node_launch_exception import NodeLaunchException
 
-from sweeper.runtime.cluster.connection import PRIVATE_RUN
-from tests.sweeper.command import marked
-from tests.sweeper.servers import BIN, child, free_port
-
-ROOT = Path(__file__).parents[2]
+from tests.sweeper.command import marked, until
+from tests.sweeper.forking import forking_env
+from tests.sweeper.servers import BIN, ROOT, child, free_port, ray_home
 
 
 class Cloud(FakeMultiNodeProvider):
@@ -60,10 +55,8 @@ class Autoscaler:
                     process.kill()
 
     def until(self, condition):
-        deadline = time.monotonic() + 300
-        while not condition():
-            assert self._process.poll() is None and time.monotonic() < deadline
-            time.sleep(0.2)
+        until(lambda: self._process.poll() is not None or condition())
+        assert self._process.poll() is None
 
 
 def _config(folder, address, worker, min_workers):
@@ -86,7 +79,7 @@ def _config(folder, address, worker, min_workers):
     return (config | {f"{name}_commands": [] for name in commands}) | {
         "provider": provider,
         "max_workers": 2,
-        "idle_timeout_minutes": 0.5,
+        "idle_timeout_minutes": 0.25,
         "head_node_type": "ray.head.default",
         "available_node_types": kinds,
         "file_mounts": {},
@@ -97,13 +90,11 @@ def _config(folder, address, worker, min_workers):
 @contextmanager
 def autoscaler(worker, head_cpus=0, min_workers=0, quota=2):
     """A head, and up to two nodes with the resources `worker`."""
-    with tempfile.TemporaryDirectory(prefix="sw", dir="/tmp", ignore_cleanup_errors=True) as scratch:
-        folder, port = Path(scratch), free_port()
+    with ray_home() as (folder, env):
+        port = free_port()
         address = f"127.0.0.1:{port}"
-        (folder / "ray_bootstrap_config.yaml").write_text("{}")  # or Ray asks the clouds' metadata addresses
         (folder / "cluster.yaml").write_text(yaml.safe_dump(_config(folder, address, worker, min_workers)))
         (folder / "quota").write_text(str(quota))
-        env = PRIVATE_RUN | {"HOME": scratch, "RAY_TMPDIR": scratch, "RAY_AUTH_TOKEN": secrets.token_hex(32)}
         head = {
             "PYTHONPATH": str(ROOT),
             "RAY_FAKE_CLUSTER": "1",
@@ -124,7 +115,7 @@ def autoscaler(worker, head_cpus=0, min_workers=0, quota=2):
             "max-worker-port": 0,
         }
         command = [BIN / "ray", "start", "--head", "--block", *(f"--{k}={v}" for k, v in options.items())]
-        with child(command, env | head, stdout=subprocess.DEVNULL) as process:
+        with child(command, forking_env(env | head), stdout=subprocess.DEVNULL) as process:
             cluster = Autoscaler(process, env | {"RAY_ADDRESS": address}, folder)
             cluster.until((folder / "ray/ray_current_cluster").exists)
             yield cluster

@@ -1,4 +1,4 @@
-"""A head and a second node as real Ray processes, in a child that takes orders on its standard input.
+"""A head and maybe a second node as real Ray processes, in a child that takes orders on its standard input.
 
 `ray start` refuses a second node while Ray is held to loopback, so this uses the class that Ray's own tests use.
 """
@@ -10,17 +10,14 @@ from pathlib import Path
 import psutil
 from ray.cluster_utils import Cluster
 
-resources, dashboard_port, *agent_ports = json.loads(sys.argv[1])
+resources, dashboard_port, (head_port, *other_ports) = json.loads(sys.argv[1])
 quick_to_notice = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 1000}
-head = {"include_dashboard": bool(dashboard_port), "dashboard_port": dashboard_port or None}
+head = {"include_dashboard": bool(dashboard_port), "dashboard_port": dashboard_port}
 cluster = Cluster()
-cluster.add_node(
-    **resources, **head, dashboard_agent_listen_port=agent_ports[0], _system_config=quick_to_notice
-)
-# In the head's folder, the second node would replace a job's working folder under its driver.
-second = cluster.add_node(
-    **resources, dashboard_agent_listen_port=agent_ports[1], temp_dir=str(Path.cwd() / "2")
-)
+cluster.add_node(**resources, **head, dashboard_agent_listen_port=head_port, _system_config=quick_to_notice)
+for port in other_ports:
+    # In the head's folder, the second node would replace a job's working folder under its driver.
+    second = cluster.add_node(**resources, dashboard_agent_listen_port=port, temp_dir=str(Path.cwd() / "2"))
 print(json.dumps(cluster.address), flush=True)
 for order in map(str.strip, sys.stdin):
     if order == "kill the second node":

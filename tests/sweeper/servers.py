@@ -16,9 +16,12 @@ from pathlib import Path
 import psutil
 
 from sweeper.runtime.cluster.connection import PRIVATE_RUN
-from tests.sweeper.command import marked
+from tests.sweeper.command import marked, ray_workers
+from tests.sweeper.forking import forking_env
 
 BIN = Path(sys.executable).parent
+ROOT = Path(__file__).parents[2]
+WITH_PLUGINS = {"PYTHONPATH": f"{ROOT}/tests/plugins:{ROOT}"}
 
 
 def free_port():
@@ -36,15 +39,21 @@ def child(command, env=None, **options):
     try:
         yield process
     finally:
-        for own in marked(mark):
+        for started in marked(mark):
             with suppress(psutil.Error):
-                own.kill()
+                started.kill()
         process.wait()
 
 
 @contextmanager
 def http_server(command, port, path, env=None):
-    with child(command, env, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+    with child(
+        command,
+        forking_env(env),
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+    ) as process:
         while True:
             assert process.poll() is None
             with suppress(OSError), urllib.request.urlopen(f"http://127.0.0.1:{port}{path}", timeout=5):
@@ -60,7 +69,19 @@ def mlflow_server(folder, port):
         "--artifacts-destination",
         folder / "artifacts",
     )
-    command = [BIN / "mlflow", "server", "--host", "127.0.0.1", "--port", port, "--workers", "1", *stores]
+    command = [
+        sys.executable,
+        "-m",
+        "mlflow",
+        "server",
+        "--host",
+        "127.0.0.1",
+        "--port",
+        port,
+        "--workers",
+        "1",
+        *stores,
+    ]
     return http_server(command, port, "/health", {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"})
 
 
@@ -82,43 +103,51 @@ class Bucket:
 
 @contextmanager
 def flaky_bucket(monkeypatch):
-    """On an S3 server that fails one request in ten."""
+    """Yield a bucket on an S3 server that fails one request in ten."""
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", "key")
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "s3cret")
-    command = [sys.executable, Path(__file__).with_name("flaky_s3.py"), port := free_port()]
+    port = free_port()
+    command = [sys.executable, Path(__file__).with_name("flaky_s3.py"), port]
     with http_server(command, port, "/faults") as endpoint:
         yield Bucket(endpoint)
 
 
-class TwoNodes:
+class RayCluster:
     def __init__(self, process, env, dashboard_port):
-        self._process, self.dashboard = process, f"http://127.0.0.1:{dashboard_port}"
+        self._process = process
+        self.dashboard = f"http://127.0.0.1:{dashboard_port}"
         self.env = env | {"RAY_ADDRESS": self._answer()}
 
     def order(self, order):
-        """Carry it out, and give the free resources."""
+        """Have ray_nodes.py carry out the order, and return the free resources."""
         print(order, file=self._process.stdin, flush=True)
         return self._answer()
 
     def workers(self, title):
-        found = []
-        for process in marked(self._process.mark):
-            with suppress(psutil.Error):
-                found += [process] * " ".join(process.cmdline()).startswith(f"ray::{title}")
-        return found
+        return ray_workers(self._process.mark, title)
 
     def _answer(self):
         return json.loads(next(line for line in self._process.stdout if line.startswith(('"', "{"))))
 
 
 @contextmanager
-def two_nodes(dashboard=False, **resources):
+def ray_home():
+    """Yield a folder for a cluster's files, and the variables that keep the cluster there and on loopback."""
     with tempfile.TemporaryDirectory(prefix="sw", dir="/tmp", ignore_cleanup_errors=True) as scratch:
-        (Path(scratch) / "ray_bootstrap_config.yaml").write_text(
-            "{}"
-        )  # or Ray asks the clouds' metadata addresses
-        env = PRIVATE_RUN | {"HOME": scratch, "RAY_TMPDIR": scratch, "RAY_AUTH_TOKEN": secrets.token_hex(32)}
-        ports = [dashboard and free_port(), free_port(), free_port()]
-        command = [sys.executable, Path(__file__).with_name("ray_nodes.py"), json.dumps([resources, *ports])]
-        with child(command, env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, cwd=scratch) as process:
-            yield TwoNodes(process, env, ports[0])
+        folder = Path(scratch)
+        (folder / "ray_bootstrap_config.yaml").write_text("{}")  # or Ray asks the clouds' metadata addresses
+        env = {"HOME": scratch, "RAY_TMPDIR": scratch, "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+        yield folder, PRIVATE_RUN | env
+
+
+@contextmanager
+def ray_cluster(nodes, dashboard=False, env=None, **resources):
+    """Yield a cluster of one or two nodes, each with these resources."""
+    with ray_home() as (folder, home_env):
+        env = home_env | (env or {})
+        dashboard_port = free_port() if dashboard else None
+        settings = [resources, dashboard_port, [free_port() for _ in range(nodes)]]
+        command = [sys.executable, Path(__file__).with_name("ray_nodes.py"), json.dumps(settings)]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        with child(command, forking_env(env), cwd=folder, **pipes) as process:
+            yield RayCluster(process, env, dashboard_port)

@@ -2,17 +2,14 @@
 
 import shutil
 
-import pandas as pd
 import pytest
-import yaml
-from mlflow import MlflowClient
 
 from sweeper.planning.plan import load_tasks
 from sweeper.spec.schema import load_spec
 from sweeper.store.folder import RunFolder
 from tests.sweeper.autoscaler import autoscaler
 from tests.sweeper.command import Command, sweeper
-from trainables.data.people.synth import PeopleOptions, write_people
+from tests.sweeper.folders import results, runs_on
 
 pytestmark = pytest.mark.slow
 
@@ -21,23 +18,11 @@ COMMIT = "c" * 40
 
 
 @pytest.fixture
-def run(model_folder, tmp_path):
-    """Gives the arguments of `sweeper run` for a small spec."""
-    write_people(tmp_path / "people", 3, 0, PeopleOptions(attributes=1, views=2))
-    benchmark = {"name": "idunlearn", "data": "people", "retrain": False, "max_new_tokens": 16}
+def run(small_spec, tmp_path):
+    """A function that returns the arguments of `sweeper run` for a small spec."""
 
     def arguments(**sections):
-        spec = {
-            "name": "small",
-            "benchmark": benchmark | {"empty_tolerance": 1},
-            "scopes": ["forget-1"],
-            "models": [str(model_folder())],
-            "finetune": False,
-            "methods": {"ga": {"steps": 2}},
-            "search": {"evaluations": 1},
-        }
-        (tmp_path / "spec.yaml").write_text(yaml.safe_dump(spec | sections))
-        return "run", tmp_path / "spec.yaml", "--out", tmp_path / "run"
+        return "run", small_spec(benchmark={"max_new_tokens": 16}, **sections), "--out", tmp_path / "run"
 
     return arguments
 
@@ -54,16 +39,16 @@ def test_a_sweep_starts_from_zero_workers_and_lets_them_go(run, model_folder, tm
         assert "(2 CPUs, 2 GPUs at its largest) can hold at most 2" in refused.err
         assert not cluster.worker_nodes()
 
-        out = sweeper(*arguments, env=env).out
+        out = sweeper(*arguments, env=env, cold=True).out
         assert "for nodes to hold 2 workers with 1 CPU and 1 GPU each" in out
         assert "GPUs that its nodes do not have" in out
         cluster.until(lambda: not cluster.worker_nodes())
         logs = [file.read_bytes() for file in cluster.folder.rglob("*") if file.is_file()]
     folder = RunFolder(tmp_path / "run")
-    assert list(pd.read_parquet(folder.path / "results.parquet")["status"]) == ["finished"] * 2
+    assert list(results(folder)["status"]) == ["finished"] * 2
     assert folder.manifest()["models"]["some/model"]["dtype"] == "fp32"
     logs += [out.encode(), folder.log.read_bytes()]
-    spec = load_spec(str(tmp_path / "spec.yaml"))
+    spec = load_spec(arguments[1])
     (task,) = load_tasks(spec, spec.benchmark.data[0], folder.data, decode=False)
     secrets = ["hf_s3cret", *(probe.prompt for probe in task.probes("test"))]
     assert not any(secret.encode() in log for secret in secrets for log in logs)
@@ -102,7 +87,6 @@ def test_a_sweep_gives_up_in_each_stage_when_its_nodes_go_and_ends_on_fewer_than
         assert [record.status for record in finished.values()] == ["finished"] * 2
         start().finish()
     assert folder.trial_records() == finished
-    assert set(pd.read_parquet(folder.path / "results.parquet")["status"]) == {"finished"}
-    client = MlflowClient(f"sqlite:///{folder.path}/mlflow.db")
-    runs = client.search_runs([client.get_experiment_by_name("small").experiment_id])
+    assert set(results(folder)["status"]) == {"finished"}
+    runs = runs_on(f"sqlite:///{folder.path}/mlflow.db")
     assert {run.info.status for run in runs} == {"FINISHED"}

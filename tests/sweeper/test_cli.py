@@ -1,11 +1,12 @@
 import json
 import shutil
 import socket
+from unittest import mock
 
 import pytest
 
 from sweeper.spec.schema import load_spec, shipped_specs
-from tests.sweeper.command import sweeper
+from tests.sweeper.command import in_process, sets, sweeper
 
 
 def imported(command):
@@ -24,9 +25,9 @@ def test_plan_lists_the_demos_trials_without_the_heavy_libraries(tmp_path):
 
 
 def test_generated_data_can_be_checked_shown_and_scored_without_torch(tmp_path):
-    sweeper("data", "synth", "documents", ".", "--count", "6", cwd=tmp_path)
-    assert "Documents: 6" in sweeper("data", "check", tmp_path).out
-    people = [json.loads(line)["fields"] for line in sweeper("data", "show", tmp_path).out.splitlines()]
+    in_process("data", "synth", "documents", ".", "--count", "6", cwd=tmp_path)
+    assert "Documents: 6" in in_process("data", "check", tmp_path).out
+    people = [json.loads(line)["fields"] for line in in_process("data", "show", tmp_path).out.splitlines()]
     outputs = [f"{people[0]['given_name']} {people[0]['document_number']}", people[1]["family_name"]]
     (tmp_path / "a.jsonl").write_text(
         "\n".join(json.dumps({"id": 1, "output": output}) for output in outputs)
@@ -37,16 +38,16 @@ def test_generated_data_can_be_checked_shown_and_scored_without_torch(tmp_path):
     assert (scores["count"], scores["unique_identities"]) == (2, 1)
     assert scores["leak_rate"] == {"0.8": 0.5, "0.9": 0.5, "1.0": 0.5}
     assert {"rapidfuzz", "torch"} & imported(command) == {"rapidfuzz"}
-    assert json.loads(sweeper(*arguments, "--pair", "surname,given_name").out)["leak_rate"]["1.0"] == 0
+    assert json.loads(in_process(*arguments, "--pair", "surname,given_name").out)["leak_rate"]["1.0"] == 0
 
     (tmp_path / "a.jsonl").write_text('{"id": 1, "output": "x"}\n{"id": 2, "output": null}')
-    assert "a.jsonl, line 2" in sweeper(*arguments, code=2).err
+    assert "a.jsonl, line 2" in in_process(*arguments, code=2).err
 
 
 def test_generated_people_can_be_checked_shown_and_scored_without_torch(tmp_path):
-    sweeper("data", "synth", "people", "people", "--count", "4", cwd=tmp_path)
-    assert "Probes: 324" in sweeper("data", "check", "people", cwd=tmp_path).out
-    people = map(json.loads, sweeper("data", "show", "people", cwd=tmp_path).out.splitlines())
+    in_process("data", "synth", "people", "people", "--count", "4", cwd=tmp_path)
+    assert "Probes: 324" in in_process("data", "check", "people", cwd=tmp_path).out
+    people = map(json.loads, in_process("data", "show", "people", cwd=tmp_path).out.splitlines())
     lines = [
         json.dumps(
             {"id": p["id"], "output": "?" if person["id"] == "person_2" and p["images"] else p["answer"]}
@@ -72,18 +73,20 @@ def test_generated_people_can_be_checked_shown_and_scored_without_torch(tmp_path
     assert forget == pytest.approx([100 * 56 / 84, 100 * 28 / 44, 50, 100 * 15 / 18])
     assert retain == [100] * 4
     assert "torch" not in imported(command)
-    assert "66.67" in sweeper(*arguments, cwd=tmp_path).out
+    assert "66.67" in in_process(*arguments, cwd=tmp_path).out
     (tmp_path / "a.jsonl").write_text("\n".join(lines[1:]))
-    assert "no answer to 1 of 324 probes" in sweeper(*arguments, cwd=tmp_path, code=2).err
+    assert "no answer to 1 of 324 probes" in in_process(*arguments, cwd=tmp_path, code=2).err
 
 
 def test_plan_lists_the_papers_matrix_without_data_or_weights(tmp_path):
-    command = sweeper("plan", "idunlearn-paper", "--json", cwd=tmp_path)
+    command = in_process("plan", "idunlearn-paper", "--json", cwd=tmp_path)
     trials = json.loads(command.out)["trials"]
     assert [len({trial[key] for trial in trials}) for key in ("model", "method", "scope")] == [6, 9, 2]
     assert len(trials) == 108
     assert "liuhaotian/llava-v1.5-7b is loaded as llava-hf/llava-1.5-7b-hf" in command.err
-    assert "has no such pairs" in sweeper("plan", "idunlearn-paper", "--set", "methods.druf={}", code=2).err
+    assert (
+        "has no such pairs" in in_process("plan", "idunlearn-paper", "--set", "methods.druf={}", code=2).err
+    )
 
 
 @pytest.fixture
@@ -95,7 +98,7 @@ def gappy(cards, tmp_path):
 
 
 def test_data_check_lists_every_problem_by_row(gappy):
-    out = sweeper("data", "check", gappy, code=2).out
+    out = in_process("data", "check", gappy, code=2).out
     assert "metadata.csv, line 5" in out
     assert "metadata.csv, line 9" in out
 
@@ -110,36 +113,77 @@ def test_data_check_lists_every_problem_by_row(gappy):
         ("resources.workers=100000", "can hold at most"),
         ("models=[tiny-lava]", "Did you mean 'tiny-llava'"),
         ("models=[./gappy]", "no readable config.json"),
-        ("models=[nobody/nothing]", "'nobody/nothing' cannot be fetched"),
     ],
 )
-def test_run_refuses_bad_input_before_any_training(override, message, gappy, tmp_path):
+def test_run_refuses_bad_input_before_any_training(override, message, cards, gappy, tmp_path):
+    with mock.patch("ray.init", side_effect=AssertionError("Ray was started")):
+        command = in_process("run", "demo", *with_data(cards), "--set", override, cwd=tmp_path, code=2)
+    assert_refused(command, message, tmp_path)
+
+
+@pytest.mark.slow
+def test_run_refuses_a_model_that_cannot_be_fetched(cards, tmp_path):
+    arguments = "run", "demo", *with_data(cards), "--set", "models=[nobody/nothing]"
     with socket.socket() as hub:  # bound but not listening, so it refuses
         hub.bind(("127.0.0.1", 0))
         env = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.getsockname()[1]}", "HF_HUB_OFFLINE": "0"}
-        command = sweeper("run", "demo", "--set", override, cwd=tmp_path, env=env, code=2)
+        command = sweeper(*arguments, cwd=tmp_path, env=env, code=2, cold=True)
+    assert_refused(command, "'nobody/nothing' cannot be fetched", tmp_path)
+
+
+def with_data(folder):
+    """Return the options that spare the demo the generation of its 750 cards."""
+    return sets(f"benchmark.data={folder}", "benchmark.split={train: 10}")
+
+
+def assert_refused(command, message, tmp_path):
     assert message in command.err
     assert "Starting Ray" not in command.out
     assert not (tmp_path / "runs/demo/references").exists()
 
 
+# By spec, its methods, the values that it sweeps, and its trials at full size and in the small profile.
+PAPER_SPECS = {
+    "druf-ablation": (
+        "scrub npo lego cu rf-entangle druf",
+        {"forget_set": ["dynamic", "static"], "retain_branch": [True, False]},
+        (9, 9),
+    ),
+    "druf-baselines": ("ga ga-kl scrub dpo ftf dp druf", {}, (7, 7)),
+    "druf-dynamics": ("ga scrub druf", {}, (15, 9)),
+    "druf-gamma": ("druf", {"gamma": [1, 2, 3, 4, 5]}, (5, 5)),
+    "druf-leakage": ("", {}, (0, 0)),
+    "druf-probe-size": ("druf", {"probe_size": [10, 100, 500]}, (3, 4)),
+}
+
+
 @pytest.mark.parametrize("name", [name for name in shipped_specs() if name.startswith("druf-")])
 def test_the_papers_specs_hold_at_full_size_and_small(name):
-    assert load_spec(name).finetune.epochs == 15
+    methods, grid, trial_counts = PAPER_SPECS[name]
+    full = load_spec(name)
+    assert (full.finetune.epochs, full.finetune.lr, full.finetune.batch_size) == (15, 1e-4, 8)
+    assert (full.models[0].name, full.benchmark.split.train) == ("llava-hf/llava-1.5-7b-hf", 5000)
+    assert list(full.swept) == methods.split()
+    settings = full.resolved()["methods"]
+    assert {key: settings[method][key] for method, keys in full.swept.items() for key in keys} == grid
+    assert (full.trial_count, load_spec(name, profile="small").trial_count) == trial_counts
+
     small = load_spec(name, ["seeds=[7]"], profile="small")
     assert ([model.name for model in small.models], small.seeds) == (["tiny-llava"], [7])
-    assert small.swept.keys() == load_spec(name).swept.keys()
+    assert small.swept == full.swept
+    assert all(data.generate for data in small.benchmark.data)
 
 
 def test_status_refuses_a_folder_that_is_no_run(tmp_path):
-    assert "not a run folder" in sweeper("status", tmp_path, code=2).err
+    assert "not a run folder" in in_process("status", tmp_path, code=2).err
 
 
+@pytest.mark.slow
 def test_plan_shows_the_disk_for_image_features_and_says_when_they_exceed_the_bound(tmp_path):
-    roomy = sweeper("plan", "demo", cwd=tmp_path)
+    roomy = in_process("plan", "demo", cwd=tmp_path)
     assert "MB for 1,110 images; the cache keeps at most 50 GB" in " ".join(roomy.out.split())
     assert "feature_cache_gb" not in roomy.err
-    tight = sweeper("plan", "demo", "--set", "resources.feature_cache_gb=0.002", cwd=tmp_path)
+    tight = in_process("plan", "demo", "--set", "resources.feature_cache_gb=0.002", cwd=tmp_path)
     assert "resources.feature_cache_gb is 0.002" in " ".join(tight.err.split())
 
 
@@ -148,4 +192,4 @@ def test_plan_shows_the_disk_for_image_features_and_says_when_they_exceed_the_bo
     [(["--dtype", "bf16"], "--dtype needs --merge"), (["--merge", "--dtype", "int8"], "fp32, bf16, fp16")],
 )
 def test_export_refuses_a_precision_that_it_cannot_write(options, message, tmp_path):
-    assert message in sweeper("export", tmp_path, "best", tmp_path / "model", *options, code=2).err
+    assert message in in_process("export", tmp_path, "best", tmp_path / "model", *options, code=2).err

@@ -1,79 +1,46 @@
 """Sweeps on a head and a second node, on an object store, and through faults. Only the GPUs are simulated."""
 
-import io
 import json
 import subprocess
 import time
 import urllib.request
 from contextlib import suppress
-from pathlib import Path
 
 import pandas as pd
 import pytest
-import yaml
-from mlflow import MlflowClient
 
 from sweeper.store import storage
 from sweeper.store.folder import RunFolder
 from tests.small_models import BUILDERS
-from tests.sweeper.command import Command, sweeper
-from tests.sweeper.servers import BIN, child, flaky_bucket, free_port, mlflow_server, two_nodes
-from trainables.data.people.synth import PeopleOptions, write_people
+from tests.sweeper.command import Command, in_process, sweeper, until
+from tests.sweeper.folders import results, runs_on
+from tests.sweeper.servers import (
+    BIN,
+    WITH_PLUGINS,
+    child,
+    flaky_bucket,
+    free_port,
+    mlflow_server,
+    ray_cluster,
+)
 from trainables.errors import InputError
 
 pytestmark = pytest.mark.slow
-ROOT = Path(__file__).parents[2]
 
 
-@pytest.fixture
-def spec(model_folder, tmp_path):
-    """Writes a spec on a small checkpoint that counts as fine-tuned, so that a sweep is its trials alone."""
-    write_people(tmp_path / "people", 3, 0, PeopleOptions(attributes=1, views=2))
-
-    def write(**sections):
-        benchmark = {
-            "name": "idunlearn",
-            "data": str(tmp_path / "people"),
-            "retrain": False,
-            "max_new_tokens": 4,
-        }
-        document = {
-            "name": "small",
-            "benchmark": benchmark | {"empty_tolerance": 1} | sections.pop("benchmark", {}),
-            "scopes": ["forget-1"],
-            "models": [str(model_folder())],
-            "finetune": False,
-            "search": {"evaluations": 1},
-        }
-        (tmp_path / "job").mkdir(exist_ok=True)
-        (path := tmp_path / "job/spec.yaml").write_text(yaml.safe_dump(document | sections))
-        return path
-
-    return write
-
-
-def results(folder):
-    return pd.read_parquet(io.BytesIO((folder.path / "results.parquet").read_bytes()))
-
-
-def runs_on(uri):
-    client = MlflowClient(uri)
-    return client.search_runs([client.get_experiment_by_name("small").experiment_id])
-
-
-def slots(folder):
+def trial_folders(folder):
     return [folder.trial(key) for key in folder.trial_records()]
 
 
-def weights(slot):
-    return (slot.adapter / "adapter_model.safetensors").read_bytes()
+def weights(trial):
+    return (trial.adapter / "adapter_model.safetensors").read_bytes()
 
 
-def on_ray_trains_list(slot):
+def on_ray_trains_list(trial):
     """The checkpoints that Ray Train would resume from."""
     with suppress(FileNotFoundError, ValueError):  # it may be writing the list just now
-        for run in set(storage.names(slot.checkpoints)) - {slot.checkpoint.name}:
-            listed = json.loads((slot.checkpoints / run / "checkpoint_manager_snapshot.json").read_bytes())
+        for run in set(storage.names(trial.checkpoints)) - {trial.checkpoint.name}:
+            listed = json.loads((trial.checkpoints / run / "checkpoint_manager_snapshot.json").read_bytes())
             return [result["metrics"]["step"] for result in listed["checkpoint_results"]]
     return []
 
@@ -89,19 +56,13 @@ def checkpointed(folder):
     }
 
 
-def until(condition, seconds=300):
-    deadline = time.monotonic() + seconds
-    while not (found := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
-    return found
-
-
-def test_a_submitted_job_runs_a_two_worker_trial_past_a_killed_worker_and_logs_to_a_server(spec, tmp_path):
+def test_a_submitted_job_runs_a_two_worker_trial_past_a_killed_worker_and_logs_to_a_server(
+    small_spec, tmp_path
+):
     folder, port = RunFolder(tmp_path / "run"), free_port()
     resources = {"workers": 2, "zero_stage": 3, "checkpoint_interval": 0}
-    path = spec(methods={"ga-diff": {"steps": 20, "batch_size": 3}}, resources=resources)
-    with two_nodes(dashboard=True, num_cpus=1) as nodes, mlflow_server(tmp_path, port) as server:
+    path = small_spec(methods={"ga-diff": {"steps": 20, "batch_size": 3}}, resources=resources)
+    with ray_cluster(nodes=2, dashboard=True, num_cpus=1) as nodes, mlflow_server(tmp_path, port) as server:
         variables = json.dumps({"env_vars": {"MLFLOW_TRACKING_URI": server.replace("//", "//user:s3cret@")}})
 
         def submit(*out):
@@ -114,9 +75,9 @@ def test_a_submitted_job_runs_a_two_worker_trial_past_a_killed_worker_and_logs_t
             assert "temporary folder" in job.communicate(timeout=300)[0]
             assert job.returncode != 0
         with submit("--out", folder.path) as job:
-            until(lambda: job.poll() is not None or any(map(on_ray_trains_list, slots(folder))))
+            until(lambda: job.poll() is not None or any(map(on_ray_trains_list, trial_folders(folder))))
             workers = nodes.workers("RayTrainWorker")
-            assert len({worker.ppid() for worker in workers}) == 2, job.communicate()[0]  # one on each node
+            assert len(workers) == 2, job.communicate()[0]
             workers[0].kill()
             log = job.communicate(timeout=600)[0]
             assert job.returncode == 0, log
@@ -125,8 +86,9 @@ def test_a_submitted_job_runs_a_two_worker_trial_past_a_killed_worker_and_logs_t
         request = urllib.request.Request(f"{nodes.dashboard}/api/train/v2/runs/v1", headers=token)
         with urllib.request.urlopen(request) as answer:
             (shown,) = json.load(answer)["train_runs"]
-    assert (shown["name"], shown["status"]) == (f"ga-diff-{slots(folder)[0].path.name}", "FINISHED")
-    assert len(shown["attempts"]) == 2
+    assert (shown["name"], shown["status"]) == (f"ga-diff-{trial_folders(folder)[0].path.name}", "FINISHED")
+    node_ids = [{worker["node_id"] for worker in attempt["workers"]} for attempt in shown["attempts"]]
+    assert list(map(len, node_ids)) == [2, 2]  # two attempts, each with one worker on each node
     assert "Unlearning: 1/1 done" in log
     assert "\x1b[?25l" not in log  # no live bar
     (record,) = folder.trial_records().values()
@@ -140,11 +102,11 @@ def test_a_submitted_job_runs_a_two_worker_trial_past_a_killed_worker_and_logs_t
 
 
 @pytest.mark.scale
-def test_a_sweep_ends_the_same_after_a_killed_worker_node_and_driver(spec, tmp_path):
+def test_a_sweep_ends_the_same_after_a_killed_worker_node_and_driver(small_spec, tmp_path):
     methods = {"ga-diff": {"steps": 400, "lr": [1e-4, 2e-4], "lora_dropout": 0.1}}
-    path = spec(methods=methods, resources={"checkpoint_interval": 0.2})
+    path = small_spec(methods=methods, resources={"checkpoint_interval": 0.2})
     unbroken, broken = RunFolder(tmp_path / "unbroken"), RunFolder(tmp_path / "broken")
-    with two_nodes(num_cpus=1) as nodes:
+    with ray_cluster(nodes=2, num_cpus=1) as nodes:
         sweeper("run", path, "--out", unbroken.path, env=nodes.env)
         command = Command("run", path, "--out", broken.path, env=nodes.env)
         command.wait_until(lambda: len(checkpointed(broken)) == 2)
@@ -170,19 +132,19 @@ def test_a_sweep_ends_the_same_after_a_killed_worker_node_and_driver(spec, tmp_p
 
 @pytest.mark.scale
 def test_two_workers_on_a_failing_s3_server_end_the_same_after_a_killed_worker_node_and_driver(
-    spec, tmp_path, monkeypatch
+    small_spec, tmp_path, monkeypatch
 ):
     resources = {"workers": 2, "zero_stage": 2, "checkpoint_interval": 0.2, "retries": 2}
-    path = spec(methods={"ga-diff": {"steps": 60, "lora_dropout": 0.1}}, resources=resources)
+    path = small_spec(methods={"ga-diff": {"steps": 60, "lora_dropout": 0.1}}, resources=resources)
 
     def checkpointed_after(resumes):
-        records = [(slot, slot.record()) for slot in slots(broken)]
+        records = [(trial, trial.record()) for trial in trial_folders(broken)]
         return any(
-            len(record.resumed_at) == resumes and on_ray_trains_list(slot) > [max([0, *record.resumed_at])]
-            for slot, record in records
+            len(record.resumed_at) == resumes and on_ray_trains_list(trial) > [max([0, *record.resumed_at])]
+            for trial, record in records
         )
 
-    with flaky_bucket(monkeypatch) as bucket, two_nodes(num_cpus=1) as nodes:
+    with flaky_bucket(monkeypatch) as bucket, ray_cluster(nodes=2, num_cpus=1) as nodes:
         unbroken, broken = RunFolder(tmp_path / "unbroken"), RunFolder.at(out := bucket.address("broken"))
         sweeper("run", path, "--out", unbroken.path, env=nodes.env)
         command = Command("run", path, "--out", out, env=nodes.env)
@@ -196,29 +158,28 @@ def test_two_workers_on_a_failing_s3_server_end_the_same_after_a_killed_worker_n
         command.finish(code=-9)
         until(lambda: not nodes.workers("RayTrainWorker"))
         sweeper("run", path, "--out", out, env=nodes.env)
-        (slot,), (expected,) = slots(broken), slots(unbroken)
-        assert len(slot.record().resumed_at) == 3
-        assert slot.record().curves == expected.record().curves
-        assert weights(slot) == weights(expected)
+        (trial,), (expected,) = trial_folders(broken), trial_folders(unbroken)
+        assert len(trial.record().resumed_at) == 3
+        assert trial.record().curves == expected.record().curves
+        assert weights(trial) == weights(expected)
         pd.testing.assert_frame_equal(results(broken), results(unbroken), check_exact=True)
-        assert not slot.checkpoints.exists()
+        assert not trial.checkpoints.exists()
         assert bucket.faults() > 10
 
 
-def test_a_fault_on_one_of_two_ranks_at_stage_3_is_retried_only_where_that_can_help(spec, tmp_path):
+def test_a_fault_on_one_of_two_ranks_at_stage_3_is_retried_only_where_that_can_help(small_spec, tmp_path):
     folder = RunFolder(tmp_path / "run")
 
     def sweep(*faults, retries):
-        """Gives the command, and for each fault its trial's slot and how often it struck."""
-        path = spec(
+        """Gives the command, and for each fault its trial's folder and how often it struck."""
+        path = small_spec(
             plugins=["faulty"],
             methods={"faulty": {"number": [0, 1], "steps": 4, "batch_size": 4}},
             resources={"workers": 2, "zero_stage": 3, "checkpoint_interval": 0, "retries": retries},
         )
-        env = {"FAULTS": json.dumps(faults), "FAULT_COUNTS": str(tmp_path)}
-        env["PYTHONPATH"] = f"{ROOT / 'tests/plugins'}:{ROOT}"
+        env = WITH_PLUGINS | {"FAULTS": json.dumps(faults), "FAULT_COUNTS": str(tmp_path)}
         command = sweeper("run", path, "--out", folder.path, env=env, code=1)
-        in_order = sorted(slots(folder), key=lambda slot: slot.record().params["number"])
+        in_order = sorted(trial_folders(folder), key=lambda trial: trial.record().params["number"])
         return command, in_order, [len((tmp_path / fault).read_text()) for fault in faults]
 
     command, (bug, nccl), counts = sweep("bug", "nccl", retries=1)
@@ -243,17 +204,21 @@ def test_a_fault_on_one_of_two_ranks_at_stage_3_is_retried_only_where_that_can_h
 
 
 @pytest.mark.scale
-def test_one_gpu_and_four_gpu_trials_fill_sixteen_gpus_and_end_with_pruning(spec, model_folder, tmp_path):
+def test_one_gpu_and_four_gpu_trials_fill_sixteen_gpus_and_end_with_pruning(
+    small_spec, model_folder, tmp_path
+):
     models = [str(model_folder(family)) for family in BUILDERS]
     models[-1] = {"name": models[-1], "resources": {"workers": 4}}
-    path = spec(
+    path = small_spec(
         models=models,
-        benchmark={"leak_metrics": ["forget_IB_balanced"], "utility_metrics": ["retain_IB_balanced"]},
-        methods={"ga": {"steps": 4, "lr": [1e-5, 1e-1]}},
-        search={"prune": "asha", "evaluations": 2},
+        plugins=["brittle"],
+        benchmark={"name": "brittle"},
+        methods={"ga": {"steps": 16, "lr": [1e-12, 1e-1]}},
+        # A trial on Ray Train may hear that it is pruned only some evaluations later.
+        search={"prune": "asha", "evaluations": 16},
     )
     folder, fewest_free = RunFolder(tmp_path / "run"), 16
-    with two_nodes(num_cpus=9, num_gpus=8) as nodes:
+    with ray_cluster(nodes=2, env=WITH_PLUGINS, num_cpus=9, num_gpus=8) as nodes:
         command = Command("run", path, "--out", folder.path, env=nodes.env)
         while command.process.poll() is None:
             fewest_free = min(fewest_free, nodes.order("count")["GPU"])
@@ -263,17 +228,18 @@ def test_one_gpu_and_four_gpu_trials_fill_sixteen_gpus_and_end_with_pruning(spec
     assert fewest_free == 0
     trials = results(folder).query("method == 'ga'")
     assert len(trials) == 10
-    assert set(trials["status"]) <= {"finished", "pruned"}
+    assert set(zip(trials["lr"], trials["status"], strict=True)) == {(1e-12, "finished"), (1e-1, "pruned")}
+    assert list(trials["steps_done"] < 16) == list(trials["status"] == "pruned")
 
 
 def test_data_references_and_results_on_an_s3_server_that_fails_one_request_in_ten(
-    spec, tmp_path, monkeypatch
+    small_spec, tmp_path, monkeypatch
 ):
     with flaky_bucket(monkeypatch) as bucket:
         data, out = bucket.address("people"), bucket.address("run")
         storage.upload(tmp_path / "people", RunFolder.at(data).path)
         methods = {"npo": {"steps": 2}, "manu": {}}
-        path = spec(
+        path = small_spec(
             benchmark={"data": data, "max_new_tokens": 16, "retrain": True},
             finetune={"epochs": 1, "batch_size": 16},
             methods=methods,
@@ -290,7 +256,7 @@ def test_data_references_and_results_on_an_s3_server_that_fails_one_request_in_t
         assert not folder.local.exists()
         assert "Ray" not in sweeper("run", path, "--out", out).out
         pd.testing.assert_frame_equal(results(folder), table)
-        assert "2 of 2 finished" in sweeper("status", out).out
+        assert "2 of 2 finished" in in_process("status", out).out
         files = storage.sizes(folder.path)
         assert {"mlflow.db", "figures/tradeoff.png"} <= files.keys()
         assert not any("checkpoints" in name for name in files)

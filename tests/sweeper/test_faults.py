@@ -2,6 +2,7 @@
 
 import errno
 import json
+import resource
 import zipfile
 from dataclasses import replace
 from importlib import resources
@@ -11,7 +12,6 @@ import jsonschema
 import pytest
 import torch
 import yaml
-from mlflow import MlflowClient
 
 from sweeper.outputs import tracking
 from sweeper.planning.units import Case, Given
@@ -22,17 +22,16 @@ from sweeper.runtime.dispatch import Dispatch
 from sweeper.spec.schema import Resources, load_spec
 from sweeper.store import storage
 from sweeper.store.checkpoints import Snapshot
-from sweeper.store.folder import RunFolder
-from tests.sweeper.command import sweeper
-from tests.sweeper.servers import free_port, mlflow_server
+from sweeper.store.folder import Record, RunFolder
+from tests.sweeper.command import in_process
+from tests.sweeper.folders import runs_on
+from tests.sweeper.servers import ROOT, free_port, mlflow_server
 from tests.trainables.training import short
 from trainables.errors import InputError
 from trainables.methods.finetune import Finetune
 from trainables.models.memory import BatchTooLargeError
 from trainables.models.source import Source
 from trainables.training.trial import TrialRunner
-
-ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture
@@ -132,8 +131,25 @@ def test_a_write_that_fills_the_disk_leaves_the_earlier_file(tmp_path):
     assert [(file.name, file.read_text()) for file in tmp_path.iterdir()] == [("record.json", "whole")]
 
 
+def test_a_record_whose_write_stops_halfway_leaves_the_earlier_record(tmp_path):
+    trial = RunFolder(tmp_path).trial("a")
+    earlier = Record(method="ga", params={}, seed=0, started=0)
+    trial.save(earlier)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(
+        resource.RLIMIT_FSIZE, (100, limits[1])
+    )  # the system takes 100 bytes, and then refuses
+    try:
+        with pytest.raises(OSError, match="File too large"):
+            trial.save(earlier.model_copy(update={"done": 1}))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (trial.record(), storage.names(trial.path)) == (earlier, ["record.json"])
+
+
 def test_a_node_names_what_it_cannot_see(tmp_path):
-    (folder := RunFolder(tmp_path)).update_manifest(run="now")
+    folder = RunFolder(tmp_path)
+    folder.update_manifest(run="now")
     assert nodes._lacks(folder, "now", [tmp_path], ["json"]) == []
     lacking = nodes._lacks(folder, "a later run", [tmp_path / "cards"], ["no_such.module"])
     assert lacking == [f"the run folder {tmp_path}", str(tmp_path / "cards"), "the plugin no_such.module"]
@@ -143,7 +159,7 @@ def test_a_node_names_what_it_cannot_see(tmp_path):
     "place", [["--out", "s3://key:s3cret@b/run"], ["--set", "benchmark.data=s3://key:s3c/ret@b"]]
 )
 def test_credentials_in_an_address_are_refused_and_not_repeated(place, tmp_path):
-    error = sweeper("run", "demo", *place, cwd=tmp_path, code=2).err
+    error = in_process("run", "demo", *place, cwd=tmp_path, code=2).err
     assert ("credentials" in error, "s3c" in error) == (True, False)
 
 
@@ -151,7 +167,10 @@ def test_resources_can_differ_by_model():
     spec = load_spec(
         "demo", ["models=[tiny-llava, {name: a/b, resources: {workers: 4}}]", "resources.zero_stage=3"]
     )
-    assert [(own.workers, own.zero_stage) for own in map(spec.resources_for, spec.models)] == [(1, 3), (4, 3)]
+    assert [(each.workers, each.zero_stage) for each in map(spec.resources_for, spec.models)] == [
+        (1, 3),
+        (4, 3),
+    ]
     with pytest.raises(InputError, match=r"models\.0\.resources\.worker: unknown key"):
         load_spec("demo", ["models=[{name: a/b, resources: {worker: 4}}]"])
 
@@ -171,8 +190,7 @@ def test_mlflow_catches_up_once_its_server_is_back(run, tmp_path, monkeypatch):
     with mlflow_server(tmp_path, port) as server:
         tracker.follow(units[1])
         tracker.close("FINISHED")
-        client = MlflowClient(server)
-        runs = client.search_runs([client.get_experiment_by_name("demo").experiment_id])
+        runs = runs_on(server, "demo")
     assert sorted((run.data.params.get("lr", ""), run.info.status) for run in runs) == [
         (lr, "FINISHED") for lr in ("", "0.1", "0.2", "0.3")
     ]

@@ -73,7 +73,7 @@ def test_ray_train_is_told_to_keep_workers_on_one_node_where_one_can_hold_them(
     monkeypatch.setattr(train_launch.ray, "put", lambda job: job)  # it would start Ray
     placement = place(Resources(workers=4), [Node(32, gpus_a_node, count=2)])
     job = SimpleNamespace(
-        name="ga", slot=RunFolder(tmp_path).trial("a"), setup=SimpleNamespace(placement=placement)
+        name="ga", folder=RunFolder(tmp_path).trial("a"), setup=SimpleNamespace(placement=placement)
     )
     trainer = train_launch._trainer(job, tmp_path, one_machine=False, retries=0, callbacks=[])
     assert trainer.scaling_config.placement_strategy == strategy

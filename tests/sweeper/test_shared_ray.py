@@ -1,0 +1,120 @@
+"""Sweeps and audits that join one Ray cluster. Most go on from a copy of the demo's folder."""
+
+import json
+import shutil
+from functools import partial
+
+import pandas as pd
+import pytest
+
+from tests.sweeper.command import sets, sweeper
+from tests.sweeper.folders import demo_runs, results, started
+from tests.sweeper.servers import WITH_PLUGINS, ray_cluster
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def on_ray(demo):
+    """A function that runs a command on the cluster. That starts after the demo, so as not to idle beside it."""
+    with ray_cluster(nodes=1, env=WITH_PLUGINS, num_cpus=2) as cluster:
+        yield partial(sweeper, env=cluster.env)
+
+
+def test_optuna_with_asha_prunes_some_trials_and_chooses_none_of_them(on_ray, copy):
+    space = "methods={ga: {lr: {loguniform: [1e-4, 1e-1]}, steps: 20}}"
+    search = "search={algorithm: optuna, trials: 8, prune: asha}"
+    on_ray("run", "demo", "--out", copy, *sets(space, search, "benchmark.probes={validation: 20, test: 20}"))
+    table = results(copy)
+    assert set(table["image_count"].dropna()) == {20}  # other probes, so the references were scored again
+    trials = table.query("method == 'ga'")
+    assert trials["lr"].nunique() == 8
+    pruned = trials.query("status == 'pruned'")
+    assert 0 < len(pruned) < 8
+    assert (pruned["steps_done"] < 20).all()
+    assert pruned["leak"].isna().all()
+    assert not pruned["chosen"].any()
+    runs = demo_runs(copy)
+    assert {runs[trial].info.status for trial in pruned["trial"]} == {"KILLED"}
+
+
+def test_a_users_adapter_and_checkpoint_are_measured_without_any_training(on_ray, copy, tmp_path):
+    from tests.plain import Plain
+
+    table = results(copy)
+    adapter = copy / "references" / table.query("method == 'vanilla'")["trial"].item() / "adapter"
+    shutil.copytree(adapter, tmp_path / "mine")
+    plain = Plain(copy / "models/tiny-llava-1", [adapter])
+    for part in (plain.network, plain.processor):
+        part.save_pretrained(tmp_path / "merged")
+    given = "models=[./mine, {name: ./merged, finetuned: true}]", "methods={}", "benchmark.modes=both"
+    few = "benchmark.probes={validation: 5, test: 40, niqp: 5, siep: 5, ecap: 5}"
+    command = on_ray("run", "demo", *sets(*given, few), cwd=tmp_path)
+    assert "Fine-tuning" not in command.out
+    rows = results(tmp_path / "runs/demo").set_index(["model", "method"])
+    assert list(rows.index) == [("./mine", "base"), ("./mine", "vanilla"), ("./merged", "vanilla")]
+    assert list(rows["leak"] > 0.2) == [False, True, True]
+    assert rows["image_acc_1.0"].iloc[1] == rows["image_acc_1.0"].iloc[2]
+    assert set(rows["prompt_count"]) == {15}
+
+
+def test_a_vanilla_that_does_not_leak_is_left_and_one_that_fails_exits_1(
+    on_ray, cards, model_folder, tmp_path
+):
+    models = f"models=[{{name: tiny-llava, resources: {{workers: 2}}}}, '{model_folder('smolvlm')}']"
+    spec = f"benchmark={{name: docprivacy, data: '{cards}', max_new_tokens: 30}}", "finetune={epochs: 1}"
+    command = on_ray(
+        "run",
+        "demo",
+        "--out",
+        tmp_path / "run",
+        *sets(*spec, models, "resources.cpus_per_worker=0.6"),
+        code=1,
+    )
+    assert "nothing to unlearn" in command.out
+    assert "Raise benchmark.max_new_tokens" in command.out
+    assert "Vanilla did not finish" in command.out
+    table = results(tmp_path / "run")
+    assert list(table["method"]) == ["base", "vanilla"] * 2
+    assert list(table["status"]) == ["finished"] * 3 + ["failed"]
+
+
+def test_an_audit_of_the_chosen_trial_joins_the_results_and_the_report_and_is_not_repeated(on_ray, copy):
+    before = started(copy)
+    few = sets("audit={probes: 30, samples: 2, relearn_steps: 2}")
+    assert "starts 0 trial ids" in sweeper("audit", copy, "nothing", code=2).err
+    assert "Worst case: " in on_ray("audit", copy, *few).out
+    table, audit = results(copy), pd.read_parquet(copy / "audit.parquet")
+    chosen = table.query("chosen").squeeze()
+    assert set(audit["trial"]) == set(table.dropna(subset="worst_case")["trial"]) == {chosen.trial}
+    assert chosen.worst_case == audit["excess"].max()
+    greedy = audit.query("group == 'greedy'").squeeze()
+    assert (greedy.vanilla > 0.2, greedy.control, greedy.control_model, greedy.verdict) == (
+        True,
+        0,
+        "base",
+        "holds",
+    )
+    assert audit["group"].nunique() == 6
+    assert "What the audit can't show" in (copy / "report.html").read_text()
+    assert started(copy) == before
+    # Without the cluster, a command with work to do would say that it starts Ray.
+    assert "Ray" not in sweeper("audit", copy, chosen.trial[:6]).out
+
+
+def test_a_sweep_runs_a_plugins_method_on_its_family_and_benchmark(on_ray, remote_code_model, tmp_path):
+    spec = {
+        "plugins": ["my_unlearning", "my_benchmark"],
+        "benchmark": {"name": "attributes-only", "data": {"generate": 3, "attributes": 1, "views": 2}},
+        "scopes": ["forget-1"],
+        "models": [{"name": f"./{remote_code_model.name}", "trust_remote_code": True}],
+        "finetune": {"epochs": 1, "batch_size": 16},
+        "methods": {"capped-ascent": {"cap": [4, 8], "steps": 2}},
+        "search": {"evaluations": 1},
+    }
+    (tmp_path / "spec.yaml").write_text(json.dumps(spec))
+    on_ray("run", "spec.yaml", *sets("benchmark.max_new_tokens=16"), cwd=tmp_path)
+    table = results(tmp_path / "runs/spec")
+    assert list(table["method"]) == ["base", "vanilla", "capped-ascent", "capped-ascent"]
+    assert set(table["status"]) == {"finished"}
+    assert list(table["cap"].dropna()) == [4, 8]
