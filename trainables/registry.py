@@ -4,18 +4,22 @@ import importlib
 import pkgutil
 from collections.abc import Iterator
 from functools import cache
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from trainables.errors import InputError, suggest
 
 T = TypeVar("T")
 
 
-def _descendants(base: type) -> Iterator[type]:
-    children: list[type] = base.__subclasses__()
-    for child in children:
-        yield child
-        yield from _descendants(child)
+def subclasses(base: type[T]) -> Iterator[type[T]]:
+    """Yield `base` and every imported class that derives from it."""
+    yield base
+    for child in base.__subclasses__():
+        yield from subclasses(child)
+
+
+def full_name(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}"
 
 
 @cache
@@ -25,10 +29,19 @@ def _import_all(package: str) -> None:
 
 
 def named(base: type[T], package: str) -> dict[str, type[T]]:
-    """The subclasses of `base` that set a `name` of their own, once `package` is imported whole."""
+    """Import all of `package`, and return the subclasses of `base` that set a `name`, under that name."""
     _import_all(package)
-    found: list[Any] = [child for child in _descendants(base) if isinstance(vars(child).get("name"), str)]
-    return {child.name: child for child in found}
+    found: dict[str, type[T]] = {}
+    for kind in subclasses(base):
+        name = vars(kind).get("name")
+        if not isinstance(name, str):
+            continue
+        # A reloaded module defines its classes again under the same full names, and the newer ones win.
+        if name in found and full_name(found[name]) != full_name(kind):
+            both = " and ".join(sorted(map(full_name, (found[name], kind))))
+            raise InputError(f"{both} are both named '{name}'. Give the plugin's class another `name`.")
+        found[name] = kind
+    return found
 
 
 def pick(options: dict[str, T], name: str, what: str) -> T:
