@@ -1,9 +1,11 @@
-"""What a checkpoint holds, and where one lies when Ray Train does not keep it."""
+"""Checkpoint files, and their place in a trial's folder where Ray Train does not manage them."""
 
-import io
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
+
+from safetensors import SafetensorError
 
 from sweeper.store import storage
 from sweeper.store.folder import Record, TrialFolder
@@ -12,40 +14,42 @@ from sweeper.store.storage import Location
 
 @dataclass(frozen=True)
 class Snapshot:
-    layout: tuple[object, ...]  # the state serves only a job with the same
+    layout: tuple[object, ...]  # only a job with the same layout can resume from it
     record: Record
     state: dict[str, Any]
-    inherited: bool = False  # it is the end of a shorter trial
+    inherited: bool = False  # whether it is the end of a shorter trial
 
     def write(self, file: Location) -> None:
-        import torch
+        """Write the checkpoint. If a plugin's state cannot be stored, write one that `read` ignores."""
+        from trainables.training.serialization import dumps
 
-        torch.save(vars(self) | {"record": self.record.model_dump()}, data := io.BytesIO())
-        storage.write(file, storage.sealed(data.getvalue()))
+        try:
+            data = dumps(vars(self) | {"record": self.record.model_dump()})
+        except (TypeError, KeyError, NotImplementedError) as error:  # the last two from unusual tensors
+            warnings.warn(f"{self.record.method} cannot resume from checkpoints: {error}.", stacklevel=1)
+            data = b""  # Ray Train expects a file for each checkpoint that is reported
+        storage.write(file, storage.sealed(data))
 
     @classmethod
     def read(cls, file: Location) -> "Snapshot | None":
-        """None if the file is absent or torn."""
-        import torch
+        """Return None if the file is absent, truncated, an earlier release's pickle, or names an unknown class."""
+        from trainables.training.serialization import loads
 
         try:
-            data = storage.unsealed(file.read_bytes())
-        except FileNotFoundError:
+            saved = loads(storage.unsealed(file.read_bytes()) or b"")
+        except (FileNotFoundError, SafetensorError, KeyError):
             return None
-        if data is None:
-            return None
-        saved = torch.load(io.BytesIO(data), map_location="cpu", weights_only=False)
         return cls(**saved | {"record": Record.model_validate(saved["record"])})
 
 
 class Checkpoints:
-    """One file in the job's slot. A one-worker trial keeps its state there, and a successor finds its start."""
+    """One file in the trial's folder: a one-worker trial's latest state, or the end of a shorter trial."""
 
-    def __init__(self, slot: TrialFolder) -> None:
-        self._folder = slot
+    def __init__(self, folder: TrialFolder) -> None:
+        self._folder = folder
 
     def save(self, snapshot: Snapshot) -> None:
-        """All ranks call this together."""
+        """Write the checkpoint. All ranks must call this together."""
         snapshot.write(self._folder.checkpoint)
 
     def latest(self, layout: tuple[object, ...]) -> Snapshot | None:
@@ -53,5 +57,5 @@ class Checkpoints:
         return next((snapshot for snapshot in snapshots if snapshot and snapshot.layout == layout), None)
 
     def _files(self) -> Iterator[Location]:
-        """The places to look in, the best first."""
+        """Yield the files to try, the best first."""
         yield self._folder.checkpoint

@@ -1,14 +1,10 @@
 """Backward passes and the optimiser's step: on DeepSpeed, or on plain PyTorch where it is not installed."""
 
-from __future__ import annotations
-
-import tempfile
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from importlib.util import find_spec
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,22 +13,23 @@ from trainables.distributed.deepspeed_config import deepspeed_config
 from trainables.distributed.ranks import Ranks
 from trainables.distributed.startup import start_deepspeed
 from trainables.distributed.strategy import Strategy
+from trainables.models.model import Model
 from trainables.training.gradients import flat, shaped
-
-if TYPE_CHECKING:
-    from trainables.models.model import Model
 
 
 class Engine:
-    """A step is any number of backward passes inside `accumulating`, and then `step`."""
+    """The plain PyTorch engine. A step is any number of backward passes inside `accumulating`, then `step`."""
+
+    _stage = 0  # of ZeRO. Above 0, each rank has the optimiser state of its own partition.
 
     def __init__(self, weights: list[nn.Parameter], clip: float, weight_decay: float) -> None:
-        self._weights, self._clip = weights, clip
+        self._weights = weights
+        self._clip = clip
         self._optimiser = torch.optim.AdamW(weights, weight_decay=weight_decay, fused=True)
 
     @contextmanager
     def accumulating(self) -> Iterator[None]:
-        """Gradients stay on this rank until the block ends, when they are averaged over the ranks."""
+        """Keep gradients on this rank until the block ends, and then average them over the ranks."""
         yield
         ranks = Ranks.current()
         self.set_gradient(ranks.summed(self.take_gradient()) / ranks.size)
@@ -43,14 +40,14 @@ class Engine:
         self._backward(loss, retain_graph)
 
     def take_gradient(self) -> Tensor:
-        """What this rank has accumulated, as one vector. The weights are left without a gradient."""
+        """Return this rank's accumulated gradient as one vector, and remove it from the weights."""
         vector = flat(torch.zeros_like(w) if w.grad is None else w.grad for w in self._weights)
         for weight in self._weights:
             weight.grad = None
         return vector
 
     def set_gradient(self, vector: Tensor) -> None:
-        """Every weight gets one, so that all ranks reduce the same tensors, whichever their rows reached."""
+        """Give every weight a gradient, so that all ranks reduce the same tensors, whichever their rows reached."""
         for weight, part in zip(self._weights, shaped(vector, self._weights), strict=True):
             weight.grad = part
 
@@ -59,17 +56,27 @@ class Engine:
 
         Weights outside `movable` keep their values, which momentum and weight decay would otherwise change.
         """
-        before = None if movable is None else flat(self._weights).detach()
+        if movable is None:
+            return self._step(lr)
+        before = flat(self._weights).detach()
         self._step(lr)
-        if movable is not None and before is not None:
-            self._set(torch.where(movable, flat(self._weights).detach(), before))
+        self._set(torch.where(movable, flat(self._weights).detach(), before))
 
     def state(self) -> dict[str, Any]:
-        """The weights and every rank's optimiser state. All ranks must call this together."""
-        return {"weights": flat(self._weights).detach().cpu(), "optimiser": self._optimiser_state()}
+        """Return a copy of the weights and of each rank's optimiser state. All ranks must call this together."""
+        with self._inner_optimiser() as optimiser:
+            moments = optimiser.state_dict()["state"]
+        moments = {
+            index: {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
+            for index, tensors in moments.items()
+        }
+        by_rank = Ranks.current().gather(moments) if self._stage else [moments]
+        return {"weights": flat(self._weights).detach().cpu(), "optimiser": by_rank}
 
     def restore(self, state: dict[str, Any]) -> None:
-        self._restore_optimiser(state["optimiser"])
+        moments = state["optimiser"][Ranks.current().rank if self._stage else 0]
+        with self._inner_optimiser() as optimiser:
+            optimiser.load_state_dict(optimiser.state_dict() | {"state": moments})
         self._set(state["weights"].to(self._weights[0].device))
 
     def close(self) -> None:
@@ -89,11 +96,8 @@ class Engine:
         for weight, value in zip(self._weights, shaped(vector, self._weights), strict=True):
             weight.data.copy_(value)
 
-    def _optimiser_state(self) -> Any:
-        return self._optimiser.state_dict()
-
-    def _restore_optimiser(self, state: Any) -> None:
-        self._optimiser.load_state_dict(state)
+    def _inner_optimiser(self) -> AbstractContextManager[torch.optim.Optimizer]:
+        return nullcontext(self._optimiser)
 
 
 class DeepSpeedEngine(Engine):
@@ -106,10 +110,10 @@ class DeepSpeedEngine(Engine):
         self._stage = 3 if self._zero3 else min(strategy.zero_stage, 2)
         size = sum(weight.numel() for weight in weights)
         config = deepspeed_config(replace(strategy, zero_stage=self._stage), clip, size)
-        initialize = self._zero3.initialize if self._zero3 else start_deepspeed(model.device).initialize
-        self._engine, *_ = initialize(
-            model=model.adapters.peft_model, optimizer=self._optimiser, config=config
-        )
+        initialize = (self._zero3 or start_deepspeed(model.device)).initialize
+        self._engine = initialize(model=model.adapters.peft_model, optimizer=self._optimiser, config=config)[
+            0
+        ]
 
     @contextmanager
     def accumulating(self) -> Iterator[None]:
@@ -124,7 +128,7 @@ class DeepSpeedEngine(Engine):
             self._engine.allreduce_gradients()
 
     def close(self) -> None:
-        if not self._zero3:  # there its hooks go on serving the model, until the next engine's do
+        if not self._zero3:  # ZeRO-3's hooks must keep serving the model until the next engine's replace them
             self._engine.destroy()
 
     def _backward(self, loss: Tensor, retain_graph: bool) -> None:
@@ -141,25 +145,18 @@ class DeepSpeedEngine(Engine):
 
         with self._partitioned(), GatheredParameters(self._weights, modifier_rank=0):
             super()._set(vector)
-        if self._stage:  # the optimiser has copies of its own
+        if self._stage:  # ZeRO's optimiser updates separate fp32 copies
             self._engine.optimizer.refresh_fp32_params()
 
-    def _optimiser_state(self) -> dict[str, bytes]:
-        """DeepSpeed's checkpoint files. They pass through memory, since ranks may share no disk."""
-        with tempfile.TemporaryDirectory() as scratch, self._partitioned():
-            (folder := Path(scratch) / "state").mkdir()
-            self._engine.save_checkpoint(
-                scratch, folder.name, save_latest=False, exclude_frozen_parameters=True
-            )
-            own = {file.name: file.read_bytes() for file in folder.glob("*.pt")}
-        return {name: data for files in Ranks.current().gather(own) for name, data in files.items()}
-
-    def _restore_optimiser(self, state: dict[str, bytes]) -> None:
-        with tempfile.TemporaryDirectory() as scratch, self._partitioned():
-            (folder := Path(scratch) / "state").mkdir()
-            for name, data in state.items():
-                (folder / name).write_bytes(data)
-            self._engine.load_checkpoint(scratch, folder.name, load_module_strict=False)
+    @contextmanager
+    def _inner_optimiser(self) -> Iterator[torch.optim.Optimizer]:
+        """Yield the AdamW that DeepSpeed wraps. Its state is all tensors, where DeepSpeed's checkpoints are pickles."""
+        (group,) = self._optimiser.param_groups
+        params = group["params"]
+        if self._zero3:  # it empties this list between steps, and a state dict is indexed by it
+            group["params"] = list(self._engine.optimizer.fp32_partitioned_groups_flat)
+        yield self._optimiser
+        self._optimiser.param_groups[0]["params"] = params  # loading replaces the group
 
     def _partitioned(self) -> AbstractContextManager[None]:
         return self._zero3.partitioned() if self._zero3 else nullcontext()
