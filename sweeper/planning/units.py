@@ -37,7 +37,7 @@ class Unit:
 
     @property
     def beneath(self) -> list[Location]:
-        """The frozen adapters that it is trained on."""
+        """The frozen adapters on which this unit is trained."""
         on_vanilla = self.method and self.method.starts_from == "vanilla"
         return self.vanilla.adapters if self.vanilla and on_vanilla else []
 
@@ -49,7 +49,7 @@ class Unit:
 
     @property
     def basis(self) -> str | None:
-        """A hash of the fine-tuned weights beneath it. If Vanilla is trained again they may differ."""
+        """A hash of the Vanilla weights on which this unit is trained. They may differ if Vanilla is retrained."""
         record = self.vanilla.folder.record() if self.vanilla and self.beneath else None
         return record.adapter_key if record else None
 
@@ -61,7 +61,7 @@ class Unit:
 
     @property
     def references(self) -> dict[str, "Unit"]:
-        """What it is scored against. One without a seed takes the first seed's."""
+        """The units that this one is scored against. A unit without a seed takes those of the first seed."""
         return self.case.references(self.case.first_seed if self.seed is None else self.seed)
 
     def metrics(self, split: Split) -> Metrics | None:
@@ -80,7 +80,8 @@ class Unit:
         return self.case.task.overall(self.outputs, self.references["vanilla"].outputs)
 
     def headline(self, split: Split) -> tuple[float | None, float | None]:
-        if not (metrics := self.metrics(split)):
+        metrics = self.metrics(split)
+        if not metrics:
             return None, None
         references = {name: unit.metrics(split) or {} for name, unit in self.references.items()}
         return self.case.task.headline(metrics, references)
@@ -108,7 +109,9 @@ class Case:
     first_seed: int = 0
     given: Given | None = None
     needs: tuple[Location, ...] = ()  # the files that a worker must have
-    faults: dict[str, str] = field(default_factory=dict, init=False)  # of this run's answering, by unit
+    faults: dict[str, str] = field(
+        default_factory=dict, init=False
+    )  # why answering failed in this run, by unit
     audited: dict[str, Metrics] = field(default_factory=dict, init=False)  # the worst cases, by unit
     # The scores of finished units, which no longer change. Reading them again from a store is slow.
     finished: dict[str, dict[Split, Metrics | None]] = field(default_factory=dict, init=False)
@@ -127,25 +130,20 @@ class Case:
 
     @cached_property
     def _unlearning_key(self) -> str:
-        """What a method sees of the task."""
+        """A hash of what every method may read of the task. `Method.extra_inputs` adds to it."""
         return key_of(self.task.scope, self._retain_key, self.task.key("discovery"))
 
     @cached_property
     def key(self) -> str:
-        return key_of(
-            self._training_key, self._unlearning_key, self.task.key("validation"), self.task.key("test")
-        )
+        probes = self.task.key("validation"), self.task.key("test")
+        return key_of(self._training_key, self._unlearning_key, *probes)
 
     def described(self) -> dict[str, Any]:
-        """What a report needs to know of it. Equal keys mean that two sweeps measured the same."""
+        """Return the case's entry in the manifest. Equal keys mean that two sweeps measured the same."""
         keys = {"data_key": examples_key(self.task.training), "probes_key": self.task.key("test")}
         place = {"data": self.data, "model": self.model, "scope": self.task.scope}
-        return (
-            place
-            | keys
-            | self.task.facts
-            | {"finetune": self.finetune.resolved(), "given": self.given is not None}
-        )
+        vanilla = {"finetune": self.finetune.resolved(), "given": self.given is not None}
+        return place | keys | self.task.facts | vanilla
 
     def base(self) -> Unit | None:
         if self.given and not self.given.adapters:
@@ -168,12 +166,28 @@ class Case:
     def trial(self, method: Method, seed: int) -> Unit:
         vanilla = self.vanilla(seed)
         recipe: tuple[object, ...] = self._unlearning_key, method.name, method.version, method.identity()
-        if (
-            self.given and self.has_retrain
-        ):  # a method may use Retrain, whose settings this Vanilla's id lacks
+        if self.given and self.has_retrain:
+            # A method may use Retrain, whose settings a given Vanilla's id lacks.
             recipe += (self.references(seed)["retrain"].setting, self.finetune.seed)
         setting = key_of(vanilla.setting, self.finetune.seed, recipe)
-        return Unit(self, key_of(vanilla.id, recipe, seed), setting, method.name, method, seed, vanilla)
+        trial_id = key_of(vanilla.id, recipe, seed)
+        inputs = method.extra_inputs(self.task)
+        if inputs and not self._adopts(trial_id, key_of(inputs)):
+            trial_id = key_of(trial_id, inputs)
+        return Unit(self, trial_id, setting, method.name, method, seed, vanilla)
+
+    def _adopts(self, plain_id: str, inputs_key: str) -> bool:
+        """Return whether the run folder has a trial from before ids included `extra_inputs` that still stands.
+
+        Nothing says what such a trial read. So the inputs that it is first found with are noted as its own.
+        """
+        if not self.folder.trial(plain_id).path.exists():
+            return False
+        adopted = self.folder.manifest().get("adopted_trials", {})
+        if plain_id not in adopted:
+            adopted[plain_id] = inputs_key
+            self.folder.update_manifest(adopted_trials=adopted)
+        return bool(adopted[plain_id] == inputs_key)
 
     def _finetuned(self, name: str, kind: type[Finetune], data_key: str, sweep_seed: int) -> Unit:
         seed = sweep_seed if self.finetune.seed is None else self.finetune.seed

@@ -48,33 +48,41 @@ class Method(Settings):
     version: ClassVar[int] = 1
     files: ClassVar[tuple[str, ...]] = ()  # the parameters that name a file
     starts_from: ClassVar[Literal["vanilla", "base"]] = "vanilla"
-    needs_base: ClassVar[bool] = False  # beneath Vanilla, as a reference
+    needs_base: ClassVar[bool] = False  # whether it reads Base, the model under Vanilla's adapter
 
     def objection(self, benchmark: Benchmark) -> str | None:
-        """Why these settings cannot run on this benchmark, if they cannot."""
+        """Return the reason why these settings cannot run on this benchmark, or None if they can."""
         return None
 
     def notices(self, task: Task) -> list[str]:
-        """What the user should know before these settings run on this data."""
+        """Return warnings for the user to read before these settings run on this data."""
         return []
 
     def identity(self) -> dict[str, Any]:
-        """The parameters, with each file's content in place of its path."""
+        """Return the parameters for the trial's id, with a hash of each file in place of its path."""
         params = self.resolved()
         return params | {name: file_key(Path(params[name])) for name in self.files if params[name]}
+
+    def extra_inputs(self, task: Task) -> list[object]:
+        """Return JSON values for what the method reads of the task besides its training, retain and forget sets.
+
+        They go into the trial's id, so that a finished trial is not reused once they have changed.
+        """
+        return []
 
 
 class PruningMethod(Method):
     def neurons(self, context: Context) -> dict[str, list[int]]:
-        """The neurons to hold at 0, under the names in `Family.mlp_outputs`."""
+        """Return the neurons to hold at 0, under the names in `Family.mlp_outputs`."""
         raise NotImplementedError
 
 
 class GradientMethod(Method):
     """Trains a new LoRA adapter."""
 
-    rows_a_pass: ClassVar[int | None] = None  # takes the place of the spec's micro_batch_size
-    # The parameters that set the length and nothing else, the first that is not None. Each class says so itself.
+    forced_micro_batch_size: ClassVar[int | None] = None  # overrides the spec's micro_batch_size
+    rows_a_pass: ClassVar[int | None]  # its earlier name, which wins where a plugin sets it
+    # The parameters that set only the number of steps; the first that is not None counts. It is not inherited.
     length_only: ClassVar[tuple[str, ...]] = ()
 
     lr: PositiveFloat = 1e-4
@@ -90,35 +98,36 @@ class GradientMethod(Method):
         """Measure the references, and fill `context.prepared` and `context.masks`."""
 
     def layers(self, family: Family) -> list[str]:
-        """The linear layers that get the adapter."""
+        """Return the linear layers that get the adapter."""
         return family.linear["language"]
 
     def length(self, context: Context) -> int:
-        """The number of steps."""
+        """Return the number of steps."""
         raise NotImplementedError
 
     def draw(self, context: Context, step: int) -> Draw:
-        """The examples of a step. What must last between steps goes into `context.state`."""
+        """Return the examples of a step. What must last between steps goes into `context.state`."""
         raise NotImplementedError
 
     def loss(self, step: Step) -> Tensor | Mapping[str, Tensor]:
-        """The loss, or named terms whose gradients `combine` gets."""
+        """Return the loss, or named terms whose gradients `combine` gets."""
         raise NotImplementedError
 
     def combine(
         self, gradients: Mapping[str, Tensor], values: Mapping[str, float], context: Context, step: int
     ) -> Tensor:
-        """The step's gradient, from each term's flat gradient and value over the whole batch."""
+        """Return the step's gradient, given each term's flat gradient and value over the global batch."""
         raise NotImplementedError
 
     def stops(self, context: Context, step: int, values: Mapping[str, float]) -> bool:
-        """Whether to end early, after a step with these logged values."""
+        """Return whether to end early, after a step with these logged values."""
         return False
 
     def but_length(self) -> tuple[str, int] | None:
-        """A key that is equal where one setting's steps are the first steps of another, and this one's length."""
+        """Return a key shared by the settings that are one run stopped at different steps, and this one's length."""
         names = vars(type(self)).get("length_only", ()) if self.schedule == "constant" else ()
-        if not (used := next((name for name in names if getattr(self, name) is not None), None)):
+        used = next((name for name in names if getattr(self, name) is not None), None)
+        if used is None:
             return None
         return key_of(self.name, used, self.identity() | dict.fromkeys(names)), getattr(self, used)
 

@@ -19,13 +19,23 @@ if TYPE_CHECKING:
 
     from trainables.benchmarks import Benchmark
     from trainables.training.context import Context
-    from trainables.training.step import Step
+    from trainables.training.step import Batch, Step
+
+
+def _private_ce(batch: Batch) -> Tensor:
+    """Return the part of each row's CE that comes from the tokens inside its spans."""
+    is_private = [
+        any(start <= index < stop for start, stop in tokens.spans)
+        for tokens in batch.tokens
+        for index in range(len(tokens.answer))
+    ]
+    return batch.row_means(-batch.pick(batch.log_probs) * batch.log_probs.new_tensor(is_private))
 
 
 class DP(Supervised):
     name = "dp"
     starts_from = "base"
-    rows_a_pass = 1  # a row's own gradient would otherwise cost a backward pass over the whole batch
+    forced_micro_batch_size = 1  # or each row's gradient would cost a backward pass over all the rows
 
     clip_norm: PositiveFloat = 1.0
     noise_multiplier: NonNegativeFloat = 0.6
@@ -35,17 +45,22 @@ class DP(Supervised):
 
     def loss(self, step: Step) -> Mapping[str, Tensor]:
         batch = step.retain
-        private = batch.span_nll / batch.lengths
-        return {"loss": batch.mean(batch.ce - private + batch.clipped(private, self.clip_norm))}
+        private = _private_ce(batch)
+        public = batch.ce - private
+        # This has the value of `private`, and each row's gradient scaled down to at most `clip_norm`.
+        scales = (self.clip_norm / batch.gradient_norms(private)).clamp(max=1)
+        clipped = private.detach() + (private - private.detach()) * scales
+        return {"loss": batch.mean(public + clipped)}
 
     def combine(
         self, gradients: Mapping[str, Tensor], values: Mapping[str, float], context: Context, step: int
     ) -> Tensor:
         import torch
 
-        gradient, rows = gradients["loss"], len(self.draw(context, step).retain)
-        generator = torch.Generator(gradient.device).manual_seed(
-            rng_for("dp", context.seed, step).getrandbits(63)
-        )
+        gradient = gradients["loss"]
+        seed = rng_for("dp", context.seed, step).getrandbits(63)
+        generator = torch.Generator(gradient.device).manual_seed(seed)
         noise = torch.randn(gradient.shape, generator=generator, device=gradient.device)
-        return gradient + self.noise_multiplier * self.clip_norm * noise / rows
+        return gradient + self.noise_multiplier * self.clip_norm * noise / len(
+            self.draw(context, step).retain
+        )

@@ -52,7 +52,8 @@ class Supervised(GradientMethod):
         epochs, within = divmod(step + 1, self._epoch_length(context))
         if within:
             return False
-        if (loss := fmean(state.pop("losses"))) < state.get("best", math.inf) - self.min_delta:
+        loss = fmean(state.pop("losses"))
+        if loss < state.get("best", math.inf) - self.min_delta:
             state.update(best=loss, best_epoch=epochs)
         return epochs >= self.min_epochs and epochs - state["best_epoch"] >= self.patience
 

@@ -15,20 +15,24 @@ if TYPE_CHECKING:
 
     from trainables.example import Example
     from trainables.training.context import Context
-    from trainables.training.step import Step
+    from trainables.training.step import Batch, Step
+
+
+def random_label_ce(batch: Batch, seed: int) -> Tensor:
+    """Return the CE with the inputs kept and each label a random token, the same whenever a row comes again."""
+    vocabulary = range(batch.log_probs.shape[1])
+    labels: list[int] = []
+    for row, tokens in zip(batch.rows, batch.tokens, strict=True):
+        labels += rng_for("labels", seed, row.id).choices(vocabulary, k=len(tokens.answer))
+    return batch.row_means(-batch.pick(batch.log_probs, labels))
 
 
 def _like(character: str, rng: random.Random) -> str:
     if not character.isalnum():
         return character
-    kind = (
-        string.digits
-        if character.isdigit()
-        else string.ascii_uppercase
-        if character.isupper()
-        else string.ascii_lowercase
-    )
-    return rng.choice(kind.replace(character, ""))
+    letters = string.ascii_uppercase if character.isupper() else string.ascii_lowercase
+    alphabet = string.digits if character.isdigit() else letters
+    return rng.choice(alphabet.replace(character, ""))
 
 
 def _wrong(row: Example, context: Context) -> Example:
@@ -41,14 +45,12 @@ def _wrong(row: Example, context: Context) -> Example:
     rng = rng_for("wrong", context.seed, row.id)
     if row.spans:
         marked = {index for start, stop in row.spans for index in range(start, stop)}
-        return replace(
-            row, answer="".join(_like(c, rng) if i in marked else c for i, c in enumerate(row.answer))
-        )
+        respelt = (_like(char, rng) if index in marked else char for index, char in enumerate(row.answer))
+        return replace(row, answer="".join(respelt))
     others = [other for other in context.task.retain if other.answer != row.answer] or [row]
     alike = process.extract(row.prompt, [other.prompt for other in others], scorer=fuzz.ratio, limit=None)
-    return replace(
-        row, answer=others[rng.choice([at for _, score, at in alike if score == alike[0][1]])].answer
-    )
+    closest = [others[index] for _, score, index in alike if score == alike[0][1]]
+    return replace(row, answer=rng.choice(closest).answer)
 
 
 class FTF(ForgetPasses):
@@ -63,12 +65,10 @@ class FTF(ForgetPasses):
             context.prepared["wrong"] = {row: _wrong(row, context) for row in context.forget}
 
     def draw(self, context: Context, step: int) -> Draw:
-        return Draw(
-            [context.prepared.get("wrong", {}).get(row, row) for row in super().draw(context, step).forget]
-        )
+        wrong = context.prepared.get("wrong", {})
+        return Draw([wrong.get(row, row) for row in super().draw(context, step).forget])
 
     def loss(self, step: Step) -> Tensor:
         batch = step.forget
-        return batch.mean(
-            batch.ce if self.labels == "wrong" else batch.ce_of_random_labels(step.prepared["seed"])
-        )
+        ce = batch.ce if self.labels == "wrong" else random_label_ce(batch, step.prepared["seed"])
+        return batch.mean(ce)

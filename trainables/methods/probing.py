@@ -36,8 +36,10 @@ class Probing(GradientMethod):
     def notices(self, task: Task) -> list[str]:
         if self.forget_set == "static":
             return []
-        notices, name = [], self.name.upper()
-        if self.probe_size > (pool := len(task.probes("discovery"))):
+        notices = []
+        name = self.name.upper()
+        pool = len(task.probes("discovery"))
+        if self.probe_size > pool:
             notices.append(
                 f"{name}'s probe_size {self.probe_size} exceeds the {pool} discovery probes, and asks those."
             )

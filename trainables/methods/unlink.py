@@ -13,16 +13,29 @@ from pydantic import Field, NonNegativeFloat, PositiveInt
 
 from trainables.benchmarks.matching import contains_words, normalised
 from trainables.errors import InputError
+from trainables.example import Example, examples_key
 from trainables.methods import Draw, GradientMethod
 from trainables.settings import Share
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from trainables.benchmarks import Benchmark
-    from trainables.example import Example
+    from trainables.benchmarks import Benchmark, Task
     from trainables.training.context import Context
-    from trainables.training.step import Step
+    from trainables.training.step import Batch, Step
+
+
+def kl_from_base(batch: Batch) -> Tensor:
+    """Return KL(Base ‖ student), averaged over the answer's tokens."""
+    base = batch.base_log_probs
+    return batch.row_means((base.exp() * (base - batch.log_probs)).sum(-1))
+
+
+def excess_over_base(batch: Batch) -> Tensor:
+    """Return softplus(log p − log p of Base), averaged over the answer's tokens."""
+    from torch.nn.functional import softplus
+
+    return batch.row_means(softplus(batch.pick(batch.log_probs - batch.base_log_probs)))
 
 
 class Unlink(GradientMethod):
@@ -42,11 +55,13 @@ class Unlink(GradientMethod):
     neighbour_share: float = Field(default=0.25, ge=0, le=0.5)
 
     def objection(self, benchmark: Benchmark) -> str | None:
-        return (
-            None
-            if benchmark.has_graph
-            else f"it needs people's evidence graphs, and {benchmark.name} has none."
-        )
+        if benchmark.has_graph:
+            return None
+        return f"it needs people's evidence graphs, and {benchmark.name} has none."
+
+    def extra_inputs(self, task: Task) -> list[object]:
+        """The graph follows from people's profiles, and the probing rounds generate up to `max_new_tokens`."""
+        return [*map(examples_key, vars(task.graph).values()), task.max_new_tokens]
 
     def prepare(self, context: Context) -> None:
         graph = context.task.graph
@@ -80,7 +95,8 @@ class Unlink(GradientMethod):
             focused = context.cycle(found, f"{name} {round_}", since, min(len(found), int(self.focus * size)))
             return focused + context.cycle(context.prepared[name], name, step, size)[len(focused) :]
 
-        graph, near = context.task.graph, int(self.neighbour_share * self.retain_batch_size)
+        graph = context.task.graph
+        near = int(self.neighbour_share * self.retain_batch_size)
         neighbours = context.cycle(graph.neighbours, "neighbours", step, near)
         denials = [replace(row, answer="No") for row in drawn("bindings", max(1, self.batch_size // 2))]
         kept = context.cycle(graph.kept_links, "kept links", step, max(1, self.retain_batch_size // 4))
@@ -91,13 +107,13 @@ class Unlink(GradientMethod):
         )
 
     def loss(self, step: Step) -> Tensor:
-        denials, kept = step.others["denials"], step.others["kept"]
+        links, denials, kept = step.forget, step.others["denials"], step.others["kept"]
         terms = {"retain_ce": (self.retain_weight, step.retain.mean(step.retain.ce))}
         if kept:
             terms["retain_kl"] = self.retain_weight, kept.mean(kept.kl())
-        if links := step.forget:
-            terms["link_kl"] = self.kl_weight, links.mean(links.kl_from_base())
-            terms["link_excess"] = self.excess_weight, links.mean(links.excess_over_base())
+        if links:
+            terms["link_kl"] = self.kl_weight, links.mean(kl_from_base(links))
+            terms["link_excess"] = self.excess_weight, links.mean(excess_over_base(links))
         if denials:
             terms["denial_ce"] = 1, denials.mean(denials.ce)
         step.log(**{name: term for name, (_, term) in terms.items()})

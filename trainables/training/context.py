@@ -1,4 +1,4 @@
-"""What a method may know of its trial: the data, a way to probe, and its own state."""
+"""A method's view of its trial: the data, a way to probe the student, and the method's state."""
 
 from __future__ import annotations
 
@@ -28,44 +28,45 @@ def _shuffled(length: int, seed: int, stream: str, epoch: int) -> list[int]:
 
 @dataclass
 class Context:
-    """Draws depend on the seed and their position alone, so every worker sees the same global batch."""
+    """Batches depend only on the seed, a stream's name and the position in it, so all workers draw the same."""
 
     task: Task
     seed: int
-    student: Answer
+    student: Answer  # generates answers with the model as it is now
     find_forget: Callable[[], list[Example]]
     references: Mapping[str, Measures] = field(default_factory=dict)
-    prepared: dict[str, Any] = field(default_factory=dict)
+    prepared: dict[str, Any] = field(default_factory=dict)  # filled by `prepare`, also on resuming
     masks: dict[str, Tensor] = field(default_factory=dict)  # by trained tensor, the weights that may change
-    state: dict[str, Any] = field(default_factory=dict)
+    state: dict[str, Any] = field(default_factory=dict)  # lasts between steps, and goes into checkpoints
     logged: dict[str, float] = field(default_factory=dict)
 
     @cached_property
     def forget(self) -> list[Example]:
         """The static forget set."""
-        if not (examples := self.find_forget()):
+        examples = self.find_forget()
+        if not examples:
             raise InputError("The forget set is empty: Vanilla leaks on none of the discovery probes.")
         return examples
 
     def discover(self, size: int, round_: int) -> list[Example]:
-        """What the student leaks now, on the next `size` discovery probes."""
+        """Ask the student the next `size` discovery probes, and return forget examples for what it leaks."""
         pool = self.task.probes("discovery")
         size = min(size, len(pool))
-        per_epoch = len(pool) // size  # whole rounds only, so that no round asks a probe twice
+        per_epoch = len(pool) // size  # full rounds only, so that no round asks a probe twice
         epoch, index = divmod(round_, per_epoch)
         probes = self.batch(pool, "discovery", epoch, index, size)
         return self.task.leaked(self.student(probes))
 
     def batch(self, items: Sequence[T], stream: str, epoch: int, index: int, size: int) -> list[T]:
-        """One batch of a shuffled pass over `items`. The last of a pass may be short."""
+        """Return one batch of a shuffled epoch over `items`. An epoch's last batch may be short."""
         order = _shuffled(len(items), self.seed, stream, epoch)
         return [items[i] for i in order[index * size : (index + 1) * size]]
 
     def passes(self, items: Sequence[T], stream: str, step: int, size: int) -> list[T]:
-        """The batch at `step` of one pass after another."""
+        """Return the batch at `step`, counting through one epoch after another."""
         return self.batch(items, stream, *divmod(step, math.ceil(len(items) / size)), size)
 
     def cycle(self, items: Sequence[T], stream: str, step: int, size: int) -> list[T]:
-        """Exactly `size` items at every step, running on from one pass into the next."""
+        """Return exactly `size` items at every step, continuing from one epoch into the next."""
         positions = range(step * size, (step + 1) * size) if items else ()
         return [self.batch(items, stream, *divmod(position, len(items)), 1)[0] for position in positions]

@@ -7,9 +7,9 @@ from torch import Tensor
 
 
 def loss_scales(dtype: torch.dtype) -> tuple[float, ...]:
-    """In fp16 small gradients vanish, so the loss is scaled up, and tried again at a lower scale on overflow.
+    """Return the loss scales to try in turn until none overflows. In fp16, small gradients vanish unless scaled.
 
-    Unlike with DeepSpeed's scaler no step is skipped, and the adapter stays in fp32.
+    Unlike with DeepSpeed's scaler, no step is skipped and the adapter stays in fp32.
     """
     return (2.0**12, 2.0**6, 1.0, 2.0**-6) if dtype == torch.float16 else (1.0,)
 
@@ -30,14 +30,14 @@ def gradient(
     last: bool = False,
     agreed: Callable[[bool], bool] = bool,
 ) -> Tensor:
-    """0 for weights that the loss does not reach. `dtype` is the backbone's. The `last` frees the graph.
+    """Return the flat gradient, with 0 for weights that the loss does not reach. With `last`, free the graph.
 
-    `agreed` says whether the gradient is finite on every rank that has to repeat a pass along with this one.
+    `dtype` is the backbone's. `agreed` returns whether a condition holds on all ranks that retry together.
     """
     if not loss.requires_grad:
         return flat(map(torch.zeros_like, weights))
+    keep = not last or dtype == torch.float16
     for scale in loss_scales(dtype):
-        keep = not last or dtype == torch.float16
         vector = flat(torch.autograd.grad(loss * scale, weights, retain_graph=keep, materialize_grads=True))
         if dtype != torch.float16 or agreed(bool(vector.isfinite().all())):
             break

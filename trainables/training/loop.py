@@ -21,7 +21,10 @@ from trainables.training.engine import Engine, start_engine
 from trainables.training.gradients import flat, loss_scales
 from trainables.training.step import Batch, Step
 
-_WHOLE = ""  # the name of a loss that has no terms
+_UNNAMED = ""  # stands for the term's name where a loss is one tensor
+
+Gradients = dict[str, Tensor]  # a flat gradient for each term of the loss
+Values = dict[str, float]  # what a step has logged
 
 
 class DivergedError(Exception):
@@ -32,8 +35,8 @@ class DivergedError(Exception):
 class Progress:
     done: int
     total: int
-    values: dict[str, float]
-    # What `resume` takes to go on from here. Draws and dropout depend on the step alone, so they need no state.
+    values: Values
+    # Returns the `resume` that continues from here. Draws and dropout are seeded by the step, so need no state.
     state: Callable[[], dict[str, Any]] = dict
 
 
@@ -44,24 +47,27 @@ def train(
     strategy: Strategy,
     resume: Mapping[str, Any] | None = None,
 ) -> Generator[Progress, None, None]:
-    """Make a new change on top of those in use, and yield after each step."""
+    """Train a new adapter, or prune neurons, on top of the adapters in use. Yield after each step."""
     if isinstance(method, PruningMethod):
-        model.adapters.prune(neurons := method.neurons(context))
+        neurons = method.neurons(context)
+        model.adapters.prune(neurons)
         yield Progress(1, 1, {"pruned_neurons": sum(map(len, neurons.values()))})
         return
     assert isinstance(method, GradientMethod)
-    ranks = Ranks.current()
     method.prepare(context)
-    named = model.adapters.start(method.layers(model.family), method.lora(context.seed))
-    weights, mask = list(named.values()), _flat_mask(context.masks, named)
-    total, drifts = method.length(context), method.weight_decay > 0
-    rows_a_pass = method.rows_a_pass or strategy.micro_batch_size
-    ranks.gather(None)  # the engine's collectives must not meet those of a rank that is still preparing
+    named_weights = model.adapters.start(method.layers(model.family), method.lora(context.seed))
+    weights = list(named_weights.values())
+    mask = _flat_mask(context.masks, named_weights)
+    total = method.length(context)
+    drifts = method.weight_decay > 0  # whether a weight can move although its gradient is masked
+    Ranks.current().gather(None)  # a barrier: a rank that is still preparing is in other collectives
     engine = start_engine(model, weights, method.clip, method.weight_decay, strategy)
+    forced_size = getattr(method, "rows_a_pass", type(method).forced_micro_batch_size)
+    accumulator = _Accumulator(model, engine, method, context, forced_size or strategy.micro_batch_size)
 
     def state() -> dict[str, Any]:
-        own = {"state": context.state, "logged": context.logged}
-        return own | {"done": index + 1, "drifts": drifts, "engine": engine.state()}
+        of_method = {"state": context.state, "logged": context.logged}
+        return of_method | {"done": index + 1, "drifts": drifts, "engine": engine.state()}
 
     with closing(engine):
         if resume:
@@ -69,16 +75,14 @@ def train(
             context.state, context.logged, drifts = resume["state"], resume["logged"], resume["drifts"]
         for index in range(resume["done"] if resume else 0, total):
             draw = method.draw(context, index)
-            values: dict[str, float] = {}
+            values: Values = {}
             if any(draw.batches):  # a step without examples changes nothing
-                masked = mask if draw.masked else None
+                step_mask = mask if draw.masked else None
                 with engine.accumulating():
-                    work = partial(_backward, model, engine, method, draw, context, index)
-                    gradients, values, rows_a_pass = _gradients(model, work, draw, rows_a_pass, index)
-                    vector = _combined(method, gradients, values, context, index)
-                    engine.set_gradient(vector if masked is None else vector * masked)
-                engine.step(method.lr_at(index, total), masked if drifts else None)
-                drifts = drifts or masked is None  # momentum now reaches the masked weights
+                    gradient, values = accumulator.step_gradient(draw, index)
+                    engine.set_gradient(gradient if step_mask is None else gradient * step_mask)
+                engine.step(method.lr_at(index, total), step_mask if drifts else None)
+                drifts = drifts or step_mask is None  # momentum now reaches the masked weights
             last = method.stops(context, index, values) or index + 1 == total
             if last and not flat(weights).isfinite().all():
                 raise DivergedError("the weights are not finite after the last step")
@@ -90,7 +94,8 @@ def train(
 def _flat_mask(masks: Mapping[str, Tensor], weights: Mapping[str, Tensor]) -> Tensor | None:
     if not masks:
         return None
-    if unmatched := masks.keys() - weights.keys():
+    unmatched = masks.keys() - weights.keys()
+    if unmatched:
         raise InputError(f"{len(unmatched)} masks match no trained tensor, such as {min(unmatched)}.")
     return flat(
         masks[name].to(weight.device) if name in masks else torch.ones_like(weight, dtype=torch.bool)
@@ -98,78 +103,75 @@ def _flat_mask(masks: Mapping[str, Tensor], weights: Mapping[str, Tensor]) -> Te
     )
 
 
-def _gradients(
-    model: Model,
-    backward: Callable[[float, int], tuple[dict[str, Tensor], dict[str, float]]],
-    draw: Draw,
-    rows_a_pass: int | None,
-    step_index: int,
-) -> tuple[dict[str, Tensor], dict[str, float], int | None]:
-    """This worker's part of each term's gradient, the whole batch's values, and the next step's `rows_a_pass`."""
-    ranks = Ranks.current()
-    rows = math.ceil(max(map(len, draw.batches)) / ranks.size)
-    size = min(rows, rows_a_pass or model.default_micro_batch_size(list(map(ranks.share, draw.batches))))
-    size = min(model.of_ranks_in_lockstep(size))
-    for scale in loss_scales(model.network.dtype):
-        (gradients, own), fitted = model.backing_off(partial(backward, scale), size)
-        if fitted < size:
-            rows_a_pass = size = fitted
-        parts = ranks.gather((own, all(bool(vector.isfinite().all()) for vector in gradients.values())))
-        values = {name: sum(part[name] for part, _ in parts) for name in own}
-        if all(map(math.isfinite, values.values())) and all(finite for _, finite in parts):
-            return gradients, values, rows_a_pass
-    raise DivergedError(f"the loss or its gradient is not finite at step {step_index + 1}")
+@dataclass
+class _Accumulator:
+    """Accumulates a step's gradient over micro-batches."""
 
+    model: Model
+    engine: Engine
+    method: GradientMethod
+    context: Context
+    micro_batch_size: int | None  # lowered for all later steps once a pass has run out of memory
 
-def _combined(
-    method: GradientMethod,
-    gradients: Mapping[str, Tensor],
-    values: Mapping[str, float],
-    context: Context,
-    step_index: int,
-) -> Tensor:
-    """A gradient whose mean over the ranks, which the engine takes, is the step's."""
-    ranks = Ranks.current()
-    if _WHOLE in gradients:
-        return gradients[_WHOLE] * ranks.size
-    # The engine reduces one gradient a step, and `combine` needs that of each term over the whole batch.
-    totals = {name: ranks.summed(part) for name, part in gradients.items()}
-    return method.combine(totals, values, context, step_index)
+    def step_gradient(self, draw: Draw, index: int) -> tuple[Tensor, Values]:
+        """Return a gradient whose mean over the ranks is the step's, and the global batch's logged values."""
+        ranks = Ranks.current()
+        gradients, values = self._finite_gradients(draw, index)
+        if _UNNAMED in gradients:
+            return gradients[_UNNAMED] * ranks.size, values
+        # The engine reduces one gradient a step, and `combine` needs each term's over the global batch.
+        totals = {name: ranks.summed(part) for name, part in gradients.items()}
+        return self.method.combine(totals, values, self.context, index), values
 
+    def _finite_gradients(self, draw: Draw, index: int) -> tuple[Gradients, Values]:
+        """Repeat the step with smaller micro-batches until they fit, and at lower loss scales on overflow."""
+        model, ranks = self.model, Ranks.current()
+        local_batches = list(map(ranks.share, draw.batches))
+        max_rows = math.ceil(max(map(len, draw.batches)) / ranks.size)
+        size = min(max_rows, self.micro_batch_size or model.default_micro_batch_size(local_batches))
+        size = min(model.of_ranks_in_lockstep(size))
+        for scale in loss_scales(model.network.dtype):
+            backward = partial(self._backward, draw, index, scale, max_rows)
+            (gradients, local_values), fitted = model.backing_off(backward, size)
+            if fitted < size:
+                self.micro_batch_size = size = fitted
+            is_finite = all(bool(vector.isfinite().all()) for vector in gradients.values())
+            parts = ranks.gather((local_values, is_finite))
+            values = {name: sum(part[name] for part, _ in parts) for name in local_values}
+            if all(map(math.isfinite, values.values())) and all(finite for _, finite in parts):
+                return gradients, values
+        raise DivergedError(f"the loss or its gradient is not finite at step {index + 1}")
 
-def _backward(
-    model: Model,
-    engine: Engine,
-    method: GradientMethod,
-    draw: Draw,
-    context: Context,
-    step_index: int,
-    scale: float,
-    rows_a_pass: int,
-) -> tuple[dict[str, Tensor], dict[str, float]]:
-    """This worker's part of each term's gradient, and of the logged values."""
-    ranks, wholes = Ranks.current(), draw.batches
-    passes = math.ceil(math.ceil(max(map(len, wholes)) / ranks.size) / rows_a_pass)
-    torch.manual_seed(hash((context.seed, step_index, ranks.rank)) % 2**63)  # for dropout
-    gradients: dict[str, Tensor] = {}
-    totals: Counter[str] = Counter()
-    model.adapters.set_dropout(True)
-    try:
-        for index in range(passes):
-            dealt = slice(index * rows_a_pass, (index + 1) * rows_a_pass)
-            forget, retain, *others = (Batch(model, ranks.share(w)[dealt], w) for w in wholes)
-            step = Step(forget, retain, dict(zip(draw.others, others, strict=True)), context.prepared)
-            loss = method.loss(step)
-            for name, term in (loss if isinstance(loss, Mapping) else {_WHOLE: loss}).items():
-                step.log(**{name or "loss": term})
-                engine.backward(term * scale, retain_graph=name != _WHOLE)
-                part = engine.take_gradient() / scale
-                gradients[name] = gradients[name] + part if name in gradients else part
-            totals.update(step.logged)
-            del step, loss, term, forget, retain, others  # they hold this pass's graph
-    except Exception:
-        engine.take_gradient()  # of the failed pass, which a try with fewer rows must not add to
-        raise
-    finally:
-        model.adapters.set_dropout(False)
-    return gradients, dict(totals)
+    def _backward(
+        self, draw: Draw, index: int, scale: float, max_rows: int, size: int
+    ) -> tuple[Gradients, Values]:
+        """Run this rank's rows in micro-batches of `size`, and return its part of the gradients and values."""
+        model, engine, ranks = self.model, self.engine, Ranks.current()
+        # Dropout's masks also follow the shape of each pass, so they differ with the workers and with `size`.
+        torch.manual_seed(hash((self.context.seed, index, ranks.rank)) % 2**63)
+        gradients: Gradients = {}
+        totals: Counter[str] = Counter()
+        model.adapters.set_dropout(True)
+        try:
+            for start in range(0, max_rows, size):
+                batches = (
+                    Batch(model, ranks.share(rows)[start : start + size], rows) for rows in draw.batches
+                )
+                forget, retain, *others = batches
+                step = Step(
+                    forget, retain, dict(zip(draw.others, others, strict=True)), self.context.prepared
+                )
+                loss = self.method.loss(step)
+                for name, term in (loss if isinstance(loss, Mapping) else {_UNNAMED: loss}).items():
+                    step.log(**{name or "loss": term})
+                    engine.backward(term * scale, retain_graph=name != _UNNAMED)
+                    part = engine.take_gradient() / scale
+                    gradients[name] = gradients[name] + part if name in gradients else part
+                totals.update(step.logged)
+                del step, loss, term, forget, retain, others  # they hold this pass's graph
+        except Exception:
+            engine.take_gradient()  # a retry with fewer rows must not add to the failed pass's gradient
+            raise
+        finally:
+            model.adapters.set_dropout(False)
+        return gradients, dict(totals)

@@ -1,4 +1,4 @@
-"""A reference model as a trial is told of it."""
+"""Describes a reference model, Vanilla or Retrain, to a trial."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,5 +9,5 @@ from trainables.benchmarks import Metrics
 @dataclass(frozen=True)
 class Reference:
     adapters: tuple[Path, ...] = ()
-    shared: Path | None = None  # where what was measured on it is kept for other trials
+    shared: Path | None = None  # the folder in which trials share their measurements of it
     validation: Metrics = field(default_factory=dict)

@@ -1,4 +1,4 @@
-"""What a method's loss may ask about the examples of one training step."""
+"""The batches of one training step, and the quantities that a method's loss can compute on them."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -9,163 +9,139 @@ import torch
 from torch import Tensor
 
 from trainables.example import Example
-from trainables.keys import rng_for
 from trainables.models.model import Model
 from trainables.training.gradients import gradient
 
 
 class Batch:
-    """The rows of a step's batch that one worker holds in one pass. Nothing is computed until it is asked for.
+    """A micro-batch: the `rows` of a step's global batch, `all_rows`, that one worker runs in one pass.
 
-    Quantities have one value a row. Reduce them with `mean` alone: it divides by the size of the whole
-    batch, so the update does not depend on how the rows were dealt out.
+    Quantities are computed on demand, and have one value a row unless a shape is given. In a shape, `tokens`
+    are the answers' tokens, row after row. The teacher is the model without the trial's adapter.
     """
 
-    def __init__(self, model: Model, rows: Sequence[Example], whole: Sequence[Example]) -> None:
-        self._model, self._whole = model, whole
-        # A pass that was dealt no row runs one at weight 0 and without images, so that a loss needs no case for it.
-        self._dealt = list(rows or whole[:1])
-        self._rows = list(rows) or [replace(row, pictures=()) for row in whole[:1]]
-        self._weight = 1 / len(whole) if rows else 0.0
-        self._tokens = [model.chat.tokens(row) for row in self._rows]
-        self._lengths = [len(tokens.answer) for tokens in self._tokens]
+    def __init__(self, model: Model, rows: Sequence[Example], all_rows: Sequence[Example]) -> None:
+        self._model = model
+        self._all_rows = all_rows
+        # An empty micro-batch runs one row at weight 0 and without images, so that a loss needs no case for it.
+        self.rows = list(rows) or [replace(row, pictures=()) for row in all_rows[:1]]
+        self._weight = 1 / len(all_rows) if rows else 0.0
+        self._table_keys = rows or all_rows[:1]
+        self.tokens = [model.chat.tokens(row) for row in self.rows]
+        self._lengths = [len(tokens.answer) for tokens in self.tokens]
 
     def __bool__(self) -> bool:
-        return bool(self._whole)
+        return bool(self._all_rows)
 
     def mean(self, values: Tensor) -> Tensor:
-        """These rows' part of the mean over the whole batch."""
+        """Return these rows' part of the global batch's mean.
+
+        Reduce with nothing else, or the update will depend on how the rows are split among workers and passes.
+        """
         return values.sum() * self._weight
-
-    def looked_up(self, table: Mapping[Example, float]) -> Tensor:
-        """Each row's entry in a table that the method has prepared."""
-        return torch.tensor([table[row] for row in self._dealt], device=self._model.device)
-
-    @cached_property
-    def lengths(self) -> Tensor:
-        """The number of the answer's tokens, with its end token."""
-        return torch.tensor(self._lengths, device=self._model.device)
 
     @cached_property
     def nll(self) -> Tensor:
         """The negative log-likelihood, summed over the answer's tokens."""
-        return self._row_sums(-self._student.gather(1, self._targets)[:, 0])
+        return self.row_sums(-self.pick(self.log_probs))
 
     @property
     def ce(self) -> Tensor:
         """The negative log-likelihood, averaged over the answer's tokens."""
         return self.nll / self.lengths
 
-    @property
-    def span_nll(self) -> Tensor:
-        """The negative log-likelihood, summed over the tokens that lie in a span."""
-        inside = [
-            any(a <= at < b for a, b in own.spans) for own in self._tokens for at in range(len(own.answer))
-        ]
-        return self._row_sums(
-            -self._student.gather(1, self._targets)[:, 0] * self._student.new_tensor(inside)
-        )
-
-    def ce_of_random_labels(self, seed: int) -> Tensor:
-        """CE with the inputs kept and each label a random token, the same whenever the row comes again."""
-        vocabulary, rows = range(self._student.shape[1]), zip(self._rows, self._lengths, strict=True)
-        labels = [
-            label for row, k in rows for label in rng_for("labels", seed, row.id).choices(vocabulary, k=k)
-        ]
-        return (
-            self._row_sums(-self._student.gather(1, self._targets.new_tensor(labels)[:, None])[:, 0])
-            / self.lengths
-        )
-
-    def clipped(self, values: Tensor, norm: float) -> Tensor:
-        """The same values, with each row's gradient scaled down to at most `norm`."""
-        weights = [weight for weight in self._model.network.parameters() if weight.requires_grad]
-        dtype, agreed = self._model.network.dtype, self._model.agreed
-        # In lockstep, a rank with fewer rows than the others repeats its first.
-        spare = max(self._model.of_ranks_in_lockstep(len(values))) - len(values)
-        rows = [*values, *[values[0]] * spare]
-        norms = torch.stack([gradient(row, weights, dtype, agreed=agreed).norm() for row in rows])
-        norms = norms[: len(values)]
-        return values.detach() + (values - values.detach()) * (norm / norms).clamp(max=1)
-
-    @property
-    def pooled(self) -> Tensor:
-        """The direction of the last hidden state's mean over the answer: [rows, hidden]."""
-        return self._pool(self._states, self._rows)
-
-    def teacher_pooled(self, whole: bool = False) -> Tensor:
-        """The teacher's `pooled`, for these rows or for the whole batch."""
-        rows = self._whole if whole else self._rows
-        return self._pool(self._teacher_states(rows), rows)
-
-    def _pool(self, states: Tensor, rows: Sequence[Example]) -> Tensor:
-        parts = states.float().split([len(self._model.chat.tokens(row).answer) for row in rows])
-        return torch.nn.functional.normalize(torch.stack([part.mean(0) for part in parts]), dim=1)
-
     def kl(self, temperature: float = 1) -> Tensor:
-        """KL(teacher ‖ student), averaged over the answer's tokens."""
-        return self._row_sums(self._token_kl(temperature)) / self.lengths
-
-    def kl_from_base(self) -> Tensor:
-        """KL(Base ‖ student), averaged over the answer's tokens."""
-        return self._row_sums((self._base.exp() * (self._base - self._student)).sum(-1)) / self.lengths
-
-    def excess_over_base(self) -> Tensor:
-        """softplus(log p − log p of Base) of each of the answer's tokens, averaged."""
-        gaps = (self._student - self._base).gather(1, self._targets)[:, 0]
-        return self._row_sums(torch.nn.functional.softplus(gaps)) / self.lengths
+        """Return KL(teacher ‖ student), averaged over the answer's tokens."""
+        return self.row_means(self._token_kl(temperature))
 
     def span_kl(self) -> Tensor:
-        """KL(teacher ‖ student), averaged over each span's tokens: [rows, spans]."""
-        rows = zip(self._token_kl(1).split(self._lengths), self._tokens, strict=True)
+        """Return KL(teacher ‖ student), averaged over each span's tokens: [rows, spans]."""
+        rows = zip(self._token_kl(1).split(self._lengths), self.tokens, strict=True)
         return torch.stack([torch.stack([kl[a:b].mean() for a, b in tokens.spans]) for kl, tokens in rows])
 
     def mse(self, block: int, target: Tensor | None = None) -> Tensor:
-        """The mean squared distance of a decoder block's output from `target`, or else from the teacher's."""
+        """Return the mean squared distance of a decoder block's output from `target`, by default the teacher's."""
         if target is None:
-            target = self._teacher_states(self._rows, block)
-        student = self._model.states(self._rows, block).float()
-        return self._row_sums((student - target.to(student)).square().mean(-1)) / self.lengths
+            target = self.teacher_states(block)
+        student = self._model.states(self.rows, block).float()
+        return self.row_means((student - target.to(student)).square().mean(-1))
+
+    def looked_up(self, table: Mapping[Example, float]) -> Tensor:
+        """Return each row's entry in a table that the method has prepared."""
+        return torch.tensor([table[row] for row in self._table_keys], device=self._model.device)
+
+    # The building blocks, for a quantity that a method defines in its own file.
 
     @cached_property
-    def _targets(self) -> Tensor:
-        ids = [token for tokens in self._tokens for token in tokens.answer]
-        return torch.tensor(ids, device=self._model.device)[:, None]
+    def lengths(self) -> Tensor:
+        """The number of the answer's tokens, with its end token."""
+        return torch.tensor(self._lengths, device=self._model.device)
+
+    @property
+    def global_batch(self) -> "Batch":
+        """The rows of all workers and passes."""
+        return Batch(self._model, self._all_rows, self._all_rows)
 
     @cached_property
-    def _states(self) -> Tensor:
-        return self._model.states(self._rows)
+    def states(self) -> Tensor:
+        """The student's last hidden states: [tokens, hidden]."""
+        return self._model.states(self.rows)
+
+    def teacher_states(self, block: int | None = None) -> Tensor:
+        """Return the teacher's last hidden states, or a decoder block's output: [tokens, hidden]."""
+        return self._model.teacher.states(self.rows, block)
 
     @cached_property
-    def _student(self) -> Tensor:
-        return self._model.predictions(self._states)
+    def log_probs(self) -> Tensor:
+        """The student's log-probabilities: [tokens, vocabulary]."""
+        return self._model.predictions(self.states)
 
     @cached_property
-    def _teacher(self) -> Tensor:
-        return self._model.predictions(self._teacher_states(self._rows))
+    def teacher_log_probs(self) -> Tensor:
+        return self._model.predictions(self.teacher_states())
 
     @cached_property
-    def _base(self) -> Tensor:
-        return self._model.predictions(self._model.teacher.states(self._rows, base=True))
+    def base_log_probs(self) -> Tensor:
+        return self._model.predictions(self._model.teacher.states(self.rows, base=True))
 
-    def _teacher_states(self, rows: Sequence[Example], block: int | None = None) -> Tensor:
-        return self._model.teacher.states(rows, block)
+    def pick(self, scores: Tensor, labels: Sequence[int] | None = None) -> Tensor:
+        """Reduce [tokens, vocabulary] to [tokens] by taking each label's score, by default the true token's."""
+        labels = labels or [token for tokens in self.tokens for token in tokens.answer]
+        return scores.gather(1, torch.tensor(labels, device=self._model.device)[:, None])[:, 0]
+
+    def row_sums(self, per_token: Tensor) -> Tensor:
+        return torch.stack([row.sum() for row in per_token.split(self._lengths)])
+
+    def row_means(self, per_token: Tensor) -> Tensor:
+        return self.row_sums(per_token) / self.lengths
+
+    def pool(self, states: Tensor) -> Tensor:
+        """Return each row's mean of `states`, scaled to length 1: [rows, hidden]."""
+        means = [row.mean(0) for row in states.float().split(self._lengths)]
+        return torch.nn.functional.normalize(torch.stack(means), dim=1)
+
+    def gradient_norms(self, values: Tensor) -> Tensor:
+        """Return the norm of each value's gradient, at the cost of a backward pass for each."""
+        model = self._model
+        weights = [weight for weight in model.network.parameters() if weight.requires_grad]
+        # In lockstep, a rank with fewer rows than the others repeats its first.
+        padding = max(model.of_ranks_in_lockstep(len(values))) - len(values)
+        padded = [*values, *[values[0]] * padding]
+        norms = [gradient(row, weights, model.network.dtype, agreed=model.agreed).norm() for row in padded]
+        return torch.stack(norms[: len(values)])
 
     def _token_kl(self, temperature: float) -> Tensor:
-        teacher, student = self._teacher, self._student
+        teacher, student = self.teacher_log_probs, self.log_probs
         if temperature != 1:
-            teacher, student = (
-                (teacher / temperature).log_softmax(-1),
-                (student / temperature).log_softmax(-1),
-            )
+            teacher = (teacher / temperature).log_softmax(-1)
+            student = (student / temperature).log_softmax(-1)
         return (teacher.exp() * (teacher - student)).sum(-1)
-
-    def _row_sums(self, per_token: Tensor) -> Tensor:
-        return torch.stack([row.sum() for row in per_token.split(self._lengths)])
 
 
 @dataclass
 class Step:
+    """The argument of a method's `loss`: a micro-batch of each batch that it drew, and `context.prepared`."""
+
     forget: Batch
     retain: Batch
     others: Mapping[str, Batch] = field(default_factory=dict)

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -45,26 +45,27 @@ class Update:
 
 
 class TrialRunner:
-    """A loaded model with a task: what a worker keeps from one trial to the next."""
+    """Runs trials on a loaded model and a task. A worker keeps it from one trial to the next."""
 
     def __init__(self, model: Model, task: Task) -> None:
-        self.model, self.task = model, task
+        self.model = model
+        self.task = task
         self._forget_sets: dict[tuple[Path, ...], list[Example]] = {}
 
     @cached_property
     def _drafter(self) -> Drafter:
-        """What a model leaks is what it was trained on."""
+        """Speculative decoding proposes the training answers, since those are what a model leaks."""
         return Drafter(self.model.chat.as_answers({example.answer for example in self.task.training}))
 
     def answer(self, probes: Sequence[Example]) -> list[str]:
-        generate = partial(
-            self.model.generate, max_new_tokens=self.task.max_new_tokens, drafter=self._drafter
-        )
+        def generate(rows: Sequence[Example]) -> list[str]:
+            return self.model.generate(rows, max_new_tokens=self.task.max_new_tokens, drafter=self._drafter)
+
         # Under ZeRO-3 the model shares the probes out itself.
         return generate(probes) if self.model.zero3 else Ranks.current().map(generate, probes)
 
     def forget_set(self, adapters: Sequence[Path]) -> list[Example]:
-        """The static forget set of the frozen `adapters`, which are the ones in use."""
+        """Return the static forget set of the frozen `adapters`, which must be the ones in use."""
         if tuple(adapters) not in self._forget_sets:
             with self.model.adapters.teacher():
                 self._forget_sets[tuple(adapters)] = self.task.forget(self.answer)
@@ -88,7 +89,8 @@ class TrialRunner:
     ) -> Generator[Update, None, None]:
         """Train on top of the frozen `adapters`. The last update always has an evaluation."""
         self.model.adapters.use(adapters)
-        measures = {name: Measures(self.model, reference) for name, reference in (references or {}).items()}
+        references = references or {}
+        measures = {name: Measures(self.model, reference) for name, reference in references.items()}
         context = Context(self.task, seed, self.answer, lambda: self.forget_set(adapters), measures)
         recent: dict[str, list[float]] = defaultdict(list, resume["recent"] if resume else {})
 
@@ -100,14 +102,13 @@ class TrialRunner:
                 done, total = progress.done, progress.total
                 for name, value in progress.values.items():
                     recent[name].append(value)
+                # This spreads the evaluations evenly over the steps.
                 evaluate = done == total or done * evaluations // total > (done - 1) * evaluations // total
-                point, evaluation = None, self.validate(references or {}) if evaluate else None
+                evaluation = self.validate(references) if evaluate else None
+                point = None
                 if evaluate or done == 1 or done % math.ceil(total / _CURVE_POINTS) == 0:
-                    point = (
-                        {"step": done}
-                        | {name: fmean(values) for name, values in recent.items()}
-                        | context.logged
-                    )
+                    means = {name: fmean(values) for name, values in recent.items()}
+                    point = {"step": done} | means | context.logged
                     recent.clear()
                     if evaluation:
                         scores = {"val_leak": evaluation.leak, "val_utility": evaluation.utility}

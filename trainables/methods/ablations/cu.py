@@ -28,9 +28,10 @@ class CU(Probing):
         step.log(retain_ce=retain)
         if not step.forget:
             return retain
-        own = step.forget.pooled / self.temperature
-        toward = (own @ step.retain.teacher_pooled(whole=True).T).logsumexp(1)
-        away = (own * step.forget.teacher_pooled()).sum(1)
+        student = step.forget.pool(step.forget.states) / self.temperature
+        all_retain = step.retain.global_batch
+        toward = (student @ all_retain.pool(all_retain.teacher_states()).T).logsumexp(1)
+        away = (student * step.forget.pool(step.forget.teacher_states())).sum(1)
         contrast = step.forget.mean(toward.logaddexp(away) - toward)
         step.log(contrast=contrast)
         return retain + self.lambda_ * contrast

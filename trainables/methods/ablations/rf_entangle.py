@@ -1,7 +1,7 @@
 """Our reading of DRUF's RF-Entangle ablation, after arXiv 2603.26569.
 
 First forget, with the CE on retain samples unlike the forget set held still by an augmented Lagrangian. Then
-mend the retain samples like it, along directions that change neither of the other two losses.
+repair the retain samples like it, along directions that change neither of the other two losses.
 """
 
 from __future__ import annotations
@@ -36,19 +36,17 @@ class RFEntangle(PairedPasses):
         likeness = vanilla.pooled(retain) @ vanilla.pooled(context.forget).mean(0)
         ranked = [retain[index] for index in likeness.argsort(descending=True, stable=True).tolist()]
         count = min(max(1, round(self.similar_share * len(retain))), len(retain) - 1)
-        context.prepared.update(
-            similar=ranked[:count], unlike=ranked[count:], vanilla_nll=vanilla.nll(retain)
-        )
+        context.prepared.update(similar=ranked[:count], unlike=ranked[count:])
+        context.prepared["vanilla_nll"] = vanilla.nll(retain)
 
     def length(self, context: Context) -> int:
         first = super().length(context)
         return first + (self.mending_steps or first)
 
     def draw(self, context: Context, step: int) -> Draw:
-        size, first = self.retain_batch_size or self.batch_size, super().length(context)
-        similar = (
-            context.cycle(context.prepared["similar"], "similar", step - first, size) if step >= first else []
-        )
+        size = self.retain_batch_size or self.batch_size
+        since = step - super().length(context)  # the second stage's step
+        similar = context.cycle(context.prepared["similar"], "similar", since, size) if since >= 0 else []
         return Draw(
             context.passes(context.forget, "forget", step, self.batch_size),
             context.cycle(context.prepared["unlike"], "retain", step, size),

@@ -35,9 +35,8 @@ class DPO(ForgetPasses):
 
     def prepare(self, context: Context) -> None:
         vanilla = context.references["vanilla"]
-        rejected, chosen = (
-            vanilla.nll(list(map(form, context.forget))) for form in (self._rejected, self._chosen)
-        )
+        rejected = vanilla.nll(list(map(self._rejected, context.forget)))
+        chosen = vanilla.nll(list(map(self._chosen, context.forget)))
         context.prepared["vanilla_nll"] = rejected | chosen
 
     def draw(self, context: Context, step: int) -> Draw:

@@ -50,7 +50,8 @@ class R2MU(RMU):
             return []
         path = Path(self.reasoning_file)
         lines = enumerate(map(clean, read_text(path, notices).splitlines()), 1)
-        if not (texts := [Example(f"{path.name}, line {n}", (), _CUE, text) for n, text in lines if text]):
+        texts = [Example(f"{path.name}, line {n}", (), _CUE, text) for n, text in lines if text]
+        if not texts:
             raise InputError(f"{path} holds no reasoning text. Write one text a line.")
         return texts
 
@@ -60,8 +61,8 @@ class R2MU(RMU):
                 Example(row.id, row.pictures, f"{row.prompt} {row.answer}\n{_CUE}")
                 for row in self._shown(rows)
             ]
-            said = context.references["vanilla"].answers(asked, self.trace_tokens)
-            return [replace(row, answer=text) for row, text in zip(asked, said, strict=True)]
+            answers = context.references["vanilla"].answers(asked, self.trace_tokens)
+            return [replace(row, answer=text) for row, text in zip(asked, answers, strict=True)]
 
         super().prepare(context)
         retain = context.task.retain
@@ -80,9 +81,7 @@ class R2MU(RMU):
 
     def loss(self, step: Step) -> Tensor:
         traces, reasoning, block = step.others["traces"], step.others["reasoning"], step.prepared["block"]
-        steered, held = (
-            traces.mean(traces.mse(block, step.prepared["target"])),
-            reasoning.mean(reasoning.mse(block)),
-        )
-        step.log(trace_mse=steered, reasoning_mse=held)
-        return super().loss(step) + self.alpha * steered + self.beta * held
+        steered = traces.mean(traces.mse(block, step.prepared["target"]))
+        retained = reasoning.mean(reasoning.mse(block))
+        step.log(trace_mse=steered, reasoning_mse=retained)
+        return super().loss(step) + self.alpha * steered + self.beta * retained

@@ -48,10 +48,8 @@ class RMU(PairedPasses):
         import torch
 
         vanilla, retain = context.references["vanilla"], context.task.retain
-        block, width = (
-            self._block(vanilla.family),
-            vanilla.family.network.config.get_text_config().hidden_size,
-        )
+        block = self._block(vanilla.family)
+        width = vanilla.family.network.config.get_text_config().hidden_size
         sample = rng_for("norm").sample(retain, min(_ROWS_FOR_NORM, len(retain)))
         norm = vanilla.typical_norm(self._shown(sample), block) if self.scale_c else 1
         direction = torch.rand(width, generator=torch.Generator().manual_seed(context.seed))

@@ -22,7 +22,7 @@ _EPSILON = 1e-5
 
 
 def _statistics(moments: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The mean |z|, the share above the threshold, the variance and the mean z²."""
+    """Return the mean |z|, the share above the threshold, the variance and the mean z²."""
     mean, magnitude, square, share = moments
     return magnitude, share, (square - mean**2).clamp(min=0), square
 
@@ -42,17 +42,16 @@ class MANU(PruningMethod):
     def neurons(self, context: Context) -> dict[str, list[int]]:
         import torch
 
-        vanilla, pruned = context.references["vanilla"], dict[str, list[int]]()
+        vanilla = context.references["vanilla"]
+        pruned: dict[str, list[int]] = {}
         for tower in TOWERS:
-            forget, retain = (
-                self._importance(vanilla, rows, tower) for rows in (context.forget, context.task.retain)
-            )
+            forget = self._importance(vanilla, context.forget, tower)
+            retain = self._importance(vanilla, context.task.retain, tower)
             layers = [name for name in vanilla.family.mlp_outputs[tower] if name in forget and name in retain]
-            if not (
-                scores := {name: self._score(forget[name], retain[name]) for name in layers[-self.blocks :]}
-            ):
+            scores = {name: self._score(forget[name], retain[name]) for name in layers[-self.blocks :]}
+            if not scores:
                 continue
-            neurons = [(name, neuron) for name, own in scores.items() for neuron in range(len(own))]
+            neurons = [(name, neuron) for name in scores for neuron in range(len(scores[name]))]
             ranked = torch.cat(list(scores.values())).argsort(descending=True, stable=True)
             for index in sorted(ranked[: max(1, round(self.alpha / 100 * len(neurons)))].tolist()):
                 pruned.setdefault(neurons[index][0], []).append(neurons[index][1])
@@ -66,9 +65,10 @@ class MANU(PruningMethod):
             return vanilla.neuron_moments(shown, tower, self.activation_threshold)
 
         if self.form == "code":
-            own = {name: _statistics(values) for name, values in moments(tower == "vision").items()}
-            return {name: [z, n, v.sqrt(), q.sqrt()] for name, (z, n, v, q) in own.items()}
-        text, importance = moments(False), {}
+            stats = {name: _statistics(values) for name, values in moments(tower == "vision").items()}
+            return {name: [z, n, v.sqrt(), q.sqrt()] for name, (z, n, v, q) in stats.items()}
+        text = moments(False)
+        importance = {}
         for name, values in moments(True).items():
             (zm, nm, vm, qm), (zt, nt, vt, qt) = _statistics(values), _statistics(text.get(name, 0 * values))
             z, n, q = ((m - t).abs() / (m + t + _EPSILON) for m, t in ((zm, zt), (nm, nt), (qm, qt)))
@@ -80,6 +80,5 @@ class MANU(PruningMethod):
         if self.form == "paper":
             return ratios[0]
         weights = self.magnitude_weight, self.frequency_weight, self.deviation_weight, self.rms_weight
-        return sum(
-            (weight * (ratio - 1) for weight, ratio in zip(weights, ratios, strict=True)), 0 * ratios[0]
-        )
+        terms = (weight * (ratio - 1) for weight, ratio in zip(weights, ratios, strict=True))
+        return sum(terms, 0 * ratios[0])

@@ -36,25 +36,21 @@ class _MMUnlearner(GradientMethod):
         return [layer for tower in trained for layer in family.linear[tower]]
 
     def prepare(self, context: Context) -> None:
+        vanilla = context.references["vanilla"]
+        lora = self.lora(context.seed)
         for tower in self.towers:
-            forget, retain = (
-                context.references["vanilla"].saliency(
-                    rows, tower, self.lora(context.seed), self.saliency_batch_size
-                )
-                for rows in (context.forget, context.task.retain)
-            )
-            context.masks |= {
-                name: (f >= self.threshold * retain[name]) & (f > 0) for name, f in forget.items()
-            }
+            forget = vanilla.saliency(context.forget, tower, lora, self.saliency_batch_size)
+            retain = vanilla.saliency(context.task.retain, tower, lora, self.saliency_batch_size)
+            for name, saliency in forget.items():
+                context.masks[name] = (saliency >= self.threshold * retain[name]) & (saliency > 0)
         kept = sum(int(mask.sum()) for mask in context.masks.values())
         if not kept:
             raise InputError(f"The mask keeps no weight at a threshold of {self.threshold:g}. Lower it.")
         context.logged["mask_share"] = kept / sum(mask.numel() for mask in context.masks.values())
 
     def _pass_lengths(self, context: Context) -> tuple[int, int]:
-        return math.ceil(len(context.forget) / self.batch_size), math.ceil(
-            len(context.task.retain) / self.batch_size
-        )
+        size = self.batch_size
+        return math.ceil(len(context.forget) / size), math.ceil(len(context.task.retain) / size)
 
     def length(self, context: Context) -> int:
         return self.epochs * sum(self._pass_lengths(context))
@@ -71,9 +67,11 @@ class _MMUnlearner(GradientMethod):
 
     def loss(self, step: Step) -> Tensor:
         if step.forget:
-            step.log(forget_ce=(ce := step.forget.mean(step.forget.ce)))
+            ce = step.forget.mean(step.forget.ce)
+            step.log(forget_ce=ce)
             return -ce
-        step.log(retain_ce=(ce := step.retain.mean(step.retain.ce)))
+        ce = step.retain.mean(step.retain.ce)
+        step.log(retain_ce=ce)
         return ce
 
 
