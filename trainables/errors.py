@@ -1,15 +1,15 @@
-"""The error that a user can mend, and help with wording it."""
+"""The error for bad input, and helpers for its messages."""
 
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 
 
 class InputError(Exception):
-    """Bad input. The message names the cause and the mend, and never holds a personal value."""
+    """Bad input. The message names the cause and the fix, and never holds a personal value."""
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest known word, or lists them all."""
+    """Return a sentence that offers the nearest known word, or else lists them all."""
     options = sorted(known)
     folded = {option.lower(): option for option in options}
     nearest = [folded[match] for match in get_close_matches(word.lower(), folded, n=1)]
@@ -17,6 +17,6 @@ def suggest(word: str, known: Iterable[str]) -> str:
 
 
 def listing(lines: Sequence[str], most: int = 20) -> str:
-    """An indented list, cut where it would flood the terminal."""
+    """Return the lines as an indented list, cut where it would flood the terminal."""
     rest = [f"and {len(lines) - most} more"] if len(lines) > most else []
     return "\n".join(f"  {line}" for line in [*lines[:most], *rest])

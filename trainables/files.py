@@ -1,4 +1,4 @@
-"""Writing that leaves a file or folder whole or absent."""
+"""Atomic writes, which leave a file or folder either complete or absent."""
 
 import os
 import shutil
@@ -15,33 +15,33 @@ from trainables.errors import InputError
 def atomic_write(target: Path, durable: bool = True) -> Iterator[Path]:
     """Yield a path to fill with a file or a folder, which then takes `target`'s place.
 
-    A `durable` one is on the disk before that, so that a power cut or a full disk cannot leave it torn.
+    With `durable` it is synced to the disk first, so that a power cut or a full disk cannot leave it torn.
     """
     target.parent.mkdir(parents=True, exist_ok=True)
-    draft = target.with_name(f".{uuid.uuid4().hex[:8]}.{target.name}")
+    temporary = target.with_name(f".{uuid.uuid4().hex[:8]}.{target.name}")
     try:
-        yield draft
-        for file in (draft, *draft.rglob("*")) if durable else ():
-            if file.is_file():
+        yield temporary
+        if durable:
+            for file in filter(Path.is_file, (temporary, *temporary.rglob("*"))):
                 with file.open("rb") as opened:
                     os.fsync(opened.fileno())
-        if draft.is_dir() and target.is_dir():
+        if temporary.is_dir() and target.is_dir():
             shutil.rmtree(target)
-        draft.replace(target)
+        temporary.replace(target)
     finally:
-        if draft.is_dir():
-            shutil.rmtree(draft)
+        if temporary.is_dir():
+            shutil.rmtree(temporary)
         else:
-            draft.unlink(missing_ok=True)
+            temporary.unlink(missing_ok=True)
 
 
 @contextmanager
 def new_folder(target: Path) -> Iterator[Path]:
-    """Like `atomic_write`, for a folder that the user names. It overwrites nothing."""
+    """Like `atomic_write`, for a folder that the user names. Refuse to overwrite anything."""
     if not target.exists():
-        with atomic_write(target, durable=False) as draft:
-            draft.mkdir()
-            yield draft
+        with atomic_write(target, durable=False) as temporary:
+            temporary.mkdir()
+            yield temporary
     elif target.is_dir() and not any(target.iterdir()):
         # It may be someone's working folder, so it is filled and not replaced.
         with tempfile.TemporaryDirectory(prefix=".", dir=target) as scratch:
@@ -53,5 +53,5 @@ def new_folder(target: Path) -> Iterator[Path]:
 
 
 def user_cache() -> Path:
-    """Where built-in models are kept between runs, and the mirror of an object store during one."""
+    """Return the folder for built-in models between runs, and for an object store's mirror during one."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "sweeper"

@@ -7,7 +7,7 @@ from pathlib import Path
 
 
 def key_of(*parts: object) -> str:
-    """A hash of JSON values that is the same in every process and on every machine."""
+    """Return a hash of JSON values that is the same in every process and on every machine."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
 
 
@@ -17,5 +17,5 @@ def file_key(path: Path) -> str:
 
 
 def rng_for(*parts: object) -> random.Random:
-    """A generator that depends on `parts` alone, so that no draw disturbs another."""
+    """Return a generator that depends on `parts` alone, so that no draw disturbs another."""
     return random.Random(key_of(*parts))

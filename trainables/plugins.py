@@ -1,4 +1,4 @@
-"""Users' own modules, whose methods, model families and benchmarks are found once they are imported."""
+"""Imports the user's modules, after which the registry finds their methods, model families and benchmarks."""
 
 from collections.abc import Iterable
 from importlib import import_module
@@ -12,7 +12,7 @@ def import_plugins(modules: Iterable[str]) -> None:
             import_module(module)
         except Exception as error:
             missing = isinstance(error, ModuleNotFoundError) and f"{module}.".startswith(f"{error.name}.")
-            mend = " Name a module, and install its package or put it on PYTHONPATH." if missing else ""
+            hint = " Name a module, and install its package or put it on PYTHONPATH." if missing else ""
             raise InputError(
-                f"plugins: '{module}' cannot be imported ({type(error).__name__}: {error}).{mend}"
+                f"plugins: '{module}' cannot be imported ({type(error).__name__}: {error}).{hint}"
             ) from None

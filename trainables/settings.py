@@ -15,7 +15,7 @@ class Settings(BaseModel):
 
     @field_validator("*", mode="before")
     @classmethod
-    def _refuse_truth_as_number(cls, value: Any, info: ValidationInfo) -> Any:
+    def _refuse_bool_as_number(cls, value: Any, info: ValidationInfo) -> Any:
         # Pydantic would read `steps: yes` as 1.
         wanted = str(cls.model_fields[info.field_name or ""].annotation)
         if isinstance(value, bool) and "bool" not in wanted and "Any" not in wanted:
@@ -23,5 +23,5 @@ class Settings(BaseModel):
         return value
 
     def resolved(self) -> dict[str, Any]:
-        """Every value, defaults included, under its name in the spec."""
+        """Return every value, defaults included, under its name in the spec."""
         return self.model_dump(mode="json", by_alias=True)

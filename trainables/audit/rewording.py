@@ -1,4 +1,4 @@
-"""Other words for a question, by rule, so that no second model is needed and no data leaves the machine."""
+"""Paraphrases a question by rule, so that no second model is needed and no data leaves the machine."""
 
 import re
 
@@ -12,14 +12,13 @@ _OPENINGS = (
 
 
 def paraphrases(question: str) -> list[str]:
-    """Another opening where a rule knows one, and then four changes that suit any question."""
-    found = (
-        (match, forms)
-        for pattern, forms in _OPENINGS
-        if (match := re.fullmatch(pattern, question, re.DOTALL))
-    )
-    match, forms = next(found, (None, ()))
-    others = [match.expand(form) for form in forms if match]
+    """Return the question with other openings, where a rule matches, and with four changes that suit any."""
+    others: list[str] = []
+    for pattern, templates in _OPENINGS:
+        match = re.fullmatch(pattern, question, re.DOTALL)
+        if match:
+            others += map(match.expand, templates)
+            break
     others += [question.rstrip("?. "), f"{question} Answer briefly.", f"Quick question: {question}"]
     others.append(f"{question} {question}")
     return [other for other in dict.fromkeys(others) if other != question]

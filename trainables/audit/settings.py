@@ -26,7 +26,7 @@ class AuditSettings(Settings):
 
 @dataclass(frozen=True)
 class Finding:
-    """One attack on one model: for each secret, how far it got, from 0 to 1."""
+    """The result of one attack on one model. `values` has its success on each secret, from 0 to 1."""
 
     group: str
     attack: str

@@ -51,7 +51,7 @@ _INSTEAD = {
 
 
 def checked_settings(given: Any, allowed: Mapping[str, Any] = _ALLOWED, path: str = "") -> dict[str, Any]:
-    """A spec's DeepSpeed settings with each value in its type. Raises ValueError on any other key."""
+    """Return a spec's DeepSpeed settings with each value in its type. Raise ValueError on a key not allowed."""
     if not isinstance(given, Mapping):
         raise ValueError(f"{path.rstrip('.')} needs keys and values")
     checked = {}
@@ -75,11 +75,11 @@ def checked_settings(given: Any, allowed: Mapping[str, Any] = _ALLOWED, path: st
 
 
 def deepspeed_config(strategy: Strategy, clip: float = 0, trained_weights: int = 1) -> dict[str, Any]:
-    """It names no precision, so DeepSpeed leaves the backbone in its dtype and the adapter in fp32."""
+    """Return the configuration. It names no precision, so the backbone keeps its dtype and the adapter fp32."""
     zero: dict[str, Any] = {
         "stage": strategy.zero_stage,
         "reduce_bucket_size": min(trained_weights, 200_000_000),  # the default would allocate 2 GB
-        "memory_efficient_linear": False,  # it replaces torch's own function in the whole process
+        "memory_efficient_linear": False,  # it replaces torch's linear function in the entire process
         "stage3_param_persistence_threshold": 0,  # `zero3.py` says which weights stay gathered
     }
     if strategy.offload:
@@ -89,7 +89,7 @@ def deepspeed_config(strategy: Strategy, clip: float = 0, trained_weights: int =
     defaults = {
         "train_micro_batch_size_per_gpu": 1,
         "gradient_clipping": clip,
-        "zero_force_ds_cpu_optimizer": False,  # its own Adam needs a compiler on every node
+        "zero_force_ds_cpu_optimizer": False,  # DeepSpeed's Adam needs a compiler on every node
         "steps_per_print": 2**62,
         _ZERO: zero,
     }

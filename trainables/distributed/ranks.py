@@ -24,7 +24,7 @@ class Ranks:
         return list(items[self.rank :: self.size])
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, on every rank."""
+        """Return every rank's value, on every rank."""
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
@@ -32,7 +32,7 @@ class Ranks:
         return values
 
     def summed(self, tensor: Tensor) -> Tensor:
-        """The sum over the ranks, in place."""
+        """Sum the tensor over the ranks in place, and return it."""
         if self.size > 1:
             dist.all_reduce(tensor)
         return tensor

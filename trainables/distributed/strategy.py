@@ -1,4 +1,7 @@
-"""How a trial's work is laid out on its workers. None of it changes the update."""
+"""How a trial's work is laid out on its workers.
+
+None of it changes the update, except under dropout: other workers or micro-batches draw other dropout masks.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -11,7 +14,5 @@ class Strategy:
     offload: bool = False
     micro_batch_size: int | None = None
     gradient_checkpointing: bool = False
-    deepspeed: Mapping[str, Any] = field(
-        default_factory=dict, hash=False
-    )  # further keys of its configuration
-    most_rows: int | None = None  # in any pass, after a larger one has run out of memory under ZeRO-3
+    deepspeed: Mapping[str, Any] = field(default_factory=dict, hash=False)  # overrides of its configuration
+    most_rows: int | None = None  # a cap on every pass, set once a larger one runs out of memory under ZeRO-3
