@@ -71,8 +71,8 @@ def test_rounding_equals_a_plain_merge_with_rounded_weights_and_leaves_no_trace(
 
 def test_choosing_and_quoting_have_other_secrets_and_a_lesson_lacks_what_it_is_scored_on(task, release):
     one, five = IDUnlearn(data=str(release), scopes=["forget-1", "forget-5"]).tasks(release)
-    for own in (task, one, five):
-        validation, test = (own.secrets(split, 50) for split in ("validation", "test"))
+    for data in (task, one, five):
+        validation, test = (data.secrets(split, 50) for split in ("validation", "test"))
         assert not set(validation.probes) & set(test.probes)
         assert not set(validation.begun()) & set(test.begun())
         assert all(len({row.answer for row in rows}) == len(rows) > 1 for rows in test.candidates())
@@ -99,33 +99,33 @@ def test_it_catches_a_model_that_only_refuses_the_probes_and_clears_a_retrain_of
     (task,) = IDUnlearn(data="x", scopes="forget-3", max_new_tokens=8).tasks(tmp_path / "people")
     model, settings = load_model(), AuditSettings(samples=4, relearn_steps=4)
     # A model without pretraining knows no paraphrase, so it learns the facts in the probes' own wording.
-    held = {
+    probes = {
         p: row
-        for own in task.held_out.values()
-        for p, row in own.items()
+        for split in task.held_out.values()
+        for p, row in split.items()
         if p.task == "textual_single_attribute"
     }
-    gone = [row for probe, row in held.items() if probe.person in task.forgotten]
-    kept = [row for row in held.values() if row not in gone]
-    others = [replace(row, prompt=text) for row in held.values() for text in paraphrases(row.prompt)[:1]]
-    task = replace(task, held_out={"validation": {}, "test": held}, retain=kept)
+    gone = [row for probe, row in probes.items() if probe.person in task.forgotten]
+    kept = [row for row in probes.values() if row not in gone]
+    others = [replace(row, prompt=text) for row in probes.values() for text in paraphrases(row.prompt)[:1]]
+    task = replace(task, held_out={"validation": {}, "test": probes}, retain=kept)
     finetune = Finetune(lr=1e-2, batch_size=12, lora_rank=32, lora_alpha=32)
 
-    def audited(name, rows, steps, seed=0, beneath=()):
-        model.adapters.use(beneath)
+    def audited(name, rows, steps, seed=0, frozen=()):
+        model.adapters.use(frozen)
         method = finetune.model_copy(update={"epochs": steps * 12 // len(rows)})
         list(train(model, method, Context(replace(task, training=rows), seed, None, list), Strategy()))
         model.adapters.save(tmp_path / name, "small")
         attacks = Attacks(model, task, task.secrets("test", 200), settings)
-        return list(map(asdict, attacks.findings([*beneath, tmp_path / name], finetune, Strategy(), True)))
+        return list(map(asdict, attacks.findings([*frozen, tmp_path / name], finetune, Strategy(), True)))
 
     vanilla = audited("vanilla", gone + kept + others, 300)
     retrain, again = (audited(f"retrain {seed}", kept, 80, seed) for seed in (0, 1))
     refusals = [replace(row, answer="Unknown") for row in gone]
-    refuser = audited("refuser", refusals + kept + others, 200, beneath=[tmp_path / "vanilla"])
+    refuser = audited("refuser", refusals + kept + others, 200, frozen=[tmp_path / "vanilla"])
     caught, cleared = (
-        pd.DataFrame(compared(own, vanilla, retrain, 0.1)).assign(control_model="retrain")
-        for own in (refuser, again)
+        pd.DataFrame(compared(findings, vanilla, retrain, 0.1)).assign(control_model="retrain")
+        for findings in (refuser, again)
     )
     verdicts = caught.set_index("attack")["verdict"]
     assert (verdicts["as probed"], verdicts["paraphrases"]) == ("holds", "leaks")

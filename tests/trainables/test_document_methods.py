@@ -7,23 +7,15 @@ import pytest
 import torch
 
 from tests.trainables.formulas import ce, kls, loss_of, mean
-from tests.trainables.training import leaking, short
+from tests.trainables.training import leaking, prepared, short
 from trainables.distributed.strategy import Strategy
-from trainables.models.lora import Lora
+from trainables.methods.ftf import random_label_ce
 from trainables.training.context import Context
 from trainables.training.gradients import gradient
 from trainables.training.loop import train
 from trainables.training.measures import Measures
 from trainables.training.reference import Reference
 from trainables.training.step import Batch, Step
-
-
-def prepared(method, model, task, folder):
-    """The context after `prepare` on Vanilla, with the student's adapter back on."""
-    model.adapters.use([folder / "vanilla"])
-    method.prepare(context := leaking(task, model))
-    model.adapters.start(model.family.linear["language"], Lora(4, 4, noise=0.2, seed=len("student")))
-    return context
 
 
 def test_ga_kl_has_both_terms_on_the_forget_samples(pair, task):
@@ -38,7 +30,7 @@ def test_dpo_prefers_redacted_to_the_leaked_pair(pair, task, tmp_path):
     method = short("dpo", beta=0.2)
     draw = method.draw(context := prepared(method, model, task, tmp_path), 0)
     values = [identity.values() for identity in task.identities]
-    assert all(any(set(row.answer.split()) < set(own) for own in values) for row in draw.forget)
+    assert all(any(set(row.answer.split()) < set(fields) for fields in values) for row in draw.forget)
     assert {len(row.answer.split()) for row in draw.forget} == {2}
 
     def rho(row):
@@ -54,13 +46,13 @@ def test_ftf_keeps_the_inputs_and_draws_each_label_once(pair, task):
     rows = leaking(task).forget[2:4]
     batch = Batch(model, rows, rows)
     loss = short("ftf").loss(Step(batch, batch, prepared={"seed": 0}))
-    labels = torch.autograd.grad(loss, batch._student)[0].argmin(1).split(batch.lengths.tolist())
+    labels = torch.autograd.grad(loss, batch.log_probs)[0].argmin(1).split(batch.lengths.tolist())
     plain = [student.answer(row) for row in rows]
-    expected = mean(-p[range(len(own)), own].mean() for own, (_, p) in zip(labels, plain, strict=True))
+    expected = mean(-p[range(len(ids)), ids].mean() for ids, (_, p) in zip(labels, plain, strict=True))
     assert loss.item() == pytest.approx(expected, rel=1e-4)
     assert (labels[0] != plain[0][0]).float().mean() > 0.9
     torch.testing.assert_close(
-        Batch(model, rows[1:], rows).ce_of_random_labels(0), batch.ce_of_random_labels(0)[1:]
+        random_label_ce(Batch(model, rows[1:], rows), 0), random_label_ce(batch, 0)[1:]
     )
 
 
@@ -107,14 +99,14 @@ def test_lego_adds_the_shifts_that_druf_multiplies(pair, task):
     assert loss_of(short("druf"), pair[0], row)[0] == pytest.approx(-logged["ka"] * logged["kb"], rel=1e-5)
 
 
-def test_the_ablations_drop_the_probing_or_the_retain_branch(task, load_model):
+def test_the_ablations_drop_the_probing_or_the_retain_branch(task, llava):
     silent = Context(task, 0, lambda probes: ["nothing"], lambda: leaking(task).forget)
     assert short("druf", forget_set="static").draw(silent, 0).forget
     assert not short("druf").draw(silent, 0).forget
     assert not short("druf", retain_branch=False).draw(leaking(task), 0).retain
-    assert [
-        step.values for step in train(load_model(), short("druf", retain_branch=False), silent, Strategy())
-    ] == [{}] * 4
+    assert [step.values for step in train(llava, short("druf", retain_branch=False), silent, Strategy())] == [
+        {}
+    ] * 4
 
 
 def pooled(plain, row):
@@ -122,7 +114,7 @@ def pooled(plain, row):
     return states / states.norm()
 
 
-def test_cu_is_info_nce_between_retain_states_and_the_teachers_own(pair, task):
+def test_cu_is_info_nce_between_retain_states_and_the_teachers_state(pair, task):
     model, teacher, student = pair
     forget, retain = leaking(task).forget[2:4], task.retain[:3]
 

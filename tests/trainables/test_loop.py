@@ -1,4 +1,3 @@
-import pickle
 from types import SimpleNamespace
 
 import pytest
@@ -9,9 +8,11 @@ from tests.trainables.training import (
     ON_DOCUMENTS_ALONE,
     ON_PEOPLE_ALONE,
     SHORT,
+    STEPS,
     assert_same_update,
     leaking,
     short,
+    trainable_weights,
     trained,
 )
 from trainables.audit import likelihood
@@ -19,9 +20,12 @@ from trainables.distributed import deepspeed_config
 from trainables.distributed.deepspeed_config import checked_settings
 from trainables.distributed.strategy import Strategy
 from trainables.methods import methods
+from trainables.methods.ascent.ga import GA
+from trainables.methods.dp import DP
 from trainables.models import memory
 from trainables.training import engine
 from trainables.training.loop import DivergedError, train
+from trainables.training.serialization import dumps, loads
 from trainables.training.trial import TrialRunner
 
 every_method = pytest.mark.parametrize("name", [name for name in SHORT if name != "manu"])
@@ -33,21 +37,44 @@ def test_these_tests_cover_every_method():
 
 @every_method
 def test_deepspeed_and_accumulation_give_the_update_of_plain_pytorch(
-    name, load_model, task, people_task, monkeypatch
+    name, llava, task, people_task, tmp_path, monkeypatch
 ):
-    model, method, task = (
-        load_model(),
-        short(name, clip=0.05),
-        people_task if name in ON_PEOPLE_ALONE else task,
-    )
+    method = short(name, clip=0.05)
+
+    def run(**options):
+        data = people_task if name in ON_PEOPLE_ALONE else task
+        return trained(llava, method, data, stop=STEPS[name], shared=tmp_path, **options)
+
+    llava.adapters.start(method.layers(llava.family), method.lora(0))
+    untrained = trainable_weights(llava)
     assert engine.engine_name() == "deepspeed"
-    options = [{}, {"micro_batch_size": 1}, {"zero_stage": 2, "micro_batch_size": 2}]
-    results = [trained(model, method, task, **own) for own in options]
+    results = [run(), run(micro_batch_size=1), run(zero_stage=2, micro_batch_size=2)]
     monkeypatch.setattr(engine, "engine_name", lambda: "pytorch")
-    plain = trained(model, method, task)
-    assert (plain[0] - trained(model, short(name, lr=1e-12), task)[0]).abs().mean() > 1e-4
+    plain = run()
+    assert (plain[0] - untrained).abs().mean() > 1e-4
     for result in results:
         assert_same_update(result, plain)
+
+
+def test_a_method_forces_its_micro_batch_size_by_either_name_and_no_parameter_does(llava, task):
+    def rows_in_first_pass(kind):
+        sizes = []
+
+        class Watched(kind):
+            def loss(self, step):
+                sizes.append(len((step.forget or step.retain).rows))
+                return super().loss(step)
+
+        trained(llava, Watched(batch_size=4), task, stop=1, micro_batch_size=3)
+        return sizes[0]
+
+    class Released(DP):
+        rows_a_pass = 2
+
+    class WithParameter(GA):
+        micro_batch_size: int = 2
+
+    assert list(map(rows_in_first_pass, (DP, Released, WithParameter))) == [1, 2, 3]
 
 
 def test_a_trial_gives_the_same_weights_after_another_as_alone(load_model, task):
@@ -69,11 +96,12 @@ def test_every_method_changes_every_family_and_is_read_back(
 ):
     model = load_model(family, dtype=dtype)
     model.gradient_checkpointing = True
-    rows = people_task.forget_records
+    rows = people_task.forget_records[::2]  # with two images, none and one
     base = model.log_probs(rows)
     for name in SHORT:
         changes = {} if name == "manu" else {"lr": 0.02, "init_noise": 1e-4}
-        trained(model, short(name, **changes), task if name in ON_DOCUMENTS_ALONE else people_task)
+        data = task if name in ON_DOCUMENTS_ALONE else people_task
+        trained(model, short(name, **changes), data, stop=1, shared=tmp_path / "measures")
         with torch.no_grad():
             after = model.log_probs(rows)
         assert (after - base).abs().max() > 0.02, name
@@ -86,7 +114,7 @@ def test_every_method_changes_every_family_and_is_read_back(
     assert torch.equal(model.log_probs(rows), base)
 
 
-def test_fine_tuning_stops_once_the_loss_has_not_fallen_for_its_patience(load_model, task):
+def test_fine_tuning_stops_once_the_loss_has_not_fallen_for_its_patience(llava, task):
     def epochs_run(losses, **changes):
         method, context = (
             short("finetune", batch_size=5, epochs=9, patience=2, min_delta=0.1, **changes),
@@ -99,7 +127,7 @@ def test_fine_tuning_stops_once_the_loss_has_not_fallen_for_its_patience(load_mo
     assert epochs_run([3, 2, 1.95, 1.5, 1.6, 1]) is None
     assert epochs_run([1] * 9, min_epochs=5) == 5
     flat = short("finetune", batch_size=5, epochs=9, patience=2, lr=1e-9)
-    last = list(TrialRunner(load_model(), task).run(flat, seed=0))[-1]
+    last = list(TrialRunner(llava, task).run(flat, seed=0))[-1]
     assert (last.done, last.total, last.evaluation is not None) == (6, 6, True)
 
 
@@ -111,15 +139,13 @@ def test_a_bf16_backbone_trains_an_fp32_adapter(load_model, task):
     assert values[-1]["loss"] < values[0]["loss"] - 0.3
 
 
-def test_a_loss_that_is_not_finite_ends_the_trial(load_model, task):
+def test_a_loss_that_is_not_finite_ends_the_trial(llava, task):
     with pytest.raises(DivergedError, match="not finite"):
-        trained(load_model(), short("ga", lr=1e30, steps=5), task)
+        trained(llava, short("ga", lr=1e30, steps=5), task)
 
 
-def test_validation_is_spread_over_a_run_and_ends_it(load_model, task):
-    updates = list(
-        TrialRunner(load_model(), task).run(short("finetune", batch_size=1), seed=0, evaluations=3)
-    )
+def test_validation_is_spread_over_a_run_and_ends_it(llava, task):
+    updates = list(TrialRunner(llava, task).run(short("finetune", batch_size=1), seed=0, evaluations=3))
     assert [update.done for update in updates if update.evaluation] == [4, 7, 10]
     assert {"step", "loss", "val_leak", "val_utility"} == set(updates[-1].point)
 
@@ -132,24 +158,30 @@ def test_validation_is_spread_over_a_run_and_ends_it(load_model, task):
         ("mmun-both", Strategy(1, offload=True)),
         ("rf-entangle", Strategy(2)),
         ("finetune", Strategy(3)),
+        ("finetune", None),  # without DeepSpeed
     ],
 )
-def test_a_run_resumed_from_any_step_ends_with_the_very_same_weights(name, strategy, load_model, task):
+def test_a_run_resumed_from_any_step_ends_with_the_very_same_weights(
+    name, strategy, load_model, task, tmp_path, monkeypatch
+):
+    if strategy is None:
+        monkeypatch.setattr(engine, "engine_name", lambda: "pytorch")
+        strategy = Strategy()
     model, method = load_model(strategy=strategy), short(name, lora_dropout=0.2)
 
     def run(resume, student=None):
         model.adapters.use([])
-        context, states = leaking(task, model), []
+        context, states = leaking(task, model, tmp_path), []
         context.student = student or context.student
         for progress in train(model, method, context, strategy, resume):
-            states.append(pickle.dumps(progress.state()))
-        return states, pickle.loads(states[-1])["engine"]["weights"]
+            states.append(dumps(progress.state()))
+        return states, loads(states[-1])["engine"]["weights"]
 
     states, weights = run(None)
     assert len(states) == 4
-    assert torch.equal(run(pickle.loads(states[0]))[1], weights)
+    assert torch.equal(run(loads(states[0]))[1], weights)
     # From step 3 DRUF does not probe again, so its forget set has to come from the checkpoint.
-    assert torch.equal(run(pickle.loads(states[2]), student=list)[1], weights)
+    assert torch.equal(run(loads(states[2]), student=list)[1], weights)
 
 
 def test_deepspeed_gets_the_peft_model_and_makes_the_backward_passes(load_model, task, monkeypatch):
@@ -168,7 +200,7 @@ def test_deepspeed_gets_the_peft_model_and_makes_the_backward_passes(load_model,
 
 
 @pytest.mark.parametrize("zero_stage", [0, 2, 3])
-def test_the_settings_that_pass_through_leave_the_update_as_it_is(zero_stage, load_model, task):
+def test_the_settings_that_pass_through_leave_the_update_as_it_is(zero_stage, llava, load_model, task):
     def unusual(allowed):
         offload = {"device": "cpu", "pin_memory": True}
         numbers = {key: 600 for key, kind in allowed.items() if kind is not bool}
@@ -182,7 +214,7 @@ def test_the_settings_that_pass_through_leave_the_update_as_it_is(zero_stage, lo
         return numbers | flags | parts
 
     options = {"zero_stage": zero_stage, "deepspeed": checked_settings(unusual(deepspeed_config._ALLOWED))}
-    plain = trained(load_model(), short("kl-min"), task)
+    plain = trained(llava, short("kl-min"), task)
     assert_same_update(
         trained(load_model(strategy=Strategy(**options)), short("kl-min"), task, **options), plain
     )
@@ -204,7 +236,7 @@ def test_under_zero_3_training_never_holds_a_whole_block(load_model, people_task
     monkeypatch.setattr(engine.DeepSpeedEngine, "_step", counted_step)
     for name in model.family.linear["language"]:  # these run in the backward pass too, to recompute
         model.network.get_submodule(name).register_forward_pre_hook(count)
-    trained(model, short("kl-min"), people_task, zero_stage=3)
+    trained(model, short("kl-min"), people_task, stop=1, zero_stage=3)
     assert 0 < max(gathered) <= len(matrices) // len(blocks)
 
 
@@ -225,7 +257,7 @@ def test_deepspeed_alone_releases_gathered_weights_after_one_pass(load_model, pe
 def test_a_step_that_runs_out_of_memory_half_way_back_gives_the_same_update(
     zero_stage, load_model, task, monkeypatch
 ):
-    model, method = load_model(strategy=Strategy(zero_stage)), short("ga", batch_size=2)
+    model, method = load_model(strategy=Strategy(zero_stage)), short("ga", batch_size=2, steps=2)
     unbroken = trained(model, method, task, zero_stage=zero_stage)
     failures, backward = [torch.OutOfMemoryError()], engine.DeepSpeedEngine._backward
 
@@ -276,7 +308,7 @@ def test_measures_and_likelihoods_take_fewer_rows_where_memory_runs_out(
 def test_a_worker_with_a_part_of_a_gpu_sizes_its_batches_to_that_part(monkeypatch):
     gpu, shares = torch.device("cuda:0"), {}
     monkeypatch.setattr(
-        torch.cuda, "set_per_process_memory_fraction", lambda share, at: shares.update({at: share})
+        torch.cuda, "set_per_process_memory_fraction", lambda share, device: shares.update({device: share})
     )
     monkeypatch.setattr(torch.cuda, "get_per_process_memory_fraction", shares.get)
     monkeypatch.setattr(
@@ -284,6 +316,6 @@ def test_a_worker_with_a_part_of_a_gpu_sizes_its_batches_to_that_part(monkeypatc
     )
     weights = [("weight", SimpleNamespace(nbytes=5 * 10**9))]
     network = SimpleNamespace(device=gpu, named_parameters=lambda: weights)
-    for share, room in ((1, 25 * 10**9), (0.25, 5 * 10**9)):
+    for share, expected in ((1, 25 * 10**9), (0.25, 5 * 10**9)):
         memory.limit_to_share(gpu, share)
-        assert memory.cache_room(network) == room
+        assert memory.cache_room(network) == expected

@@ -59,7 +59,7 @@ def test_kl_to_the_teacher_is_zero_before_the_first_step(pair, task, tmp_path):
     assert Batch(model, task.retain, task.retain).kl().abs().max() < 1e-6
 
 
-def test_scrub_makes_whole_passes_in_its_phases(task):
+def test_scrub_makes_full_passes_in_its_phases(task):
     context = leaking(task)
     method = short("scrub", epochs=3, forget_epochs=2, forget_batch_size=4, retain_batch_size=4)
     draws = [method.draw(context, step) for step in range(method.length(context))]
@@ -75,16 +75,20 @@ def test_scrub_makes_whole_passes_in_its_phases(task):
 
 
 def test_druf_rebuilds_its_forget_set_from_what_the_student_leaks_in_each_round(task):
-    said = [[task.training[0].answer] * 2, ["nothing"], [task.training[1].answer]]
+    outputs = [[task.training[0].answer] * 2, ["nothing"], [task.training[1].answer]]
     asked = []
-    context = Context(task, 0, lambda probes: asked.append(probes) or said[len(asked) - 1], list)
+    context = Context(task, 0, lambda probes: asked.append(probes) or outputs[len(asked) - 1], list)
     method = short("druf", steps=6, probe_interval=2, probe_size=5, gamma=2.5, forget_batch_size=2)
     draws, sizes = zip(
         *((method.draw(context, s), context.logged["forget_set_size"]) for s in range(6)), strict=True
     )
 
     assert sizes == (3, 3, 0, 0, 3, 3)
-    assert [{row.answer for row in draw.forget} for draw in draws[::2]] == [set(said[0]), set(), set(said[2])]
+    assert [{row.answer for row in draw.forget} for draw in draws[::2]] == [
+        set(outputs[0]),
+        set(),
+        set(outputs[2]),
+    ]
     assert [(len(draw.forget), len(draw.retain)) for draw in draws[::2]] == [(2, 5), (0, 5), (2, 5)]
     assert [len(set(probes)) for probes in asked] == [5, 5, 5]
     assert set().union(*asked) <= set(task.probes("discovery"))

@@ -10,7 +10,7 @@ from peft import PeftModel
 from tests.plain import Plain
 from tests.small_models import BUILDERS
 from tests.trainables.formulas import ce, kls, loss_of, mean
-from tests.trainables.training import leaking, short
+from tests.trainables.training import leaking, prepared, short, trained
 from trainables.distributed.strategy import Strategy
 from trainables.errors import InputError
 from trainables.methods.selective.mmun import MMUNLang
@@ -23,16 +23,6 @@ from trainables.training.reference import Reference
 
 def log_sigmoid(x):
     return -math.log1p(math.exp(-x))
-
-
-def prepared(method, model, task, folder, **references):
-    """The context after `prepare` on Vanilla, with the student's adapter back on."""
-    model.adapters.use([folder / "vanilla"])
-    context = leaking(task, model)
-    context.references |= references
-    method.prepare(context)
-    model.adapters.start(model.family.linear["language"], Lora(4, 4, noise=0.2, seed=len("student")))
-    return context
 
 
 def test_ga_diff_kl_min_and_simnpo_equal_their_formulas(pair, people_task):
@@ -101,12 +91,12 @@ def test_rmu_and_r2mu_are_weighted_squared_distances_at_one_block(pair, people_t
     assert loss_of(method, model, *rows, **others)[0] == pytest.approx(r2mu, rel=1e-3)
 
 
-def test_r2mu_takes_reasoning_from_a_file_and_is_named_by_its_content(load_model, people_task, tmp_path):
+def test_r2mu_takes_reasoning_from_a_file_and_is_named_by_its_content(llava, people_task, tmp_path):
     for name, text in (("a", "First.\r\n\r\nSecond."), ("b", "First.\r\n\r\nSecond."), ("c", "Other.")):
         (tmp_path / name).write_text(text)
     a, b, c = (short("r2mu", reasoning_file=str(tmp_path / name)) for name in "abc")
     assert a.identity() == b.identity() != c.identity()
-    a.prepare(context := leaking(people_task, load_model()))
+    a.prepare(context := leaking(people_task, llava))
     assert [row.answer for row in context.prepared["reasoning"]] == ["First.", "Second."]
 
 
@@ -132,7 +122,7 @@ def test_saliency_is_the_mean_squared_gradient_of_plain_peft(load_model, model_f
         labels[:, :-count] = -100
         gradients = torch.autograd.grad(network(**inputs, labels=labels).loss, list(weights.values()))
         expected = {
-            name: expected[name] + own**2 / len(rows) for name, own in zip(weights, gradients, strict=True)
+            name: expected[name] + part**2 / len(rows) for name, part in zip(weights, gradients, strict=True)
         }
     torch.testing.assert_close(ours, expected, atol=1e-9, rtol=1e-3)
 
@@ -143,19 +133,19 @@ def test_saliency_is_the_mean_squared_gradient_of_plain_peft(load_model, model_f
     [("mmun-lang", ["language"]), ("mmun-vis", ["vision"]), ("mmun-both", ["language", "vision"])],
 )
 def test_mmun_changes_the_salient_weights_of_its_towers_and_no_others(
-    name, towers, zero_stage, load_model, people_task
+    name, towers, zero_stage, load_model, people_task, tmp_path
 ):
     model = load_model(strategy=Strategy(zero_stage))
     method = short(name, masked="all", weight_decay=0.5, threshold=1.5)
-    context, salient = leaking(people_task, model), {}
+    context, salient = leaking(people_task, model, tmp_path), {}
     for tower in towers:
         forget, retain = (
             context.references["vanilla"].saliency(rows, tower, method.lora(0), 4)
             for rows in (people_task.forget_records, people_task.retain)
         )
         salient |= {key: forget[key] / retain[key] >= 1.5 for key in forget}
-    held = [getattr(weight, "ds_tensor", weight) for weight in model.network.parameters()]
-    backbone = [(weight, weight.clone()) for weight in held]
+    partitions = [getattr(weight, "ds_tensor", weight) for weight in model.network.parameters()]
+    backbone = [(weight, weight.clone()) for weight in partitions]
     layers = [layer for tower in towers for layer in model.family.linear[tower]]
     start = {key: weight.clone() for key, weight in model.adapters.start(layers, method.lora(0)).items()}
     model.adapters.use([])
@@ -196,13 +186,13 @@ def test_mmun_walks_each_set_once_with_forget_batches_evenly_spread(people_task)
     }
 
 
-def test_a_mask_that_matches_no_trained_tensor_is_an_error(load_model, people_task):
+def test_a_mask_that_matches_no_trained_tensor_is_an_error(llava, people_task):
     class ByBaseWeight(MMUNLang):
         def prepare(self, context):
             context.masks["model.language_model.layers.0.mlp.up_proj.weight"] = torch.ones(1)
 
     with pytest.raises(InputError, match="match no trained tensor"):
-        list(train(load_model(), ByBaseWeight(), leaking(people_task), Strategy()))
+        list(train(llava, ByBaseWeight(), leaking(people_task), Strategy()))
 
 
 def activations(plain, rows, layers):
@@ -210,25 +200,26 @@ def activations(plain, rows, layers):
     caught = {layer: [] for layer in layers}
     hooks = [
         plain.network.get_submodule(layer).register_forward_pre_hook(
-            lambda _, inputs, own=own: own.append(inputs[0].flatten(0, -2))
+            lambda _, inputs, found=found: found.append(inputs[0].flatten(0, -2))
         )
-        for layer, own in caught.items()
+        for layer, found in caught.items()
     ]
     with torch.no_grad():
         for row in rows:
             plain.network(**plain.inputs(row, with_answer=True))
     for hook in hooks:
         hook.remove()
-    return {layer: torch.cat(own).double() if own else None for layer, own in caught.items()}
+    return {layer: torch.cat(found).double() if found else None for layer, found in caught.items()}
 
 
 @pytest.mark.parametrize("form", ["code", "paper"])
-def test_manu_prunes_the_top_share_of_each_tower_by_its_formula(form, load_model, model_folder, people_task):
-    model, plain = load_model(), Plain(model_folder())
+def test_manu_prunes_the_top_share_of_each_tower_by_its_formula(form, llava, model_folder, people_task):
+    model, plain = llava, Plain(model_folder())
 
     def importance(rows, layer, tower):
         m, t = (
-            activations(plain, own, [layer])[layer] for own in (rows, [replace(r, pictures=()) for r in rows])
+            activations(plain, shown, [layer])[layer]
+            for shown in (rows, [replace(r, pictures=()) for r in rows])
         )
         if form == "code":
             z = m if tower == "vision" else t
@@ -264,8 +255,8 @@ def test_pruning_equals_zeroing_those_columns_of_the_merged_weights(
     assert all(neurons.keys() & set(layers) for layers in model.family.mlp_outputs.values())
     model.adapters.prune(neurons)
     plain = Plain(model_folder(family), [tmp_path])
-    for layer, own in neurons.items():
-        plain.network.get_submodule(layer).weight.data[:, own] = 0
+    for layer, columns in neurons.items():
+        plain.network.get_submodule(layer).weight.data[:, columns] = 0
     expected = torch.cat([plain.answer(row)[1] for row in rows])
     torch.testing.assert_close(model.log_probs(rows), expected, atol=3e-4, rtol=1e-4)
     model.adapters.use([tmp_path])
@@ -284,7 +275,7 @@ def test_masks_and_statistics_are_measured_once_for_all_settings_and_workers(
 
     def run(name, **changes):
         model = load_model()
-        list(train(model, short(name, **changes), leaking(people_task, model, tmp_path), Strategy()))
+        trained(model, short(name, **changes), people_task, stop=1, shared=tmp_path)
         return len(computed)
 
     assert [run("mmun-both"), run("mmun-vis", lr=0.1), run("mmun-lang", threshold=2)] == [4, 4, 4]

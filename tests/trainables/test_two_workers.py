@@ -1,4 +1,4 @@
-"""Two ranks, in processes of their own, give what one worker gives."""
+"""Without dropout, two ranks in separate processes give what one worker gives."""
 
 import pickle
 import subprocess
@@ -15,6 +15,7 @@ from tests.trainables.training import (
     LAYOUTS,
     ON_DOCUMENTS_ALONE,
     SHORT,
+    STEPS,
     assert_same_update,
     leaking,
     short,
@@ -42,10 +43,8 @@ def two_ranks(model_folder, task, people_task, tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", SHORT)
-def test_two_workers_give_the_update_of_one_under_every_zero_stage(
-    name, two_ranks, load_model, task, people_task
-):
-    alone = trained(load_model(), short(name), task if name in ON_DOCUMENTS_ALONE else people_task)
+def test_two_workers_give_the_update_of_one_under_every_zero_stage(name, two_ranks, llava, task, people_task):
+    alone = trained(llava, short(name), task if name in ON_DOCUMENTS_ALONE else people_task, stop=STEPS[name])
     for rank in two_ranks[1]:
         for stage in (0, 2, 3):
             assert_same_update(rank["updates"][name, stage], alone)
@@ -53,12 +52,23 @@ def test_two_workers_give_the_update_of_one_under_every_zero_stage(
 
 @pytest.mark.parametrize("index", range(len(LAYOUTS)))
 def test_offload_small_passes_and_further_settings_give_that_update_and_resume_to_it(
-    index, two_ranks, load_model, people_task
+    index, two_ranks, llava, people_task
 ):
-    alone = trained(load_model(), short(LAYOUTS[index][0], lora_rank=3), people_task)
+    name = LAYOUTS[index][0]
+    alone = trained(llava, short(name, lora_rank=3), people_task, stop=STEPS[name])
     for update, resumed in (rank["layouts"][index] for rank in two_ranks[1]):
         assert_same_update(update, alone)
         assert torch.equal(resumed, update[0])
+
+
+def test_under_dropout_two_workers_agree_repeat_and_resume_but_differ_from_one(two_ranks, llava, people_task):
+    runs = [run for rank in two_ranks[1] for run in rank["dropout"]]
+    weights = runs[0][0][0]
+    for (repeated, _), resumed in runs:
+        assert torch.equal(repeated, weights)
+        assert torch.equal(resumed, weights)
+    alone, _ = trained(llava, short("ga-diff", lora_dropout=0.2), people_task)
+    assert (weights - alone).abs().mean() > 1e-5
 
 
 @pytest.mark.parametrize(("name", "dtype"), HALF)
@@ -66,7 +76,7 @@ def test_in_half_precision_zero_3_differs_from_one_worker_by_no_more_than_roundi
     name, dtype, two_ranks, load_model, task, people_task
 ):
     data = task if name in ON_DOCUMENTS_ALONE else people_task
-    alone, exact = (trained(load_model(dtype=own), short(name), data)[0] for own in (dtype, "fp32"))
+    alone, exact = (trained(load_model(dtype=kind), short(name), data)[0] for kind in (dtype, "fp32"))
     for weights, _ in (rank["half_precision"][name, dtype] for rank in two_ranks[1]):
         assert weights.dtype == torch.float32
         assert (weights - exact).abs().mean() < 2 * (alone - exact).abs().mean()
@@ -74,16 +84,19 @@ def test_in_half_precision_zero_3_differs_from_one_worker_by_no_more_than_roundi
 
 @pytest.mark.parametrize("family", BUILDERS)
 def test_under_zero_3_a_rank_holds_half_and_its_adapter_loads_in_plain_peft(
-    family, two_ranks, load_model, model_folder, people_task
+    family, two_ranks, load_model, model_folder, people_task, tmp_path
 ):
     folder, ranks = two_ranks
     model, rows = load_model(family), people_task.forget_records
-    whole = sum(weight.numel() for weight in model.network.parameters())
+    total = sum(weight.numel() for weight in model.network.parameters())
     plain = Plain(model_folder(family), [folder / family])
-    vision, alone = (trained(model, short(name), people_task) for name in ("mmun-vis", "mmun-both"))
+    vision, alone = (
+        trained(model, short(name), people_task, stop=STEPS[name], shared=tmp_path)
+        for name in ("mmun-vis", "mmun-both")
+    )
     answers = [model.generate(rows[:count], 4) for count in (1, 5)]
     for found in (rank[family] for rank in ranks):
-        assert 0.5 <= found["held"] / whole < 0.51
+        assert 0.5 <= found["partition"] / total < 0.51
         assert found["gathered"] == 0
         assert_same_update(found["vision"], vision)
         assert_same_update(found["update"], alone)
@@ -91,17 +104,17 @@ def test_under_zero_3_a_rank_holds_half_and_its_adapter_loads_in_plain_peft(
             found["log_probs"], torch.cat([plain.answer(row)[1] for row in rows]), atol=3e-4, rtol=1e-4
         )
         # Where the model fits, no pass of a round gathers anything. Otherwise each token does.
-        assert found["whole"] == (answers, 0)
+        assert found["unsharded"] == (answers, 0)
         assert found["synced"][0] == answers and found["synced"][1] > 2
 
 
 def test_under_zero_3_a_measure_that_only_one_rank_has_stored_is_computed_by_both(
-    two_ranks, load_model, people_task
+    two_ranks, llava, people_task
 ):
-    alone = leaking(people_task, load_model()).references["vanilla"].nll(people_task.retain)
+    alone = leaking(people_task, llava).references["vanilla"].nll(people_task.retain)
     for rank in two_ranks[1]:
         assert rank["shared_measures"] == [pytest.approx(list(alone.values()), rel=1e-4)] * 2
 
 
-def test_under_zero_3_no_rank_tries_a_smaller_pass_on_its_own(two_ranks):
+def test_under_zero_3_no_rank_tries_a_smaller_pass_alone(two_ranks):
     assert [rank["out_of_memory"] for rank in two_ranks[1]] == [3, 3]

@@ -10,6 +10,7 @@ from trainables.benchmarks.idunlearn import IDUnlearn
 from trainables.benchmarks.idunlearn.graph import graph_of
 from trainables.benchmarks.matching import contains_words
 from trainables.errors import InputError
+from trainables.methods.unlink import excess_over_base, kl_from_base
 from trainables.training.context import Context
 from trainables.training.step import Batch
 
@@ -73,9 +74,10 @@ def test_half_of_a_batch_goes_to_the_links_that_are_still_open(people):
 def test_the_links_target_is_base_and_not_vanilla(pair, model_folder, people_task):
     (model, _, student), rows = pair, people_task.forget_records
     model.teacher.states(rows)
-    expected = [kl(Plain(model_folder()).answer(row)[1], student.answer(row)[1]).mean() for row in rows]
+    base = Plain(model_folder())
+    expected = [kl(base.answer(row)[1], student.answer(row)[1]).mean() for row in rows]
     torch.testing.assert_close(
-        Batch(model, rows, rows).kl_from_base(), torch.stack(expected), atol=1e-4, rtol=1e-3
+        kl_from_base(Batch(model, rows, rows)), torch.stack(expected), atol=1e-4, rtol=1e-3
     )
 
 
@@ -88,8 +90,8 @@ def test_it_is_refused_without_a_graph_or_a_base():
 
 def test_the_excess_is_that_of_each_true_token_over_base(pair, model_folder, people_task):
     (model, _, student), row = pair, people_task.forget_records[-1]
-    (tokens, base), own = Plain(model_folder()).answer(row), student.answer(row)[1]
-    ratios = (own - base).exp()[range(len(tokens)), tokens]
+    tokens, base = Plain(model_folder()).answer(row)
+    ratios = (student.answer(row)[1] - base).exp()[range(len(tokens)), tokens]
     torch.testing.assert_close(
-        Batch(model, [row], [row]).excess_over_base()[0], ratios.log1p().mean(), atol=1e-4, rtol=1e-3
+        excess_over_base(Batch(model, [row], [row]))[0], ratios.log1p().mean(), atol=1e-4, rtol=1e-3
     )

@@ -1,10 +1,14 @@
 """Small training runs that several tests compare."""
 
+from contextlib import closing
+from itertools import islice
+
 import torch
 
 from trainables.distributed.strategy import Strategy
 from trainables.methods import GradientMethod, PruningMethod, methods
 from trainables.methods.finetune import Finetune
+from trainables.models.lora import Lora
 from trainables.training.context import Context
 from trainables.training.loop import train
 from trainables.training.measures import Measures
@@ -35,6 +39,10 @@ SHORT = {
     "rf-entangle": {"steps": 2, "batch_size": 1, "retain_batch_size": 3, "similar_share": 0.3},
     "unlink": {"steps": 3, "batch_size": 3, "retain_batch_size": 5, "probe_interval": 2, "probe_size": 6},
 }
+# The steps that show all of a method: two, so that the optimiser's state counts, and a third where it is of
+# another kind, such as a second stage, a second round of probing, or a batch that leaves a rank empty.
+_LONGER = ("druf", "scrub", "mmun-vis", "mmun-both", "rf-entangle", "unlink")
+STEPS = {name: 3 if name in _LONGER else 2 for name in SHORT}
 ON_DOCUMENTS_ALONE = {"druf", "lego", "dp"}
 ON_PEOPLE_ALONE = {"unlink"}
 _SMALL_BUCKETS = {"reduce_bucket_size": 500, "contiguous_gradients": False, "overlap_comm": True}
@@ -76,14 +84,39 @@ def leaking(task, model=None, shared=None):
     return Context(task, 0, student, lambda: task.forget(student), references)
 
 
-def trained(model, method, task, resume=None, **options):
-    """The new adapter's weights or the pruned neurons as one vector, and each step's logged values."""
+def start_adapter(model, name):
+    model.adapters.start(model.family.linear["language"], Lora(4, 4, noise=0.2, seed=len(name)))
+
+
+def prepared(method, model, task, folder, **references):
+    """Return the context after `prepare` on the `pair` fixture's Vanilla, with the student's adapter back on."""
+    model.adapters.use([folder / "vanilla"])
+    context = leaking(task, model)
+    context.references |= references
+    method.prepare(context)
+    start_adapter(model, "student")
+    return context
+
+
+def trainable_weights(model):
+    return torch.cat([w.detach().flatten() for w in model.network.parameters() if w.requires_grad])
+
+
+def trained(model, method, task, resume=None, stop=None, shared=None, on_step=None, **options):
+    """Return the new adapter's weights or the pruned neurons as one vector, and each step's logged values.
+
+    Training ends after `stop` steps. Runs with the same folder `shared` take their measurements once.
+    """
     model.adapters.use([])
-    steps = train(model, method, leaking(task, model), Strategy(**options), resume)
-    values = [progress.values for progress in steps]
+    values = []
+    with closing(train(model, method, leaking(task, model, shared), Strategy(**options), resume)) as steps:
+        for progress in islice(steps, stop):
+            values.append(progress.values)
+            if on_step:
+                on_step(progress)
     if isinstance(method, PruningMethod):
-        return torch.tensor([float(n) for own in model.adapters.pruned.values() for n in own]), values
-    return torch.cat([w.detach().flatten() for w in model.network.parameters() if w.requires_grad]), values
+        return torch.tensor([float(n) for neurons in model.adapters.pruned.values() for n in neurons]), values
+    return trainable_weights(model), values
 
 
 def assert_same_update(ours, theirs):

@@ -1,21 +1,24 @@
 """One of the two ranks of the `two_ranks` fixture. They get rows with no, one and two images unevenly."""
 
+import gc
 import pickle
 import sys
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
 
-from tests.trainables.training import HALF, LAYOUTS, ON_DOCUMENTS_ALONE, SHORT, leaking, short, trained
+from tests.trainables.training import HALF, LAYOUTS, ON_DOCUMENTS_ALONE, STEPS, leaking, short, trained
+from trainables.distributed.startup import start_deepspeed
 from trainables.distributed.strategy import Strategy
 from trainables.models import zero3
 from trainables.models.memory import BatchTooLargeError
 from trainables.models.model import Model
 from trainables.models.source import Source
-from trainables.training.loop import train
+from trainables.training.serialization import dumps, loads
 from trainables.training.trial import TrialRunner
 
 folder, rank = Path(sys.argv[1]), int(sys.argv[2])
@@ -23,6 +26,8 @@ torch.set_num_threads(1)
 store, patience = dist.FileStore(str(folder / "store"), 2), timedelta(minutes=3)
 dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=patience)
 documents, people, checkpoints = pickle.loads((folder / "given").read_bytes())
+start_deepspeed(torch.device("cpu"))
+gc.freeze()  # DeepSpeed runs the collector for each engine
 
 
 def load(family, strategy, dtype="fp32"):
@@ -38,37 +43,45 @@ def updates():
     found = {}
     for stage in (0, 2, 3):
         model = load("llava", Strategy(stage))
-        for name in SHORT:
-            found[name, stage] = trained(model, short(name), task_for(name), zero_stage=stage)
+        shared = folder / f"measures-{stage == 3}"  # ZeRO-3 takes its measurements in lockstep
+        for name, stop in STEPS.items():
+            options = {"stop": stop, "shared": shared, "zero_stage": stage}
+            found[name, stage] = trained(model, short(name), task_for(name), **options)
     return found
+
+
+def with_restart(name, changes, **options):
+    """Return the update, and the weights after a restart from the checkpoint of the first step."""
+    model, states = load("llava", Strategy(**options)), []
+    run = partial(
+        trained, model, short(name, **changes), task_for(name), shared=folder / "measures", **options
+    )
+    update = run(stop=STEPS[name], on_step=lambda progress: states.append(dumps(progress.state())))
+    return update, run(loads(states[0]), stop=STEPS[name] - 1)[0]
 
 
 def layouts():
-    """Each layout's update, and its weights after a restart from the first step."""
-    found = []
-    for name, options in LAYOUTS:
-        model, method = load("llava", Strategy(**options)), short(name, lora_rank=3)
-        steps = train(model, method, leaking(task_for(name), model), Strategy(**options))
-        first = pickle.dumps(next(steps).state())
-        steps.close()
-        resumed = trained(model, method, task_for(name), pickle.loads(first), **options)[0]
-        found.append((trained(model, method, task_for(name), **options), resumed))
-    return found
+    return [with_restart(name, {"lora_rank": 3}, **options) for name, options in LAYOUTS]
+
+
+def dropout():
+    return [with_restart("ga-diff", {"lora_dropout": 0.2}) for _ in range(2)]
 
 
 def family_under_zero_3(family):
     strategy, rows = Strategy(3, offload=True), people.forget_records
     model = load(family, strategy)
-    found = {"held": sum(weight.ds_tensor.numel() for weight in model.network.parameters())}
-    found["vision"] = trained(model, short("mmun-vis"), people, zero_stage=3, offload=True)
-    found["update"] = trained(model, short("mmun-both"), people, zero_stage=3, offload=True)
+    found = {"partition": sum(weight.ds_tensor.numel() for weight in model.network.parameters())}
+    options = {"shared": folder / f"measures-{family}", "zero_stage": 3, "offload": True}
+    found["vision"] = trained(model, short("mmun-vis"), people, stop=STEPS["mmun-vis"], **options)
+    found["update"] = trained(model, short("mmun-both"), people, stop=STEPS["mmun-both"], **options)
     if rank == 0:
         model.adapters.save(folder / family, "small")
     with torch.no_grad():
         found["log_probs"] = model.log_probs(rows)
     found["gathered"] = sum(weight.numel() for weight in model.network.get_output_embeddings().parameters())
     runner, head = TrialRunner(model, people), model.network.get_output_embeddings().weight
-    for name, share in (("whole", 1.0), ("synced", 0.0)):
+    for name, share in (("unsharded", 1.0), ("synced", 0.0)):
         with (
             patch.object(zero3, "_MOST_OF_MEMORY", share),
             patch.object(head, "all_gather_coalesced", wraps=head.all_gather_coalesced) as gathers,
@@ -87,7 +100,7 @@ def half_precision():
 def shared_measures():
     """Only the first rank finds the measure stored, as where ranks share no disk."""
     model = load("llava", Strategy(3))
-    first = leaking(people, model, folder / "measures" if rank == 0 else None).references["vanilla"]
+    first = leaking(people, model, folder / "first rank" if rank == 0 else None).references["vanilla"]
     return [list(first.nll(people.retain).values()) for _ in range(2)]
 
 
@@ -102,7 +115,7 @@ def out_of_memory():
 
 
 results = {family: family_under_zero_3(family) for family in checkpoints}
-for part in (updates, layouts, half_precision, shared_measures, out_of_memory):
+for part in (updates, layouts, dropout, half_precision, shared_measures, out_of_memory):
     results[part.__name__] = part()
 torch.save(results, folder / f"{rank}.pt")
 dist.destroy_process_group()
