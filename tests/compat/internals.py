@@ -1,0 +1,60 @@
+"""Every use of Sweeper's internals by these tests. When an internal is renamed, only this file follows it."""
+
+from dataclasses import asdict
+
+from sweeper.cli.commands import app
+from sweeper.planning.plan import load_tasks
+from sweeper.planning.units import Case
+from sweeper.spec.schema import load_spec, shipped_specs
+from sweeper.store.folder import RunFolder
+from trainables.distributed.strategy import Strategy
+from trainables.models.source import locate
+from trainables.training.reference import Reference
+
+__all__ = ["Sweep", "app", "load_spec", "shared_run_key", "shipped_specs"]
+
+
+def shared_run_key(method):
+    """Return a key that is equal for settings that can share a run, or None if this one shares none."""
+    found = method.but_length()
+    return found and found[0]
+
+
+class Sweep:
+    """A spec's first task and model, with the work that Ray's workers would do on them."""
+
+    def __init__(self, spec_file, out, overrides=()):
+        from trainables.models.model import Model
+
+        self.spec = load_spec(spec_file, overrides)
+        self._folder = RunFolder.at(out)
+        self._source = locate(self.spec.models[0], self.spec.home, out / "models", False, self.spec.plugins)
+        self.task = load_tasks(self.spec, self.spec.benchmark.data[0], out / "data")[0]
+        self.model = Model.load(self._source, self._folder.features)
+
+    def trial_id(self, method):
+        return Case("data", self.task, self._source, self.spec.finetune, self._folder).trial(method, 0).id
+
+    def tallies(self, trial):
+        """Return the tallies of a trial's stored test answers, from which intervals are drawn."""
+        return self._folder.trial(trial).tallies(self.task)
+
+    def train(self, method, adapters=(), save_to=None, vanilla_scores=None):
+        """Run a trial on top of the adapters, and return its curves with one point for each step."""
+        from trainables.training.trial import Bench
+
+        references = {"vanilla": Reference(tuple(adapters), None, vanilla_scores or {})}
+        points = [
+            update.point for update in Bench(self.model, self.task).run(method, 0, adapters, references)
+        ]
+        if save_to:
+            self.model.adapters.save(save_to, "model")
+        return points
+
+    def audit(self, adapters=()):
+        """Run every attack, and return the findings as a run folder stores them."""
+        from trainables.audit.attacks import Attacks
+
+        secrets = self.task.secrets("test", self.spec.audit.probes)
+        attacks = Attacks(self.model, self.task, secrets, self.spec.audit)
+        return [asdict(found) for found in attacks.findings(adapters, self.spec.finetune, Strategy(), True)]

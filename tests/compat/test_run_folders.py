@@ -1,0 +1,204 @@
+"""Run folders that a release wrote open whole. write_runs.py says what they hold."""
+
+import json
+import sqlite3
+import tarfile
+from contextlib import closing
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import yaml
+
+import sweeper
+from tests.compat.internals import Sweep
+from tests.compat.write_runs import HOME
+
+TABLES = ("results.parquet", "curves.parquet", "draws.parquet", "audit.parquet", "results.csv", "front.csv")
+
+
+@pytest.fixture
+def home(release_folder, tmp_path, monkeypatch):
+    """The unpacked archive as the working folder, with the recorded absolute paths pointing into it."""
+    home = tmp_path / "home"
+    with tarfile.open(release_folder / "runs.tar.xz") as archive:
+        archive.extractall(home, filter="data")
+    for path in home.glob("runs/*/*.json"):
+        path.write_text(path.read_text().replace(str(HOME), str(home)))
+    for path in home.glob("runs/*/mlflow.db"):
+        with closing(sqlite3.connect(path)) as store, store:
+            for table, column in (("experiments", "artifact_location"), ("runs", "artifact_uri")):
+                store.execute(
+                    f"UPDATE {table} SET {column} = replace({column}, ?, ?)", (str(HOME), str(home))
+                )
+    monkeypatch.chdir(home)
+    return home
+
+
+@pytest.fixture
+def no_ray(monkeypatch):
+    """Fail the test where a command finds work to do, since all work starts Ray."""
+    monkeypatch.setattr("ray.init", lambda *arguments, **options: pytest.fail("Ray was started."))
+
+
+def stored_work(folder):
+    """Return the content of every file that took work to make, by its path."""
+    parts = ("references", "trials", "models", "data", "cache/features")
+    files = (path for part in parts for path in (folder / part).rglob("*") if path.is_file())
+    return {path: path.read_bytes() for path in files if path.name != "checkpoint"}
+
+
+def tables(folder):
+    paths = [folder / name for name in TABLES if (folder / name).exists()]
+    return {path.name: (pd.read_csv if path.suffix == ".csv" else pd.read_parquet)(path) for path in paths}
+
+
+def assert_same_tables(folder, released):
+    """New columns may have been added."""
+    current = tables(folder)
+    for name, table in released.items():
+        pd.testing.assert_frame_equal(current[name][table.columns], table, obj=name)
+
+
+def mlflow_runs(folder):
+    with closing(sqlite3.connect(folder / "mlflow.db")) as store:
+        return set(store.execute("SELECT run_uuid, status, lifecycle_stage FROM runs"))
+
+
+def row_of(folder, method):
+    return pd.read_parquet(folder / "results.parquet").set_index("method").loc[[method]].iloc[-1]
+
+
+def adapters_of(folder, row):
+    return [folder / "references" / row.based_on / "adapter", folder / "trials" / row.trial / "adapter"]
+
+
+@pytest.mark.parametrize(
+    ("name", "finetunings", "methods"),
+    [("people", 2, ["unlink", "npo", "manu", "mmun-vis"]), ("cards", 1, ["druf", "ga", "ga"])],
+)
+def test_status_shows_a_finished_sweep(home, cli, name, finetunings, methods):
+    printed = cli("status", f"runs/{name}")
+    assert f"{name}: finished" in printed
+    assert f"Fine-tunings: {finetunings} of {finetunings} finished" in printed
+    assert f"Trials: {len(methods)} of {len(methods)} finished" in printed
+    assert all(method in printed for method in methods)
+
+
+@pytest.mark.parametrize("name", ["people", "cards"])
+def test_load_results_and_front_give_the_released_tables(home, name):
+    released = tables(home / "runs" / name)
+    results = sweeper.load_results(f"runs/{name}")
+    pd.testing.assert_frame_equal(results[released["results.parquet"].columns], released["results.parquet"])
+    for front in (sweeper.front(results), sweeper.front(home / "runs" / name)):
+        assert list(front["setting"]) == list(released["front.csv"]["setting"])
+        assert set(front.columns) >= set(released["front.csv"].columns)
+    methods = set(results.loc[results["based_on"].notna(), "method"])
+    assert set(sweeper.front(results, by_method=True)["method"]) == methods
+
+
+@pytest.mark.slow
+def test_report_writes_every_released_file_again(home, cli):
+    folder = home / "runs/cards"
+    outputs = [folder / "report.html", *folder.glob("figures/*"), *folder.glob("tables/*")]
+    for path in outputs:
+        path.unlink()
+    cli("report", folder)
+    assert [path.name for path in outputs if not path.exists() or not path.stat().st_size] == []
+    assert "druf" in (folder / "report.html").read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "command", [("run", "people.yaml"), ("run", "cards.yaml"), ("audit", "runs/people")], ids=" ".join
+)
+def test_a_command_repeats_no_work_and_gives_the_released_results(home, cli, no_ray, monkeypatch, command):
+    folder = home / "runs" / Path(command[1]).stem
+    assert list(folder.glob("trials/*/checkpoint"))
+    work = stored_work(folder)
+    released = tables(folder)
+    runs = mlflow_runs(folder)
+    for name in ("results.csv", "front.csv"):  # they come back only if the results are written again
+        (folder / name).unlink()
+    printed = cli(*command)
+    assert stored_work(folder).items() >= work.items()
+    assert_same_tables(folder, released)
+    shows_audit = "relearning on other people" in (folder / "report.html").read_text()
+    assert shows_audit == ("audit.parquet" in released)
+    assert "MLflow cannot" not in printed
+    assert mlflow_runs(folder) == runs
+    assert not list(folder.glob("trials/*/checkpoint"))
+
+
+@pytest.mark.slow
+def test_the_python_interface_runs_a_spec_again_with_a_profile_and_overrides(home):
+    folder = home / "runs/cards"
+    work = stored_work(folder)
+    released = tables(folder)["results.parquet"]
+    spec = yaml.safe_load((home / "cards.yaml").read_text())
+    spec["profiles"] = {"short": {"methods.ga.steps": 2}}
+    results = sweeper.run(spec, folder, {"name": "renamed"}, "short")
+    assert json.loads((folder / "sweep.json").read_bytes())["name"] == "renamed"
+    assert stored_work(folder).items() >= work.items()
+    columns = ["trial", "status", "leak", "utility"]
+    pd.testing.assert_frame_equal(results[columns], released[columns].iloc[:-1])
+
+
+def expected_weights(model, adapters):
+    """Return the model's weights with each stored change applied by hand, in order."""
+    from safetensors.torch import load_file
+    from transformers import AutoModelForImageTextToText
+
+    weights = AutoModelForImageTextToText.from_pretrained(model).state_dict()
+    for adapter in adapters:
+        if (adapter / "pruned.json").exists():
+            for layer, neurons in json.loads((adapter / "pruned.json").read_bytes()).items():
+                weights[f"{layer}.weight"][:, neurons] = 0
+            continue
+        config = json.loads((adapter / "adapter_config.json").read_bytes())
+        factors = load_file(adapter / "adapter_model.safetensors")
+        for key in (key for key in factors if ".lora_A." in key):
+            change = factors[key.replace("lora_A", "lora_B")] @ factors[key]
+            layer = key.removeprefix("base_model.model.").replace(".lora_A", "")
+            weights[layer] += config["lora_alpha"] / config["r"] * change
+    return weights
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", [[], ["--merge"]], ids=["adapter", "merged"])
+@pytest.mark.parametrize(
+    ("name", "method"), [("people", "unlink"), ("people", "manu"), ("people", "mmun-vis"), ("cards", "druf")]
+)
+def test_export_writes_the_trials_weights(home, cli, name, method, flags):
+    import torch
+    from peft import PeftConfig, PeftModel
+    from transformers import AutoModelForImageTextToText
+
+    folder = home / "runs" / name
+    exported = home / "exported"
+    row = row_of(folder, method)
+    cli("export", folder, row.trial[:8], exported, *flags)
+    if flags:
+        model = AutoModelForImageTextToText.from_pretrained(exported)
+    else:
+        base = PeftConfig.from_pretrained(exported).base_model_name_or_path
+        model = PeftModel.from_pretrained(AutoModelForImageTextToText.from_pretrained(base), exported)
+        model = model.merge_and_unload()
+    torch.testing.assert_close(model.state_dict(), expected_weights(home / "model", adapters_of(folder, row)))
+    assert row.trial in (exported / "README.md").read_text()
+
+
+@pytest.mark.slow
+def test_a_released_trial_is_audited_anew_from_the_released_feature_cache(home):
+    folder = home / "runs/people"
+    row = row_of(folder, "unlink")
+    cached = set(folder.glob("cache/features/**/*.safetensors"))
+    (stored,) = folder.glob(f"trials/{row.trial}/audit/test-*.json")
+    findings = Sweep(home / "people.yaml", folder).audit(adapters_of(folder, row))
+
+    def attacks(findings):  # their values may round differently on another CPU
+        return {(found["attack"], found["step"], len(found["values"])) for found in findings}
+
+    assert attacks(findings) >= attacks(json.loads(stored.read_bytes()))
+    # Under another key, an image's features would be a new file.
+    assert set(folder.glob("cache/features/**/*.safetensors")) == cached != set()
