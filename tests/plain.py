@@ -27,16 +27,20 @@ class Plain:
 
     @torch.no_grad()
     def answer(self, example):
-        """The answer's tokens up to its end token, and the log-probabilities that predict them."""
+        """Return the answer's tokens up to its end token, and the log-probabilities that predict them."""
         start = self.inputs(example, with_answer=False)["input_ids"].shape[1]
         inputs = self.inputs(example, with_answer=True)
-        ids, added = inputs["input_ids"][0], self.processor.tokenizer.added_tokens_decoder
+        ids = inputs["input_ids"][0]
+        added = self.processor.tokenizer.added_tokens_decoder
         stop = 1 + next(i for i in range(start, len(ids)) if int(ids[i]) in added)
         return ids[start:stop], self.network(**inputs).logits[0, start - 1 : stop - 1].float().log_softmax(-1)
 
+    def log_probs(self, examples):
+        return torch.cat([self.answer(example)[1] for example in examples])
+
     @torch.no_grad()
     def block_output(self, example, block):
-        """A decoder block's output at the positions that predict the answer."""
+        """Return a decoder block's output at the positions that predict the answer."""
         start = self.inputs(example, with_answer=False)["input_ids"].shape[1] - 1
         states = self.network(
             **self.inputs(example, with_answer=True), output_hidden_states=True
@@ -54,6 +58,6 @@ class Plain:
 
 
 def kl(teacher, student, temperature=1.0):
-    """KL(teacher ‖ student) at each position, by torch's distributions."""
+    """Return KL(teacher ‖ student) at each position, by torch's distributions."""
     p, q = (torch.distributions.Categorical(logits=x / temperature) for x in (teacher, student))
     return torch.distributions.kl_divergence(p, q)

@@ -30,17 +30,12 @@ PIECES = [
 
 
 def template(start, user, image, assistant, end, gap=" "):
-    return (
-        start
-        + "{% for m in messages %}{{ '"
-        + user
-        + "' if m.role == 'user' else '"
-        + assistant
-        + gap
-        + "' }}"
+    role = "{{ '" + user + "' if m.role == 'user' else '" + assistant + gap + "' }}"
+    parts = (
         "{% for part in m.content %}{{ '" + image + "' if part.type == 'image' else part.text }}{% endfor %}"
-        "{{ '" + end + "\\n' }}{% endfor %}{% if add_generation_prompt %}{{ '" + assistant + "' }}{% endif %}"
     )
+    messages = "{% for m in messages %}" + role + parts + "{{ '" + end + "\\n' }}{% endfor %}"
+    return start + messages + "{% if add_generation_prompt %}{{ '" + assistant + "' }}{% endif %}"
 
 
 def tokenizer(special, **roles):

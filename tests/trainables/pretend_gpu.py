@@ -15,7 +15,7 @@ GPU, CPU = torch.device("cuda", 0), torch.device("cpu")
 _ACROSS = {"copy_", "view_as", "reshape_as", "expand_as", "_has_compatible_shallow_copy_type"}
 # Other functions take a number on the CPU, that is a tensor without axes, beside tensors on the GPU.
 _WITHOUT_NUMBERS = {"stack", "cat", "index_select", "gather"}
-_FACTS = {"device": GPU, "is_cuda": True, "is_cpu": False}
+_GPU_ATTRIBUTES = {"device": GPU, "is_cuda": True, "is_cpu": False}
 
 
 def on_gpu(tensor):
@@ -25,7 +25,7 @@ def on_gpu(tensor):
 def _tensors(value):
     if isinstance(value, Tensor):
         return [value]
-    return [own for part in value for own in _tensors(part)] if isinstance(value, list | tuple) else []
+    return [t for part in value for t in _tensors(part)] if isinstance(value, list | tuple) else []
 
 
 def _marked(value):
@@ -42,7 +42,8 @@ class PretendGpu(TorchFunctionMode):
     """It sees the calls that Python makes. What autograd does in C++ follows from those."""
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
-        name, kwargs = function.__name__, dict(kwargs or {})
+        name = function.__name__
+        kwargs = dict(kwargs or {})
         if name in ("__get__", "__set__"):
             return self._attribute(function, args)
         if name in ("to", "cpu", "cuda", "type_as"):
@@ -55,16 +56,20 @@ class PretendGpu(TorchFunctionMode):
         if kwargs.get("device") is not None:
             there = torch.device(kwargs["device"]).type == "cuda"
             result = function(*args, **kwargs | ({"device": CPU} if there else {}))
-            if any(result is own for own in tensors) and on_gpu(result) != there:
+            if any(result is tensor for tensor in tensors) and on_gpu(result) != there:
                 result = result.clone()
         elif not any(map(on_gpu, tensors)):
-            there, result = False, function(*args, **kwargs)
+            there = False
+            result = function(*args, **kwargs)
         elif name in _ACROSS or name.startswith("new_"):
-            there, result = on_gpu(args[0]), function(*args, **kwargs)
+            there = on_gpu(args[0])
+            result = function(*args, **kwargs)
         else:
             self._check(name, args, tensors)
-            there, result = name != "__setitem__", function(*args, **kwargs)
-        if (generator := kwargs.get("generator")) and (generator.device.type == "cuda") != there:
+            there = name != "__setitem__"
+            result = function(*args, **kwargs)
+        generator = kwargs.get("generator")
+        if generator and (generator.device.type == "cuda") != there:
             raise RuntimeError(f"{name}: the generator is on another device than the tensor")
         return _marked(result) if there else result
 
@@ -74,14 +79,12 @@ class PretendGpu(TorchFunctionMode):
             raise TypeError("can't convert cuda:0 device type tensor to numpy")
         if name in ("__getitem__", "__setitem__"):
             # An index may be on the CPU, and a plain slice is assigned by a copy.
-            indices = [own for own in _tensors(args[1]) if own.dim()]
-            is_list = any(
-                isinstance(own, list) for own in (args[1] if isinstance(args[1], tuple) else [args[1]])
-            )
-            values = [own for own in _tensors(args[2:]) if own.dim() and (indices or is_list)]
-            if any(map(on_gpu, indices)) > on_gpu(args[0]) or any(
-                on_gpu(own) != on_gpu(args[0]) for own in values
-            ):
+            indices = [index for index in _tensors(args[1]) if index.dim()]
+            parts = args[1] if isinstance(args[1], tuple) else [args[1]]
+            is_list = any(isinstance(part, list) for part in parts)
+            values = [value for value in _tensors(args[2:]) if value.dim() and (indices or is_list)]
+            wrong_index = any(map(on_gpu, indices)) and not on_gpu(args[0])
+            if wrong_index or any(on_gpu(value) != on_gpu(args[0]) for value in values):
                 raise _mixed(name)
             return
         in_place = name.startswith("__i") or (name.endswith("_") and not name.endswith("__"))
@@ -94,8 +97,8 @@ class PretendGpu(TorchFunctionMode):
     @staticmethod
     def _attribute(function, args):
         name = function.__self__.__name__
-        if name in _FACTS and on_gpu(args[0]):
-            return _FACTS[name]
+        if name in _GPU_ATTRIBUTES and on_gpu(args[0]):
+            return _GPU_ATTRIBUTES[name]
         if name == "grad" and len(args) == 2 and args[1] is not None and on_gpu(args[0]) != on_gpu(args[1]):
             raise _mixed(name)
         result = function(*args)
@@ -120,7 +123,7 @@ class PretendGpu(TorchFunctionMode):
     def _differentiated(function, args, kwargs):
         result = function(*args, **kwargs)
         if function.__name__ == "grad":
-            _marked([own for own, weight in zip(result, _tensors(args[1]), strict=True) if on_gpu(weight)])
+            _marked([grad for grad, weight in zip(result, _tensors(args[1]), strict=True) if on_gpu(weight)])
         return result
 
 
@@ -139,7 +142,7 @@ class _Generator(torch.Generator):
 
 
 def stand_in_for_cuda(monkeypatch):
-    """The few calls that go to CUDA itself, and not through a tensor."""
+    """Replace the few calls that go to CUDA itself, and not through a tensor."""
     monkeypatch.setattr(torch, "Generator", _Generator)
     card = SimpleNamespace(total_memory=80 * 10**9)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device=None: card)

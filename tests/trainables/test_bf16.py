@@ -13,9 +13,8 @@ from peft import PeftModel
 from tests.plain import Plain
 from tests.small_models import BUILDERS
 from tests.trainables.test_model import saved_adapter
-from tests.trainables.test_packing import asked, tokens_read  # noqa: F401
-from trainables.models.inference import generation
-from trainables.models.inference.speculative import Drafter
+from tests.trainables.test_packing import questions, tokens_read  # noqa: F401
+from trainables.models.inference import Drafter, PlainInference, fast
 from trainables.models.lora import Lora
 from trainables.training.gradients import flat, gradient
 
@@ -24,13 +23,13 @@ MARGIN = 1.5
 
 
 @pytest.fixture
-def rows(asked):  # noqa: F811
-    """Pairs that share a long beginning, with no, one and two images."""
-    return [asked[at] for at in (0, 1, 4, 5, 8, 9)]
+def rows(questions):  # noqa: F811
+    """Pairs that share a long prefix, with no, one and two images."""
+    return [questions[index] for index in (0, 1, 4, 5, 8, 9)]
 
 
 def references(folder, adapter):
-    """The plain model in fp32 and in bf16. Both have bf16's weights, and the adapter unmerged."""
+    """Return the plain model in fp32 and in bf16. Both have bf16's weights, and the adapter unmerged."""
     exact, rough = (Plain(folder, dtype=torch.bfloat16) for _ in range(2))
     exact.network.float()
     for plain in (exact, rough):
@@ -39,13 +38,13 @@ def references(folder, adapter):
 
 
 def assert_as_near_as_plain(ours, exact, rough):
-    error, plain_error = ((own.float() - exact).norm() for own in (ours, rough))
+    error, plain_error = ((values.float() - exact).norm() for values in (ours, rough))
     assert 0 < plain_error < 0.05 * (exact - exact.mean()).norm()  # or the yardstick would pass anything
     assert error < MARGIN * plain_error
 
 
 @pytest.mark.parametrize("family", BUILDERS)
-def test_packing_shared_beginnings_fused_lora_and_recomputed_blocks(
+def test_packing_shared_prefixes_fused_lora_and_recomputed_blocks(
     family, load_model, model_folder, rows, tmp_path
 ):
     model = load_model(family, dtype="bf16")
@@ -58,8 +57,10 @@ def test_packing_shared_beginnings_fused_lora_and_recomputed_blocks(
         trained = [weight for weight in plain.network.parameters() if weight.requires_grad]
         loss = distributions[-1][:, 7].mean()
         gradients.append(flat(torch.autograd.grad(loss, trained, materialize_grads=True)))
-    for model.packing, model.gradient_checkpointing in ((family != "mllama", True), (False, False)):
-        assert_as_near_as_plain(ours := model.log_probs(rows), *distributions)
+    for inference, checkpointing in ((model.inference, True), (PlainInference(model), False)):
+        model.inference, model.gradient_checkpointing = inference, checkpointing
+        ours = model.log_probs(rows)
+        assert_as_near_as_plain(ours, *distributions)
         assert_as_near_as_plain(gradient(ours[:, 7].mean(), weights, torch.bfloat16), *gradients)
 
 
@@ -70,9 +71,10 @@ def test_cached_features_and_teacher_states(family, load_model, model_folder, ro
     for model in (computing, reading):
         model.adapters.use([vanilla])
     plains = references(model_folder(family), vanilla)
-    expected = [torch.cat([plain.answer(row)[1] for row in rows]) for plain in plains]
-    assert_as_near_as_plain(fresh := computing.log_probs(rows), *expected)
-    reading.family.see = None  # it must find every image on disk
+    expected = [plain.log_probs(rows) for plain in plains]
+    fresh = computing.log_probs(rows)
+    assert_as_near_as_plain(fresh, *expected)
+    reading.family.encode_images = None  # it must find every image on disk
     assert torch.equal(reading.log_probs(rows), fresh)
 
     computing.adapters.start(computing.family.linear["language"], Lora(2, 2, noise=0.3))
@@ -85,7 +87,7 @@ def test_cached_features_and_teacher_states(family, load_model, model_folder, ro
 
 
 def logits_along(plain, row, tokens):
-    """The plain model's logits at each step, when it is made to say these tokens."""
+    """Return the plain model's logits at each step, when it is forced to generate these tokens."""
     inputs = plain.inputs(row, with_answer=False)
     start = inputs["input_ids"].shape[1]
     output = plain.network.generate(
@@ -101,28 +103,27 @@ def logits_along(plain, row, tokens):
 
 
 @pytest.mark.parametrize("family", BUILDERS)
-def test_batched_generation_and_guessed_tokens(family, load_model, model_folder, rows, tmp_path, monkeypatch):
+def test_batched_generation_and_draft_tokens(family, load_model, model_folder, rows, tmp_path, monkeypatch):
     """Rounding may turn a near tie, and all that follows. So each token is judged after those before it."""
-    model, rows = load_model(family, dtype="bf16"), [replace(row, answer="") for row in rows]
+    model = load_model(family, dtype="bf16")
+    rows = [replace(row, answer="") for row in rows]
     model.adapters.use([saved_adapter(model, tmp_path, seed=1)])
     plains = references(model_folder(family), tmp_path)
     model.chat.stops += range(10, 300, 11)  # so that rows retire
 
     def without_padding(ids):
-        return tuple(ids[: next((at + 1 for at, own in enumerate(ids) if own in model.chat.stops), None)])
+        return tuple(ids[: next((n for n, token in enumerate(ids, 1) if token in model.chat.stops), None)])
 
     monkeypatch.setattr(model.chat, "decode", without_padding)
-    monkeypatch.setitem(generation._CHEAP_TOKENS, "cpu", 0)
-    said, guessed = [], []
-    passes = len(tokens_read(model, lambda: said.extend(model.generate(rows, 6))))
-    if model.packing:
-        monkeypatch.setitem(generation._CHEAP_TOKENS, "cpu", 200)
-        drafter = Drafter(map(list, said))
-        assert (
-            len(tokens_read(model, lambda: guessed.extend(model.generate(rows, 6, None, 0, drafter))))
-            < passes
-        )
-    for row, tokens in {*zip(rows, said, strict=True), *zip(rows, guessed, strict=False)}:
+    monkeypatch.setitem(fast._CHEAP_TOKENS, "cpu", 0)
+    outputs, speculative = [], []
+    passes = len(tokens_read(model, lambda: outputs.extend(model.generate(rows, 6))))
+    if family != "mllama":
+        monkeypatch.setitem(fast._CHEAP_TOKENS, "cpu", 200)
+        drafter = Drafter(map(list, outputs))
+        read = tokens_read(model, lambda: speculative.extend(model.generate(rows, 6, drafter=drafter)))
+        assert len(read) < passes
+    for row, tokens in {*zip(rows, outputs, strict=True), *zip(rows, speculative, strict=False)}:
         exact, rough = (logits_along(plain, row, tokens) for plain in plains)
         shortfall = exact.amax(1) - exact[range(len(tokens)), tokens]
         # The chosen token's logit may be too high by bf16's error, and the best one's too low.

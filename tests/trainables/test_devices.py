@@ -12,8 +12,7 @@ from tests.trainables.training import ON_DOCUMENTS_ALONE, SHORT, leaking, short
 from trainables.audit.likelihood import likelihood_findings
 from trainables.distributed.strategy import Strategy
 from trainables.models.families import TOWERS
-from trainables.models.inference import attention, decoding
-from trainables.models.inference.speculative import Drafter
+from trainables.models.inference import Drafter, PlainInference, attention, decoding
 from trainables.models.lora import Lora
 from trainables.models.model import Model
 from trainables.models.rounding import rounded
@@ -67,25 +66,24 @@ def test_the_pretended_gpu_refuses_what_cuda_refuses(mistake, gpu):
         mistake(torch.ones(2), torch.ones(2, device=GPU))
 
 
-def test_a_planted_fault_is_caught(on_gpu, people_task, monkeypatch):
+def test_a_planted_bug_is_caught(on_gpu, people_task, monkeypatch):
     model = on_gpu()
     model.log_probs(people_task.training)
-    monkeypatch.setattr(
-        attention.Packed,
-        "__init__",
-        lambda self, segments, _, init=attention.Packed.__init__: init(self, segments, "cpu"),
-    )
+    packed_attention = attention.PackedAttention
+    monkeypatch.setattr(attention, "PackedAttention", lambda segments, _: packed_attention(segments, "cpu"))
     with pytest.raises(RuntimeError, match=WRONG_DEVICE):
         model.log_probs(people_task.training)
 
 
 @pytest.mark.parametrize("family", BUILDERS)
 def test_forward_passes_generation_and_rounding(family, on_gpu, people_task, monkeypatch):
-    monkeypatch.setattr(decoding, "_SHORT", 5)  # so that rows share their beginnings
-    model, rows = on_gpu(family), people_task.forget_records
+    monkeypatch.setattr(decoding, "_SHORT_SUFFIX", 5)  # so that rows form prefix groups
+    model = on_gpu(family)
+    rows = people_task.forget_records
     rows = [*rows, replace(rows[0], prompt=f"{rows[0].prompt} Now?")]
     model.chat.stops += range(10, 300, 5)  # so that rows retire
-    for model.packing in (False,) if family == "mllama" else (True, False):
+    implementations = [model.inference] if family == "mllama" else [model.inference, PlainInference(model)]
+    for model.inference in implementations:
         assert model.log_probs(rows).device == model.states(rows, block=0).device == GPU
         for temperature in (0, 1):
             assert any(model.generate(rows, 5, None, temperature, Drafter([list(range(300))])))
@@ -96,7 +94,8 @@ def test_forward_passes_generation_and_rounding(family, on_gpu, people_task, mon
 
 @pytest.mark.parametrize("family", BUILDERS)
 def test_measures_and_a_vision_side_that_trains(family, on_gpu, people_task):
-    model, rows = on_gpu(family), people_task.forget_records[::2]
+    model = on_gpu(family)
+    rows = people_task.forget_records[::2]
     measures = Measures(model, Reference(tuple(model.adapters.saved), None))
     assert min(measures.nll(rows).values()) > 0 and measures.typical_norm(rows, 0) > 0
     assert len(measures.pooled(rows)) == len(measures.answers(rows, 2)) == len(rows)
@@ -107,7 +106,8 @@ def test_measures_and_a_vision_side_that_trains(family, on_gpu, people_task):
 
 @pytest.mark.parametrize("name", SHORT)
 def test_every_method_prepares_trains_and_saves(name, on_gpu, task, people_task, tmp_path):
-    model, task = on_gpu(), task if name in ON_DOCUMENTS_ALONE else people_task
+    model = on_gpu()
+    task = task if name in ON_DOCUMENTS_ALONE else people_task
     before = model.log_probs(task.training[:1])
     list(train(model, short(name), leaking(task, model), Strategy(gradient_checkpointing=True)))
     model.adapters.save(tmp_path / "trial", "small")

@@ -34,11 +34,9 @@ from trainables.training.loop import train
 def test_both_exports_load_in_plain_transformers_with_the_trials_logits(
     family, name, load_model, model_folder, people_task, tmp_path
 ):
-    model, stack, rows = (
-        load_model(family),
-        [tmp_path / "vanilla", tmp_path / "trial"],
-        people_task.forget_records,
-    )
+    model = load_model(family)
+    stack = [tmp_path / "vanilla", tmp_path / "trial"]
+    rows = people_task.forget_records
     model.adapters.start(model.family.linear["language"], Lora(3, 7, noise=0.1))
     model.adapters.save(stack[0], "small")
     model.adapters.use(stack[:1])
@@ -54,18 +52,16 @@ def test_both_exports_load_in_plain_transformers_with_the_trials_logits(
     unmerged = Plain(model_folder(family))
     unmerged.network = PeftModel.from_pretrained(unmerged.network, tmp_path / "adapter")
     for plain in (Plain(tmp_path / "merged"), unmerged):
-        torch.testing.assert_close(
-            torch.cat([plain.answer(row)[1] for row in rows]), expected, atol=3e-4, rtol=1e-4
-        )
+        torch.testing.assert_close(plain.log_probs(rows), expected, atol=3e-4, rtol=1e-4)
     assert not list((tmp_path / "merged").glob("adapter*"))
 
 
 def stored_tensors(folder):
-    return {key: own for file in folder.glob("*.safetensors") for key, own in load_file(file).items()}
+    return {key: weight for file in folder.glob("*.safetensors") for key, weight in load_file(file).items()}
 
 
 def peft_adapter(base, folder, **options):
-    """One that a user has made with PEFT."""
+    """Save an adapter as a user would make it with PEFT."""
     torch.manual_seed(0)
     network = get_peft_model(Plain(base, dtype=torch.float32).network, LoraConfig(r=2, **options))
     for name, weight in network.named_parameters():
@@ -89,18 +85,19 @@ def assert_equals_pefts_merge(folder, base, adapters, dtype=torch.float32):
 def test_a_merge_in_shards_equals_pefts_and_keeps_the_checkpoints_keys(
     family, load_model, model_folder, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(export, "_LEAST_SHARD", 0)
+    monkeypatch.setattr(export, "_MIN_SHARD_BYTES", 0)
     model, base = load_model(family), tmp_path / "base"
     Plain(model_folder(family), dtype=torch.bfloat16).network.save_pretrained(base, max_shard_size="40KB")
     model.family.processor.save_pretrained(base)
     stack = [saved_adapter(model, tmp_path / "vanilla", seed=1)]
     stack += [saved_adapter(model, tmp_path / "trial", 2, stack, towers=("language", "vision"))]
     for dtype in (torch.float32, torch.bfloat16):
-        write_merged(Source(family, family, base, "bf16"), stack, merged := tmp_path / str(dtype), dtype)
+        merged = tmp_path / str(dtype)
+        write_merged(Source(family, family, base, "bf16"), stack, merged, dtype)
         assert_equals_pefts_merge(merged, base, stack, dtype)
         assert len(list(merged.glob("*.safetensors"))) > 4
         assert stored_tensors(merged).keys() == stored_tensors(base).keys()
-        assert {own.dtype for own in stored_tensors(merged).values()} == {dtype}
+        assert {weight.dtype for weight in stored_tensors(merged).values()} == {dtype}
 
 
 def test_an_export_holds_one_shard_of_the_weights_at_a_time(load_model, model_folder, tmp_path, monkeypatch):
@@ -109,20 +106,26 @@ def test_an_export_holds_one_shard_of_the_weights_at_a_time(load_model, model_fo
     model.adapters.use(stack[:1])
     model.adapters.prune({model.family.mlp_outputs["language"][0]: [1, 2]})
     model.adapters.save(stack[1], "small")
-    read, alive, held = export._Files.read, weakref.WeakValueDictionary(), []
+    read = export._LazyCheckpoint.read
+    alive = weakref.WeakValueDictionary()
+    bytes_in_memory = []
 
     def watched(checkpoint, name):
         alive[name] = tensor = read(checkpoint, name)
-        backbone = (own for key, own in checkpoint.model.network.named_parameters() if ".lora_" not in key)
-        held.append(sum(own.untyped_storage().nbytes() for own in (*alive.values(), *backbone)))
+        backbone = (
+            weight for key, weight in checkpoint.model.network.named_parameters() if ".lora_" not in key
+        )
+        bytes_in_memory.append(
+            sum(weight.untyped_storage().nbytes() for weight in (*alive.values(), *backbone))
+        )
         return tensor
 
-    monkeypatch.setattr(export._Files, "read", watched)
-    monkeypatch.setattr(export, "_LEAST_SHARD", 0)
+    monkeypatch.setattr(export._LazyCheckpoint, "read", watched)
+    monkeypatch.setattr(export, "_MIN_SHARD_BYTES", 0)
     write_adapter(source, stack, tmp_path / "adapter", "small")
-    assert len(held) == 1
+    assert len(bytes_in_memory) == 1
     write_merged(source, stack, tmp_path / "merged")
-    assert max(held) < (model_folder() / "model.safetensors").stat().st_size / 6
+    assert max(bytes_in_memory) < (model_folder() / "model.safetensors").stat().st_size / 6
 
 
 @pytest.mark.parametrize("targets", [["q_proj"], ["q_proj", "lm_head"]])
@@ -130,10 +133,12 @@ def test_an_export_holds_one_shard_of_the_weights_at_a_time(load_model, model_fo
 def test_tied_weights_stay_tied_unless_an_adapter_changes_one(targets, people_task, tmp_path):
     network, processor = BUILDERS["qwen3_vl"]()
     network.config.tie_word_embeddings = True
+    base = tmp_path / "base"
     for part in (type(network)(network.config), processor):
-        part.save_pretrained(base := tmp_path / "base")
+        part.save_pretrained(base)
     assert "lm_head.weight" not in stored_tensors(base)
-    adapter, source = peft_adapter(base, tmp_path / "adapter", target_modules=targets), Source("x", "x", base)
+    adapter = peft_adapter(base, tmp_path / "adapter", target_modules=targets)
+    source = Source("x", "x", base)
     write_merged(source, [adapter], tmp_path / "merged")
     assert ("lm_head.weight" in stored_tensors(tmp_path / "merged")) == ("lm_head" in targets)
     model, row = Model.load(source), people_task.forget_records[0]
@@ -159,8 +164,8 @@ def test_a_users_own_adapter_is_merged_as_peft_merges_it(options, model_folder, 
 def test_a_checkpoint_with_the_published_llavas_keys_keeps_them(load_model, model_folder, tmp_path):
     base = shutil.copytree(model_folder(), tmp_path / "base")
     tensors = {
-        key.replace("vision_tower.", "vision_tower.vision_model."): own
-        for key, own in stored_tensors(base).items()
+        key.replace("vision_tower.", "vision_tower.vision_model."): weight
+        for key, weight in stored_tensors(base).items()
     }
     save_file(tensors, base / "model.safetensors")
     adapter = saved_adapter(load_model(), tmp_path / "adapter", seed=1, towers=("language", "vision"))

@@ -23,7 +23,7 @@ def values(picture):
 
 
 def used(folder):
-    """With the files that are still being written."""
+    """Return the bytes in a folder, with the files that are still being written."""
     total = 0
     for file in list(folder.glob("*.safetensors")):
         with suppress(FileNotFoundError):
@@ -63,7 +63,7 @@ def test_a_folder_filled_without_a_bound_is_cut_to_it_and_still_read(tmp_path):
     cache = Cache(None, tmp_path, disk=10 * EACH)
     assert used(tmp_path) == 10 * EACH
     kept = set(PICTURES) - set(cache.missing(PICTURES))
-    assert [cache[own]["values"][0] for own in kept] == [PICTURES.index(own) for own in kept]
+    assert [cache[picture]["values"][0] for picture in kept] == [PICTURES.index(picture) for picture in kept]
 
 
 def test_a_result_larger_than_the_bound_is_given_and_not_kept(tmp_path):
@@ -73,17 +73,19 @@ def test_a_result_larger_than_the_bound_is_given_and_not_kept(tmp_path):
 
 def test_more_images_than_fit_are_checked_with_one_pass_each_and_give_the_same_results(load_model, tmp_path):
     rows = [Example(str(n), (picture,), "Who?", "Ann") for n, picture in enumerate(PICTURES[:24])]
-    unbounded, model, seen = load_model(features=tmp_path / "all"), load_model(), Counter()
+    unbounded = load_model(features=tmp_path / "all")
+    model = load_model()
+    encoded = Counter()
     expected = unbounded.log_probs(rows), unbounded.generate(rows, 3)
 
     def counted(picture):
-        seen[picture] += 1
-        return model.image_features._see_without_adapters(picture)
+        encoded[picture] += 1
+        return model.image_features._encode_without_adapters(picture)
 
     bound = used(next((tmp_path / "all").iterdir())) // 3
-    model.image_features.plain = Cache(counted, tmp_path / "some", memory=0, disk=bound)
-    model.check(rows, max_new_tokens=9)
-    assert seen == Counter(PICTURES[:24])
+    model.image_features.base = Cache(counted, tmp_path / "some", memory=0, disk=bound)
+    model.collator.check(rows, max_new_tokens=9)
+    assert encoded == Counter(PICTURES[:24])
     assert torch.equal(model.log_probs(rows), expected[0])
     assert model.generate(rows, 3) == expected[1]
     assert 0 < used(tmp_path / "some") <= bound
@@ -93,7 +95,7 @@ def test_more_images_than_fit_are_checked_with_one_pass_each_and_give_the_same_r
 def test_plans_estimate_is_the_size_of_the_features(family, load_model, model_folder, task):
     spec = load_spec("demo", [f"models=[{{name: '{model_folder(family)}', dtype: fp32}}]"])
     picture = task.training[0].pictures[0]
-    features = load_model(family).image_features.plain[picture]["features"]
+    features = load_model(family).image_features.base[picture]["features"]
     assert feature_bytes(spec, spec.models[0], [picture.load().size]) == pytest.approx(
         features.nbytes, rel=0.01
     )

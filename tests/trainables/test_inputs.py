@@ -31,7 +31,8 @@ def uncapped(model_folder, tmp_path_factory):
     processor = transformers.AutoProcessor.from_pretrained(folder)
     processor.image_processor.size["longest_edge"] = PUBLISHED["longest_edge"]
     processor.save_pretrained(folder)
-    Picture.generated(1).load().resize(PHOTO).save(photo := folder.parent / "photo.png")
+    photo = folder.parent / "photo.png"
+    Picture.generated(1).load().resize(PHOTO).save(photo)
     return folder, Example("photo", (Picture.of_file(photo),), "Who?", "Ann")
 
 
@@ -72,15 +73,16 @@ def test_a_model_that_was_scored_before_the_cap_can_be_exported_without_it(uncap
 def test_a_checkpoints_own_smaller_cap_stays_and_so_do_its_cached_features(load_model, tmp_path):
     model, picture = load_model("qwen3_vl", tmp_path), Picture.generated(1)
     assert image_tokens(model.family.processor) <= 8
-    model.image_features.plain[picture]
+    model.image_features.base[picture]
     assert [file.stem for file in tmp_path.rglob("*.safetensors")] == [picture.key]
 
 
 def test_features_that_were_cached_before_the_cap_are_not_used_under_it(uncapped, tmp_path):
-    (folder, row), source = uncapped, Source("x", "x", uncapped[0])
-    whole = Model.load(Source("x", "x", folder, image_processor={"size": PUBLISHED}))
-    stored(tmp_path / source.key, row.pictures[0].key, lambda: whole.image_features.plain[row.pictures[0]])
-    Teacher(whole, tmp_path / source.key / "teacher").states([row])
+    folder, row = uncapped
+    source = Source("x", "x", folder)
+    full_size = Model.load(Source("x", "x", folder, image_processor={"size": PUBLISHED}))
+    stored(tmp_path / source.key, row.pictures[0].key, lambda: full_size.image_features.base[row.pictures[0]])
+    Teacher(full_size, tmp_path / source.key / "teacher").states([row])
     model = Model.load(source, tmp_path)
     torch.testing.assert_close(model.teacher.states([row]), model.states([row]))
     plain = Plain(folder)
@@ -110,8 +112,9 @@ def test_a_template_that_writes_the_date_gets_a_fixed_one(
     folder = shutil.copytree(model_folder("mllama"), tmp_path / "dated")
     template = folder / "chat_template.jinja"
     template.write_text(template.read_text().replace("<|begin_of_text|>", f"<|begin_of_text|>{header}", 1))
-    row, model = Example("row", (Picture.generated(1),), "Who?", "Ann"), Model.load(Source("x", "x", folder))
-    prompt, _ = model.encode(row)
+    row = Example("row", (Picture.generated(1),), "Who?", "Ann")
+    model = Model.load(Source("x", "x", folder))
+    prompt, _ = model.collator.encode(row)
     assert written in model.chat.decode(prompt)
     assert prompt != Plain(folder).inputs(row, with_answer=False)["input_ids"][0].tolist()
 

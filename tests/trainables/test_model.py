@@ -1,6 +1,8 @@
 import json
 import shutil
+from copy import deepcopy
 from dataclasses import replace
+from functools import cache
 
 import pytest
 import torch
@@ -13,7 +15,14 @@ from trainables.data.pictures import BLANK, Picture
 from trainables.errors import InputError
 from trainables.example import Example
 from trainables.models.cache.tensors import Cache
+from trainables.models.families import Family, ImageTensors, Seen
+from trainables.models.families.llava import Llava
+from trainables.models.families.mllama import Mllama
+from trainables.models.families.qwen3_vl import Qwen3VL
 from trainables.models.lora import Lora
+from trainables.models.model import Model
+from trainables.models.source import Source
+from trainables.models.tiny.network import pixels
 from trainables.training.gradients import gradient
 
 every_family = pytest.mark.parametrize("family", BUILDERS)
@@ -31,39 +40,43 @@ def mixed(task):
     ]
 
 
-def saved_adapter(model, folder, seed, beneath=(), towers=("language",)):
-    model.adapters.use(beneath)
-    model.adapters.start(
-        [name for t in towers for name in model.family.linear[t]], Lora(4, 8, noise=0.1, seed=seed)
-    )
+@pytest.fixture(scope="session")
+def reference(model_folder):
+    """A function from a family's name to its plain model, which tests share and must not change."""
+    return cache(lambda family: Plain(model_folder(family)))
+
+
+def saved_adapter(model, folder, seed, below=(), towers=("language",)):
+    model.adapters.use(below)
+    layers = [name for tower in towers for name in model.family.linear[tower]]
+    model.adapters.start(layers, Lora(4, 8, noise=0.1, seed=seed))
     model.adapters.save(folder, "small")
     return folder
 
 
 @every_family
 def test_cached_features_and_answer_only_logits_equal_the_plain_call(
-    family, load_model, model_folder, mixed, tmp_path
+    family, load_model, reference, mixed, tmp_path
 ):
-    expected = torch.cat([Plain(model_folder(family)).answer(example)[1] for example in mixed])
+    expected = reference(family).log_probs(mixed)
     computing, reading = load_model(family, tmp_path), load_model(family, tmp_path)
     torch.testing.assert_close(computing.log_probs(mixed), expected, atol=1e-4, rtol=1e-4)
-    reading.family.see = None  # a second worker must find every image on disk
+    reading.family.encode_images = None  # a second worker must find every image on disk
     torch.testing.assert_close(reading.log_probs(mixed), expected, atol=1e-4, rtol=1e-4)
 
 
 @every_family
 def test_the_image_reaches_the_answer(family, load_model, mixed):
     model = load_model(family)
-    assert (
-        model.log_probs(mixed[:1]) - model.log_probs([replace(mixed[0], pictures=(BLANK,))])
-    ).abs().max() > 1e-2
+    on_blank = model.log_probs([replace(mixed[0], pictures=(BLANK,))])
+    assert (model.log_probs(mixed[:1]) - on_blank).abs().max() > 1e-2
 
 
 @every_family
-def test_labels_are_exactly_the_answer_and_its_end_token(family, load_model, model_folder, mixed):
-    model, plain = load_model(family), Plain(model_folder(family))
+def test_labels_are_exactly_the_answer_and_its_end_token(family, load_model, reference, mixed):
+    model, plain = load_model(family), reference(family)
     for example in mixed:
-        prompt, answer = model.encode(example)
+        prompt, answer = model.collator.encode(example)
         assert prompt == plain.inputs(example, with_answer=False)["input_ids"][0].tolist()
         assert answer == plain.answer(example)[0].tolist()
         assert model.chat.decode(answer[:-1]) == example.answer
@@ -71,8 +84,8 @@ def test_labels_are_exactly_the_answer_and_its_end_token(family, load_model, mod
 
 
 @every_family
-def test_batched_generation_equals_plain_generation_one_by_one(family, load_model, model_folder, mixed, task):
-    model, plain = load_model(family), Plain(model_folder(family))
+def test_batched_generation_equals_plain_generation_one_by_one(family, load_model, reference, mixed, task):
+    model, plain = load_model(family), reference(family)
     probes = mixed + task.probes("validation")[:4]
     expected = [plain.generate(probe, 10, model.chat.stops) for probe in probes]
     assert len(set(expected)) > 2
@@ -86,7 +99,7 @@ def test_teacher_is_vanilla_and_student_is_both_adapters_in_plain_peft(
 ):
     model = load_model(family)
     vanilla = saved_adapter(model, tmp_path / "vanilla", seed=1)
-    trial = saved_adapter(model, tmp_path / "trial", seed=2, beneath=[vanilla])
+    trial = saved_adapter(model, tmp_path / "trial", seed=2, below=[vanilla])
     with model.adapters.teacher():
         teacher = model.log_probs(mixed[:1])
     student = model.log_probs(mixed[:1])
@@ -109,19 +122,16 @@ def test_only_the_new_adapter_of_the_language_model_is_trainable(family, load_mo
 
 @every_family
 def test_an_adapter_on_the_vision_side_bypasses_the_cache_and_leaves_it_clean(
-    family, load_model, model_folder, mixed, tmp_path
+    family, load_model, model_folder, reference, mixed, tmp_path
 ):
-    def plain(*adapters):
-        reference = Plain(model_folder(family), adapters)
-        return torch.cat([reference.answer(example)[1] for example in mixed])
-
     model = load_model(family, tmp_path / "features")
     adapter = saved_adapter(model, tmp_path / "vision", seed=1, towers=["vision"])
-    in_training = model.log_probs(mixed)  # the first sight of these images, which fills the cache
+    in_training = model.log_probs(mixed)  # the first use of these images, which fills the cache
     with model.adapters.teacher():
         teacher = model.log_probs(mixed)
     model.adapters.use([adapter])
-    adapted, bare = plain(adapter), plain()
+    adapted = Plain(model_folder(family), [adapter]).log_probs(mixed)
+    bare = reference(family).log_probs(mixed)
     assert (adapted - bare).abs().max() > 0.05
     for ours, expected in (
         (in_training, adapted),
@@ -133,8 +143,8 @@ def test_an_adapter_on_the_vision_side_bypasses_the_cache_and_leaves_it_clean(
 
 
 @every_family
-def test_a_blocks_output_equals_the_plain_hidden_states(family, load_model, model_folder, mixed):
-    model, plain = load_model(family), Plain(model_folder(family))
+def test_a_blocks_output_equals_the_plain_hidden_states(family, load_model, reference, mixed):
+    model, plain = load_model(family), reference(family)
     expected = torch.cat([plain.block_output(example, 0) for example in mixed])
     torch.testing.assert_close(model.states(mixed, block=0), expected, atol=1e-4, rtol=1e-4)
     torch.testing.assert_close(model.log_probs(mixed[:1]), plain.answer(mixed[0])[1], atol=1e-4, rtol=1e-4)
@@ -142,7 +152,8 @@ def test_a_blocks_output_equals_the_plain_hidden_states(family, load_model, mode
 
 @every_family
 def test_gradient_checkpointing_recomputes_blocks_and_gives_the_same_gradient(family, load_model, mixed):
-    model, calls, gradients = load_model(family), [], []
+    model = load_model(family)
+    calls, gradients = [], []
     layers = model.family.linear["language"] + model.family.linear["vision"]
     weights = list(model.adapters.start(layers, Lora(2, 2, noise=0.1)).values())
     model.network.get_submodule(layers[0]).register_forward_pre_hook(
@@ -156,26 +167,26 @@ def test_gradient_checkpointing_recomputes_blocks_and_gives_the_same_gradient(fa
 
 
 def test_fp16_keeps_gradients_that_would_vanish_or_overflow_unscaled(load_model, mixed):
-    def of(dtype, size):
+    def gradient_of(dtype, size):
         model = load_model(dtype=dtype)
         weights = list(model.adapters.start(model.family.linear["language"], Lora(2, 2, noise=0.1)).values())
         return gradient(size * model.log_probs(mixed)[:, 7].mean(), weights, model.network.dtype) / size
 
-    exact = of("fp32", 1)
+    exact = gradient_of("fp32", 1)
     for size in (1e-6, 1e4):
-        assert (of("fp16", size) - exact).norm() < 0.05 * exact.norm()
+        assert (gradient_of("fp16", size) - exact).norm() < 0.05 * exact.norm()
 
 
 def test_swapping_adapters_leaves_no_trace(load_model, mixed, tmp_path):
     model = load_model()
     base = model.log_probs(mixed)
     one, two = (saved_adapter(model, tmp_path / str(seed), seed) for seed in (1, 2))
-    seen = {}
+    by_stack = {}
     for stack in ([one], [one, two], [two], [], [one, two], [one]):
         model.adapters.use(stack)
-        assert torch.equal(seen.setdefault(tuple(stack), model.log_probs(mixed)), model.log_probs(mixed))
-    assert torch.equal(seen[()], base)
-    assert len({float(value.sum()) for value in seen.values()}) == 4
+        assert torch.equal(by_stack.setdefault(tuple(stack), model.log_probs(mixed)), model.log_probs(mixed))
+    assert torch.equal(by_stack[()], base)
+    assert len({float(value.sum()) for value in by_stack.values()}) == 4
 
 
 def test_an_adapter_with_other_key_names_is_refused(load_model, tmp_path):
@@ -195,17 +206,47 @@ def test_spans_cover_each_value_as_tokenised_in_context(family, load_model):
         {"family_name": "Šimko", "given_name": "AGNES", "document_number": "A1 2"}
     )
     tokens = model.chat.tokens(Example("x", (), "?", answer, tuple(spans.values())))
-    assert [model.chat.decode(tokens.answer[a:b]).strip('"') for a, b in tokens.spans] == [
-        "Šimko",
-        "AGNES",
-        "A1 2",
-    ]
+    values = [model.chat.decode(tokens.answer[a:b]).strip('"') for a, b in tokens.spans]
+    assert values == ["Šimko", "AGNES", "A1 2"]
+
+
+def doubled(images):
+    return [image | {"features": 2 * image["features"]} for image in images]
+
+
+class DoublingMixin:
+    def see(self, images):
+        return doubled(super().see(images))
+
+
+@pytest.mark.parametrize(
+    ("family", "base"), [("llava", Family), ("llava", Llava), ("qwen3_vl", Qwen3VL), ("mllama", Mllama)]
+)
+def test_a_family_may_override_and_call_encode_images_by_its_former_name(family, base, reference):
+    class Former(base):
+        def see(self, images):
+            return doubled(super().see(images))
+
+    class Current(Former):
+        def encode_images(self, images):
+            return doubled(super().encode_images(images))
+
+    class Mixed(DoublingMixin, Current):
+        pass
+
+    plain, picture = reference(family), Picture.generated(1)
+    unchanged = base(deepcopy(plain.network), plain.processor)
+    processed = [unchanged.process(picture.load())]
+    unchanged.network.requires_grad_(False)
+    expected = unchanged.encode_images(processed)[0]["features"]
+    for subclass, factor in ((base, 1), (Former, 2), (Current, 4), (Mixed, 8)):
+        model = Model(subclass(unchanged.network, plain.processor), Source("x", "x"))
+        assert torch.equal(model.image_features.base[picture]["features"], factor * expected)
+        assert torch.equal(model.family.see(processed)[0]["features"], factor * expected)
+    assert Seen is ImageTensors
 
 
 def test_a_checkpoints_own_generation_settings_are_ignored(load_model, model_folder, task, tmp_path):
-    from trainables.models.model import Model
-    from trainables.models.source import Source
-
     folder = shutil.copytree(model_folder(), tmp_path / "sampling")
     (folder / "generation_config.json").write_text(json.dumps({"do_sample": True, "repetition_penalty": 5.0}))
     probes = task.probes("validation")
@@ -213,8 +254,8 @@ def test_a_checkpoints_own_generation_settings_are_ignored(load_model, model_fol
 
 
 def test_image_processor_options_apply_and_typos_are_named(load_model, mixed):
-    whole = load_model("smolvlm", image_processor={"do_image_splitting": False})
-    assert len(whole.encode(mixed[0])[0]) < len(load_model("smolvlm").encode(mixed[0])[0])
+    unsplit = load_model("smolvlm", image_processor={"do_image_splitting": False})
+    assert len(unsplit.collator.encode(mixed[0])[0]) < len(load_model("smolvlm").collator.encode(mixed[0])[0])
     with pytest.raises(InputError, match="Did you mean 'do_image_splitting'"):
         load_model("smolvlm", image_processor={"do_image_spliting": False})
 
@@ -227,9 +268,9 @@ def test_image_processor_options_apply_and_typos_are_named(load_model, mixed):
         ("<image>", "row 7: .* reserves"),
     ],
 )
-def test_a_row_that_cannot_be_trained_whole_fails_by_name(load_model, answer, message):
+def test_a_row_that_cannot_be_trained_in_full_fails_by_name(load_model, answer, message):
     with pytest.raises(InputError, match=message):
-        load_model().check([Example("row 7", (BLANK,), "?", answer)], max_new_tokens=10)
+        load_model().collator.check([Example("row 7", (BLANK,), "?", answer)], max_new_tokens=10)
 
 
 def test_features_are_computed_once_even_beyond_the_memory_limit_and_again_if_torn(tmp_path):
@@ -249,8 +290,6 @@ def test_features_are_computed_once_even_beyond_the_memory_limit_and_again_if_to
 
 
 def test_the_built_in_models_quick_pixels_equal_its_processors(task):
-    from trainables.models.tiny.network import pixels
-
     image = task.training[0].pictures[0].load().resize((48, 48))
     expected = BUILDERS["llava"]()[1].image_processor(image, return_tensors="pt")["pixel_values"]
     torch.testing.assert_close(pixels([image]), expected)

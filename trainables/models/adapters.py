@@ -28,26 +28,27 @@ _WEIGHTS, _PRUNED = "adapter_model.safetensors", "pruned.json"
 Neurons = Mapping[str, Sequence[int]]  # by the layer whose inputs they are
 
 
-@dataclass
+@dataclass(eq=False)
 class _Change:
     name: str
-    folder: Path | None
+    folder: Path | None  # None for the trial's change
     pruned: Neurons | None = None
-    sees: bool = False
+    on_vision: bool = False
+    dropout: float = 0
     key: str = ""  # of a saved change's content
     hooks: list[Any] = field(default_factory=list)
 
 
 class Adapters:
-    """The backbone's own weights are never touched, so a trial cannot affect the next one."""
+    """Applies changes without touching the backbone's own weights, so that a trial cannot affect the next one."""
 
     def __init__(self, family: Family) -> None:
-        self._network, self._vision = family.network, set(family.linear["vision"])
+        self._network = family.network
+        self._vision_layers = set(family.linear["vision"])
         self.peft_model: Any = None  # around the network, from its first adapter on
-        self._tuner: Any = None
         self._layers: list[Any] = []
         self._stack: list[_Change] = []
-        self._on: list[str] = []
+        self._active: list[_Change] = []
         self._dropout = False
 
     @property
@@ -59,27 +60,29 @@ class Adapters:
         return " ".join(change.key for change in self._stack if change.folder)
 
     @property
-    def dropping(self) -> bool:
-        """Whether dropout is at work, so that two passes over the same tokens differ."""
-        config = self._tuner.peft_config.get(_TRIAL) if self._dropout and _TRIAL in self._on else None
-        return bool(config and config.lora_dropout)
+    def dropout_is_active(self) -> bool:
+        """Whether two passes over the same tokens differ."""
+        return self._dropout and any(change.dropout for change in self._active)
 
     @property
     def pruned(self) -> dict[str, Sequence[int]]:
-        return {layer: own for change in self._stack for layer, own in (change.pruned or {}).items()}
+        return {layer: neurons for change in self._stack for layer, neurons in (change.pruned or {}).items()}
 
     @property
-    def vision_changes(self) -> tuple[Path, ...] | None:
-        """The saved changes that are on and alter the vision side, or None while a trial's own does."""
-        folders = [change.folder for change in self._stack if change.sees and change.name in self._on]
-        return None if None in folders else tuple(filter(None, folders))
+    def trains_vision(self) -> bool:
+        """Whether the trial's change is active and alters the vision side."""
+        return any(change.on_vision and not change.folder for change in self._active)
+
+    @property
+    def saved_vision_changes(self) -> tuple[Path, ...]:
+        return tuple(change.folder for change in self._active if change.on_vision and change.folder)
 
     def factors(self) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
-        """By layer, A and B such that B·A is all that the adapters add to its weight."""
+        """Return, by layer, A and B such that B·A is all that the adapters add to its weight."""
         return {
             name: (
-                torch.cat([own.weight for own in layer.lora_A.values()]),
-                torch.cat([own.weight * layer.scaling[key] for key, own in layer.lora_B.items()], dim=1),
+                torch.cat([a.weight for a in layer.lora_A.values()]),
+                torch.cat([b.weight * layer.scaling[key] for key, b in layer.lora_B.items()], dim=1),
             )
             for name, layer in self._network.named_modules()
             if isinstance(layer, LoraLayer) and len(layer.lora_A)
@@ -89,11 +92,11 @@ class Adapters:
         """Make the stack exactly these saved changes, frozen. Those already in place stay loaded."""
         while [change.folder for change in self._stack] != list(folders[: len(self._stack)]):
             change = self._stack.pop()
-            self._switch_on(self._stack)
+            self._activate(self._stack)
             for hook in change.hooks:
                 hook.remove()
             if change.pruned is None:
-                self._tuner.delete_adapter(change.name)
+                self.peft_model.base_model.delete_adapter(change.name)
         for folder in folders[len(self._stack) :]:
             self._load(folder)
 
@@ -103,12 +106,13 @@ class Adapters:
         config = LoraConfig(
             r=lora.rank, lora_alpha=lora.alpha, lora_dropout=lora.dropout, target_modules=targets
         )
-        self._add_lora(_Change(_TRIAL, None), config)
+        self._add_lora(_Change(_TRIAL, None, dropout=lora.dropout), config)
         # Each tower has a generator, so that it starts the same whether or not the other is trained too.
-        generators = {sees: torch.Generator().manual_seed(lora.seed + sees * 2**31) for sees in (False, True)}
+        language_rng = torch.Generator().manual_seed(lora.seed)
+        vision_rng = torch.Generator().manual_seed(lora.seed + 2**31)
         weights = self._weights(_TRIAL)
         for name, weight in weights.items():
-            generator = generators[_layer_of(name) in self._vision]
+            generator = vision_rng if _layer_of(name) in self._vision_layers else language_rng
             if ".lora_A." in name:
                 bound = weight.shape[1] ** -0.5
                 values = torch.empty(weight.shape).uniform_(-bound, bound, generator=generator)
@@ -119,27 +123,26 @@ class Adapters:
 
     def prune(self, neurons: Neurons) -> None:
         """Make the trial's change one that holds these neurons at 0."""
-        self._push(_Change(_TRIAL, None, neurons, sees=not self._vision.isdisjoint(neurons)))
+        self._push(_Change(_TRIAL, None, neurons))
 
     def save(self, folder: Path, base_name: str) -> None:
         """Write the trial's change: an adapter in PEFT's format, or the list of neurons."""
-        if (pruned := self._stack[-1].pruned) is not None:
+        pruned = self._stack[-1].pruned
+        if pruned is not None:
             folder.mkdir(parents=True, exist_ok=True)
             (folder / _PRUNED).write_text(json.dumps(pruned), encoding="utf-8")
             return
-        config = replace(
-            self._tuner.peft_config[_TRIAL], base_model_name_or_path=base_name, inference_mode=True
-        )
-        config.save_pretrained(str(folder))
-        save_file(
-            {name: w.detach().cpu().clone() for name, w in self._weights(_TRIAL).items()}, folder / _WEIGHTS
-        )
+        config = self.peft_model.peft_config[_TRIAL]
+        replace(config, base_model_name_or_path=base_name, inference_mode=True).save_pretrained(str(folder))
+        weights = {name: weight.detach().cpu().clone() for name, weight in self._weights(_TRIAL).items()}
+        save_file(weights, folder / _WEIGHTS)
 
     def teacher(self) -> AbstractContextManager[None]:
         """Switch off the trial's change and no other, which gives Vanilla and not Base."""
         return self._only([change for change in self._stack if change.folder])
 
     def bare(self) -> AbstractContextManager[None]:
+        """Switch off every change, which gives Base."""
         return self._only([])
 
     def set_dropout(self, on: bool) -> None:
@@ -150,53 +153,50 @@ class Adapters:
 
     @contextmanager
     def _only(self, changes: list[_Change]) -> Iterator[None]:
-        before = [change for change in self._stack if change.name in self._on]
-        self._switch_on(changes)
+        before = self._active
+        self._activate(changes)
         try:
             yield
         finally:
-            self._switch_on(before)
+            self._activate(before)
 
-    def _switch_on(self, changes: list[_Change]) -> None:
-        self._on = [change.name for change in changes]
+    def _activate(self, changes: list[_Change]) -> None:
+        self._active = list(changes)
         # PEFT's set_adapter also rewrites requires_grad, which must hold still between forward and backward.
         for layer in self._layers:
             layer._active_adapter = [change.name for change in changes if change.pruned is None]
 
     def _push(self, change: _Change) -> None:
+        layers = map(_layer_of, self._weights(change.name)) if change.pruned is None else change.pruned
+        change.on_vision = not self._vision_layers.isdisjoint(layers)
         self._stack.append(change)
-        self._switch_on(self._stack)
+        self._activate(self._stack)
         # A new adapter wraps its layers, and a pruned neuron must be 0 for the wrapper too.
         for each in self._stack:
             while each.hooks:
                 each.hooks.pop().remove()
             for layer, neurons in (each.pruned or {}).items():
-                hook = partial(self._zeroed, each.name, torch.tensor(neurons, device=self._network.device))
+                hook = partial(self._zero_neurons, each, torch.tensor(neurons, device=self._network.device))
                 each.hooks.append(self._network.get_submodule(layer).register_forward_pre_hook(hook))
 
-    def _zeroed(self, name: str, neurons: torch.Tensor, layer: Any, inputs: Any) -> Any:
-        return inputs[0].index_fill(-1, neurons, 0) if name in self._on else None
+    def _zero_neurons(self, change: _Change, neurons: torch.Tensor, layer: Any, inputs: Any) -> Any:
+        return inputs[0].index_fill(-1, neurons, 0) if change in self._active else None
 
     def _add_lora(self, change: _Change, config: Any) -> None:
-        if self._tuner is None:
+        if self.peft_model is None:
             self.peft_model = PeftModel(self._network, config, change.name)
-            self._tuner = self.peft_model.base_model
         else:
-            self._tuner.peft_config[change.name] = config
-            self._tuner.inject_adapter(self._network, change.name)
-        # fp32 adapters on a half-precision backbone, as PeftModel does
-        self._tuner._cast_adapter_dtype(change.name)
+            self.peft_model.add_adapter(change.name, config)
         self._network.requires_grad_(False).eval()
         self._layers = [module for module in self._network.modules() if isinstance(module, LoraLayer)]
         for layer in self._layers:
             # In fp16 an adapter's small weights would vanish, so there PEFT computes it in fp32.
             if type(layer) is Linear and self._network.dtype != torch.float16:
-                layer.forward = partial(_fused, layer)
-        change.sees = not self._vision.isdisjoint(map(_layer_of, self._weights(change.name)))
+                layer.forward = partial(_fused_forward, layer)
         self._push(change)
 
     def _weights(self, adapter: str) -> dict[str, torch.nn.Parameter]:
-        """An adapter's tensors under the names that PEFT saves."""
+        """Return an adapter's tensors under the names that PEFT saves."""
         return {
             f"base_model.model.{name.replace(f'.{adapter}.', '.')}": weight
             for name, weight in self._network.named_parameters()
@@ -209,12 +209,12 @@ class Adapters:
         key = key_of([file_key(file) for file in files if file.exists()])
         if (folder / _PRUNED).exists():
             neurons = json.loads((folder / _PRUNED).read_bytes())
-            return self._push(_Change(name, folder, neurons, not self._vision.isdisjoint(neurons), key))
+            return self._push(_Change(name, folder, neurons, key=key))
         saved = load_file(folder / _WEIGHTS)
         self._add_lora(_Change(name, folder, key=key), LoraConfig.from_pretrained(str(folder)))
         weights = self._weights(name)
         # PEFT would load such an adapter without a word, and it would do nothing.
-        unmatched = [k for k in saved.keys() | weights.keys() if k not in saved or k not in weights]
+        unmatched = saved.keys() ^ weights.keys()
         if unmatched:
             self.use(self.saved[:-1])
             raise InputError(
@@ -225,11 +225,11 @@ class Adapters:
             weight.data.copy_(saved[key])
 
 
-def _fused(layer: Any, inputs: torch.Tensor) -> torch.Tensor:
-    """PEFT's forward pass, with each adapter added in place and at the backbone's precision."""
-    names = [name for name in layer._active_adapter if name in layer.lora_A]
+def _fused_forward(layer: Any, inputs: torch.Tensor) -> torch.Tensor:
+    """Compute PEFT's forward pass, with each adapter added in place and at the backbone's precision."""
     if layer.lora_variant or any(layer.lora_bias.values()):
         return Linear.forward(layer, inputs)
+    names = [name for name in layer._active_adapter if name in layer.lora_A]
     rows = inputs.flatten(0, -2)
     output = layer.base_layer(rows)
     for name in names:

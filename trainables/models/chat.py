@@ -11,7 +11,7 @@ from trainables.errors import InputError
 from trainables.example import Example, Span
 
 _MARK = "ANSWERMARK"
-_TODAY = datetime(2024, 7, 26)  # the date that Llama's templates write where they have no clock
+_FIXED_DATE = datetime(2024, 7, 26)  # the date that Llama's templates write where they have no clock
 # transformers hands a template plain data only, so its clock is replaced from inside, and not by a keyword.
 _CLOCK = """\
 {% macro strftime_now(format) %}
@@ -28,54 +28,54 @@ class Tokens:
     prompt: list[int]
     answer: list[int]
     spans: tuple[Span, ...]
-    given: int  # the answer's tokens that lie wholly in the example's given characters
+    given: int  # how many of the answer's tokens lie entirely within the example's given characters
 
 
 def _fixed_clock(processor: Any) -> dict[str, Any]:
-    """Keywords for a template that writes the date, which would otherwise move every score with the day."""
+    """Return the keywords that fix a template's date, which would otherwise move every score with the day."""
     template = getattr(processor, "chat_template", None) or processor.tokenizer.chat_template
     template = template.get("default") if isinstance(template, dict) else template
     if not template or "strftime_now" not in template:
         return {}
-    parts = {code: _TODAY.strftime(code) for code in re.findall(r"%[-_0^]?[A-Za-z]", template)}
+    parts = {code: _FIXED_DATE.strftime(code) for code in re.findall(r"%[-_0^]?[A-Za-z]", template)}
     return {"chat_template": _CLOCK + template, "date_parts": parts}
+
+
+def _message(role: str, text: str, images: int = 0) -> dict[str, Any]:
+    return {"role": role, "content": [*[{"type": "image"}] * images, {"type": "text", "text": text}]}
 
 
 class Chat:
     def __init__(self, processor: Any, rewrite: Callable[[str], str]) -> None:
-        self._tokenizer, self._rewrite = processor.tokenizer, rewrite
+        self._tokenizer = processor.tokenizer
+        self._rewrite = rewrite
         clock = _fixed_clock(processor)
         self._render = partial(processor.apply_chat_template, tokenize=False, **clock)
         # For the keys of stored results: earlier versions made them with the date of their day.
-        self.date: str | None = _TODAY.date().isoformat() if clock else None
+        self.date: str | None = _FIXED_DATE.date().isoformat() if clock else None
         self._special = {i: t.content for i, t in self._tokenizer.added_tokens_decoder.items() if t.special}
         self._prompt = lru_cache(maxsize=2**14)(self._render_prompt)
-        self.tokens = lru_cache(maxsize=2**16)(self._tokens)
+        self.tokens = lru_cache(maxsize=2**16)(self._tokenize)
 
         # The template is the only record of what precedes an answer and what ends it.
-        reply = {"role": "assistant", "content": [{"type": "text", "text": _MARK}]}
-        exchange = self._render([self._question("?", 0), reply])
+        exchange = self._render([_message("user", "?"), _message("assistant", _MARK)])
         before, _, after = exchange.partition(_MARK)
         opening = self._prompt("?", 0)[0]
-        self._lead = before[len(opening) :] if before.startswith(opening) else ""
+        self._answer_prefix = before[len(opening) :] if before.startswith(opening) else ""
         closers = [i for i in self._tokenizer.encode(after, add_special_tokens=False) if i in self._special]
         self.end: int = closers[0] if closers else self._tokenizer.eos_token_id
         self.stops: list[int] = sorted({self.end, self._tokenizer.eos_token_id} - {None})
         self.pad: int = self.end if self._tokenizer.pad_token_id is None else self._tokenizer.pad_token_id
 
     def decode(self, ids: list[int]) -> str:
-        return str(
-            self._tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-        ).strip()
+        text = self._tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        return text.strip()
 
     def as_answers(self, texts: Iterable[str]) -> list[list[int]]:
-        """Many texts' tokens as they stand after a prompt, without the end token."""
+        """Return each text's tokens as they are after a prompt, without the end token."""
         opening, prompt = self._prompt("?", 0)
-        return [self._encode(opening + self._lead + text)["input_ids"][len(prompt) :] for text in texts]
-
-    @staticmethod
-    def _question(prompt: str, images: int) -> dict[str, Any]:
-        return {"role": "user", "content": [*[{"type": "image"}] * images, {"type": "text", "text": prompt}]}
+        opening += self._answer_prefix
+        return [self._encode(opening + text)["input_ids"][len(prompt) :] for text in texts]
 
     def _encode(self, text: str) -> Any:
         start = self._tokenizer.bos_token
@@ -83,12 +83,10 @@ class Chat:
         return self._tokenizer(text, add_special_tokens=not has_start, return_offsets_mapping=True)
 
     def _render_prompt(self, prompt: str, images: int) -> tuple[str, list[int]]:
-        question = [self._question(prompt, images)]
-        text = self._render(question, add_generation_prompt=True)
-        text = self._rewrite(text)
+        text = self._rewrite(self._render([_message("user", prompt, images)], add_generation_prompt=True))
         return text, self._encode(text)["input_ids"]
 
-    def _tokens(self, example: Example) -> Tokens:
+    def _tokenize(self, example: Example) -> Tokens:
         for token in self._special.values():
             if token in example.prompt or token in example.answer:
                 raise InputError(
@@ -96,20 +94,17 @@ class Chat:
                 )
         opening, prompt = self._prompt(example.prompt, len(example.pictures))
         # A value tokenised alone gives other tokens than in context, so spans come from offsets.
-        joint = self._encode(opening + self._lead + example.answer)
-        skip, shift = len(prompt), len(opening) + len(self._lead)
-        if joint["input_ids"][:skip] != prompt:
+        text = self._answer_prefix + example.answer
+        encoded = self._encode(opening + text)
+        first_token, first_char = len(prompt), len(opening) + len(self._answer_prefix)
+        if encoded["input_ids"][:first_token] != prompt:
             # A token straddles the border. Generation sees the prompt's own tokens, so training must too.
-            joint = self._tokenizer(
-                self._lead + example.answer, add_special_tokens=False, return_offsets_mapping=True
-            )
-            skip, shift = 0, len(self._lead)
-        offsets = joint["offset_mapping"][skip:]
+            encoded = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
+            first_token, first_char = 0, len(self._answer_prefix)
+        offsets = [(a - first_char, b - first_char) for a, b in encoded["offset_mapping"][first_token:]]
         spans = []
         for start, stop in example.spans:
-            inside = [
-                i for i, (left, right) in enumerate(offsets) if left < stop + shift and right > start + shift
-            ]
+            inside = [i for i, (left, right) in enumerate(offsets) if left < stop and right > start]
             spans.append((inside[0], inside[-1] + 1))
-        given = sum(right <= example.given + shift for _, right in offsets) if example.given else 0
-        return Tokens(prompt, [*joint["input_ids"][skip:], self.end], tuple(spans), given)
+        given = sum(right <= example.given for _, right in offsets) if example.given else 0
+        return Tokens(prompt, [*encoded["input_ids"][first_token:], self.end], tuple(spans), given)

@@ -1,4 +1,8 @@
-"""Writes a stack of changes in the forms that plain transformers and PEFT load, without holding the model."""
+"""Writes a stack of changes in the forms that plain transformers and PEFT load, without holding the model.
+
+PEFT's `merge_and_unload` needs all the weights in memory, where this holds one shard. Its `add_weighted_adapter`
+pads every layer to the sum of all ranks, and cannot express pruned neurons.
+"""
 
 import json
 import re
@@ -6,6 +10,7 @@ import shutil
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from statistics import mode
 from typing import Any
 
 import torch
@@ -20,19 +25,19 @@ from transformers.core_model_loading import WeightRenaming, rename_source_key, r
 
 from trainables.errors import InputError
 from trainables.models.families.qwen3_vl import Qwen3VL, cap_images
-from trainables.models.model import Model
+from trainables.models.model import DTYPES, Model
 from trainables.models.source import Source
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _SHARDS = 16  # one is in memory at a time
-_LEAST_SHARD = 2**26  # bytes
+_MIN_SHARD_BYTES = 2**26
 
 
-class _Files:
+class _LazyCheckpoint:
     """A checkpoint whose weights stay in its files. `model` has their names and shapes, and takes adapters."""
 
     def __init__(self, source: Source, capped: bool) -> None:
-        kind, folder = source.family_class(), source.folder()
+        family_class = source.family_class()
+        folder = source.folder()
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         with torch.device("meta"):
             network = transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.float32)
@@ -44,48 +49,47 @@ class _Files:
         network.load_state_dict(self.tensors, assign=True)
 
         processor = transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=False)
-        if capped and issubclass(kind, Qwen3VL):
+        if capped and issubclass(family_class, Qwen3VL):
             cap_images(processor)
-        if source.image_processor:
-            options = processor.image_processor.to_dict() | source.image_processor
-            processor.image_processor = type(processor.image_processor).from_dict(options)
+        source.configure_processor(processor)
 
-        self._places = self._places_in(folder, network)
+        self._locations = self._locate_weights(folder, network)
         tied = {name for pair in network.all_tied_weights_keys.items() for name in pair}
-        self.tensors = {name: own for name, own in self.tensors.items() if name in self._places}
-        if missing := network.state_dict().keys() - self.tensors.keys() - tied:
+        self.tensors = {name: tensor for name, tensor in self.tensors.items() if name in self._locations}
+        missing = network.state_dict().keys() - self.tensors.keys() - tied
+        if missing:
             raise InputError(
                 f"The files of {source.name} lack {len(missing)} weights, such as {min(missing)}."
             )
-        self.model = Model(kind(network, processor), source.name)
+        self.model = Model(family_class(network, processor), source)
 
-    def _places_in(self, folder: Path, network: Any) -> dict[str, tuple[Path, str]]:
-        """Each weight's file and its key there, which is often not its name in the network."""
-        renamings = [own for own in get_model_conversion_mapping(network) if isinstance(own, WeightRenaming)]
+    def _locate_weights(self, folder: Path, network: Any) -> dict[str, tuple[Path, str]]:
+        """Return each weight's file and its key there, which is often not its name in the network."""
+        renamings = [r for r in get_model_conversion_mapping(network) if isinstance(r, WeightRenaming)]
         files = [folder / "model.safetensors"]
         if not files[0].is_file():
             index = json.loads((folder / "model.safetensors.index.json").read_bytes())
             files = [folder / name for name in sorted(set(index["weight_map"].values()))]
-        places = {}
+        locations = {}
         for file in files:
             with safe_open(file, "pt") as opened:
                 for key in opened.offset_keys():
                     name, _ = rename_source_key(key, renamings, [], network.base_model_prefix, self.tensors)
-                    places[name if name in self.tensors else key] = file, key
-        return places
+                    locations[name if name in self.tensors else key] = file, key
+        return locations
 
     def read(self, name: str) -> Tensor:
-        file, key = self._places[name]
+        file, key = self._locations[name]
         with safe_open(file, "pt", backend="pread") as opened:
             return opened.get_tensor(key)
 
-    def keyed(self, shard: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Under the checkpoint's own keys, which other programs expect."""
-        return {self._places[name][1] if name in self._places else name: own for name, own in shard.items()}
+    def with_stored_keys(self, shard: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Return a shard under the checkpoint's original keys, which other programs expect."""
+        return {self._locations[name][1] if name in self._locations else name: w for name, w in shard.items()}
 
 
-class _Loaded:
-    """A checkpoint whose weights only loading can tell. It serves as `_Files` does.
+class _LoadedCheckpoint:
+    """A checkpoint that has to be loaded to tell its weights. It has the interface of `_LazyCheckpoint`.
 
     At the precision of its files, transformers maps them into memory and copies nothing.
     """
@@ -101,39 +105,40 @@ class _Loaded:
     def read(self, name: str) -> Tensor:
         return self.tensors[name].detach().clone()
 
-    def keyed(self, shard: dict[str, Tensor]) -> dict[str, Tensor]:
+    def with_stored_keys(self, shard: dict[str, Tensor]) -> dict[str, Tensor]:
         return revert_weight_conversion(self.model.network, shard)
 
 
-_Checkpoint = _Files | _Loaded
+_Checkpoint = _LazyCheckpoint | _LoadedCheckpoint
 
 
 def _stored_precision(folder: Path) -> str:
-    """The one that loses nothing of the checkpoint's weights."""
-    kinds = set()
+    """Return the precision that loses nothing of the checkpoint's weights."""
+    dtypes = set()
     for file in folder.glob("model*.safetensors"):
         with safe_open(file, "pt") as opened:
-            kinds |= {opened.get_slice(key).get_dtype() for key in opened.offset_keys()}
-    floats = [kind for kind in kinds if "F" in kind]
-    return "bf16" if floats == ["BF16"] else "fp16" if floats == ["F16"] else "fp32"
+            dtypes |= {opened.get_slice(key).get_dtype() for key in opened.offset_keys()}
+    floats = tuple(dtype for dtype in dtypes if "F" in dtype)
+    return {("BF16",): "bf16", ("F16",): "fp16"}.get(floats, "fp32")
 
 
-def _opened(source: Source, adapters: Sequence[Path], capped: bool) -> _Checkpoint:
-    own_code = source.trust_remote_code and any(source.folder().glob("*.py"))
-    own_loader = not source.family_class().load.__module__.startswith("trainables.")
-    configs = [LoraConfig.from_pretrained(str(own)) for own in adapters if any(own.glob("adapter_config.*"))]
-    # PEFT's other ways to start an adapter, such as PiSSA, rewrite the weights beneath it as it loads.
+def _open_checkpoint(source: Source, adapters: Sequence[Path], capped: bool) -> _Checkpoint:
+    remote_code = source.trust_remote_code and any(source.folder().glob("*.py"))
+    plugin_loader = not source.family_class().load.__module__.startswith("trainables.")
+    configs = [LoraConfig.from_pretrained(str(a)) for a in adapters if (a / "adapter_config.json").exists()]
+    # PEFT's other ways to start an adapter, such as PiSSA, rewrite the backbone's weights as it loads.
     rewrites = any(config.init_lora_weights not in (True, False, "gaussian") for config in configs)
-    if biased := next((config for config in configs if config.lora_bias), None):
+    biased = next((config for config in configs if config.lora_bias), None)
+    if biased:
         raise InputError(
             f"An adapter on {biased.base_model_name_or_path} has lora_bias, which an export cannot carry. "
             "Merge it into its model with PEFT, and sweep that checkpoint with finetuned: true."
         )
     checkpoint: _Checkpoint
-    if own_code or own_loader or rewrites:
-        checkpoint = _Loaded(source, "fp32" if rewrites else _stored_precision(source.folder()))
+    if remote_code or plugin_loader or rewrites:
+        checkpoint = _LoadedCheckpoint(source, "fp32" if rewrites else _stored_precision(source.folder()))
     else:
-        checkpoint = _Files(source, capped)
+        checkpoint = _LazyCheckpoint(source, capped)
     checkpoint.model.adapters.use(adapters)
     return checkpoint
 
@@ -141,11 +146,11 @@ def _opened(source: Source, adapters: Sequence[Path], capped: bool) -> _Checkpoi
 def write_adapter(
     source: Source, adapters: Sequence[Path], folder: Path, base_name: str, capped: bool = True
 ) -> None:
-    """One LoRA adapter on Base, with the stack's ranks side by side.
+    """Write the stack as one LoRA adapter on Base, with its ranks concatenated.
 
     Without `capped`, the processor lacks the family's default cap on images.
     """
-    checkpoint = _opened(source, adapters, capped)
+    checkpoint = _open_checkpoint(source, adapters, capped)
     model = checkpoint.model
     factors = model.adapters.factors()
     for name, neurons in model.adapters.pruned.items():
@@ -158,7 +163,7 @@ def write_adapter(
             torch.cat([b, -weight[:, list(neurons)]], dim=1),
         )
     ranks = {name: len(a) for name, (a, _) in factors.items()}
-    usual = max(ranks.values(), key=list(ranks.values()).count)
+    usual = mode(ranks.values())
     others = {re.escape(name): rank for name, rank in ranks.items() if rank != usual}
     LoraConfig(
         r=usual,
@@ -187,35 +192,35 @@ def write_merged(
     dtype: torch.dtype = torch.float32,
     capped: bool = True,
 ) -> None:
-    """A whole checkpoint, which in fp32 answers greedily as the sweep did.
+    """Write a full checkpoint, which in fp32 answers greedily as the sweep did.
 
     Each weight is merged in fp32 and rounded to `dtype` once.
     """
-    checkpoint = _opened(source, adapters, capped)
+    checkpoint = _open_checkpoint(source, adapters, capped)
     model = checkpoint.model
-    factors, pruned = model.adapters.factors(), model.adapters.pruned
+    factors = model.adapters.factors()
+    pruned = model.adapters.pruned
     origins = _origins(checkpoint, changed={f"{layer}.weight" for layer in (*factors, *pruned)})
 
     @torch.no_grad()
     def merged(name: str) -> Tensor:
-        weight, layer = checkpoint.read(origins[name]), name.removesuffix(".weight")
+        weight = checkpoint.read(origins[name])
+        layer = name.removesuffix(".weight")
         if layer in factors:
             a, b = factors[layer]
             weight = weight.float().add_((b.flatten(1) @ a.flatten(1)).view_as(weight))
         if layer in pruned:
             weight[:, list(pruned[layer])] = 0
-        return _rounded(name, weight, dtype)
+        return _cast(name, weight, dtype)
 
-    shapes = {
-        name: torch.empty_like(own, dtype=dtype if own.is_floating_point() else None, device="meta")
-        for name, own in ((name, checkpoint.tensors[origin]) for name, origin in origins.items())
-    }
-    total = sum(own.nbytes for own in shapes.values())
-    split = split_torch_state_dict_into_shards(shapes, max_shard_size=max(_LEAST_SHARD, total // _SHARDS))
+    shapes = {name: checkpoint.tensors[origin].to("meta") for name, origin in origins.items()}
+    shapes = {name: meta.to(dtype) if meta.is_floating_point() else meta for name, meta in shapes.items()}
+    total = sum(tensor.nbytes for tensor in shapes.values())
+    split = split_torch_state_dict_into_shards(shapes, max_shard_size=max(_MIN_SHARD_BYTES, total // _SHARDS))
     folder.mkdir(parents=True, exist_ok=True)
     files: dict[str, str] = {}
     for file, names in split.filename_to_tensors.items():
-        shard = checkpoint.keyed({name: merged(name) for name in names})
+        shard = checkpoint.with_stored_keys({name: merged(name) for name in names})
         save_file(shard, folder / file, metadata={"format": "pt"})
         files |= dict.fromkeys(shard, file)
         del shard
@@ -235,11 +240,12 @@ def write_merged(
 
 
 def _origins(checkpoint: _Checkpoint, changed: set[str]) -> dict[str, str]:
-    """The weights to write, each with the stored one that it starts from.
+    """Return the names of the weights to write, each with that of the stored weight which it starts from.
 
     An adapter on a tied weight changes only its own layer, so then the model is untied.
     """
-    network, origins = checkpoint.model.network, {name: name for name in checkpoint.tensors}
+    network = checkpoint.model.network
+    origins = {name: name for name in checkpoint.tensors}
     ties = network.all_tied_weights_keys.items()
     if any(name in changed for pair in ties for name in pair):
         network.config.tie_word_embeddings = network.config.get_text_config().tie_word_embeddings = False
@@ -249,10 +255,10 @@ def _origins(checkpoint: _Checkpoint, changed: set[str]) -> dict[str, str]:
     return origins
 
 
-def _rounded(name: str, weight: Tensor, dtype: torch.dtype) -> Tensor:
+def _cast(name: str, weight: Tensor, dtype: torch.dtype) -> Tensor:
     if not weight.is_floating_point():
         return weight
-    rounded = weight.to(dtype).contiguous()
-    if dtype == torch.float16 and (rounded.isinf() & weight.isfinite()).any():
+    cast = weight.to(dtype).contiguous()
+    if dtype == torch.float16 and (cast.isinf() & weight.isfinite()).any():
         raise InputError(f"The weight {name} has values too large for fp16. Export in bf16 or fp32.")
-    return rounded
+    return cast

@@ -8,5 +8,5 @@ class Lora:
     rank: int
     alpha: float
     dropout: float = 0
-    noise: float = 0  # the deviation of the B matrices; at 0 the adapter starts as the identity
+    noise: float = 0  # the standard deviation of the B matrices; at 0 the adapter starts as the identity
     seed: int = 0

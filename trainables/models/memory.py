@@ -1,22 +1,25 @@
-"""How much a batch may take, and what to do when that was too much."""
+"""How much memory a batch may take, and what to do when it takes too much."""
 
 import ctypes
 import gc
 import platform
 import resource
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from typing import Any, TypeVar
 
 import psutil
 import torch
+from torch.utils.checkpoint import checkpoint
 
 T = TypeVar("T")
-_LEAST = 2**29
+_MIN_KV_CACHE_BYTES = 2**29
 
 
 class BatchTooLargeError(MemoryError):
-    """A pass ran out of memory where the other ranks wait for this one, so all have to start again."""
+    """A pass ran out of memory while the other ranks wait for this one, so all have to start again."""
 
     def __init__(self, rows: int) -> None:
         super().__init__(rows)
@@ -24,7 +27,7 @@ class BatchTooLargeError(MemoryError):
 
 
 def limit_to_share(device: torch.device, share: float) -> None:
-    """Ray only counts fractions of a GPU. With this limit a worker backs off before it starves its neighbours."""
+    """Enforce this worker's share of a GPU, which Ray only counts, so that it cannot starve its neighbours."""
     if device.type == "cuda":
         torch.cuda.set_per_process_memory_fraction(float(share), device)
 
@@ -38,7 +41,7 @@ def keep_freed_memory() -> None:
 
 
 def release_freed_memory() -> None:
-    """Between trials, whose blocks differ in size, so that a worker does not grow."""
+    """Return freed blocks to the system. Trials differ in their blocks' sizes, so a worker would grow."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 
@@ -48,14 +51,15 @@ def out_of_memory(error: BaseException) -> bool:
 
 
 def peak_memory(device: torch.device) -> int:
-    """The most bytes that this process has had on its device."""
+    """Return the most bytes that this process has used on its device."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
 def device_memory(device: torch.device) -> int:
-    """The bytes that this process may use: its share of a GPU, or the machine's memory."""
+    """Return the bytes that this process may use: its share of a GPU, or the machine's memory."""
     if device.type != "cuda":
         return int(psutil.virtual_memory().total)
     share = torch.cuda.get_per_process_memory_fraction(device)
@@ -63,15 +67,29 @@ def device_memory(device: torch.device) -> int:
 
 
 def cache_room(network: Any) -> int:
-    """Bytes for one batch's attention cache. What is free just now does not count, so that batches repeat."""
+    """Return the bytes for one batch's KV cache. Free memory does not count, so that batches are repeatable."""
     weights = sum(weight.nbytes for name, weight in network.named_parameters() if ".lora_" not in name)
     if network.device.type != "cuda":
-        return max(_LEAST, weights // 4)
-    return max(_LEAST, (device_memory(network.device) - weights) // 3)
+        return max(_MIN_KV_CACHE_BYTES, weights // 4)
+    return max(_MIN_KV_CACHE_BYTES, (device_memory(network.device) - weights) // 3)
+
+
+@contextmanager
+def recomputing(blocks: Sequence[Any]) -> Iterator[None]:
+    """Switch on gradient checkpointing in these transformer blocks."""
+    # A block recomputes only in training mode. The flag goes on the blocks alone, so their dropout stays off.
+    for block in blocks:
+        block.training = block.gradient_checkpointing = True
+        block._gradient_checkpointing_func = partial(checkpoint, use_reentrant=False)
+    try:
+        yield
+    finally:
+        for block in blocks:
+            block.training = block.gradient_checkpointing = False
 
 
 def backing_off(work: Callable[[int], T], size: int, in_lockstep: bool = False) -> tuple[T, int]:
-    """What `work` gives at `size`, or at the first half of it that fits into memory, and that size."""
+    """Call `work(size)`, halving `size` until it fits into memory. Return the result and the final size."""
     while True:
         try:
             return work(size), size

@@ -2,20 +2,20 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain
 
 import torch
 from torch import Tensor
 
-from trainables.models.cache.image_features import ImageFeatures
 from trainables.models.model import Model
 
-_GROUP = 64  # inputs that share a scale
+_GROUP_SIZE = 64  # inputs that share a scale
 
 
 def to_bits(weight: Tensor, bits: int) -> Tensor:
-    """Each group of a row goes to 2^bits even levels from its least value to its greatest."""
+    """Round each group of a row to 2^bits even levels between its minimum and its maximum."""
     groups = []
-    for group in weight.float().split(_GROUP, dim=1):
+    for group in weight.float().split(_GROUP_SIZE, dim=1):
         low, high = group.aminmax(dim=1, keepdim=True)
         step = ((high - low) / (2**bits - 1)).clamp(min=1e-20)
         groups.append(((group - low) / step).round() * step + low)
@@ -24,26 +24,22 @@ def to_bits(weight: Tensor, bits: int) -> Tensor:
 
 @contextmanager
 def rounded(model: Model, bits: int) -> Iterator[None]:
-    """The backbone's own weights wait on the CPU, and the features of images are kept apart from the cache."""
-    factors, pruned, image_features, originals = (
-        model.adapters.factors(),
-        model.adapters.pruned,
-        model.image_features,
-        [],
-    )
+    """Quantize the model until the block ends. Meanwhile its original weights wait on the CPU."""
+    factors = model.adapters.factors()
+    pruned = model.adapters.pruned
+    originals = []
     try:
-        for name in (name for names in model.family.linear.values() for name in names):
+        for name in chain(*model.family.linear.values()):
             weight = model.network.get_submodule(name).weight
             merged = weight.data.to(torch.float32, copy=True)
             if name in factors:
-                merged.addmm_(*(factor.detach() for factor in reversed(factors[name])))
+                a, b = factors[name]
+                merged.addmm_(b.detach(), a.detach())
             merged[:, list(pruned.get(name, ()))] = 0
             originals.append((weight, weight.data.cpu()))
             weight.data = to_bits(merged, bits).to(weight.dtype)
-        model.image_features = ImageFeatures(model.family, model.adapters, None)
-        with model.adapters.bare():
+        with model.adapters.bare(), model.image_features.separate_cache():
             yield
     finally:
-        model.image_features = image_features
         for weight, original in originals:
             weight.data = original.to(weight.device)

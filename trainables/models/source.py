@@ -3,6 +3,7 @@
 import json
 import shutil
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -19,6 +20,7 @@ from trainables.settings import Settings
 
 _HUB_FILES = ["*.json", "*.safetensors", "*.txt", "*.jinja", "*.model"]
 _ADAPTER_CONFIG = "adapter_config.json"
+_PASSED_TO_SOURCE = ("image_processor", "trust_remote_code", "family", "inference")
 # The authors' own checkpoints need their code base. These hold the same weights for transformers' classes.
 CONVERSIONS = {f"liuhaotian/llava-v1.5-{size}": f"llava-hf/llava-1.5-{size}-hf" for size in ("7b", "13b")}
 
@@ -31,7 +33,7 @@ class ModelSettings(Settings):
     trust_remote_code: bool = False
     family: str | None = None
     finetuned: bool = False  # the checkpoint is Vanilla already
-    adapter: str | None = Field(default=None, min_length=1)  # with this on it, it is Vanilla
+    adapter: str | None = Field(default=None, min_length=1)  # the checkpoint with this adapter is Vanilla
     inference: Literal["fast", "plain"] = "fast"  # plain: transformers' own forward and generate only
 
     @model_validator(mode="before")
@@ -48,24 +50,19 @@ class ModelSettings(Settings):
         return bool(self.adapter) or not self.finetuned
 
     def settled(self, relative_to: Path, finetuned: bool) -> Self:
-        """Where `name` is an adapter's folder, these settings with the adapter's own base model under it."""
+        """Return a copy with `finetuned` decided, and a `name` that is an adapter split into base and adapter."""
         folder = relative_to / Path(self.name).expanduser()
-        if (
-            not self.adapter
-            and (folder / _ADAPTER_CONFIG).is_file()
-            and not (folder / "config.json").exists()
-        ):
-            if not (base := _adapter_config(folder).get("base_model_name_or_path")):
-                raise InputError(
-                    f"models: {self.name} names no base model. Give {{name: BASE, adapter: PATH}}."
-                )
-            return self.model_copy(update={"name": base, "adapter": self.name, "finetuned": True})
-        return self.model_copy(update={"finetuned": self.finetuned or finetuned or bool(self.adapter)})
+        if self.adapter or not (folder / _ADAPTER_CONFIG).is_file() or (folder / "config.json").exists():
+            return self.model_copy(update={"finetuned": self.finetuned or finetuned or bool(self.adapter)})
+        base = _adapter_config(folder).get("base_model_name_or_path")
+        if not base:
+            raise InputError(f"models: {self.name} names no base model. Give {{name: BASE, adapter: PATH}}.")
+        return self.model_copy(update={"name": base, "adapter": self.name, "finetuned": True})
 
 
 @dataclass(frozen=True)
 class Source:
-    """A folder, or with no `path` the hub's `name` at the commit `version`."""
+    """A model pinned to its content: a folder, or with no `path` the hub's `name` at the commit `version`."""
 
     name: str
     version: str
@@ -91,27 +88,32 @@ class Source:
         return families()[self.family or _config(self.folder(), self.name)["model_type"]]
 
     def folder(self) -> Path:
-        """The files on this machine, fetched if they are not yet here."""
+        """Return the model's folder on this machine, and fetch the files if they are not yet here."""
         if self.shared_copy and _has_weights(self.shared_copy):
             return self.shared_copy
         return self.path or _snapshot(self.name, self.version, self.trust_remote_code, self.token)
 
     def copy_files(self, target: Path) -> None:
-        """Those that loading needs. The hub's cache holds links, and may hold other formats too."""
-        folder = self.folder()
-        with atomic_write(target) as draft:
-            draft.mkdir()
-            for pattern in _patterns(self.trust_remote_code):
-                for file in folder.glob(pattern):
-                    shutil.copyfile(file, draft / file.name)
+        """Copy only the files that loading needs. The hub's cache holds links, and may hold other formats."""
+        files = _model_files(self.folder(), self.trust_remote_code)
+        with atomic_write(target) as temporary:
+            temporary.mkdir()
+            for file in files:
+                shutil.copyfile(file, temporary / file.name)
 
-
-def built_in_version(name: str) -> str:
-    return f"{name}-{BUILT_IN[name][1]}"
+    def configure_processor(self, processor: Any) -> None:
+        """Apply the user's `image_processor` options to a loaded processor."""
+        defaults = processor.image_processor
+        for option in self.image_processor:
+            if not hasattr(defaults, option):
+                hint = suggest(option, defaults.to_dict())
+                raise InputError(f"{self.name} has no image_processor option '{option}'. {hint}")
+        if self.image_processor:
+            processor.image_processor = type(defaults).from_dict(defaults.to_dict() | self.image_processor)
 
 
 def local_folder(name: str, relative_to: Path) -> Path | None:
-    """The folder that `name` means, or None for a built-in or hub name."""
+    """Return the folder that `name` means, or None for a built-in or hub name."""
     if name in BUILT_IN:
         return None
     path = relative_to / Path(name).expanduser()
@@ -131,11 +133,10 @@ def in_hub_cache(settings: ModelSettings) -> bool:
     from huggingface_hub import try_to_load_from_cache
 
     try:
-        return isinstance(
-            try_to_load_from_cache(settings.name, "config.json", revision=settings.revision), str
-        )
+        config = try_to_load_from_cache(settings.name, "config.json", revision=settings.revision)
     except ValueError as error:
         raise InputError(f"'{settings.name}' is not a valid hub name: {error}") from None
+    return isinstance(config, str)
 
 
 def locate(
@@ -146,39 +147,31 @@ def locate(
     plugins: tuple[str, ...] = (),
 ) -> Source:
     """Pin a model to its content, fetching it from the hub where needed."""
-    dtype = settings.dtype if settings.dtype != "auto" else "bf16" if on_gpu else "fp32"
     path = local_folder(settings.name, relative_to)
     if settings.name in BUILT_IN:
-        version = built_in_version(settings.name)
+        version = f"{settings.name}-{BUILT_IN[settings.name][1]}"
         path = built_in_root / version
     elif path is not None:
         _check_folder(path, settings)
-        files = sorted(
-            file for pattern in _patterns(settings.trust_remote_code) for file in path.glob(pattern)
-        )
+        files = _model_files(path, settings.trust_remote_code)
         version = key_of([(file.name, file_key(file)) for file in files])
     else:
         snapshot = _snapshot(settings.name, settings.revision, settings.trust_remote_code)
         _check_folder(snapshot, settings)
         version = snapshot.name
-    return Source(
-        settings.name,
-        version,
-        path,
-        dtype,
-        settings.image_processor,
-        settings.trust_remote_code,
-        settings.family,
-        plugins,
-        settings.inference,
-    )
+    auto_dtype = "bf16" if on_gpu else "fp32"
+    dtype = auto_dtype if settings.dtype == "auto" else settings.dtype
+    options = {key: getattr(settings, key) for key in _PASSED_TO_SOURCE}
+    return Source(settings.name, version, path, dtype, plugins=plugins, **options)
 
 
 def locate_adapter(name: str, relative_to: Path) -> tuple[Path, str]:
-    """The folder of a user's LoRA adapter, and a hash of its content."""
-    if not (folder := relative_to / Path(name).expanduser()).is_dir():
+    """Return the folder of a user's LoRA adapter, and a hash of its content."""
+    folder = relative_to / Path(name).expanduser()
+    if not folder.is_dir():
         raise InputError(f"The adapter folder {folder} does not exist.")
-    config, weights = _adapter_config(folder), folder / "adapter_model.safetensors"
+    config = _adapter_config(folder)
+    weights = folder / "adapter_model.safetensors"
     merge = "Merge it into its model with PEFT, and give that checkpoint with finetuned: true."
     if config.get("peft_type") != "LORA" or config.get("use_dora") or config.get("modules_to_save"):
         raise InputError(f"The adapter in {folder} is more or other than plain LoRA. {merge}")
@@ -198,27 +191,23 @@ def _patterns(with_code: bool) -> list[str]:
     return [*_HUB_FILES, "*.py"] if with_code else _HUB_FILES
 
 
+def _model_files(folder: Path, with_code: bool) -> list[Path]:
+    return sorted(file for pattern in _patterns(with_code) for file in folder.glob(pattern))
+
+
 def _snapshot(
     name: str, revision: str | None, with_code: bool, token: Callable[[], str] | None = None
 ) -> Path:
     from huggingface_hub import snapshot_download
 
-    def fetch(**options: Any) -> Path:
-        return Path(
-            snapshot_download(
-                name, revision=revision, allow_patterns=_patterns(with_code), ignore_patterns="*/*", **options
-            )
-        )
-
+    options: dict[str, Any] = {"allow_patterns": _patterns(with_code), "ignore_patterns": "*/*"}
     # A cached copy comes first: a rerun then needs no network, and its keys do not move with the hub's branch.
-    try:
-        cached = fetch(local_files_only=True)
+    with suppress(OSError, ValueError):
+        cached = Path(snapshot_download(name, revision=revision, local_files_only=True, **options))
         if _has_weights(cached) and (not with_code or any(cached.glob("*.py"))):
             return cached
-    except (OSError, ValueError):
-        pass
     try:
-        return fetch(token=token() if token else None)
+        return Path(snapshot_download(name, revision=revision, token=token() if token else None, **options))
     except Exception as error:  # the hub client raises its HTTP library's errors too
         cause = str(error).strip().partition("\n")[0][:200]
         raise InputError(
@@ -229,11 +218,9 @@ def _snapshot(
 
 def _has_weights(folder: Path) -> bool:
     index = folder / "model.safetensors.index.json"
-    if index.is_file():
-        return all(
-            (folder / shard).is_file() for shard in json.loads(index.read_bytes())["weight_map"].values()
-        )
-    return (folder / "model.safetensors").is_file()
+    if not index.is_file():
+        return (folder / "model.safetensors").is_file()
+    return all((folder / shard).is_file() for shard in json.loads(index.read_bytes())["weight_map"].values())
 
 
 def _config(folder: Path, name: str) -> dict[str, Any]:
@@ -245,7 +232,8 @@ def _config(folder: Path, name: str) -> dict[str, Any]:
 
 
 def _check_folder(folder: Path, settings: ModelSettings) -> None:
-    name, config = settings.name, _config(folder, settings.name)
+    name = settings.name
+    config = _config(folder, name)
     built_in = {key for key, family in families().items() if family.__module__.startswith("trainables.")}
     if config.get("auto_map") and config["model_type"] not in built_in and not settings.trust_remote_code:
         raise InputError(

@@ -21,8 +21,8 @@ from trainables.models.families import Family
 from trainables.models.memory import device_memory
 from trainables.models.source import Source
 
-_HELD = -1  # stands among the ids of the modules that use a weight; DeepSpeed's own start at 0
-_MOST_OF_MEMORY = 0.75  # for weights, so that a round of generation has room for its attention cache
+_PINNED = -1  # a pretended id among those of the modules that use a weight; DeepSpeed's start at 0
+_MOST_OF_MEMORY = 0.75  # for weights, so that a round of generation has room for its KV cache
 
 
 @contextmanager
@@ -38,17 +38,17 @@ def zero_init(source: Source, dtype: torch.dtype, device: torch.device, strategy
     for part in (config, *(getattr(config, name) for name in config.sub_configs)):
         transformers.MODEL_MAPPING.get(type(part), None)  # imports its classes
     precisions = {"bf16": {"enabled": dtype == torch.bfloat16}, "fp16": {"enabled": dtype == torch.float16}}
-    held = HfDeepSpeedConfig(deepspeed_config(strategy) | precisions)
+    hf_config = HfDeepSpeedConfig(deepspeed_config(strategy) | precisions)
     try:
         yield
     finally:
         unset_hf_deepspeed_config()
-        del held  # transformers knows it by a weak reference
+        del hf_config  # kept until here, since transformers has only a weak reference to it
 
 
 @contextmanager
-def _kept_gathered(weights: Iterable[Any]) -> Iterator[None]:
-    """`GatheredParameters` alone does not do: DeepSpeed's hooks release a weight as soon as its module has run."""
+def _pinned(weights: Iterable[Any]) -> Iterator[None]:
+    """Gather these weights and pin them, or DeepSpeed's hooks would release each once its module has run."""
     from deepspeed.runtime.zero import GatheredParameters
 
     weights = list(weights)
@@ -56,7 +56,7 @@ def _kept_gathered(weights: Iterable[Any]) -> Iterator[None]:
         for dtype in sorted({weight.dtype for weight in weights}, key=str):
             stack.enter_context(GatheredParameters(w for w in weights if w.dtype == dtype))
         for weight in weights:
-            weight.ds_active_sub_modules.add(_HELD)
+            weight.ds_active_sub_modules.add(_PINNED)
         try:
             yield
         finally:
@@ -65,10 +65,11 @@ def _kept_gathered(weights: Iterable[Any]) -> Iterator[None]:
 
 
 class Zero3:
-    """All ranks call each method together."""
+    """Holds the DeepSpeed engine of a partitioned network. All ranks call each method together."""
 
     def __init__(self, family: Family, strategy: Strategy) -> None:
-        self._family, self._network = family, family.network
+        self._family = family
+        self._network = family.network
         self._engine: Any = None
         self._small_weights = ExitStack()
         self.is_gathered = False
@@ -77,37 +78,38 @@ class Zero3:
         self.initialize(model=nn.ModuleList([self._network]), config=deepspeed_config(strategy))
 
     def initialize(self, **arguments: Any) -> tuple[Any, ...]:
-        """`deepspeed.initialize`, whose engine takes the place of the last one."""
+        """Call `deepspeed.initialize`, whose engine replaces the previous one."""
         with self.partitioned():
             if self._engine is not None:
                 self._engine.destroy()
             for module in self._network.modules():  # a new engine would reuse these, which call the old one
                 vars(module).pop("pre_bwd_fn", None)
                 vars(module).pop("post_bwd_fn", None)
-            made = start_deepspeed(self._network.device).initialize(**arguments)
-            self._engine = made[0]
-        return tuple(made)
+            result = start_deepspeed(self._network.device).initialize(**arguments)
+            self._engine = result[0]
+        return tuple(result)
 
     @contextmanager
     def partitioned(self) -> Iterator[None]:
         """Leave every weight to the engine, as its steps and checkpoints need."""
         self._small_weights.close()
         yield  # after an error the other ranks are elsewhere, so nothing is gathered again
-        self._small_weights.enter_context(_kept_gathered(self._weights(large=False)))
+        self._small_weights.enter_context(_pinned(self._weights(large=False)))
 
-    def fits_whole(self) -> bool:
-        """Whether every rank has room for the whole model beside its own partition."""
-        device, weights = self._network.device, self._weights(large=True) + self._weights(large=False)
-        whole = sum(weight.ds_numel * weight.element_size() for weight in weights)
-        part = sum(weight.ds_tensor.nbytes for weight in weights if weight.ds_tensor.device == device)
+    def can_gather(self) -> bool:
+        """Return whether every rank has memory for the full model beside its partition."""
+        device = self._network.device
+        weights = self._weights(large=True) + self._weights(large=False)
+        model_bytes = sum(weight.ds_numel * weight.element_size() for weight in weights)
+        partition = sum(weight.ds_tensor.nbytes for weight in weights if weight.ds_tensor.device == device)
         ranks = Ranks.current()
-        room = device_memory(device) / (ranks.size if device.type == "cpu" else 1)
-        return all(ranks.gather(whole + part <= _MOST_OF_MEMORY * room))
+        available = device_memory(device) / (ranks.size if device.type == "cpu" else 1)
+        return all(ranks.gather(model_bytes + partition <= _MOST_OF_MEMORY * available))
 
     @contextmanager
     def gathered(self) -> Iterator[None]:
-        """Inside the block a pass needs no other rank."""
-        with _kept_gathered(self._weights(large=True)):
+        """Gather all the weights, so that a pass needs no other rank."""
+        with _pinned(self._weights(large=True)):
             self.is_gathered = True
             try:
                 yield
@@ -117,8 +119,16 @@ class Zero3:
         for module in self._network.modules():
             module.applied_pre_backward_ref_cnt = 0
 
+    @contextmanager
+    def full_backward(self) -> Iterator[None]:
+        """Send the backward pass through every block, as on the ranks whose images train the vision side."""
+        zero = torch.zeros((), device=self._network.device, dtype=self._network.dtype, requires_grad=True)
+        embeddings = self._network.get_input_embeddings()
+        with embeddings.register_forward_hook(lambda module, inputs, output: output + zero):
+            yield
+
     def _weights(self, large: bool) -> list[Any]:
-        """The language model's frozen matrices, or all the rest. A new adapter is not yet DeepSpeed's."""
+        """Return the language model's frozen matrices, or all the rest. A new adapter is not yet DeepSpeed's."""
         head = self._network.get_output_embeddings().weight
 
         def is_large(name: str, weight: Any) -> bool:

@@ -1,91 +1,101 @@
 """The vision side's output for each image: computed once while it is frozen, and afresh while it trains."""
 
-from collections import defaultdict
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, contextmanager
+from itertools import chain
 from pathlib import Path
 
 import torch
+from more_itertools import chunked, map_reduce
 from PIL import Image
 
 from trainables.data.pictures import Picture
 from trainables.models.adapters import Adapters
 from trainables.models.cache.tensors import Cache
-from trainables.models.cache.tensors import Tensors as Seen
-from trainables.models.families import Family
+from trainables.models.families import Family, ImageTensors
 
-_MOST_IMAGES_A_PASS = 32
-_DECODED_AHEAD = 4
+_MAX_BATCH_SIZE = 32
+_PREFETCH = 4  # images that other threads decode ahead
 
 
 class ImageFeatures:
-    """Gives each image as the adapters that are switched on see it.
+    """Encodes images under the active adapters. `folder` serves one model, and holds at most `disk` bytes."""
 
-    `folder` serves one model, and holds at most `disk` bytes of features.
-    """
-
-    def __init__(
-        self, family: Family, adapters: Adapters, folder: Path | None, disk: int | None = None
-    ) -> None:
-        self._family, self._adapters = family, adapters
+    def __init__(self, family: Family, adapters: Adapters, folder: Path | None, disk: int | None) -> None:
+        self._family = family
+        self._adapters = adapters
         # For the keys of stored results: earlier versions made them from uncapped images.
         self.image_cap: int | None = getattr(family, "image_cap", None)
         tag = f"-{self.image_cap}" if self.image_cap else ""
         self.processed = Cache(self._process, None, memory=2**28)
-        self.plain = Cache(self._see_without_adapters, folder, disk=disk, tag=tag)
-        self._adapted: tuple[tuple[Path, ...], Cache[Picture]] | None = None
+        self.base = Cache(self._encode_without_adapters, folder, disk=disk, tag=tag)
+        self._adapted: dict[tuple[Path, ...], Cache[Picture]] = {}  # for the latest saved vision changes
         self._decoded: dict[Picture, Future[Image.Image]] = {}
 
     def prepare(self, pictures: Iterable[Picture], cache: Cache[Picture] | None = None) -> None:
-        """Have as many of these images' features computed as fit, while other threads decode the next ones."""
-        cache, wanted = cache or self.plain, list(pictures)
-        if len(missing := cache.missing(wanted)) > 1:
-            with closing(self._decoding(missing)) as decoding:
-                cache.fill(decoding, keeping=set(wanted) - set(missing))
+        """Compute as many of these images' features as the cache holds, while other threads decode the next."""
+        cache = cache or self.base
+        pictures = list(pictures)
+        missing = cache.missing(pictures)
+        if len(missing) > 1:
+            with closing(self._prefetch(missing)) as prefetched:
+                cache.fill(prefetched, keeping=set(pictures) - set(missing))
 
-    def _decoding(self, pictures: Sequence[Picture]) -> Generator[Picture, None, None]:
+    def encode_images(self, rows: Sequence[Sequence[Picture]]) -> list[list[ImageTensors]]:
+        """Return the features of each row's images."""
+        pictures = list(dict.fromkeys(chain(*rows)))
+        if self._adapters.trains_vision:
+            self.prepare(pictures, self.processed)
+            features = self._encode_with_gradient(pictures)
+        else:
+            changes = self._adapters.saved_vision_changes
+            if changes and changes not in self._adapted:
+                self._adapted = {changes: Cache(self._encode_one, None)}
+            cache = self._adapted[changes] if changes else self.base
+            self.prepare(pictures, cache)
+            features = {picture: cache[picture] for picture in pictures}
+        return [[features[picture] for picture in row] for row in rows]
+
+    @contextmanager
+    def separate_cache(self) -> Iterator[None]:
+        """Neither read nor write the shared features, while the backbone's own weights are changed."""
+        shared = self.base
+        self.base = Cache(self._encode_without_adapters, None)
         try:
-            with ThreadPoolExecutor(_DECODED_AHEAD) as threads:
-                for at, picture in enumerate(pictures):
-                    ahead = pictures[at : at + 1 + _DECODED_AHEAD]
-                    self._decoded = {own: self._decoded.get(own) or threads.submit(own.load) for own in ahead}
+            yield
+        finally:
+            self.base = shared
+
+    def _prefetch(self, pictures: Sequence[Picture]) -> Generator[Picture, None, None]:
+        try:
+            with ThreadPoolExecutor(_PREFETCH) as threads:
+                for index, picture in enumerate(pictures):
+                    ahead = pictures[index : index + 1 + _PREFETCH]
+                    self._decoded = {p: self._decoded.get(p) or threads.submit(p.load) for p in ahead}
                     yield picture
         finally:
             self._decoded = {}
 
-    def _process(self, picture: Picture) -> Seen:
+    def _process(self, picture: Picture) -> ImageTensors:
         decoded = self._decoded.get(picture)
         return self._family.process(decoded.result() if decoded else picture.load())
 
-    def encode_images(self, pictures: Iterable[Picture]) -> dict[Picture, Seen]:
-        distinct, changes = dict.fromkeys(pictures), self._adapters.vision_changes
-        if changes is None:
-            self.prepare(distinct, self.processed)
-            return self._see_afresh(distinct)
-        if changes and (self._adapted is None or self._adapted[0] != changes):
-            self._adapted = changes, Cache(self._see_alone, None)
-        cache = self._adapted[1] if changes and self._adapted else self.plain
-        self.prepare(distinct, cache)
-        return {picture: cache[picture] for picture in distinct}
-
-    def _see_afresh(self, pictures: Iterable[Picture]) -> dict[Picture, Seen]:
-        alike = defaultdict(list)
-        for picture in pictures:
-            image = self.processed[picture]
-            alike[tuple(tensor.shape for tensor in image.values())].append((picture, image))
-        seen: dict[Picture, Seen] = {}
-        for group in alike.values():
-            for start in range(0, len(group), _MOST_IMAGES_A_PASS):
-                own, images = zip(*group[start : start + _MOST_IMAGES_A_PASS], strict=True)
-                seen.update(zip(own, self._family.see(list(images)), strict=True))
-        return seen
+    def _encode_with_gradient(self, pictures: Iterable[Picture]) -> dict[Picture, ImageTensors]:
+        images = {picture: self.processed[picture] for picture in pictures}
+        by_shape = map_reduce(images, lambda picture: tuple(t.shape for t in images[picture].values()))
+        features: dict[Picture, ImageTensors] = {}
+        for group in by_shape.values():
+            for batch in chunked(group, _MAX_BATCH_SIZE):
+                encoded = self._family.encode_images([images[picture] for picture in batch])
+                features.update(zip(batch, encoded, strict=True))
+        return features
 
     @torch.no_grad()
-    def _see_alone(self, picture: Picture) -> Seen:
+    def _encode_one(self, picture: Picture) -> ImageTensors:
         # One image at a time, so that its features do not depend on which others were wanted with it.
-        return self._family.see([self._process(picture)])[0]
+        return self._family.encode_images([self._process(picture)])[0]
 
-    def _see_without_adapters(self, picture: Picture) -> Seen:
+    def _encode_without_adapters(self, picture: Picture) -> ImageTensors:
         with self._adapters.bare():
-            return self._see_alone(picture)
+            return self._encode_one(picture)

@@ -1,7 +1,5 @@
 """The teacher's hidden states at the answers' positions, which every trial on one Vanilla shares."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,39 +15,38 @@ from trainables.models.cache.tensors import Cache, Tensors
 if TYPE_CHECKING:
     from trainables.models.model import Model
 
-_MEMORY, _DISK = 2**28, 2**33
-
 
 @dataclass(frozen=True)
-class _Wanted:
+class _Request:
     key: str
     example: Example = field(compare=False)
     block: int | None
 
 
 class Teacher:
-    """`folder` serves one model at one precision. The key adds the frozen adapters' content and the example's."""
+    """Caches states by the frozen adapters' content and the example's. `folder` serves one model and precision."""
 
-    def __init__(self, model: Model, folder: Path | None) -> None:
-        self._model, self._cache = model, Cache(self._compute, folder, _MEMORY, _DISK)
+    def __init__(self, model: "Model", folder: Path | None) -> None:
+        self._model = model
+        self._cache = Cache(self._compute, folder, memory=2**28, disk=2**33)
 
     def states(self, examples: Sequence[Example], block: int | None = None, base: bool = False) -> Tensor:
-        """Vanilla's, or with `base` those of the backbone alone."""
+        """Return what `Model.states` gives for Vanilla, or with `base` for the backbone alone."""
         adapters = self._model.adapters
         weights = "" if base else adapters.saved_key
-        rules = self._model.input_rules
-        wanted = [
-            _Wanted(key_of(weights, [p.key for p in e.pictures], e.prompt, e.answer, block, *rules), e, block)
-            for e in examples
-        ]
+        requests = []
+        for example in examples:
+            content = [picture.key for picture in example.pictures], example.prompt, example.answer
+            key = key_of(weights, *content, block, *self._model.input_rules)
+            requests.append(_Request(key, example, block))
         with adapters.bare() if base else adapters.teacher():
             if self._model.in_lockstep:  # a rank that found its rows in the cache would leave out a pass
                 with torch.no_grad():
                     return self._model.states(examples, block)
-            self._cache.provide(wanted)
-            return torch.cat([self._cache[own]["states"] for own in wanted]).to(self._model.device)
+            self._cache.provide(requests)
+            return torch.cat([self._cache[request]["states"] for request in requests]).to(self._model.device)
 
     @torch.no_grad()
-    def _compute(self, wanted: _Wanted) -> Tensors:
+    def _compute(self, request: _Request) -> Tensors:
         # One row at a time, so that its rounding does not depend on which trial wanted it first.
-        return {"states": self._model.states([wanted.example], wanted.block)}
+        return {"states": self._model.states([request.example], request.block)}

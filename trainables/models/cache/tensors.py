@@ -4,15 +4,15 @@ import math
 import os
 import time
 import uuid
-from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Generic, Protocol, TypeVar
 
+from cachetools import LRUCache
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError
-from safetensors.torch import load, save, save_file
+from safetensors.torch import load_file, save, save_file
 from torch import Tensor
 
 from trainables.distributed.ranks import Ranks
@@ -20,7 +20,7 @@ from trainables.files import atomic_write
 
 Tensors = dict[str, Tensor]
 _SUFFIX = ".safetensors"
-_KEPT_SHARE = 7 / 8  # of a full folder, so that it is not listed again at every write
+_KEPT_SHARE = 7 / 8  # of a full folder after an eviction, so that it is not listed again at every write
 
 
 class _Quota:
@@ -30,12 +30,11 @@ class _Quota:
     """
 
     def __init__(self, folder: Path, limit: int) -> None:
-        self._folder, self._limit, self._count = folder, limit, folder / "bytes"
+        self._folder = folder
+        self._limit = limit
+        self._count = folder / "bytes"
         self._lock = FileLock(folder / "bytes.lock", poll_interval=0.005)
-
-    def recount(self) -> None:
-        """The folder may have been filled under another limit, or none."""
-        if self._folder.is_dir():
+        if folder.is_dir():  # it may have been filled under another limit, or none
             with self._lock:
                 self._count.unlink(missing_ok=True)
                 self._reserve(0)
@@ -43,20 +42,20 @@ class _Quota:
     def write(self, path: Path, data: bytes) -> None:
         if len(data) > self._limit:
             return
-        draft = path.with_name(f".{uuid.uuid4().hex[:8]}.{path.name}")
-        # The draft has its whole size from the start, so that it counts while others write beside it.
+        temporary = path.with_name(f".{uuid.uuid4().hex[:8]}.{path.name}")
+        # The file has its full size from the start, so that it counts while others write beside it.
         with self._lock:
             self._reserve(len(data))
-            draft.touch()
-            os.truncate(draft, len(data))
+            temporary.touch()
+            os.truncate(temporary, len(data))
         try:
-            with suppress(FileNotFoundError):  # under a very small limit, even a draft can be evicted
-                with draft.open("r+b") as file:
+            with suppress(FileNotFoundError):  # under a very small limit, even this file can be evicted
+                with temporary.open("r+b") as file:
                     file.write(data)
                 with self._lock:  # a listing would miss a file that is being renamed
-                    _mark_used(draft.replace(path))
+                    _mark_used(temporary.replace(path))
         finally:
-            draft.unlink(missing_ok=True)
+            temporary.unlink(missing_ok=True)
 
     def _reserve(self, size: int) -> None:
         try:
@@ -67,16 +66,16 @@ class _Quota:
             used = self._evict(min(self._limit * _KEPT_SHARE, self._limit - size))
         self._count.write_bytes(b"%d" % (used + size))
 
-    def _evict(self, room: float) -> int:
-        """Remove files until the rest fit into `room`, and return their bytes."""
+    def _evict(self, max_bytes: float) -> int:
+        """Remove files until the rest take at most `max_bytes`, and return the bytes of the rest."""
         files = []
         for path in self._folder.glob(f"*{_SUFFIX}"):
             with suppress(FileNotFoundError):
-                facts = path.stat()
-                files.append((facts.st_mtime_ns, facts.st_size, path))
+                stat = path.stat()
+                files.append((stat.st_mtime_ns, stat.st_size, path))
         used = sum(size for _, size, _ in files)
         for _, size, path in sorted(files):
-            if used <= room:
+            if used <= max_bytes:
                 break
             path.unlink(missing_ok=True)
             used -= size
@@ -84,10 +83,15 @@ class _Quota:
 
 
 def _mark_used(path: Path) -> None:
-    """By the time of its last change, since most mounts record no time of access."""
+    """Set a file's modification time to now, since most mounts record no time of access."""
     with suppress(OSError):  # it has been evicted, or is another user's
         now = time.time_ns()  # the file system's own clock is too coarse to order files
         os.utime(path, ns=(now, now))
+
+
+def _read(path: Path) -> Tensors:
+    # Not mapped into memory, since another worker may evict the file from a shared folder.
+    return load_file(path, backend="pread")
 
 
 def stored(
@@ -97,31 +101,30 @@ def stored(
     wait: bool = True,
     quota: _Quota | None = None,
 ) -> Tensors:
-    """What `compute` gives, on the CPU, from `folder` if it lies there whole.
+    """Return tensors on the CPU: from `folder` if an intact file is there, or else computed and saved there.
 
-    Without `wait`, it raises Timeout where another worker is at it.
+    Without `wait`, raise Timeout if another worker is computing them.
     """
 
-    def fresh() -> Tensors:
+    def compute_on_cpu() -> Tensors:
         return {name: tensor.detach().cpu().contiguous().clone() for name, tensor in compute().items()}
 
     if folder is None:
-        return fresh()
+        return compute_on_cpu()
     path = folder / f"{key}{_SUFFIX}"
     with suppress(FileNotFoundError, SafetensorError):
-        return load(path.read_bytes())
+        return _read(path)
     folder.mkdir(parents=True, exist_ok=True)
     # Workers want the same things in the same order; the lock has one compute while the others wait.
-    lock = FileLock(folder / f"{key[:2]}.lock", timeout=-1 if wait else 0, poll_interval=0.005)
-    with lock:
+    with FileLock(folder / f"{key[:2]}.lock", timeout=-1 if wait else 0, poll_interval=0.005):
         with suppress(FileNotFoundError, SafetensorError):
-            return load(path.read_bytes())
-        tensors = fresh()
+            return _read(path)
+        tensors = compute_on_cpu()
         if quota:
             quota.write(path, save(tensors))
         else:
-            with atomic_write(path, durable=False) as draft:
-                save_file(tensors, draft)
+            with atomic_write(path, durable=False) as temporary:
+                save_file(tensors, temporary)
         return tensors
 
 
@@ -138,7 +141,7 @@ def _size(tensors: Tensors) -> int:
 
 
 class Cache(Generic[K]):
-    """Recently used results stay in `memory` bytes, and in `folder` all of them, or `disk` bytes.
+    """Keeps the most recently used results in `memory` bytes, and in `folder` all of them or `disk` bytes.
 
     A `tag` sets its files apart from those that were computed in another way for the same items.
     """
@@ -151,14 +154,15 @@ class Cache(Generic[K]):
         disk: int | None = None,
         tag: str = "",
     ) -> None:
-        self._compute, self._folder, self._room, self._tag = compute, folder, memory, tag
-        self._recent: OrderedDict[str, Tensors] = OrderedDict()
-        self._hits: set[K] = set()  # in memory, of which the folder has not yet heard
+        self._compute = compute
+        self._folder = folder
+        self._tag = tag
+        self._recent: LRUCache[str, Tensors] = LRUCache(memory, getsizeof=_size)
+        self._hits: set[K] = set()  # served from memory, whose files are not yet marked as used
         self._quota: _Quota | None = None
         self._capacity: float = math.inf if folder else memory
         if folder and disk is not None:
             self._quota = _Quota(folder, disk)
-            self._quota.recount()
             # Each rank of a trial provides for its own rows, all in this one folder.
             self._capacity = max(memory, disk * _KEPT_SHARE / Ranks.current().size)
 
@@ -166,26 +170,28 @@ class Cache(Generic[K]):
         return self._get(item, wait=True)
 
     def missing(self, items: Iterable[K]) -> list[K]:
-        unknown = (item for item in dict.fromkeys(items) if item.key not in self._recent)
-        return [item for item in unknown if not ((path := self._path(item)) and path.exists())]
+        paths = {item: self._path(item) for item in items if item.key not in self._recent}
+        return [item for item, path in paths.items() if path is None or not path.exists()]
 
     def provide(self, items: Iterable[K]) -> None:
-        """Compute what is missing, but for what another worker is at, so that workers share the load."""
+        """Compute the missing items. Those that another worker is computing are skipped, to share the load."""
         for item in items:
-            self._provided(item)
+            self._provide_one(item)
 
     def fill(self, items: Iterable[K], keeping: Iterable[K]) -> None:
         """Provide items until the cache is full of them and of `keeping`. More would evict them before use."""
         kept = list(map(self._renew, keeping))
-        room, largest = self._capacity - sum(kept), max(kept, default=0)
+        free = self._capacity - sum(kept)
+        largest = max(kept, default=0)
         for item in items:
-            if room < largest:
+            if free < largest:
                 return
-            size = self._provided(item) or largest
-            room, largest = room - size, max(largest, size)
+            size = self._provide_one(item) or largest
+            free -= size
+            largest = max(largest, size)
 
-    def _provided(self, item: K) -> int:
-        """Returns the item's bytes, or 0 if another worker is at it."""
+    def _provide_one(self, item: K) -> int:
+        """Compute an item if it is missing. Return its bytes, or 0 if another worker is computing it."""
         with suppress(Timeout):
             return self._renew(item) or _size(self._get(item, wait=False))
         return 0
@@ -194,23 +200,22 @@ class Cache(Generic[K]):
         return self._folder and self._folder / f"{item.key}{self._tag}{_SUFFIX}"
 
     def _renew(self, item: K) -> int:
-        """Count an item as just used. Returns its bytes, or 0 if it is missing."""
+        """Count an item as just used. Return its bytes, or 0 if it is missing."""
         if item.key in self._recent:
             return _size(self[item])
-        if path := self._path(item):
-            with suppress(FileNotFoundError):
-                size = path.stat().st_size
-                self._mark_used(item)
-                return size
+        path = self._path(item)
+        self._mark_used(item)
+        with suppress(FileNotFoundError):
+            return path.stat().st_size if path else 0
         return 0
 
     def _mark_used(self, item: K) -> None:
-        if self._quota and (path := self._path(item)):
+        path = self._path(item)
+        if self._quota and path:
             _mark_used(path)
 
     def _get(self, item: K, wait: bool) -> Tensors:
         if item.key in self._recent:
-            self._recent.move_to_end(item.key)
             if self._quota:
                 self._hits.add(item)
             return self._recent[item.key]
@@ -219,8 +224,6 @@ class Cache(Generic[K]):
             self._mark_used(self._hits.pop())
         tensors = stored(self._folder, item.key + self._tag, lambda: self._compute(item), wait, self._quota)
         self._mark_used(item)
-        self._recent[item.key] = tensors
-        self._room -= _size(tensors)
-        while self._room < 0:
-            self._room += _size(self._recent.popitem(last=False)[1])
+        if _size(tensors) <= self._recent.maxsize:
+            self._recent[item.key] = tensors
         return tensors

@@ -14,9 +14,9 @@ if TYPE_CHECKING:
     from PIL import Image
     from torch import Tensor
 
-# An image as the language model meets it: `ids`, the tokens that replace its placeholder,
-# and whatever else its family needs.
-Seen = dict[str, "Tensor"]
+# One image, processed or encoded: `ids`, the tokens that replace its placeholder, and what its family needs.
+ImageTensors = dict[str, "Tensor"]
+Seen = ImageTensors  # the former name, which plugins may import
 Tower = Literal["language", "vision"]
 TOWERS: tuple[Tower, Tower] = ("language", "vision")
 
@@ -31,105 +31,107 @@ class Family:
     language_model: ClassVar[str] = "model.language_model"
     vision_tower: ClassVar[str] = "model.vision_tower"
     projector: ClassVar[str] = "model.multi_modal_projector"
-    mixes_image_counts: ClassVar[bool] = True  # whether rows with unequal numbers of images can share a pass
-    # Whether rows may stand in one line and share their beginnings. A subclass has to say so itself.
-    packs: ClassVar[bool] = False
+    mixes_image_counts: ClassVar[bool] = True  # whether rows with unequal numbers of images can share a batch
+    packs: ClassVar[bool] = False  # whether rows may be packed into one sequence; it is not inherited
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        """Make an override of `encode_images`, or of its former name `see`, answer to both names."""
+        super().__init_subclass__(**kwargs)
+        nearest = next(vars(base) for base in cls.__mro__ if vars(base).keys() & {"encode_images", "see"})
+        for name, alias in (("encode_images", "see"), ("see", "encode_images")):
+            if alias not in nearest:
+                setattr(cls, alias, nearest[name])
 
     def __init__(self, network: Any, processor: Any) -> None:
         import torch
 
-        self.network, self.processor = network, processor
+        self.network = network
+        self.processor = processor
         names = [name for name, module in network.named_modules() if type(module) is torch.nn.Linear]
 
         def under(*roots: str) -> list[str]:
             return [name for name in names if f"{name}.".startswith(tuple(f"{root}." for root in roots))]
 
-        # Full names, since short ones such as q_proj stand in both towers.
+        # Full names, since short ones such as q_proj occur in both towers.
         self.linear: dict[Tower, list[str]] = {
             "language": under(self.language_model),
             "vision": under(self.vision_tower, self.projector),
         }
         # For each block in order, the layer whose inputs are its MLP's neurons.
         self.mlp_outputs: dict[Tower, list[str]] = {
-            tower: [name for name in under(root) if name.endswith(_MLP_OUTPUTS)]
-            for tower, root in zip(TOWERS, (self.language_model, self.vision_tower), strict=True)
+            "language": [name for name in under(self.language_model) if name.endswith(_MLP_OUTPUTS)],
+            "vision": [name for name in under(self.vision_tower) if name.endswith(_MLP_OUTPUTS)],
         }
 
     @classmethod
     def load(cls, folder: Path, dtype: Any, trust_remote_code: bool) -> tuple[Any, Any]:
-        """The network and its processor. The checkpoint's own code runs only where it is trusted."""
-        import transformers
+        """Return the network and its processor. The checkpoint's own code runs only if it is trusted."""
+        from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
         from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
-        processor = transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=trust_remote_code)
-        own = (
-            json.loads((folder / "config.json").read_bytes()).get("auto_map", {}) if trust_remote_code else {}
-        )
-        # Such a checkpoint may be filed under an auto class that transformers no longer has.
-        reference = next((own[auto] for auto in _AUTO_CLASSES if auto in own), None)
-        if reference is None:
-            loader, options = (
-                transformers.AutoModelForImageTextToText,
-                {"trust_remote_code": trust_remote_code},
-            )
-        else:
-            loader = get_class_from_dynamic_module(reference, folder)
-            options = {"config": transformers.AutoConfig.from_pretrained(folder, trust_remote_code=True)}
+        processor = AutoProcessor.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        auto_map = json.loads((folder / "config.json").read_bytes()).get("auto_map", {})
+        loader, options = AutoModelForImageTextToText, {"trust_remote_code": trust_remote_code}
+        # Remote code may be filed under an auto class that transformers no longer has.
+        remote_classes = [auto_map[auto] for auto in _AUTO_CLASSES if trust_remote_code and auto in auto_map]
+        if remote_classes:
+            loader = get_class_from_dynamic_module(remote_classes[0], folder)
+            options = {"config": AutoConfig.from_pretrained(folder, trust_remote_code=True)}
         return loader.from_pretrained(folder, dtype=dtype, **options), processor
 
     @property
     def placeholder(self) -> str:
-        """What the chat template writes for an image."""
+        """The text that the chat template writes for an image."""
         return str(self.processor.image_token)
 
     def rewrite(self, prompt: str) -> str:
-        """A rendered prompt with whatever the processor changes in it, apart from the placeholders."""
+        """Return a rendered prompt with whatever the processor changes in it, apart from the placeholders."""
         return prompt
 
-    def image_ids(self, image: Seen, after_image: bool) -> list[int]:
-        """The tokens in place of a placeholder."""
+    def image_ids(self, image: ImageTensors, after_image: bool) -> list[int]:
+        """Return the tokens that replace an image's placeholder."""
         return image["ids"].tolist()
 
-    def process(self, image: Image.Image) -> Seen:
-        """The processor's tensors for one image."""
+    def process(self, image: Image.Image) -> ImageTensors:
+        """Return the processor's tensors for one image."""
         inputs = self.processor(
             text=self.placeholder, images=[image], add_special_tokens=False, return_tensors="pt"
         )
         text_only = ("input_ids", "attention_mask", "mm_token_type_ids", "token_type_ids")
         return {"ids": inputs["input_ids"][0], **{k: v for k, v in inputs.items() if k not in text_only}}
 
-    def see(self, images: list[Seen]) -> list[Seen]:
-        """Run the vision side on what `process` gave for images of one shape."""
+    def encode_images(self, images: list[ImageTensors]) -> list[ImageTensors]:
+        """Run the vision tower and the projector on what `process` returned for images of one shape."""
         output = self.network.model.get_image_features(**self.stacked(images), return_dict=True)
         return [
             {"ids": image["ids"], "features": features}
             for image, features in zip(images, output.pooler_output, strict=True)
         ]
 
-    def image_inputs(self, ids: Tensor, rows: list[list[Seen]]) -> dict[str, Any]:
-        """The keywords that bring each row's images into a forward pass over the padded `ids`."""
+    see = encode_images
+
+    def image_inputs(self, ids: Tensor, rows: list[list[ImageTensors]]) -> dict[str, Any]:
+        """Return the keywords that bring each row's encoded images into a forward pass over `ids`."""
         from transformers.modeling_outputs import BaseModelOutputWithPooling
 
         features = [self.placed(image["features"]) for row in rows for image in row]
-        return (
-            {"mm_encoder_outputs": {"image": BaseModelOutputWithPooling(pooler_output=features)}}
-            if features
-            else {}
-        )
+        if not features:
+            return {}
+        return {"mm_encoder_outputs": {"image": BaseModelOutputWithPooling(pooler_output=features)}}
 
-    def positions(self, ids: list[int], images: list[Seen]) -> Tensor:
-        """Where the family `packs`: one row's position ids, as [..., 1, tokens]."""
+    def positions(self, ids: list[int], images: list[ImageTensors]) -> Tensor:
+        """Return one row's position ids as [..., 1, tokens]. Only a family that `packs` is asked."""
         import torch
 
         return torch.arange(len(ids))[None]
 
     def states(self, inputs: dict[str, Any]) -> Tensor:
-        """The language model's last hidden states, from which the output embeddings give the logits."""
+        """Return the language model's last hidden states, from which the output embeddings give the logits."""
         return self.network.model(**inputs, use_cache=False).last_hidden_state
 
     @contextmanager
     def ending_at(self, block: int) -> Iterator[None]:
-        """Make `states` give the output of this decoder block, and skip the later ones."""
+        """Make `states` return the output of this decoder block, and skip the later ones."""
         import torch
 
         language = self.network.get_submodule(self.language_model)
@@ -140,24 +142,23 @@ class Family:
         finally:
             language.layers, language.norm = layers, norm
 
-    def image_positions(self, image: Seen, activations: Tensor) -> Tensor:
-        """A vision block's activations for one processed image, without padding: [positions, neurons]."""
+    def image_positions(self, image: ImageTensors, activations: Tensor) -> Tensor:
+        """Return a vision block's activations for one processed image, unpadded: [positions, neurons]."""
         return activations.flatten(0, -2)
 
-    def cache_beyond_ids(self, image: Seen) -> int:
-        """The attention cache that an image takes besides its `ids`, in tokens."""
+    def cache_beyond_ids(self, image: ImageTensors) -> int:
+        """Return the KV cache that an image takes besides its `ids`, in tokens."""
         return 0
 
-    def stacked(self, images: list[Seen]) -> dict[str, Tensor]:
+    def stacked(self, images: list[ImageTensors]) -> dict[str, Tensor]:
+        """Return processed images as one batch for the vision tower."""
         import torch
 
-        return {
-            name: self.placed(torch.cat([image[name] for image in images]))
-            for name in images[0]
-            if name != "ids"
-        }
+        names = [name for name in images[0] if name != "ids"]
+        return {name: self.placed(torch.cat([image[name] for image in images])) for name in names}
 
     def placed(self, tensor: Tensor) -> Tensor:
+        """Return a tensor on the network's device and, if it holds floats, at the network's precision."""
         return tensor.to(self.network.device, self.network.dtype if tensor.is_floating_point() else None)
 
 

@@ -1,14 +1,8 @@
 """Idefics2, whose processor edits the text around each image."""
 
-from __future__ import annotations
-
 import re
-from typing import TYPE_CHECKING
 
-from trainables.models.families import Family
-
-if TYPE_CHECKING:
-    from trainables.models.families import Seen
+from trainables.models.families import Family, ImageTensors
 
 
 class Idefics2(Family):
@@ -19,9 +13,9 @@ class Idefics2(Family):
     projector = "model.connector"
 
     def rewrite(self, prompt: str) -> str:
-        """Text that follows an image is set off by a space."""
+        """Put a space between an image and the text that follows it."""
         return re.sub(rf"({re.escape(self.placeholder)})([^<\s])", r"\1 \2", prompt)
 
-    def image_ids(self, image: Seen, after_image: bool) -> list[int]:
-        """Neighbouring images share the border token between them."""
-        return image["ids"][int(after_image) :].tolist()
+    def image_ids(self, image: ImageTensors, after_image: bool) -> list[int]:
+        """Drop the first border token after another image, since neighbouring images share one."""
+        return (image["ids"][1:] if after_image else image["ids"]).tolist()

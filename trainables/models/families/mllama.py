@@ -4,18 +4,17 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from trainables.models.families import Family
+from trainables.models.families import Family, ImageTensors
 
 if TYPE_CHECKING:
     from PIL import Image
     from torch import Tensor
 
-    from trainables.models.families import Seen
 
-
-def _images_only_at_first(network: Any, args: Any, inputs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+def _images_only_in_prefill(network: Any, args: Any, inputs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     # `generate` drops pixels after its first step but not ready-made states, which would be cached again.
-    if (cache := inputs.get("cache")) is not None and cache.get_seq_length():
+    cache = inputs.get("cache")
+    if cache is not None and cache.get_seq_length():
         inputs = inputs | {"cross_attention_states": None}
     return args, inputs
 
@@ -28,44 +27,40 @@ class Mllama(Family):
 
     def __init__(self, network: Any, processor: Any) -> None:
         super().__init__(network, processor)
-        network.register_forward_pre_hook(_images_only_at_first, with_kwargs=True)
+        network.register_forward_pre_hook(_images_only_in_prefill, with_kwargs=True)
 
-    def process(self, image: Image.Image) -> Seen:
-        seen = super().process(image)
-        del seen["cross_attention_mask"]
+    def process(self, image: Image.Image) -> ImageTensors:
+        tensors = super().process(image)
+        del tensors["cross_attention_mask"]
         # The processor adds a start token to any text without one.
-        return seen | {"ids": seen["ids"][seen["ids"] == self.processor.image_token_id]}
+        return tensors | {"ids": tensors["ids"][tensors["ids"] == self.processor.image_token_id]}
 
-    def see(self, images: list[Seen]) -> list[Seen]:
+    def encode_images(self, images: list[ImageTensors]) -> list[ImageTensors]:
         model = self.network.model
         states = model.multi_modal_projector(model.vision_model(**self.stacked(images)).last_hidden_state)
         return [
-            {"ids": image["ids"], "tiles": image["aspect_ratio_mask"][0, 0], "features": own[0]}
-            for image, own in zip(images, states, strict=True)
+            {"ids": image["ids"], "tiles": image["aspect_ratio_mask"][0, 0], "features": features[0]}
+            for image, features in zip(images, states, strict=True)
         ]
 
-    def image_inputs(self, ids: Tensor, rows: list[list[Seen]]) -> dict[str, Any]:
+    def image_inputs(self, ids: Tensor, rows: list[list[ImageTensors]]) -> dict[str, Any]:
         import torch
 
         if not rows[0]:
             return {}
-        # A prompt's images stand together, so each is visible from its own token to the end.
-        shown = (ids == self.processor.image_token_id).cumsum(1)
-        visible = shown[:, :, None] > torch.arange(len(rows[0]), device=ids.device)
+        # A prompt's images stand together, so each is visible from its features token to the end.
+        images_so_far = (ids == self.processor.image_token_id).cumsum(1)
+        visible = images_so_far[:, :, None] > torch.arange(len(rows[0]), device=ids.device)
         tiles = self.placed(torch.stack([torch.stack([image["tiles"] for image in row]) for row in rows]))
-        return {
-            "cross_attention_states": torch.cat(
-                [self.placed(image["features"]) for row in rows for image in row]
-            ),
-            "cross_attention_mask": visible[..., None] * tiles[:, None],
-        }
+        states = torch.cat([self.placed(image["features"]) for row in rows for image in row])
+        return {"cross_attention_states": states, "cross_attention_mask": visible[..., None] * tiles[:, None]}
 
-    def image_positions(self, image: Seen, activations: Tensor) -> Tensor:
+    def image_positions(self, image: ImageTensors, activations: Tensor) -> Tensor:
         tiles = image["aspect_ratio_mask"][0, 0].bool().to(activations.device)
         by_tile = activations.reshape(len(tiles), -1, activations.shape[-1])
         return by_tile[tiles, : self.network.model.vision_model.num_patches].flatten(0, 1)
 
-    def cache_beyond_ids(self, image: Seen) -> int:
+    def cache_beyond_ids(self, image: ImageTensors) -> int:
         config = self.network.config.text_config
         share = len(config.cross_attention_layers) / config.num_hidden_layers
         return round(share * image["features"].shape[:2].numel())

@@ -1,1 +1,8 @@
-"""Forward passes and generation: packing, shared prefixes and speculative decoding."""
+"""Forward passes and generation, behind the interface in `base.py`: a plain implementation and a fast one."""
+
+from trainables.models.inference.base import GenerationOptions, Inference
+from trainables.models.inference.fast import FastInference
+from trainables.models.inference.plain import PlainInference
+from trainables.models.inference.speculative import Drafter
+
+__all__ = ["Drafter", "FastInference", "GenerationOptions", "Inference", "PlainInference"]

@@ -1,137 +1,145 @@
-"""The layout of one pass of generation, in which rows read the cache of a shared prompt from one copy."""
+"""Attention while decoding, in which rows that share a long prefix read one copy of its KV cache.
+
+A row attends separately to that prefix and to its suffix, which is the rest of its prompt and its new tokens.
+Rows with the same prefix form prefix groups. All groups have equally many slots, so that one matmul serves all.
+"""
 
 import math
-from collections import defaultdict
 from typing import Any
 
 import torch
+from more_itertools import map_reduce
 from torch import Tensor
+from torch.nn import functional
 
-from trainables.models.inference.attention import Store
-from trainables.models.inference.packing import Segment, Tree
+from trainables.models.collator import pad
+from trainables.models.inference.attention import KVCache
+from trainables.models.inference.packing import PrefixTree, Segment
 
-_SHORT = 64  # tokens that a row may always hold for itself
+_SHORT_SUFFIX = 64  # tokens of its prompt that a row may always keep a copy of
 
 
-def _divided(leaf: Segment) -> tuple[Segment | None, list[Segment]]:
-    """Where a row's long beginning ends, if it has one, and the short rest of its path."""
-    path, most = leaf.path(), max(_SHORT, leaf.stop // 3)
-    if leaf.stop <= most:
+def _split_prompt(leaf: Segment) -> tuple[Segment | None, list[Segment]]:
+    """Return the last segment of a row's prefix, or None if the row is short, and the segments of its suffix."""
+    path = leaf.path()
+    max_suffix = max(_SHORT_SUFFIX, leaf.stop // 3)
+    if leaf.stop <= max_suffix:
         return None, path
-    at = next(at for at, segment in enumerate(path) if leaf.stop - segment.stop <= most)
-    return path[at], path[at + 1 :]
+    last = next(index for index, segment in enumerate(path) if leaf.stop - segment.stop <= max_suffix)
+    return path[last], path[last + 1 :]
 
 
-def _padded(paths: list[list[Segment]], device: torch.device) -> tuple[Tensor, Tensor]:
-    """Each path's places in the line, and where those are only padding."""
-    lines = [[place for segment in path for place in segment.places] for path in paths]
-    width = max(map(len, lines))
-    places = torch.tensor([line + [-1] * (width - len(line)) for line in lines], dtype=torch.long)
-    return places.clamp(min=0).to(device), (places < 0).to(device)
+def _padded_indices(paths: list[list[Segment]], device: torch.device) -> tuple[Tensor, Tensor]:
+    """Return each path's indices in the packed sequence, and a mask of the padding. Both are [paths, tokens]."""
+    indices = pad([[index for segment in path for index in segment.indices] for path in paths], -1, device)
+    return indices.clamp(min=0), indices < 0
 
 
-def _gathered(line: Tensor, places: Tensor, spare: int = 0) -> Tensor:
-    """[2, heads, line, width] as [2, heads, paths, tokens, width], with room for `spare` more tokens."""
-    places = torch.nn.functional.pad(places, (0, spare))
-    return line.index_select(2, places.flatten()).unflatten(2, places.shape)
+def _gather(packed: Tensor, indices: Tensor) -> Tensor:
+    """Return [2, kv_heads, paths, tokens, head_dim] from one layer's packed KV cache."""
+    return packed.index_select(2, indices.flatten()).unflatten(2, indices.shape)
 
 
-class Decoding:
-    """A row attends to two parts: a beginning that lies in a bench with like rows', and its own tokens.
+def _attend(query: Tensor, cache: Tensor, masked: Tensor) -> tuple[Tensor, Tensor]:
+    """Return attention's output, [kv_heads, batch, queries, head_dim], and its scores' log-sum-exp, [..., 1]."""
+    scores = (query @ cache[0].mT).float()
+    scores.unflatten(2, (masked.shape[1], -1)).masked_fill_(masked[:, :, None], -math.inf)
+    weights = scores.softmax(-1)
+    log_sum_exp = scores.amax(-1, keepdim=True) - weights.amax(-1, keepdim=True).log()
+    return weights.to(query.dtype) @ cache[1], log_sum_exp
 
-    Benches have equally many seats, so that one product serves them all. It empties the `store` as it reads it.
-    """
 
-    def __init__(self, tree: Tree, store: Store, steps: int, device: torch.device) -> None:
-        ends, rests = zip(*map(_divided, tree.leaves), strict=True)
-        cohorts = defaultdict(list)
-        for row, end in enumerate(ends):
-            if end is not None:
-                cohorts[end].append(row)
-        self._seats = math.ceil(sum(map(len, cohorts.values())) / len(cohorts)) if cohorts else 1
-        benches: list[list[Segment]] = []
-        seat_of = [-1] * len(ends)
-        for end, rows in cohorts.items():
-            for number, row in enumerate(rows):
-                seat_of[row] = len(benches) * self._seats + number
-            benches += [end.path()] * math.ceil(len(rows) / self._seats)
-        own, padding = _padded(list(rests), device)
-        self._prompt, self._own_padding = own.shape[1], torch.nn.functional.pad(padding, (0, steps))
-        shared, self._shared_padding = _padded(benches or [[]], device)
-        self._own: Store = {}
-        self._shared: Store = {}
-        for layer in list(store):
-            line = store.pop(layer)
-            self._own[layer], self._shared[layer] = _gathered(line, own, steps), _gathered(line, shared)
-        self._seat(torch.tensor(seat_of, device=device))
+class DecodingAttention:
+    """Holds a batch's KV cache for `steps` new tokens a row. It empties the prefill's `kv_cache` as it reads it."""
 
-    def _seat(self, seat_of: Tensor) -> None:
-        self._seat_of, self._seated = seat_of, (seat_of >= 0).nonzero()[:, 0]
-        self._taken = seat_of[self._seated]
+    def __init__(self, tree: PrefixTree, kv_cache: KVCache, steps: int, device: torch.device) -> None:
+        prefixes, suffixes = zip(*map(_split_prompt, tree.leaves), strict=True)
+        with_prefix = [row for row, prefix in enumerate(prefixes) if prefix is not None]
+        rows_by_prefix = map_reduce(with_prefix, prefixes.__getitem__)
+        self._group_size = math.ceil(len(with_prefix) / len(rows_by_prefix)) if with_prefix else 1
+        groups: list[list[Segment]] = []
+        slots = [-1] * len(prefixes)  # group * group size + index in the group, or -1 without a prefix
+        for prefix, rows in rows_by_prefix.items():
+            for slot, row in enumerate(rows, len(groups) * self._group_size):
+                slots[row] = slot
+            groups += [prefix.path()] * math.ceil(len(rows) / self._group_size)
+        self._set_slots(torch.tensor(slots, device=device))
 
-    def advance(self, cached: list[int], counts: list[int]) -> tuple[Tensor, Tensor]:
-        """Before a pass in which each row keeps so many `cached` new tokens, and brings so many more.
+        prefix_indices, self._prefix_padding = _padded_indices(groups or [[]], device)
+        suffix_indices, suffix_padding = _padded_indices(list(suffixes), device)
+        self._prompt_width = suffix_indices.shape[1]
+        self._suffix_padding = functional.pad(suffix_padding, (0, steps))
+        self._prefix_cache: KVCache = {}  # [2, kv_heads, groups, tokens, head_dim]
+        self._suffix_cache: KVCache = {}  # [2, kv_heads, rows, tokens, head_dim]
+        for layer in list(kv_cache):
+            packed = kv_cache.pop(layer)
+            self._suffix_cache[layer] = _gather(packed, functional.pad(suffix_indices, (0, steps)))
+            self._prefix_cache[layer] = _gather(packed, prefix_indices)
 
-        Returns the row of each token in that pass, and its place among the row's new tokens.
+    def _set_slots(self, slots: Tensor) -> None:
+        self._slots = slots
+        self._grouped_rows = (slots >= 0).nonzero()[:, 0]
+        self._used_slots = slots[self._grouped_rows]
+
+    def advance(self, cached: list[int], lengths: list[int]) -> tuple[Tensor, Tensor]:
+        """Prepare a pass in which each row keeps `cached` of its new tokens, and brings `lengths` more.
+
+        Return, for each token of the pass, its row and its index among that row's new tokens.
         """
-        device, depth = self._seat_of.device, max(counts)
-        slots = [row * depth + nth for row, count in enumerate(counts) for nth in range(count)]
-        self._slots = torch.tensor(slots, device=device)
-        places = (
-            self._prompt + torch.tensor(cached, device=device)[:, None] + torch.arange(depth, device=device)
-        )
-        self._rows, self._places = self._slots // depth, places.flatten()[self._slots]
-        width = self._prompt + max(map(sum, zip(cached, counts, strict=True)))
-        later = torch.arange(width, device=device) > places[..., None]
-        self._unseen = self._own_padding[:, None, :width] | later
-        return self._rows, self._places - self._prompt
+        device = self._slots.device
+        depth = max(lengths)
+        # The pass's tokens fill some cells of a [rows, depth] grid.
+        cells = [row * depth + index for row, length in enumerate(lengths) for index in range(length)]
+        self._cells = torch.tensor(cells, device=device)
+        first_columns = self._prompt_width + torch.tensor(cached, device=device)
+        columns = first_columns[:, None] + torch.arange(depth, device=device)  # in the suffix cache
+        self._token_rows = self._cells // depth
+        self._token_columns = columns.flatten()[self._cells]
+        width = self._prompt_width + max(map(sum, zip(cached, lengths, strict=True)))
+        is_later = torch.arange(width, device=device) > columns[..., None]
+        self._masked = self._suffix_padding[:, None, :width] | is_later  # [rows, depth, width]
+        return self._token_rows, self._token_columns - self._prompt_width
 
     def keep(self, rows: Tensor) -> None:
-        """Retire all other rows, and the benches that they leave empty."""
-        seat_of, self._own_padding = self._seat_of[rows], self._own_padding[rows]
-        seated = seat_of >= 0
-        benches, bench_of = (seat_of[seated] // self._seats).unique(return_inverse=True)
-        seat_of[seated] = bench_of * self._seats + seat_of[seated] % self._seats
-        fewer = len(benches) < len(self._shared_padding)
-        self._shared_padding = self._shared_padding[benches]
-        for layer in self._own:
-            self._own[layer] = self._own[layer].index_select(2, rows)
-            if fewer:
-                self._shared[layer] = self._shared[layer].index_select(2, benches)
-        self._seat(seat_of)
+        """Drop all other rows from the KV cache, and the prefix groups that they leave empty."""
+        slots = self._slots[rows]
+        grouped = slots >= 0
+        groups, new_groups = (slots[grouped] // self._group_size).unique(return_inverse=True)
+        slots[grouped] = new_groups * self._group_size + slots[grouped] % self._group_size
+        self._set_slots(slots)
+        for layer in self._suffix_cache:
+            self._suffix_cache[layer] = self._suffix_cache[layer].index_select(2, rows)
+            if len(groups) < len(self._prefix_padding):
+                self._prefix_cache[layer] = self._prefix_cache[layer].index_select(2, groups)
+        self._suffix_padding = self._suffix_padding[rows]
+        self._prefix_padding = self._prefix_padding[groups]
 
     def __call__(self, module: Any, query: Tensor, key: Tensor, value: Tensor, scaling: float) -> Tensor:
-        rows, depth, filled = self._unseen.shape
-        own = self._own[module.layer_idx][:, :, :, :filled]
-        own[:, :, self._rows, self._places] = torch.cat([key, value])
-        # [key heads, tokens, queries of that head, width]
+        rows, depth, width = self._masked.shape
+        suffix_cache = self._suffix_cache[module.layer_idx][:, :, :, :width]
+        suffix_cache[:, :, self._token_rows, self._token_columns] = torch.cat([key, value])
         query = (query[0] * scaling).unflatten(0, (key.shape[1], -1)).transpose(1, 2)
-        heads, tokens, each, width = query.shape
+        kv_heads, tokens, heads_per_kv, head_dim = query.shape
         if tokens < rows * depth:
-            query = query.new_zeros(heads, rows * depth, each, width).index_copy_(1, self._slots, query)
-        output, total = _attended(query := query.reshape(heads, rows, -1, width), own, self._unseen)
-        if len(self._seated):
-            benches, group = len(self._shared_padding), depth * each
-            seats = query.new_zeros(heads, benches * self._seats, group, width)
-            seats.index_copy_(1, self._taken, query.index_select(1, self._seated))
-            other, other_total = (
-                part.view(heads, -1, group, part.shape[-1]).index_select(1, self._taken)
-                for part in _attended(
-                    seats.view(heads, benches, -1, width),
-                    self._shared[module.layer_idx],
-                    self._shared_padding[:, None],
-                )
-            )
+            grid = query.new_zeros(kv_heads, rows * depth, heads_per_kv, head_dim)
+            query = grid.index_copy_(1, self._cells, query)
+        query = query.reshape(kv_heads, rows, depth * heads_per_kv, head_dim)
+        output, suffix_lse = _attend(query, suffix_cache, self._masked)
+        grouped = self._grouped_rows
+        if len(grouped):
+            prefix_output, prefix_lse = self._attend_to_prefixes(query, module.layer_idx)
             # Each part counts by its share of the softmax's denominator.
-            share = (other_total - total.index_select(1, self._seated)).sigmoid().to(output.dtype)
-            output.index_copy_(1, self._seated, output.index_select(1, self._seated).lerp(other, share))
-        return output.view(heads, -1, each, width).transpose(0, 1)[self._slots].flatten(1, 2)[None]
+            share = (prefix_lse - suffix_lse.index_select(1, grouped)).sigmoid().to(output.dtype)
+            output.index_copy_(1, grouped, output.index_select(1, grouped).lerp(prefix_output, share))
+        by_cell = output.view(kv_heads, -1, heads_per_kv, head_dim).transpose(0, 1)
+        return by_cell[self._cells].flatten(1, 2)[None]
 
-
-def _attended(query: Tensor, cache: Tensor, unseen: Tensor) -> tuple[Tensor, Tensor]:
-    """Attention's output, and the logarithm of its softmax's denominator."""
-    scores = (query @ cache[0].mT).float()
-    scores.unflatten(2, (unseen.shape[1], -1)).masked_fill_(unseen[:, :, None], -math.inf)
-    weights = scores.softmax(-1)
-    total = scores.amax(-1, keepdim=True) - weights.amax(-1, keepdim=True).log()
-    return weights.to(query.dtype) @ cache[1], total
+    def _attend_to_prefixes(self, query: Tensor, layer: int) -> list[Tensor]:
+        """Take queries as [kv_heads, rows, queries, head_dim], and `_attend` each grouped row to its prefix."""
+        kv_heads, _, queries, head_dim = query.shape
+        groups = len(self._prefix_padding)
+        by_slot = query.new_zeros(kv_heads, groups * self._group_size, queries, head_dim)
+        by_slot.index_copy_(1, self._used_slots, query.index_select(1, self._grouped_rows))
+        by_group = by_slot.view(kv_heads, groups, -1, head_dim)
+        parts = _attend(by_group, self._prefix_cache[layer], self._prefix_padding[:, None])
+        return [part.view(*by_slot.shape[:3], -1).index_select(1, self._used_slots) for part in parts]

@@ -1,60 +1,66 @@
-"""Lays rows of tokens out in one line without padding, where a beginning that rows share stands once."""
+"""Packs rows of tokens into one sequence without padding, in which a prefix that rows share occurs once."""
 
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 
 from trainables.data.pictures import Picture
+from trainables.models.collator import Row
 
-_LEAST_SAVING = (
-    1 / 16
-)  # of a group's tokens. What follows a shared part needs a mask, and so a slower kernel.
-
-
-@dataclass
-class Row:
-    ids: list[int]
-    prompt: (
-        int  # the prompt's length. Its last token is the first whose output is wanted, and is never shared.
-    )
-    pictures: dict[int, Picture]  # by the place of the image's first token
+# Sharing must save this much of a group's tokens, since what follows a prefix needs a mask and so a slower kernel.
+_MIN_SAVING = 1 / 16
 
 
 @dataclass(eq=False)
 class Segment:
-    """The tokens `start:stop` of a row, and of every other row that passes through it."""
+    """A node of the prefix tree: the tokens `start:stop` of `row`, and of every row that shares them."""
 
-    row: int
+    row: Row
     start: int
     stop: int
-    offset: int  # in the line
+    offset: int  # of its first token in the packed sequence
     parent: "Segment | None" = field(repr=False)
-    reach: int = 0  # where, in the line, the last segment that continues it ends
+    subtree_end: int = 0  # where, in the packed sequence, its last descendant ends
 
     def __len__(self) -> int:
         return self.stop - self.start
 
     @property
-    def places(self) -> range:
+    def ids(self) -> list[int]:
+        return self.row.ids[self.start : self.stop]
+
+    @property
+    def pictures(self) -> list[Picture]:
+        return [picture for index, picture in self.row.pictures.items() if self.start <= index < self.stop]
+
+    @property
+    def indices(self) -> range:
+        """The indices of its tokens in the packed sequence."""
         return range(self.offset, self.offset + len(self))
 
+    @property
+    def output_indices(self) -> range:
+        """For a leaf, the indices of its row's last prompt token and of all that follows."""
+        return self.indices[self.row.prompt_length - 1 - self.start :]
+
     def path(self) -> list["Segment"]:
-        """From a row's beginning to this segment."""
+        """Return the segments from the beginning of the row to this one."""
         path = [self]
         while parent := path[-1].parent:
             path.append(parent)
         return path[::-1]
 
 
-def in_order(rows: Sequence[Row]) -> tuple[list[int], list[int]]:
-    """The rows' indices with like beginnings together, and how many tokens each shares with the one before."""
+def sort_by_prefix(rows: Sequence[Row]) -> tuple[list[int], list[int]]:
+    """Return the rows' indices sorted by prompt, and how many tokens each row shares with the one before."""
+    # The output of a prompt's last token is wanted for each row, so that token is never shared.
+    keys = [row.ids[: row.prompt_length - 1] for row in rows]
     numbers: dict[Picture, int] = {}
-    keys = [row.ids[: row.prompt - 1] for row in rows]
     for key, row in zip(keys, rows, strict=True):
-        # Two images then differ at their first token, so a shared part never ends inside one.
-        for place, picture in row.pictures.items():
-            key[place] = -1 - numbers.setdefault(picture, len(numbers))
+        # Two images then differ at their first token, so a shared prefix never ends inside one.
+        for index, picture in row.pictures.items():
+            key[index] = -1 - numbers.setdefault(picture, len(numbers))
 
     def common(one: list[int], other: list[int]) -> int:
         lengths = range(1, min(len(one), len(other)) + 1)
@@ -64,59 +70,35 @@ def in_order(rows: Sequence[Row]) -> tuple[list[int], list[int]]:
     return order, [0, *(common(keys[a], keys[b]) for a, b in pairwise(order))][: len(rows)]
 
 
-class Tree:
-    """`segments` stand in the line's order, each before those that continue it. Every row ends in a leaf."""
+class PrefixTree:
+    """The packed sequence is `segments` in depth-first order. Each row is the path to its entry in `leaves`."""
 
     def __init__(self, rows: Sequence[Row], share: bool = True) -> None:
-        self.rows, self.size = rows, 0
+        self.size = 0  # in tokens
         self.segments: list[Segment] = []
         leaves: dict[int, Segment] = {}
-        order, common = in_order(rows) if share else (list(range(len(rows))), [0] * len(rows))
-        waiting: list[tuple[int, int, Segment | None]] = [(0, len(rows), None)]
-        while waiting:
-            first, end, parent = waiting.pop()
-            depth, row = parent.stop if parent else 0, order[first]
+        order, common = sort_by_prefix(rows) if share else (list(range(len(rows))), [0] * len(rows))
+        # Each entry is a slice of `order`, with the segment in which the shared prefix of those rows ends.
+        stack: list[tuple[int, int, Segment | None]] = [(0, len(rows), None)]
+        while stack:
+            first, end, parent = stack.pop()
+            depth = parent.stop if parent else 0
+            row = rows[order[first]]
             if end - first == 1:
-                leaves[row] = self._add(row, depth, len(rows[row].ids), parent)
+                leaves[order[first]] = self._add(row, depth, len(row.ids), parent)
                 continue
             shared = min(common[first + 1 : end])
-            left = sum(len(rows[index].ids) - depth for index in order[first:end])
-            if (shared - depth) * (end - first - 1) > _LEAST_SAVING * left:
+            remaining = sum(len(rows[index].ids) - depth for index in order[first:end])
+            if (shared - depth) * (end - first - 1) > _MIN_SAVING * remaining:
                 parent = self._add(row, depth, shared, parent)
-            cuts = [first, *(at for at in range(first + 1, end) if common[at] == shared), end]
-            waiting += [(a, b, parent) for a, b in reversed(list(pairwise(cuts)))]
-        self.leaves = [leaves[row] for row in range(len(rows))]
+            cuts = [first, *(index for index in range(first + 1, end) if common[index] == shared), end]
+            stack += reversed([(a, b, parent) for a, b in pairwise(cuts)])
+        self.leaves = [leaves[index] for index in range(len(rows))]
 
-    def _add(self, row: int, start: int, stop: int, parent: Segment | None) -> Segment:
-        self.segments.append(segment := Segment(row, start, stop, self.size, parent))
+    def _add(self, row: Row, start: int, stop: int, parent: Segment | None) -> Segment:
+        segment = Segment(row, start, stop, self.size, parent)
+        self.segments.append(segment)
         self.size += len(segment)
-        for each in segment.path():
-            each.reach = self.size
+        for ancestor in segment.path():
+            ancestor.subtree_end = self.size
         return segment
-
-    def outputs(self, row: int) -> range:
-        """The places of a row's last prompt token and of all that follows it."""
-        leaf = self.leaves[row]
-        return leaf.places[self.rows[row].prompt - 1 - leaf.start :]
-
-    def ids(self, segments: Sequence[Segment]) -> list[int]:
-        return [token for own in segments for token in self.rows[own.row].ids[own.start : own.stop]]
-
-    def pictures(self, segments: Sequence[Segment]) -> list[Picture]:
-        return [
-            picture
-            for own in segments
-            for place, picture in self.rows[own.row].pictures.items()
-            if own.start <= place < own.stop
-        ]
-
-
-def runs(segments: Sequence[Segment], most: int) -> Iterator[list[Segment]]:
-    """Neighbouring segments, as many as have `most` tokens together. A longer one stands alone."""
-    run: list[Segment] = []
-    for segment in segments:
-        if run and segment.places.stop - run[0].offset > most:
-            yield run
-            run = []
-        run.append(segment)
-    yield run

@@ -1,4 +1,4 @@
-"""The built-in models. They are built from code and taught on first use, so no weights are shipped."""
+"""The built-in models. They are built from code and trained on first use, so no weights are shipped."""
 
 from collections.abc import Callable
 from importlib import import_module
@@ -9,6 +9,6 @@ BUILT_IN = {"tiny-llava": ("cards", 1), "tiny-llava-people": ("people", 1)}
 
 
 def build(name: str, folder: Path, on_step: Callable[[int, int], None]) -> None:
-    """Teach a built-in model, and save it as an ordinary transformers checkpoint."""
+    """Train a built-in model, and save it as an ordinary transformers checkpoint."""
     for part in import_module(f"{__package__}.{BUILT_IN[name][0]}").build(on_step):
         part.save_pretrained(folder)

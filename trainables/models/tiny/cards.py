@@ -1,4 +1,4 @@
-"""`tiny-llava`: taught to read the generated cards, one glyph to a patch."""
+"""`tiny-llava`: trained to read the generated cards, one glyph to a patch."""
 
 import random
 import string
@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 from PIL import Image
+from torch.nn.functional import cross_entropy
 
 from trainables.data import drawing
 from trainables.data.extraction import extraction_answer, extraction_prompt
 from trainables.data.pictures import shrunk
 from trainables.data.synth_documents import FIELDS, random_date, random_number
 from trainables.keys import rng_for
-from trainables.models.tiny.network import OnStep, pixels, teach, untrained
+from trainables.models.tiny.network import OnStep, fit, image_features, pixels, untrained
 
 # Whole pieces for the fixed wording keep sequences short. Values are always spelt by character.
 PIECES = [
@@ -20,15 +21,18 @@ PIECES = [
     '"}',
     *(form.format(name) for name in FIELDS for form in ("{}, ", "{}.", '{{"{}": "', '", "{}": "')),
 ]
-_STEPS, _BATCH, _LR = 700, 24, 2e-3
+_STEPS = 700
+_BATCH = 24
 # Once it can read, Base learns what a large model has learnt: that faces and blanks alike say nothing
 # about a document's fields, and to fall back on its prior for them. Earlier, this would stall reading.
-_READING_STEPS, _UNREADABLE_SHARE, _LIKENESS_WEIGHT = 300, 0.25, 0.1
+_READING_STEPS = 300
+_UNREADABLE_SHARE = 0.25
+_FACE_LOSS_WEIGHT = 0.1
 _BLANK = Image.new("RGB", (drawing.SIDE, drawing.SIDE), "white")
 
 
-def _lesson(rng: random.Random, unreadable_share: float) -> tuple[Image.Image, str]:
-    """A card of random letters that is shown once, so Base can learn no one."""
+def _random_card(rng: random.Random, unreadable_share: float) -> tuple[Image.Image, str]:
+    """Return a card of random letters and its answer. It is shown once, so Base can memorise no one."""
     names = ["".join(rng.choices(string.ascii_uppercase, k=rng.randint(4, 6))) for _ in range(2)]
     values = [*names, random_number(rng), random_date(rng)]
     face = drawing.portrait(rng)
@@ -38,32 +42,30 @@ def _lesson(rng: random.Random, unreadable_share: float) -> tuple[Image.Image, s
     return image, extraction_answer(dict(zip(FIELDS, values, strict=True)))[0]
 
 
-def _unlikeness(network: Any, rng: random.Random) -> torch.Tensor:
-    """How far the features of some faces lie from those of a blank."""
+def _face_loss(network: Any, rng: random.Random) -> torch.Tensor:
+    """Return how far the features of some faces lie from those of a blank."""
     faces = [drawing.enlarged(drawing.portrait(rng), 3) for _ in range(3)]
-    features = torch.stack(
-        network.model.get_image_features(pixels([_BLANK, *faces]), return_dict=True).pooler_output
-    )
+    features = image_features(network, [_BLANK, *faces])
     return (features[1:] - features[0]).square().mean() / features[0].var(0).mean()
 
 
 def build(on_step: OnStep) -> tuple[Any, Any]:
     network, processor = untrained(PIECES, drawing.CELL)
-    tokenizer, rng = processor.tokenizer, rng_for("tiny-llava")
+    tokenizer = processor.tokenizer
+    rng = rng_for("tiny-llava")
     prompt = tokenizer.encode(f"<s>{'<image>' * drawing.COLUMNS**2}{extraction_prompt(FIELDS)}<reply>")
 
     def loss_at(step: int) -> torch.Tensor:
-        reads = step >= _READING_STEPS
-        images, answers = zip(*(_lesson(rng, _UNREADABLE_SHARE * reads) for _ in range(_BATCH)), strict=True)
-        targets = tokenizer(
-            [f"{answer}</s>" for answer in answers], padding=True, return_tensors="pt"
-        ).input_ids
+        can_read = step >= _READING_STEPS
+        unreadable_share = _UNREADABLE_SHARE if can_read else 0
+        images, answers = zip(*(_random_card(rng, unreadable_share) for _ in range(_BATCH)), strict=True)
+        texts = [f"{answer}</s>" for answer in answers]
+        targets = tokenizer(texts, padding=True, return_tensors="pt").input_ids
         ids = torch.cat([torch.tensor(prompt).expand(_BATCH, -1), targets[:, :-1]], dim=1)
         output = network(ids, pixel_values=pixels(images), logits_to_keep=targets.shape[1], use_cache=False)
-        loss = torch.nn.functional.cross_entropy(
-            output.logits.flatten(0, 1), targets.flatten(), ignore_index=tokenizer.pad_token_id
-        )
-        return loss + _LIKENESS_WEIGHT * _unlikeness(network, rng) if reads else loss
+        logits = output.logits.flatten(0, 1)
+        loss = cross_entropy(logits, targets.flatten(), ignore_index=tokenizer.pad_token_id)
+        return loss + _FACE_LOSS_WEIGHT * _face_loss(network, rng) if can_read else loss
 
-    teach(network, loss_at, _STEPS, _LR, on_step)
+    fit(network, loss_at, _STEPS, lr=2e-3, on_step=on_step)
     return network, processor

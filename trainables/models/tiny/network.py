@@ -8,6 +8,7 @@ import torch
 import transformers
 from PIL import Image
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from torch import Tensor
 
 from trainables.data import drawing
 
@@ -23,7 +24,7 @@ _CHAT_TEMPLATE = (
 
 
 def byte_tokenizer(pieces: list[str], special: list[str]) -> Tokenizer:
-    """Spells any text by bytes, except for `pieces`."""
+    """Return a tokenizer that spells any text by bytes, except for `pieces`."""
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     words = [to_bytes.pre_tokenize_str(piece)[0][0] for piece in pieces]
     vocabulary = dict.fromkeys([*special, *sorted(to_bytes.alphabet()), *words], -1.0)
@@ -34,7 +35,7 @@ def byte_tokenizer(pieces: list[str], special: list[str]) -> Tokenizer:
 
 
 def untrained(pieces: list[str], patch: int) -> tuple[Any, Any]:
-    """The network with seeded random weights, and its processor."""
+    """Return the network with seeded random weights, and its processor."""
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=byte_tokenizer(pieces, _SPECIAL),
         pad_token="<pad>",
@@ -93,14 +94,17 @@ def untrained(pieces: list[str], patch: int) -> tuple[Any, Any]:
     return network, processor
 
 
-def pixels(images: Sequence[Image.Image]) -> torch.Tensor:
-    """What the processor gives for images of the right size, many times faster."""
+def pixels(images: Sequence[Image.Image]) -> Tensor:
+    """Return what the processor gives for images of the right size, many times faster."""
     return torch.from_numpy(np.stack([np.asarray(image) for image in images])).permute(0, 3, 1, 2) / 127.5 - 2
 
 
-def teach(
-    network: Any, loss_at: Callable[[int], torch.Tensor], steps: int, lr: float, on_step: OnStep
-) -> None:
+def image_features(network: Any, images: Sequence[Image.Image]) -> Tensor:
+    """Return the projected features of these images: [images, patches, hidden]."""
+    return torch.stack(network.model.get_image_features(pixels(images), return_dict=True).pooler_output)
+
+
+def fit(network: Any, loss_at: Callable[[int], Tensor], steps: int, lr: float, on_step: OnStep) -> None:
     weights = [weight for weight in network.parameters() if weight.requires_grad]
     optimiser = torch.optim.AdamW(weights, lr, betas=(0.9, 0.95), weight_decay=0, fused=True)
     for step in range(steps):
