@@ -41,11 +41,11 @@ class Sweep:
 
     def train(self, method, adapters=(), save_to=None, vanilla_scores=None):
         """Run a trial on top of the adapters, and return its curves with one point for each step."""
-        from trainables.training.trial import Bench
+        from trainables.training.trial import TrialRunner
 
         references = {"vanilla": Reference(tuple(adapters), None, vanilla_scores or {})}
         points = [
-            update.point for update in Bench(self.model, self.task).run(method, 0, adapters, references)
+            update.point for update in TrialRunner(self.model, self.task).run(method, 0, adapters, references)
         ]
         if save_to:
             self.model.adapters.save(save_to, "model")

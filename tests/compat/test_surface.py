@@ -1,5 +1,6 @@
 """Everything in a release's surface.json is still there. More may have been added."""
 
+import inspect
 import json
 import pickle
 import sys
@@ -103,7 +104,10 @@ def test_what_the_examples_import_can_still_be_imported(released):
 def test_what_the_examples_override_is_still_on_their_base_classes(released):
     def attributes(path):
         module, name = path.split(":")
-        return dir(getattr(import_module(module), name))
+        base = getattr(import_module(module), name)
+        # A name that is only read where a subclass sets it needs no value, just a declaration.
+        declared = [name for parent in base.__mro__ for name in inspect.get_annotations(parent)]
+        return dir(base) + declared
 
     assert lost(released["overrides"], {path: attributes(path) for path in released["overrides"]}) == []
 
