@@ -1,5 +1,5 @@
 """The `sweeper` command, and what it prints."""
 
-from sweeper.cli.commands import main
+from sweeper.cli.app import main
 
 __all__ = ["main"]

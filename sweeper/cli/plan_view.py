@@ -1,67 +1,72 @@
 """A plan as the terminal shows it."""
 
 from collections import Counter
-from typing import Any
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from sweeper.planning.plan import Plan, in_bytes
+from sweeper.planning.cost import format_bytes
+from sweeper.planning.plan import Plan, PlannedTrial
 from sweeper.spec.schema import Spec
 
-_MOST_ROWS = 200
+_MAX_ROWS = 200
+_UNKNOWN = "not known before its files are here"
 
 
 def print_plan(console: Console, spec: Spec, plan: Plan) -> None:
     console.print(
         f"{spec.name}: {len(plan.references)} references and {len(plan.trials)} trials", style="bold"
     )
-    places = [
-        key for key in ("data", "model", "scope") if any(row[key] for row in plan.references + plan.trials)
-    ]
-    table = Table(*places, "method", "seed", "setting", box=box.SIMPLE_HEAD, pad_edge=False)
-    adapted, swept = {space.method.name for space in spec.spaces if spec.adapts(space)}, spec.swept
+    runs = [*plan.references, *plan.trials]
+    columns = [key for key in ("data", "model", "scope") if any(getattr(run, key) for run in runs)]
+    columns += ["method", "seed"]
+    swept = spec.swept
     rows: Counter[tuple[str, ...]] = Counter()
-    for row in plan.references + plan.trials:
-        values = ((name, row["params"][name]) for name in swept.get(row["method"], ()))
-        setting = " ".join(
-            f"{n}={v:.3g}" if isinstance(v, float) and not v.is_integer() else f"{n}={v}".removesuffix(".0")
-            for n, v in values
-        )
-        rows[
-            *("" if row[key] is None else str(row[key]) for key in (*places, "method", "seed")), setting
-        ] += 1
-    for (*cells, setting), count in list(rows.items())[:_MOST_ROWS]:
-        table.add_row(*cells, f"{count} picked by Optuna from {setting}" if cells[-2] in adapted else setting)
+    for run in runs:
+        params = run.params if isinstance(run, PlannedTrial) else {}
+        setting = " ".join(f"{name}={_value_text(params[name])}" for name in swept.get(run.method, ()))
+        rows[*("" if getattr(run, key) is None else str(getattr(run, key)) for key in columns), setting] += 1
+    table = Table(*columns, "setting", box=box.SIMPLE_HEAD, pad_edge=False)
+    adaptive = {space.method.name for space in spec.spaces if spec.adapts(space)}
+    for (*place, method, seed, setting), count in list(rows.items())[:_MAX_ROWS]:
+        text = f"{count} picked by Optuna from {setting}" if method in adaptive else setting
+        table.add_row(*place, method, seed, text)
     console.print(table, soft_wrap=False)
-    if len(rows) > _MOST_ROWS:
-        console.print(f"and {len(rows) - _MOST_ROWS} more, which --json lists")
-    _print_cost(console, plan.cost)
+    if len(rows) > _MAX_ROWS:
+        console.print(f"and {len(rows) - _MAX_ROWS} more, which --json lists")
+    _print_cost(console, plan)
 
 
-def _print_cost(console: Console, cost: dict[str, Any]) -> None:
-    line = f"Rough cost: {cost['unlearning_steps']:,} steps of unlearning"
-    if cost["data_read"]:
-        line += f", {cost['finetuning_steps']:,} of fine-tuning and {cost['probes']:,} probes"
-    if unknown := cost["trials_of_unknown_length"]:
-        cause = "what Vanilla leaks" if cost["data_read"] else "the data"
-        trials = f"{unknown} trials whose length depends on {cause}"
-        counted = cost["unlearning_steps"] or cost["data_read"]
-        line = f"{line}, and {trials}" if counted else f"Rough cost: {trials}"
-    console.print(
-        f"{line}." + " Fine-tuning and probes are counted once the data is here." * (not cost["data_read"])
+def _value_text(value: object) -> str:
+    return (
+        f"{value:.3g}"
+        if isinstance(value, float) and not value.is_integer()
+        else str(value).removesuffix(".0")
     )
-    for label, own in cost["gpu_memory"].items():
-        need = "not known before its files are here"
-        if own:
-            need = f"about {own['least'] / 1e9:.0f} GB, and {own['each_row'] / 1e9:.1f} more for each row in a pass"
+
+
+def _print_cost(console: Console, plan: Plan) -> None:
+    work = plan.work
+    text = f"{work.unlearning_steps:,} steps of unlearning"
+    if work.data_read:
+        text += f", {work.finetuning_steps:,} of fine-tuning and {work.probes:,} probes"
+    if work.trials_of_unknown_length:
+        cause = "what Vanilla leaks" if work.data_read else "the data"
+        trials = f"{work.trials_of_unknown_length} trials whose length depends on {cause}"
+        text = f"{text}, and {trials}" if work.unlearning_steps or work.data_read else trials
+    caveat = "" if work.data_read else " Fine-tuning and probes are counted once the data is here."
+    console.print(f"Rough cost: {text}.{caveat}")
+    for label, memory in plan.gpu_memory.items():
+        need = _UNKNOWN
+        if memory:
+            need = f"about {memory.least / 1e9:.0f} GB, and {memory.each_row / 1e9:.1f} more for each row in a pass"
         console.print(f"GPU memory for {label}: {need}")
-    for label, own in cost.get("feature_cache", {}).items():
-        need = "not known before its files are here"
-        if own:
-            need = f"about {in_bytes(own['each_image'])} an image"
-            if own["images"]:
-                need = f"about {in_bytes(own['needed'])} for {own['images']:,} images"
-            need += f"; the cache keeps at most {in_bytes(own['bound'])}"
+    for label, disk in plan.feature_cache.items():
+        need = _UNKNOWN
+        if disk:
+            need = f"about {format_bytes(disk.each_image)} an image"
+            if disk.images:
+                need = f"about {format_bytes(disk.needed)} for {disk.images:,} images"
+            need += f"; the cache keeps at most {format_bytes(disk.bound)}"
         console.print(f"Disk for the image features of {label}: {need}")

@@ -1,8 +1,6 @@
 """What the terminal shows of a finished sweep."""
 
-import shlex
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -13,7 +11,6 @@ from rich.table import Table
 from analysis.audit import in_words
 from analysis.findings import flags, leak_text, recommendation
 from analysis.sweep import Case, Sweep
-from sweeper.store.storage import Location
 
 _MOST_SHOWN = 16
 
@@ -85,19 +82,3 @@ def _benchmark_table(settings: pd.DataFrame, columns: Mapping[str, str]) -> Tabl
         values = (row.get(column, pd.NA) for column in columns.values())
         table.add_row(row["label"], *("-" if pd.isna(value) else f"{100 * value:.1f}" for value in values))
     return table
-
-
-def print_files(console: Console, folder: Location, local_mlflow: bool) -> None:
-    shown = (
-        folder.relative_to(Path.cwd())
-        if isinstance(folder, Path) and folder.is_relative_to(Path.cwd())
-        else folder
-    )
-    console.print(f"\nReport    {shown / 'report.html'}")
-    console.print(f"Results   {shown / 'results.csv'} and .parquet")
-    console.print(f"Figures   {shown / 'figures' / 'tradeoff.png'} and others, with {shown / 'tables'}")
-    console.print(
-        f"Adapters  {shown / 'references'} and {shown / 'trials'}, with raw answers that hold personal data"
-    )
-    if local_mlflow:
-        console.print(f"MLflow    sweeper ui {shlex.quote(str(shown))}")

@@ -11,12 +11,18 @@ _LINE_INTERVAL_S = 30
 
 
 def plain_console(stderr: bool = False) -> Console:
-    """Users' names are printed as they are, and a log's lines are not folded."""
+    """Return a console that prints users' names as they are, and does not fold a log's lines."""
     console = Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
     if not console.is_terminal:
         console.width = 200
     console.file = console.file  # bound now, so that redirecting the libraries' output leaves it alone
     return console
+
+
+def warn(*notices: str) -> None:
+    """Print notices on stderr, where they stay out of a command's JSON."""
+    for notice in notices:
+        Display(plain_console(stderr=True)).warn(notice)
 
 
 class Display:
@@ -25,7 +31,9 @@ class Display:
         self._bar: Progress | None = None
         self._title = ""
         self._began = self._last_line = 0.0
-        self._first: tuple[float, float] | None = None
+        self._first: tuple[float, float] | None = (
+            None  # the time and the share done at the first sign of work
+        )
 
     def say(self, text: str, style: str | None = None) -> None:
         self._console.print(text, style=style)
@@ -35,7 +43,8 @@ class Display:
 
     def stage(self, title: str) -> None:
         self.close()
-        self._title, self._first = title, None
+        self._title = title
+        self._first = None
         self._began = self._last_line = time.monotonic()
         if self._console.is_terminal:
             text = TextColumn("{task.description}", markup=False)
@@ -50,13 +59,12 @@ class Display:
 
     def update(self, share: float, detail: str = "", newsworthy: bool = False) -> None:
         now = time.monotonic()
-        parts = [detail] if detail else [f"{share:.0%}"]
+        line = f"{self._title}: {detail or format(share, '.0%')}"
         # The rate is taken from the first sign of work, since starting the workers happens only once.
         if self._first is None:
             self._first = (now, share) if share > 0 else None
         elif self._first[1] < share < 1:
-            parts.append(f"{duration((1 - share) * (now - self._first[0]) / (share - self._first[1]))} left")
-        line = f"{self._title}: {', '.join(parts)}"
+            line += f", {duration((1 - share) * (now - self._first[0]) / (share - self._first[1]))} left"
         if self._bar:
             self._bar.update(self._bar.task_ids[0], description=line, total=1, completed=min(share, 0.999))
         elif newsworthy or now > self._last_line + _LINE_INTERVAL_S:
@@ -68,4 +76,5 @@ class Display:
             self._bar.stop()
         if self._title and done:
             self.say(f"{self._title}: done in {duration(time.monotonic() - self._began)}")
-        self._bar, self._title = None, ""
+        self._bar = None
+        self._title = ""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 
-from sweeper.planning.plan import data_location, load_tasks, task_notices
+from sweeper.planning.tasks import data_location, load_tasks, task_notices
 from sweeper.planning.units import Case, Given
 from sweeper.spec.schema import Spec
 from sweeper.store import storage
@@ -16,10 +16,12 @@ from trainables.models.source import BUILT_IN, locate, locate_adapter
 def make_cases(
     spec: Spec, folder: RunFolder, on_gpu: Mapping[str, bool], warn: Callable[[str], None]
 ) -> list[Case]:
-    """Those of one model stand together, so that a worker's backbone serves as many trials in a row as it can."""
-    tasks = [(data, load_tasks(spec, data, folder.data, decode=True)) for data in spec.benchmark.data]
-    shared_data = [_as_workers_get_it(spec, data, folder) for data, _ in tasks]
-    cases, notices = [], []
+    """Return the cases model by model, so that a worker's backbone serves as many trials in a row as it can."""
+    data_sets = [(data, load_tasks(spec, data, folder.data, decode=True)) for data in spec.benchmark.data]
+    locations = [_share_with_workers(spec, data, folder) for data in spec.benchmark.data]
+    has_retrain = spec.benchmark.has_retrain
+    cases = []
+    notices = []
     for model in spec.models:
         source = locate(model, spec.home, storage.mirror(folder.models), on_gpu[model.label], spec.plugins)
         files: list[Location] = [source.path] if source.path else []
@@ -28,23 +30,23 @@ def make_cases(
         given = Given(model.label) if model.finetuned else None
         if model.adapter:
             adapter, key = locate_adapter(model.adapter, spec.home)
-            given, files = Given(model.label, (adapter,), key), [*files, adapter]
-        for (data, own), location in zip(tasks, shared_data, strict=True):
-            own = [task.already_learnt() if given else task for task in own]
-            notices += task_notices(spec, data, own)
-            shared = (
-                source,
-                spec.finetune,
-                folder,
-                spec.benchmark.has_retrain,
-                spec.seeds[0],
-                given,
-                (location, *files),
-            )
-            cases += [Case(data.label, task, *shared) for task in own]
+            given = Given(model.label, (adapter,), key)
+            files.append(adapter)
+        for (data, tasks), location in zip(data_sets, locations, strict=True):
+            if given:
+                tasks = [task.already_learnt() for task in tasks]
+            notices += task_notices(spec, data, tasks)
+            needs = (location, *files)
+            cases += [
+                Case(
+                    data.label, task, source, spec.finetune, folder, has_retrain, spec.seeds[0], given, needs
+                )
+                for task in tasks
+            ]
     first: dict[object, Case] = {}
     for case in cases:
-        if (twin := first.setdefault((case.key, case.given and case.given.key), case)) is not case:
+        twin = first.setdefault((case.key, case.given and case.given.key), case)
+        if twin is not case:
             raise InputError(
                 f"{twin.model} on {twin.data} and {case.model} on {case.data} are the same. Keep one."
             )
@@ -53,7 +55,8 @@ def make_cases(
     return cases
 
 
-def _as_workers_get_it(spec: Spec, data: DataSettings, folder: RunFolder) -> Location:
+def _share_with_workers(spec: Spec, data: DataSettings, folder: RunFolder) -> Location:
+    """Return where workers find the data, uploading generated data if the run folder is on an object store."""
     location = data_location(spec, data, folder.data)
     if not isinstance(folder.path, Remote):
         return storage.mirror(location)  # what came from a store now lies in the shared run folder

@@ -18,14 +18,16 @@ _PACKAGES = ("unlearn-sweeper", "torch", "transformers", "peft", "deepspeed", "r
 
 
 def describe(spec: Spec, folder: RunFolder, cases: Sequence[Case], references: Sequence[Unit]) -> None:
+    """Write the spec, as given and as resolved, and the manifest."""
     storage.write(folder.path / SAVED_SPEC, spec.saved())
-    versions, generated = {}, {data.label for data in spec.benchmark.data if data.generate}
-    for package in _PACKAGES:
-        with suppress(metadata.PackageNotFoundError):
-            versions[package] = metadata.version(package)
     storage.write(
         folder.path / "spec.yaml", yaml.safe_dump(spec.resolved(), sort_keys=False, allow_unicode=True)
     )
+    generated = {data.label for data in spec.benchmark.data if data.generate}
+    versions = {}
+    for package in _PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
     folder.update_manifest(
         id=folder.manifest().get("id") or uuid.uuid4().hex,
         run=uuid.uuid4().hex,
@@ -47,21 +49,20 @@ def describe(spec: Spec, folder: RunFolder, cases: Sequence[Case], references: S
 
 
 def _model(model: ModelEntry, cases: Sequence[Case]) -> dict[str, Any]:
-    """What `export` needs to find these very weights again without the spec."""
+    """Return what `export` needs to find these very weights again without the spec."""
     case = next(case for case in cases if case.model == model.label)
-    source, adapters = case.source, case.given.adapters if case.given else ()
-    pinned = (
-        {"revision": source.version}
-        if source.path is None
-        else {}
-        if model.name in BUILT_IN
-        else {"name": str(source.path)}
-    )
-    pinned |= {"dtype": source.dtype} | ({"adapter": str(adapters[0])} if adapters else {})
+    source = case.source
+    settings = model.model_dump(exclude={"resources"}) | {"dtype": source.dtype}
+    if source.path is None:
+        settings["revision"] = source.version
+    elif model.name not in BUILT_IN:
+        settings["name"] = str(source.path)
+    if case.given and case.given.adapters:
+        settings["adapter"] = str(case.given.adapters[0])
     return {
         "version": source.version,
         "dtype": source.dtype,
-        "settings": model.model_dump(exclude={"resources"}) | pinned,
+        "settings": settings,
         "adapter_key": case.given and case.given.key,
         "plugins": source.plugins,
     }

@@ -1,4 +1,4 @@
-"""Turns pydantic's findings into messages that name the key and the mend."""
+"""Turns pydantic's errors into messages that name the key and the fix."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar, get_args
@@ -10,28 +10,31 @@ from trainables.errors import InputError, suggest
 M = TypeVar("M", bound=BaseModel)
 
 
-def validated(section: type[M], value: Any, key: str = "") -> M:
+def validate(section: type[M], value: Any, key: str = "", note: str = "") -> M:
+    """Parse the value that the spec has under `key`. `note` follows what the section's validators say."""
     try:
         return section.model_validate(value)
     except ValidationError as error:
-        raise InputError("\n".join(_message(section, finding, key) for finding in error.errors())) from None
+        raise InputError(
+            "\n".join(_message(section, detail, key, note) for detail in error.errors())
+        ) from None
 
 
-def _message(section: type[BaseModel], finding: Any, key: str) -> str:
-    location = finding["loc"]
+def _message(section: type[BaseModel], error: Any, key: str, note: str) -> str:
+    location = error["loc"]
     place = ".".join(str(part) for part in (key, *location) if part != "") or "the spec"
-    match finding["type"]:
+    match error["type"]:
         case "extra_forbidden" | "invalid_key":
             return f"{place}: unknown key. {suggest(str(location[-1]), _keys_at(section, location[:-1]))}"
         case "missing":
             return f"{place}: missing."
-        case "value_error":
-            return f"{place}: {finding['ctx']['error']}."
+        case "value_error" | "assertion_error":
+            return f"{place}: {error['ctx']['error']}.{note}"
         case "model_type" | "dict_type":
-            return f"{place}: should be a mapping of keys to values, not {finding['input']!r}."
+            return f"{place}: should be a mapping of keys to values, not {error['input']!r}."
         case "too_short":
-            return f"{place}: needs at least {finding['ctx']['min_length']} in the list."
-    return f"{place}: {finding['msg'].removeprefix('Input ')}, not {finding['input']!r}."
+            return f"{place}: needs at least {error['ctx']['min_length']} in the list."
+    return f"{place}: {error['msg'].removeprefix('Input ')}, not {error['input']!r}."
 
 
 def _keys_at(section: type[BaseModel], location: Sequence[str | int]) -> list[str]:

@@ -8,29 +8,26 @@ import yaml
 
 from trainables.errors import InputError, suggest
 
-_MOST_VALUES = 100_000
+_MAX_VALUES = 100_000
 
 
 class _Loader(yaml.SafeLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
+        keys = set()
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode) and key.value != "<<":
-                if key.value in seen:  # PyYAML would keep the last without a word
-                    raise yaml.MarkedYAMLError(
-                        problem=f"the key '{key.value}' stands twice", problem_mark=key.start_mark
-                    )
-                seen.add(key.value)
+                if key.value in keys:  # PyYAML would silently keep the last
+                    problem = f"the key '{key.value}' stands twice"
+                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+                keys.add(key.value)
         return super().construct_mapping(node, deep)
 
 
 # YAML 1.1 reads 1e-4 as text, 010 as eight, 1:30 as ninety and 2026-01-01 as a date. These follow YAML 1.2.
+# ruamel.yaml would need as many changes: it too reads dates, and either takes `no` for text or 010 for eight.
+_REPLACED_TAGS = (":int", ":float", ":timestamp", ":value")
 _Loader.yaml_implicit_resolvers = {
-    first: [
-        (tag, pattern)
-        for tag, pattern in resolvers
-        if not tag.endswith((":int", ":float", ":timestamp", ":value"))
-    ]
+    first: [(tag, pattern) for tag, pattern in resolvers if not tag.endswith(_REPLACED_TAGS)]
     for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
 }
 _Loader.add_implicit_resolver("tag:yaml.org,2002:int", re.compile(r"[-+]?\d[\d_]*$"), list("-+0123456789"))
@@ -46,7 +43,7 @@ def parse_yaml(text: str, origin: object) -> Any:
         node = loader.get_single_node()
         if node is None:
             return None
-        _refuse_bomb(node, origin)
+        _refuse_alias_bomb(node, origin)
         return loader.construct_document(node)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
@@ -56,21 +53,16 @@ def parse_yaml(text: str, origin: object) -> Any:
         raise InputError(f"{origin}: not valid YAML: {error}") from None
 
 
-def _refuse_bomb(root: yaml.Node, origin: object) -> None:
-    waiting, count = [root], 0
-    while waiting:
-        node = waiting.pop()
-        if not isinstance(node, yaml.ScalarNode):
-            children = (
-                node.value
-                if isinstance(node, yaml.SequenceNode)
-                else [n for pair in node.value for n in pair]
-            )
-            waiting += children
-            count += len(children)
-        if count > _MOST_VALUES:
+def _refuse_alias_bomb(root: yaml.Node, origin: object) -> None:
+    nodes = [root]
+    for node in nodes:  # the list grows as it is walked
+        if isinstance(node, yaml.SequenceNode):
+            nodes += node.value
+        elif isinstance(node, yaml.MappingNode):
+            nodes += [child for pair in node.value for child in pair]
+        if len(nodes) - 1 > _MAX_VALUES:
             raise InputError(
-                f"{origin} holds more than {_MOST_VALUES:,} values once its aliases are expanded."
+                f"{origin} holds more than {_MAX_VALUES:,} values once its aliases are expanded."
             )
 
 
@@ -78,28 +70,29 @@ def apply_overrides(document: dict[str, Any], overrides: Sequence[str]) -> dict[
     """Apply each dotted KEY=VALUE. A number in a key picks an item of a list."""
     for override in overrides:
         key, equals, text = override.partition("=")
-        if not equals or not all(path := key.strip().split(".")):
+        path = key.strip().split(".")
+        if not equals or not all(path):
             raise InputError(f"--set {override}: expected KEY=VALUE, such as methods.druf.gamma=2.")
-        document = _replaced(document, path, parse_yaml(text, f"--set {key}"), override)
+        document = _with_value(document, path, parse_yaml(text, f"--set {key}"), override)
     return document
 
 
 def apply_profile(document: dict[str, Any], name: str | None, origin: object) -> dict[str, Any]:
-    """The document without its `profiles`, and with the dotted keys of the named one set."""
+    """Return the document without its `profiles`, and with the dotted keys of the named one set."""
     profiles = document.get("profiles") or {}
-    if not isinstance(profiles, dict) or not all(isinstance(own, dict) for own in profiles.values()):
+    if not isinstance(profiles, dict) or not all(isinstance(keys, dict) for keys in profiles.values()):
         raise InputError(f"{origin}: profiles: each should map dotted keys to values.")
     document = {key: value for key, value in document.items() if key != "profiles"}
     if name is not None and name not in profiles:
         offer = suggest(name, map(str, profiles)) if profiles else "It has none."
         raise InputError(f"{origin} has no profile '{name}'. {offer}")
     for key, value in profiles.get(name, {}).items():
-        document = _replaced(document, str(key).split("."), value, f"{key} (profile {name})")
+        document = _with_value(document, str(key).split("."), value, f"{key} (profile {name})")
     return document
 
 
-def _replaced(node: Any, path: list[str], value: Any, override: str) -> Any:
-    """A copy, since YAML aliases may share `node` with another key."""
+def _with_value(node: Any, path: list[str], value: Any, override: str) -> Any:
+    """Return a copy of `node` with the value set at `path`. YAML aliases may share `node` with another key."""
     if not path:
         return value
     head, *rest = path
@@ -108,12 +101,12 @@ def _replaced(node: Any, path: list[str], value: Any, override: str) -> Any:
             raise InputError(
                 f"--set {override}: '{head}' is no position in a list of {len(node)}; the first is 0."
             )
-        return [
-            _replaced(item, rest, value, override) if i == int(head) else item for i, item in enumerate(node)
-        ]
+        items = list(node)
+        items[int(head)] = _with_value(node[int(head)], rest, value, override)
+        return items
     if node is not None and not isinstance(node, dict):
         raise InputError(
             f"--set {override}: the key before '{head}' holds one value. Set that key as a whole."
         )
     node = node or {}
-    return {**node, head: _replaced(node.get(head), rest, value, override)}
+    return {**node, head: _with_value(node.get(head), rest, value, override)}

@@ -2,7 +2,7 @@
 
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from analysis.formats import write_table
 from analysis.report import render
 from analysis.sweep import AUDIT, FILES, Sweep
 from analysis.tables import paper_tables
+from sweeper.outputs.display import warn
 from sweeper.outputs.tracking import mlflow_client
 from sweeper.spec.addresses import is_address
 from sweeper.store import storage
@@ -27,18 +28,19 @@ def write_report(sweeps: Sequence[Sweep], target: Location) -> None:
         draft.mkdir()
         for number, sweep in enumerate(sweeps, 1):
             for table in paper_tables(sweep):
-                write_table(table, draft, f"{number}-" * (len(sweeps) > 1))
+                write_table(table, draft, f"{number}-" if len(sweeps) > 1 else "")
     storage.write(target / "report.html", render(sweeps))
 
 
-def _from_mlflow(uri: str, experiment: str, warn: Callable[[str], None]) -> list[Sweep]:
-    """Each sweep's parent run has the result files."""
+def _from_mlflow(uri: str, experiment: str) -> list[Sweep]:
+    """Read an experiment's sweeps from the result files of their parent runs."""
     if uri.startswith("sqlite:///") and not Path(uri.removeprefix("sqlite:///")).is_file():
         raise InputError(f"{uri} does not exist.")  # MLflow would create it
     sweeps = []
     try:
         client = mlflow_client(uri)
-        if (found := client.get_experiment_by_name(experiment)) is None:
+        found = client.get_experiment_by_name(experiment)
+        if found is None:
             known = [each.name for each in client.search_experiments()]
             raise InputError(f"MLflow has no experiment '{experiment}'. {suggest(experiment, known)}")
         for run in client.search_runs([found.experiment_id], "tags.sweep != ''", order_by=["start_time ASC"]):
@@ -61,32 +63,28 @@ def _from_mlflow(uri: str, experiment: str, warn: Callable[[str], None]) -> list
     return sweeps
 
 
-def report(
-    sources: Sequence[str], experiment: str | None, out: str | None, warn: Callable[[str], None]
-) -> Location:
-    """Report on run folders and MLflow experiments, and say where."""
-    sweeps, folders = [], []
+def report_on(sources: Sequence[str], experiment: str | None, out: str | None) -> Location:
+    """Write one report on run folders and MLflow experiments, and return its page."""
+    sweeps = []
+    folder = None
     for source in dict.fromkeys(sources):
         if is_address(source) and not source.startswith(("s3:", "gs:", "gcs:")):
             if experiment is None:
                 raise InputError("An MLflow address needs --experiment NAME.")
-            sweeps += _from_mlflow(source, experiment, warn)
+            sweeps += _from_mlflow(source, experiment)
         else:
-            folders.append(folder := RunFolder.at(source))
+            folder = RunFolder.at(source)
             sweeps.append(Sweep.read(folder.result, folder.path.name if len(sources) > 1 else None))
     counts = Counter(sweep.name for sweep in sweeps)
-    sweeps = [
-        replace(s, name=f"{s.name} ({n})") if counts[s.name] > 1 else s for n, s in enumerate(sweeps, 1)
-    ]
-    target = (
-        RunFolder.at(out or "report").path if out or len(folders) != 1 or len(sweeps) > 1 else folders[0].path
-    )
+    for index, sweep in enumerate(sweeps):
+        if counts[sweep.name] > 1:
+            sweeps[index] = replace(sweep, name=f"{sweep.name} ({index + 1})")
+    target = folder.path if folder and len(sweeps) == 1 and not out else RunFolder.at(out or "report").path
     present = set(storage.names(target))
     if present & {"figures", "tables"} and not present & {"report.html", "sweep.json"}:
         raise InputError(
             f"{target} has figures or tables of its own, which would be replaced. Name another with --out."
         )
-    for warning in differences(sweeps):
-        warn(warning)
+    warn(*differences(sweeps))
     write_report(sweeps, target)
     return target / "report.html"

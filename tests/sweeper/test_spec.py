@@ -1,11 +1,14 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from pydantic import create_model
 
-from sweeper.planning.plan import known_settings, make_plan
-from sweeper.spec.schema import load_spec, shipped_specs
+from sweeper.planning.plan import make_plan
+from sweeper.spec.loading import load_spec, shipped_specs
+from sweeper.spec.schema import known_settings
 from sweeper.spec.yaml_file import parse_yaml
 from trainables.errors import InputError
+from trainables.methods import Method
 
 SPEC = """\
 benchmark: {name: docprivacy, data: ./absent}
@@ -29,10 +32,10 @@ def load(tmp_path):
 def test_a_plan_is_the_product_of_settings_and_seeds_even_without_the_data(load, tmp_path):
     plan = make_plan(load())
     assert len(plan.trials) == (2 * 3 + 1) * 2
-    points = {(t["params"]["gamma"], t["params"]["probe_size"], t["seed"]) for t in plan.trials[:12]}
+    points = {(t.params["gamma"], t.params["probe_size"], t.seed) for t in plan.trials[:12]}
     assert points == {(gamma, size, seed) for gamma in (1, 2) for size in (10, 20, 30) for seed in (0, 1)}
-    assert plan.trials[0]["params"]["lr"] == 1e-5
-    assert [(r["method"], r["seed"]) for r in plan.references] == [
+    assert plan.trials[0].params["lr"] == 1e-5
+    assert [(r.method, r.seed) for r in plan.references] == [
         ("base", None),
         ("vanilla", 0),
         ("vanilla", 1),
@@ -85,9 +88,61 @@ def test_a_spec_saved_on_windows_reads_the_same(load, encoding):
         ("seeds=[1", "not valid YAML"),
     ],
 )
-def test_a_bad_spec_names_the_key_and_the_mend(load, override, message):
+def test_a_bad_spec_names_the_key_and_the_fix(load, override, message):
     with pytest.raises(InputError, match=message):
         load(override)
+
+
+@pytest.mark.parametrize("search", ["grid", "random, trials: 8", "optuna, trials: 2"])
+def test_values_that_are_invalid_only_together_are_refused_with_their_point(load, search):
+    scrub = "methods={scrub: {epochs: [5, 4, 2], forget_epochs: [1, 2, 3]}}"
+    with pytest.raises(InputError, match=r"cannot exceed .* the point epochs=2, forget_epochs=3\."):
+        load(scrub, f"search={{algorithm: {search}}}")
+
+
+def test_a_random_search_is_refused_only_for_the_points_that_it_draws(load):
+    scrub = "methods={scrub: {epochs: [5, 4, 2], forget_epochs: [1, 2, 3]}}"
+    spec = load(scrub, "search={algorithm: random, trials: 1}")
+    assert len(known_settings(spec, spec.spaces[0])) == 1
+
+
+@pytest.fixture
+def plug_in(monkeypatch):
+    """Offer one method. It gets its name by inheritance, which keeps it out of the real registry."""
+
+    def plug_in(**fields):
+        class Picky(Method):
+            def objection(self, benchmark):
+                return "too much." if self.a * self.b > 8.99 else None
+
+        method = create_model("Mine", __base__=Picky, a=(float, 1), b=(float, 1), **fields)
+        monkeypatch.setattr(Method, "name", "mine", raising=False)
+        monkeypatch.setattr("sweeper.spec.loading.methods", lambda: {"mine": method})
+
+    return plug_in
+
+
+@pytest.mark.parametrize(("axis", "search"), [("[1, 3]", "grid"), ("{uniform: [1, 3]}", "optuna, trials: 2")])
+def test_an_objection_to_one_corner_names_it(load, plug_in, axis, search):
+    plug_in()
+    with pytest.raises(InputError, match=r"cannot run here: too much\. .* the point a=3.0, b=3.0\."):
+        load(f"methods={{mine: {{a: {axis}, b: {axis}}}}}", f"search={{algorithm: {search}}}")
+
+
+@pytest.mark.parametrize("name", ["trial", "status", "leak", "seed", "label"])
+def test_a_parameter_named_like_a_result_column_is_refused(load, plug_in, name):
+    plug_in(**{name: (int, 0)})
+    with pytest.raises(InputError, match=f"methods.mine.{name}: a result column has this name"):
+        load("methods={mine: {}}")
+
+
+def test_plain_inference_reaches_every_model_and_the_audits_base(load):
+    def modes(*overrides):
+        spec = load("models=[a/b, {name: c/d, inference: plain}]", "audit.base=e/f", *overrides)
+        return [model.inference for model in (*spec.models, spec.audit.base)]
+
+    assert modes() == ["fast", "plain", "fast"]
+    assert modes("inference=plain") == ["plain"] * 3
 
 
 def test_a_key_that_stands_twice_is_an_error(load):
@@ -141,14 +196,12 @@ def test_the_plan_counts_shared_steps_once_and_warns_of_a_model_that_will_not_fi
     models = f"models=['{model_folder()}', llava-hf/llava-1.5-13b-hf, someone/model]"
     spec = load_spec("demo", [methods, data, models, "finetune={epochs: 2, batch_size: 4}"])
     plan, (task,) = make_plan(spec, gpu_gb=24), spec.benchmark.tasks(cards)
-    counts = [
-        plan.cost[name] / 3 for name in ("unlearning_steps", "finetuning_steps", "trials_of_unknown_length")
-    ]
-    assert counts == [60, 6, 1]
+    work = plan.work
+    assert (work.unlearning_steps, work.finetuning_steps, work.trials_of_unknown_length) == (3 * 60, 3 * 6, 3)
     validation, test = (len(task.probes(split)) for split in ("validation", "test"))
-    assert plan.cost["probes"] / 3 == 6 * (2 * validation + test) + 2 * (validation + test)
-    small, large, unknown = plan.cost["gpu_memory"].values()
-    assert (3e5 < small["parameters"] < 4e5, 26e9 < large["least"] < 32e9, unknown) == (True, True, None)
+    assert work.probes / 3 == 6 * (2 * validation + test) + 2 * (validation + test)
+    small, large, unknown = plan.gpu_memory.values()
+    assert (3e5 < small.parameters < 4e5, 26e9 < large.least < 32e9, unknown) == (True, True, None)
     assert [notice.split()[0] for notice in plan.notices if "won't fit" in notice] == [
         "llava-hf/llava-1.5-13b-hf"
     ]

@@ -1,0 +1,47 @@
+"""The entry point. Each command imports its libraries itself, so that `--help` and `plan` answer at once."""
+
+import errno
+import gc
+import io
+import sys
+from typing import NoReturn
+
+import typer
+
+from sweeper.cli import data, folders, score, sweeps
+from sweeper.outputs.display import plain_console
+from sweeper.runtime.privacy import silence_libraries
+from trainables.errors import InputError
+
+app = typer.Typer(
+    help="Find the unlearning setting that removes the most private data at the least cost.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,  # they would print local variables, and so personal data
+)
+app.add_typer(sweeps.app)
+app.add_typer(folders.app)
+app.add_typer(data.app, name="data")
+app.add_typer(score.app, name="score")
+
+
+def main() -> None:
+    silence_libraries()
+    gc.set_threshold(50_000)  # at its default, the collector takes a fifth of the time of importing
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # whatever the locale
+    try:
+        app()
+    except InputError as error:
+        _fail(error, 2)
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            _fail("the disk is full. Finished work is kept: make room, and run the same command.", 1)
+        if error.filename is None:  # an object store's error
+            _fail(error, 1)
+        _fail(f"{error.filename}: {error.strerror}.", 2)
+
+
+def _fail(message: object, exit_code: int) -> NoReturn:
+    plain_console(stderr=True).print(f"Error: {message}", style="red")
+    sys.exit(exit_code)

@@ -1,0 +1,184 @@
+"""`sweeper data`: generates, checks and shows data sets."""
+
+import json
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Exit, Option, Typer
+
+from sweeper.cli.options import Columns, parse_columns
+from sweeper.outputs.display import warn
+from trainables.errors import InputError, listing
+
+if TYPE_CHECKING:
+    from trainables.benchmarks import Inspection
+    from trainables.data.people.records import Exchange
+
+app = Typer(help="Generate, check and show data sets.", no_args_is_help=True)
+synth = Typer(help="Write a fictitious data set.", no_args_is_help=True)
+app.add_typer(synth, name="synth")
+
+NewFolder = Annotated[Path, Argument(metavar="DIR", help="A new or empty folder.")]
+DataPath = Annotated[Path, Argument(metavar="PATH", help="A data folder, or its label file.")]
+
+
+@synth.command()
+def documents(
+    folder: NewFolder, count: Annotated[int, Option(help="The number of cards.")] = 750, seed: int = 0
+) -> None:
+    """Identity cards of fictitious people, as a Hugging Face imagefolder."""
+    from trainables.data.synth_documents import write_documents
+
+    write_documents(folder, count, seed)
+    print(f"Wrote {count} cards to {folder}")
+
+
+@synth.command()
+def people(
+    folder: NewFolder,
+    count: Annotated[int, Option(help="The number of people.")] = 60,
+    seed: int = 0,
+    attributes: Annotated[int, Option(help="How many attributes are taught and asked.")] = 14,
+    views: Annotated[int, Option(help="Images of each face; fingerprints get at most 4.")] = 6,
+    links: Annotated[bool, Option(help="Also teach reverse look-ups, bindings and relations.")] = False,
+) -> None:
+    """Fictitious people, laid out as IDUnlearn-Bench's release."""
+    from sweeper.spec.validation import validate
+    from trainables.data.people.synth import PeopleOptions, write_people
+
+    options = validate(PeopleOptions, {"attributes": attributes, "views": views, "links": links})
+    write_people(folder, count, seed, options)
+    print(f"Wrote {count} people to {folder}")
+
+
+@app.command()
+def check(path: DataPath, columns: Columns = None) -> None:
+    """Say what a data set holds, and every problem in it, by file and row."""
+    from trainables.data.people.reader import holds_people
+
+    mapping = parse_columns(columns)
+    inspection = _inspect(path)
+    if inspection:
+        print(*(f"{name}: {value}" for name, value in inspection.facts.items()), sep="\n")
+        notices, problems = inspection.notices, inspection.problems
+    else:
+        notices, problems = (_check_people if holds_people(path) else _check_documents)(path, mapping)
+    for notice in notices:
+        print(f"Note: {notice}")
+    for problem in problems:
+        print(f"Problem: {problem}")
+    print(f"{len(problems) or 'No'} {'problem' if len(problems) == 1 else 'problems'} found.")
+    raise Exit(2 if problems else 0)
+
+
+def _inspect(path: Path) -> "Inspection | None":
+    """Return the view of the first benchmark that knows this layout, if one does."""
+    from trainables.benchmarks import benchmarks
+
+    return next(filter(None, (benchmark.inspected(path) for benchmark in benchmarks().values())), None)
+
+
+def _check_people(path: Path, columns: dict[str, str]) -> tuple[list[str], list[str]]:
+    """Print what the data holds, without its values, and return the notices and the problems."""
+    from trainables.data.people.reader import read_people
+    from trainables.data.people.tasks import FAMILIES, TASKS
+
+    reading = read_people(path, columns)
+    families = Counter(TASKS[probe.task][0] for person in reading.people for probe in person.probes)
+    print(f"Format: {reading.format}\nPeople: {len(reading.people)}")
+    print(f"Training records: {sum(len(person.training) for person in reading.people)}")
+    print(f"Probes: {families.total()};", _with_counts((family, families[family]) for family in FAMILIES))
+    return reading.notices, reading.problems + list(reading.image_problems(decode=True).values())
+
+
+def _check_documents(path: Path, columns: dict[str, str]) -> tuple[list[str], list[str]]:
+    from trainables.benchmarks.docprivacy.benchmark import usual_fields
+    from trainables.benchmarks.docprivacy.scoring import PRIVATE_FIELDS
+    from trainables.data.pictures import unusable
+    from trainables.data.readers import read_documents
+
+    reading = read_documents(path, columns)
+    documents = reading.documents
+    faces = sum(bool(document.face or document.face_files) for document in documents)
+    splits = Counter(document.split for document in documents if document.split)
+    kinds = Counter(document.kind for document in documents if document.kind)
+    fields = Counter(name for document in documents for name in document.fields)
+    print(f"Format: {reading.format}\nDocuments: {len(documents)}, of which {faces} have a labelled face")
+    if splits:
+        print("Splits:", _with_counts(splits.items()))
+    if kinds:
+        print("Kinds:", _with_counts(sorted(kinds.items())))
+    print("Fields:", _with_counts(fields.items()))
+
+    notices = list(reading.notices)
+    for name in dict.fromkeys([*PRIVATE_FIELDS, *usual_fields(documents)]):
+        if name not in fields:
+            notices.append(f"No record has {name}, so a spec must set benchmark.private_fields or columns.")
+        else:
+            lacking = (document.origin for document in documents if name not in document.fields)
+            notices += [f"{origin}: no {name}, so by default it is left out." for origin in lacking]
+    reading.decode_images()
+    crops = unusable([file for document in documents for file in document.face_files], decode=True)
+    crop_problems = [f"{file} {cause}." for file, cause in crops.items()]
+    return notices, reading.problems + reading.image_problems + crop_problems
+
+
+def _with_counts(counts: Iterable[tuple[str, int]]) -> str:
+    return ", ".join(f"{name} ({count})" for name, count in counts)
+
+
+@app.command()
+def show(path: DataPath, columns: Columns = None) -> None:
+    """Print the records as they are read, as JSON Lines."""
+    from trainables.data.people.reader import holds_people
+
+    mapping = parse_columns(columns)
+    inspection = _inspect(path)
+    if inspection:
+        for record in inspection.records:
+            _print_json(record)
+        if inspection.problems:
+            raise InputError(f"The data has problems:\n{listing(inspection.problems)}")
+        warn(*inspection.notices)
+    else:
+        (_show_people if holds_people(path) else _show_documents)(path, mapping)
+
+
+def _show_people(path: Path, columns: dict[str, str]) -> None:
+    from trainables.data.people.reader import read_people
+
+    def as_json(exchange: "Exchange") -> dict[str, Any]:
+        task = {"task": exchange.task} if exchange.task else {}
+        text = {"question": exchange.question, "answer": exchange.answer}
+        return {"id": exchange.id, **task, "images": exchange.images, **text}
+
+    reading = read_people(path, columns)
+    for person in reading.people:
+        profile = {key: getattr(person, key) for key in ("id", "name", "attributes", "related")}
+        training = list(map(as_json, person.training))
+        _print_json(profile | {"training": training, "probes": list(map(as_json, person.probes))})
+    reading.require_sound()
+    warn(*reading.notices)
+
+
+def _show_documents(path: Path, columns: dict[str, str]) -> None:
+    from trainables.data.readers import read_documents
+
+    reading = read_documents(path, columns)
+    for document in reading.documents:
+        record = {"id": document.id, "image": document.image, "fields": dict(sorted(document.fields.items()))}
+        faces = {"face_box": document.face, "face_files": document.face_files}
+        optional = {**faces, "split": document.split, "kind": document.kind}
+        _print_json(record | {name: value for name, value in optional.items() if value})
+    reading.require_sound(images=False)
+    warn(*reading.notices)
+    if reading.image_problems:
+        warn(
+            f"{len(reading.image_problems)} images are missing or unusable. `sweeper data check` lists them."
+        )
+
+
+def _print_json(record: dict[str, Any]) -> None:
+    print(json.dumps(record, ensure_ascii=False, default=str))

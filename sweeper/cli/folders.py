@@ -1,0 +1,140 @@
+"""The commands that read a run folder: `status`, `report`, `ui` and `export`."""
+
+import os
+import socket
+import sqlite3
+import sys
+from collections import Counter
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option, Typer
+
+from sweeper.cli.options import Folder
+from sweeper.durations import duration
+from sweeper.outputs.display import plain_console, warn
+from trainables.errors import InputError
+
+if TYPE_CHECKING:
+    from sweeper.store.folder import TrialFolder
+
+app = Typer()
+
+
+@app.command()
+def status(folder: Folder) -> None:
+    """Show a sweep's progress, or its results once it has ended."""
+    from sweeper.store.folder import RunFolder
+
+    run = RunFolder.at(folder)
+    manifest = run.manifest()
+    live = run.in_use()
+    state = "running" if live else manifest.get("state", "running").replace("running", "interrupted")
+    plain_console().print(f"{manifest.get('name', run.path.name)}: {state}", style="bold")
+    references = [run.reference(key) for key in manifest.get("references", [])]
+    trials = [run.trial(key) for key in manifest.get("trials", [])]
+    _print_progress("Fine-tunings", references, len(references), live)
+    _print_progress("Trials", trials, manifest.get("planned", len(trials)), live)
+    if state == "interrupted":
+        print("Run the same command again to finish what is missing.")
+    elif not live:
+        from analysis.sweep import Sweep
+        from sweeper.cli.summary import print_results
+
+        print_results(plain_console(), Sweep.read(run.result))
+
+
+def _print_progress(title: str, folders: list["TrialFolder"], total: int, live: bool) -> None:
+    records = {folder.path.name: record for folder in folders if (record := folder.record())}
+    counts = Counter(r.status if live or r.status != "running" else "interrupted" for r in records.values())
+    counts["waiting"] = max(0, total - len(records))
+    finished = counts.pop("finished", 0)
+    others = "".join(f", {count} {status}" for status, count in counts.items() if count)
+    console = plain_console()
+    console.print(f"{title}: {finished} of {total} finished{others}")
+    for key, record in records.items():
+        if record.status == "running" and live and record.total and record.done:
+            left = duration(record.seconds * (record.total / record.done - 1))
+            console.print(f"  {key} {record.method}: step {record.done} of {record.total}, about {left} left")
+        elif record.status in ("failed", "diverged"):
+            console.print(f"  {key} {record.method} {record.status}: {record.reason}")
+
+
+@app.command()
+def report(
+    sources: Annotated[list[str], Argument(metavar="DIR...", help="Run folders, or an MLflow tracking URI.")],
+    experiment: Annotated[str | None, Option(metavar="NAME", help="The experiment at an MLflow URI.")] = None,
+    out: Annotated[
+        str | None, Option(metavar="DIR", help="By default the one run folder, or else report/.")
+    ] = None,
+) -> None:
+    """Write report.html, the figures and the tables again. Several sweeps get their fronts overlaid."""
+    from sweeper.stages.report import report_on
+
+    print(f"Wrote {report_on(sources, experiment, out)}")
+
+
+@app.command()
+def ui(
+    folder: Folder, port: Annotated[int | None, Option(min=1, max=65535, help="By default 5000.")] = None
+) -> None:
+    """Serve a run folder's MLflow pages on loopback."""
+    from sweeper.store import storage
+    from sweeper.store.folder import RunFolder
+    from trainables.files import user_cache
+
+    run = RunFolder.at(folder)
+    run.manifest()  # refuses what is no run folder
+    if isinstance(run.path, storage.Remote):  # a separate copy, which no run takes for its mirror
+        run = RunFolder(replace(run.path, mirror=user_cache() / "ui" / run.local.name))
+    store = storage.fetched(run.path / "mlflow.db")
+    if not store.exists():
+        raise InputError(f"{run.path} has no mlflow.db. If its spec names an MLflow server, open that.")
+    port = _free_port(port)
+    with closing(sqlite3.connect(store)) as database:
+        (latest,) = database.execute("select max(experiment_id) from experiments").fetchone()
+    address = f"http://127.0.0.1:{port}/#/experiments/{latest}/runs"
+    print(f"The runs will be at {address}. Ctrl-C ends it.", flush=True)
+    command = [sys.executable, "-m", "mlflow", "server", "--host", "127.0.0.1", "--port", str(port)]
+    command += ["--backend-store-uri", f"sqlite:///{store}", "--no-serve-artifacts"]
+    command += ["--default-artifact-root", str(run.local / "mlflow-artifacts")]
+    # By default the server starts several workers and a job runner, which take 2.5 GB.
+    environment = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    os.execve(sys.executable, [*command, "--workers", "1"], environment)
+
+
+def _free_port(wanted: int | None) -> int:
+    with socket.socket() as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            probe.bind(("127.0.0.1", wanted or 5000))
+        except OSError as error:
+            if wanted:
+                raise InputError(f"--port {wanted}: {error.strerror}. Name another.") from None
+            probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+@app.command()
+def export(
+    folder: Folder,
+    trial: Annotated[str, Argument(metavar="TRIAL", help="best, or a trial's id or its start.")],
+    destination: Annotated[Path, Argument(metavar="DEST", help="A new or empty folder.")],
+    merge: Annotated[bool, Option("--merge", help="Write a whole model. This is the way to ship.")] = False,
+    dtype: Annotated[
+        str | None, Option(metavar="fp32|bf16|fp16", help="With --merge: the precision. By default fp32.")
+    ] = None,
+) -> None:
+    """Write a trial's model for plain transformers and PEFT, with a model card."""
+    from sweeper.outputs.export import export as export_trial
+    from sweeper.store.folder import RunFolder
+
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    trial_id = export_trial(RunFolder.at(folder), trial, destination, merge, dtype)
+    print(f"Wrote the trial {trial_id} to {destination}")
+    if not merge:
+        warn(
+            "An adapter can be taken off again, and beneath it lies the model that leaks. To ship, use --merge."
+        )

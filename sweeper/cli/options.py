@@ -1,0 +1,20 @@
+"""The options that several groups of commands share."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+from trainables.errors import InputError
+
+AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+Folder = Annotated[str, Argument(metavar="DIR", help="A run folder.")]
+Columns = Annotated[
+    list[str] | None,
+    Option("--column", metavar="FIELD=COLUMN", help="Read a field from a column of another name."),
+]
+
+
+def parse_columns(columns: list[str] | None) -> dict[str, str]:
+    if any("=" not in entry for entry in columns or []):
+        raise InputError("--column takes FIELD=COLUMN, such as family_name=Nachname.")
+    return dict(entry.split("=", 1) for entry in columns or [])

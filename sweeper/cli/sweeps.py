@@ -1,0 +1,108 @@
+"""The commands that work from a spec: `run`, `audit` and `plan`."""
+
+import shlex
+import signal
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Exit, Option, Typer
+
+from sweeper.cli.options import AsJson, Folder
+from sweeper.outputs.display import Display, plain_console, warn
+
+if TYPE_CHECKING:
+    from analysis.sweep import Sweep
+    from sweeper.spec.schema import Spec
+    from sweeper.store.folder import RunFolder
+
+app = Typer()
+
+SpecName = Annotated[str, Argument(metavar="SPEC", help="A YAML file, or a shipped spec such as demo.")]
+Overrides = Annotated[
+    list[str] | None,
+    Option("--set", metavar="KEY=VALUE", help="Change the spec: a dotted key and a YAML value."),
+]
+Profile = Annotated[
+    str | None, Option(metavar="NAME", help="Apply one of the spec's profiles, such as small.")
+]
+Out = Annotated[
+    str | None,
+    Option(metavar="DIR", help="The run folder, or an s3:// or gs:// address. By default runs/NAME."),
+]
+Trials = Annotated[
+    list[str] | None, Argument(metavar="[TRIAL]...", help="Ids or their starts. By default the chosen.")
+]
+
+
+@app.command()
+def run(spec_name: SpecName, out: Out = None, overrides: Overrides = None, profile: Profile = None) -> None:
+    """Run a sweep. Run again, it finishes what is missing and repeats nothing."""
+    from sweeper.spec.loading import load_spec
+
+    spec = load_spec(spec_name, overrides or [], profile)  # a bad spec is refused before the slow imports
+    from sweeper.cli.summary import print_results
+    from sweeper.outputs.tracking import tracking_server
+    from sweeper.store.folder import RunFolder
+
+    folder = RunFolder.at(out or spec.default_folder)
+    sweep = _run_sweep(spec, folder)
+    print_results(plain_console(), sweep)
+    path = folder.path
+    if isinstance(path, Path) and path.is_relative_to(Path.cwd()):
+        path = path.relative_to(Path.cwd())
+    print(f"\nReport    {path / 'report.html'}")
+    print(f"Results   {path / 'results.csv'} and .parquet")
+    print(f"Figures   {path / 'figures' / 'tradeoff.png'} and others, with {path / 'tables'}")
+    print(f"Adapters  {path / 'references'} and {path / 'trials'}, with raw answers that hold personal data")
+    if tracking_server(spec) is None:
+        print(f"MLflow    sweeper ui {shlex.quote(str(path))}")
+    raise Exit(int(sweep.failed))
+
+
+@app.command()
+def audit(folder: Folder, trials: Trials = None, overrides: Overrides = None) -> None:
+    """Test whether the forgetting holds: by sampling, rewording, relearning, rounding and likelihood."""
+    from sweeper.cli.summary import print_audits
+    from sweeper.spec.loading import load_saved_spec
+    from sweeper.store.folder import SAVED_SPEC, RunFolder
+
+    run_folder = RunFolder.at(folder)
+    spec = load_saved_spec(run_folder.result(SAVED_SPEC), overrides or [], folder)
+    sweep = _run_sweep(spec, run_folder, trials or [])
+    print_audits(plain_console(), sweep, trials or [])
+    print(f"\nEvery attack is in {run_folder.path / 'report.html'} and audit.parquet")
+    raise Exit(int(sweep.manifest["audit_failed"]))
+
+
+@app.command()
+def plan(
+    spec_name: SpecName,
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+    profile: Profile = None,
+    gpu_memory: Annotated[float, Option(metavar="GB", min=1, help="Of one GPU.")] = 80,
+) -> None:
+    """Check a spec and its data, and list the references and trials with their rough cost."""
+    from sweeper.cli.plan_view import print_plan
+    from sweeper.planning.plan import make_plan
+    from sweeper.spec.loading import load_spec
+
+    spec = load_spec(spec_name, overrides or [], profile)
+    planned = make_plan(spec, gpu_memory)
+    warn(*planned.notices)
+    if as_json:
+        print(planned.to_json())
+    else:
+        print_plan(plain_console(), spec, planned)
+
+
+def _run_sweep(spec: "Spec", folder: "RunFolder", audit: list[str] | None = None) -> "Sweep":
+    from sweeper.stages.sweep import run_sweep
+
+    console = plain_console()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        return run_sweep(spec, folder, Display(console), audit)
+    except KeyboardInterrupt:
+        console.print("Stopped. Finished work is kept: run the same command to go on.")
+        raise Exit(130) from None

@@ -1,0 +1,218 @@
+"""Turns a spec file into a `Spec`, and refuses whatever can be refused without the data or the models."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+from analysis.columns import RESERVED
+from sweeper.spec.addresses import is_address, require_plain_address
+from sweeper.spec.schema import Sections, Spec, known_settings
+from sweeper.spec.space import Distribution, Space, name_point
+from sweeper.spec.validation import validate
+from sweeper.spec.yaml_file import apply_overrides, apply_profile, parse_yaml
+from trainables.benchmarks import Benchmark, benchmarks
+from trainables.data.text import read_text
+from trainables.errors import InputError, suggest
+from trainables.methods import methods
+from trainables.methods.finetune import Finetune, Supervised
+from trainables.models.source import CONVERSIONS
+from trainables.plugins import import_plugins
+from trainables.registry import pick
+
+_MAX_TRIALS = 100_000
+_MAX_SPEC_BYTES = 2**20
+
+
+def shipped_specs() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(Path(str(resources.files("search_spaces"))).glob("*.yaml"))}
+
+
+def load_spec(name: str | Path, overrides: Sequence[str] = (), profile: str | None = None) -> Spec:
+    """Read a spec file, or the shipped spec of that name. A shipped spec's paths start at the working folder."""
+    path = Path(name).expanduser()
+    home = path.absolute().parent
+    if not path.is_file():
+        shipped = shipped_specs()
+        if str(name) not in shipped:
+            raise InputError(f"'{name}' is neither a file nor a shipped spec. {suggest(str(name), shipped)}")
+        path = shipped[str(name)]
+        home = Path.cwd()
+    notices: list[str] = []
+    document = parse_yaml(read_text(path, notices, _MAX_SPEC_BYTES), name)
+    if not isinstance(document, dict):
+        raise InputError(f"{name} should be a YAML mapping with the keys benchmark, models and methods.")
+    document = apply_overrides(apply_profile(document, profile, name), overrides)
+    document = {"name": path.stem} | {key: value for key, value in document.items() if value is not None}
+    with _errors_naming(name):
+        spec = _build(document, home)
+        for space in spec.spaces:
+            _check_points(spec, space)
+    return replace(spec, notices=(*notices, *spec.notices))
+
+
+def load_saved_spec(saved: bytes, overrides: Sequence[str], origin: object) -> Spec:
+    """Read a run folder's spec. If the spec file's folder is gone, paths start at the working folder."""
+    for override in overrides:
+        if not re.match(r"\s*(audit|resources)[.=]", override):
+            raise InputError(f"--set {override}: only `audit` and `resources` can be changed here.")
+    given = json.loads(saved)
+    home = Path(given["home"]) if Path(given["home"]).is_dir() else Path.cwd()
+    document = apply_overrides(given["spec"], overrides)
+    with _errors_naming(origin):
+        return _build(document, home)
+
+
+@contextmanager
+def _errors_naming(origin: object) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError("\n".join(f"{origin}: {line}" for line in str(error).splitlines())) from None
+
+
+def _build(document: dict[str, Any], home: Path) -> Spec:
+    sections = validate(Sections, document)
+    import_plugins(sections.plugins)
+    benchmark = _benchmark(sections, home)
+    finetune_keys = {**benchmark.defaults.get("finetune", {}), **(sections.finetune or {})}
+    finetune = validate(Finetune, finetune_keys, "finetune")
+    models = [model.settled(home, finetuned=sections.finetune is False) for model in sections.models]
+    converted = {model.name: CONVERSIONS[model.name] for model in models if model.name in CONVERSIONS}
+    models = [model.model_copy(update={"name": converted.get(model.name, model.name)}) for model in models]
+    audit = sections.audit
+    if sections.select.worst_case and audit.trials in (None, "chosen"):
+        audit = audit.model_copy(update={"trials": "front"})
+    if sections.inference == "plain":
+        plain = {"inference": "plain"}
+        models = [model.model_copy(update=plain) for model in models]
+        audit = audit.model_copy(update={"base": audit.base and audit.base.model_copy(update=plain)})
+    notices = [
+        f"{old} is loaded as {new}, its conversion for transformers." for old, new in converted.items()
+    ]
+    spec = Spec(
+        name=sections.name,
+        benchmark=benchmark,
+        models=models,
+        finetune=finetune,
+        spaces=[
+            _space(name, keys or {}, benchmark, finetune, home) for name, keys in sections.methods.items()
+        ],
+        seeds=list(dict.fromkeys(sections.seeds)),
+        search=sections.search,
+        select=sections.select,
+        resources=sections.resources,
+        mlflow=sections.mlflow,
+        home=home,
+        audit=audit,
+        document=document,
+        plugins=tuple(sections.plugins),
+        notices=tuple(notices),
+    )
+    _check_across_sections(spec)
+    return spec
+
+
+def _benchmark(sections: Sections, home: Path) -> Benchmark:
+    settings = dict(sections.benchmark)
+    if sections.scopes is not None:
+        if "scopes" in settings:
+            raise InputError("scopes: it also stands under benchmark. Keep one.")
+        settings["scopes"] = sections.scopes
+    if "name" not in settings:
+        raise InputError(f"benchmark.name: missing. {suggest('', benchmarks())}")
+    benchmark_class = pick(benchmarks(), str(settings.pop("name")), "benchmark")
+    for key in benchmark_class.folders:
+        if isinstance(settings.get(key), str):
+            settings[key] = str(home / Path(settings[key]).expanduser())
+    return validate(benchmark_class, settings, "benchmark")
+
+
+def _space(name: str, entries: dict[str, Any], benchmark: Benchmark, finetune: Finetune, home: Path) -> Space:
+    known = methods()
+    # The papers write GA-Diff and GA+KL.
+    method = pick(known, name if name in known else re.sub(r"[_+ ]", "-", name.lower()), "method")
+
+    def locate(key: str, value: Any) -> Any:
+        if isinstance(value, list):
+            return [locate(key, item) for item in value]
+        if not isinstance(value, str):
+            return value
+        path = home / Path(value).expanduser()
+        if not path.is_file():
+            raise InputError(f"methods.{method.name}.{key}: {path} is no file.")
+        return str(path)
+
+    entries = {key: locate(key, value) if key in method.files else value for key, value in entries.items()}
+    # A variant of fine-tuning is comparable with Vanilla only on Vanilla's settings.
+    inherited = finetune.model_dump(exclude={"seed"}) if issubclass(method, Supervised) else {}
+    space = Space.parse(method, {**inherited, **benchmark.defaults.get(method.name, {}), **entries})
+    extremes = list(space.extremes())
+    clash = min(RESERVED.intersection(extremes[0].resolved()), default=None)
+    if clash:
+        raise InputError(
+            f"methods.{method.name}.{clash}: a result column has this name. Rename the parameter."
+        )
+    if all(setting.objection(benchmark) for setting in extremes):  # no one point is to blame
+        raise InputError(f"methods.{method.name} cannot run here: {extremes[0].objection(benchmark)}")
+    return space
+
+
+def _check_points(spec: Spec, space: Space) -> None:
+    """Refuse values that are invalid only together, which the search would meet after the fine-tuning."""
+    settings = space.survey(spec.search.seed) if spec.adapts(space) else known_settings(spec, space)
+    for setting in [*space.extremes(), *settings]:  # making a setting has run its validators
+        objection = setting.objection(spec.benchmark)
+        if objection:
+            point = {name: setting.resolved()[name] for name in space.swept}
+            raise InputError(f"methods.{space.method.name} cannot run here: {objection}{name_point(point)}")
+
+
+def _check_across_sections(spec: Spec) -> None:
+    for space in spec.spaces:
+        for name, axis in space.swept.items():
+            if isinstance(axis, Distribution) and spec.search.algorithm == "grid":
+                raise InputError(
+                    f"methods.{space.method.name}.{name}: a grid cannot sample a distribution. "
+                    "List its values, or add search: {algorithm: optuna, trials: 20}."
+                )
+    for model in spec.models:
+        spec.resources_for(model)
+    for data in spec.benchmark.data:
+        if data.path and is_address(data.path):
+            require_plain_address(data.path)
+    for model in spec.models:
+        if not model.has_base:
+            _refuse_need_of_base(spec, model.label)
+    if spec.trial_count > _MAX_TRIALS:
+        raise InputError(
+            f"methods: the sweep has {spec.trial_count:,} trials, and the limit is {_MAX_TRIALS:,}. "
+            "Shorten the lists, or sample them with search: {algorithm: random, trials: N}."
+        )
+    _require_unique("methods", [space.method.name for space in spec.spaces], "List it once.")
+    _require_unique("models", [model.label for model in spec.models], "List it once.")
+    data_labels = [data.label for data in spec.benchmark.data]
+    _require_unique("benchmark.data", data_labels, "Tell them apart: {path: ..., name: ...}.")
+
+
+def _refuse_need_of_base(spec: Spec, model: str) -> None:
+    no_base = f"models: {model} is a whole fine-tuned checkpoint, so there is no Base"
+    if spec.benchmark.has_retrain:
+        raise InputError(
+            f"{no_base} to train Retrain from. Set benchmark.retrain: false, or give an adapter."
+        )
+    for space in spec.spaces:
+        if space.method.needs_base:
+            raise InputError(f"{no_base} for {space.method.name} to follow.")
+        if space.method.starts_from == "base":
+            raise InputError(f"{no_base} for {space.method.name} to start from.")
+
+
+def _require_unique(key: str, labels: list[str], advice: str) -> None:
+    for label in labels:
+        if labels.count(label) > 1:
+            raise InputError(f"{key}: '{label}' stands twice. {advice}")
