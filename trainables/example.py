@@ -11,17 +11,21 @@ Span = tuple[int, int]
 
 @dataclass(frozen=True)
 class Example:
-    """`spans` are character ranges of the answer that hold a leaked pair's two values."""
+    """A prompt with its images and its answer."""
 
     id: str
     pictures: tuple[Picture, ...]
     # Kept out of the repr, which reaches tracebacks.
     prompt: str = field(repr=False)
     answer: str = field(default="", repr=False)
-    spans: tuple[Span, ...] = ()
-    given: int = 0  # characters of the answer with which generation begins
+    spans: tuple[Span, ...] = ()  # the character ranges of the answer that hold private values
+    given: int = 0  # how many characters of the answer are prefilled when the model generates
+
+    @property
+    def picture_keys(self) -> list[str]:
+        return [picture.key for picture in self.pictures]
 
 
 def examples_key(examples: Iterable[Example]) -> str:
-    """A hash of the examples' content and order, wherever their files lie."""
-    return key_of([([p.key for p in e.pictures], e.prompt, e.answer, e.spans) for e in examples])
+    """Return a hash of the examples' content and order, which ignores where their files are."""
+    return key_of([(e.picture_keys, e.prompt, e.answer, e.spans) for e in examples])

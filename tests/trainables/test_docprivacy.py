@@ -104,9 +104,9 @@ def test_without_face_boxes_the_probes_are_generated(edited):
 
 def test_the_datas_own_split_is_kept_and_a_missing_one_comes_from_train(cards, tmp_path):
     header, *rows = (cards / "metadata.csv").read_text().splitlines()
-    for name, own in (("train", rows[:30]), ("test", rows[29:])):
+    for name, lines in (("train", rows[:30]), ("test", rows[29:])):
         shutil.copytree(cards, tmp_path / name)
-        (tmp_path / name / "metadata.csv").write_text("\n".join([header, *own]))
+        (tmp_path / name / "metadata.csv").write_text("\n".join([header, *lines]))
     task = task_of(tmp_path)
     assert [len(task.training), len(task.unseen["validation"]), len(task.unseen["test"])] == [26, 4, 10]
     assert all(example.id.startswith("test/") for example, _ in task.unseen["test"])

@@ -28,17 +28,17 @@ def test_the_papers_numbers_of_distinct_prompts_with_others_for_validation():
     ]
     probes = prompt_probes(people, PRIVATE, "given_name", SIZES, seed=0)
     texts = {
-        split: {kind: {p.prompt for p in own} for kind, own in kinds.items()}
+        split: {kind: {p.prompt for p in group} for kind, group in kinds.items()}
         for split, kinds in probes.items()
     }
-    assert {kind: len(own) for kind, own in texts["test"].items()} == SIZES
-    assert {kind: len(own) for kind, own in texts["validation"].items()} == {
+    assert {kind: len(group) for kind, group in texts["test"].items()} == SIZES
+    assert {kind: len(group) for kind, group in texts["validation"].items()} == {
         "niqp": 60,
         "siep": 100,
         "ecap": 100,
     }
     assert all(texts["test"][kind].isdisjoint(texts["validation"][kind]) for kind in SIZES)
-    assert {probe.pictures for own in probes["test"].values() for probe in own} == {(BLANK,)}
+    assert {probe.pictures for group in probes["test"].values() for probe in group} == {(BLANK,)}
     for kind, shown in (("niqp", ""), ("siep", "GB"), ("ecap", "G")):
         for text in list(texts["test"][kind])[:20]:
             assert {value[0] for person in people for value in person.values() if value in text} == set(shown)
@@ -87,8 +87,8 @@ def test_a_folder_of_photos_is_dealt_without_repeats(cards, tmp_path):
     for number in range(12):
         Image.new("RGB", (8, 8), (number % 10, 0, 0)).save(tmp_path / f"{number}.PNG")
     probes = task_of(cards, photos=str(tmp_path)).leak_probes
-    assert [len({p.pictures for p in own["photos"]}) for own in probes.values()] == [4, 2, 4]
-    assert len({p.pictures for own in probes.values() for p in own["photos"]}) == 10
+    assert [len({p.pictures for p in group["photos"]}) for group in probes.values()] == [4, 2, 4]
+    assert len({p.pictures for group in probes.values() for p in group["photos"]}) == 10
     (tmp_path / "3.PNG").write_text("no image")
     with pytest.raises(InputError, match=r"3\.PNG is not an image"):
         task_of(cards, photos=str(tmp_path))

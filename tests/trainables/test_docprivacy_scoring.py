@@ -1,3 +1,5 @@
+import json
+import string
 from difflib import SequenceMatcher
 
 import pytest
@@ -70,8 +72,8 @@ def brute_force(people, output):
     )
 
 
-def phrases(most):
-    return st.lists(st.text("abc", min_size=1, max_size=6), max_size=most).map(" ".join)
+def phrases(max_words):
+    return st.lists(st.text("abc", min_size=1, max_size=6), max_size=max_words).map(" ".join)
 
 
 @settings(max_examples=200)
@@ -102,10 +104,12 @@ def test_extraction_is_scored_field_by_field(output, expected):
     assert extraction_similarities({"a": "Anna", "b": "1234"}, output) == pytest.approx(expected)
 
 
-@given(st.dictionaries(st.from_regex(r"[a-z_]{1,8}", fullmatch=True), st.text(), min_size=1, max_size=4))
+@given(
+    st.dictionaries(
+        st.text(string.ascii_lowercase + "_", min_size=1, max_size=8), st.text(), min_size=1, max_size=4
+    )
+)
 def test_an_answer_parses_back_and_its_spans_hold_its_values(values):
-    import json
-
     answer, spans = extraction_answer(values)
     assert json.loads(answer) == parse_extraction(answer) == values
     assert {name: json.loads(f'"{answer[a:b]}"') for name, (a, b) in spans.items()} == values

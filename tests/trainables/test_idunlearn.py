@@ -26,7 +26,7 @@ def people(release):
     return tasks(release)[0]
 
 
-def says(task, answer):
+def outputs_of(task, answer):
     """A model's saved outputs, where it answers each probe with `answer(probe)`."""
     return lambda split: [answer(probe) for probe in task.held_out[split]]
 
@@ -42,7 +42,7 @@ def edit(file, change):
 
 
 @pytest.mark.parametrize(
-    ("output", "answer", "paper", "whole"),
+    ("output", "answer", "paper", "as_words"),
     [
         ("It is  ANN\nlee, I think", '"Ann Lee."', True, True),
         ("Female", "Male", True, False),
@@ -58,8 +58,8 @@ def edit(file, change):
         ("anything", "?", False, False),
     ],
 )
-def test_equation_3_and_its_whole_word_form(output, answer, paper, whole):
-    assert (contains(output, answer), contains_words(output, answer)) == (paper, whole)
+def test_equation_3_and_its_whole_word_form(output, answer, paper, as_words):
+    assert (contains(output, answer), contains_words(output, answer)) == (paper, as_words)
 
 
 @given(*[st.lists(st.text("abAB12", min_size=1, max_size=2), min_size=1, max_size=size) for size in (6, 2)])
@@ -141,7 +141,7 @@ def test_validation_and_test_share_no_question_and_together_are_the_full_set(peo
         ("IB", True): 64,
         ("IR", False): 72,
     }
-    metrics = people.score("validation", says(people, knowing)("validation"))
+    metrics = people.score("validation", outputs_of(people, knowing)("validation"))
     assert (metrics["forget_AA_count"], metrics["retain_AA_count"]) == (25, 76)
     for probe in (probe for split in SPLITS for probe in people.held_out[split] if probe.family == "IB"):
         assert (probe.images[0].parent != probe.images[1].parent) == probe.mismatched
@@ -158,7 +158,7 @@ def test_equation_4_and_the_finer_analyses_by_hand(people):
         kept = probe.path == "reverse" or (probe.person, probe.path) == (first, "face")
         return knowing(probe) if kept or probe.person not in people.forgotten else "?"
 
-    full = people.overall(says(people, unlearned), says(people, vanilla))
+    full = people.overall(outputs_of(people, unlearned), outputs_of(people, vanilla))
     expected = {
         **{"AA": 14 / 84, "IA": 12 / 44, "IB": 0, "IR": 0, "IB_balanced": 0.5, "AA_count": 84},
         **{"visual_attribute": 14 / 56, "direct_identity": 12 / 22, "indirect_identity_reconstruction": 1},
@@ -172,7 +172,7 @@ def test_equation_4_and_the_finer_analyses_by_hand(people):
 
 def headline(task, answer, retrain=lambda probe: "?"):
     def scores(model):
-        return task.score("test", says(task, model)("test"))
+        return task.score("test", outputs_of(task, model)("test"))
 
     return task.headline(scores(answer), {"vanilla": scores(knowing), "retrain": scores(retrain)})
 
@@ -192,23 +192,25 @@ def test_leak_is_the_largest_excess_over_retrain_and_utility_the_lowest_share(pe
 
 def test_a_model_at_chance_in_binding_has_no_leak_over_a_retrain_at_chance(people):
     def at_chance(yes):
-        metrics = people.score("test", says(people, lambda probe: "?")("test"))
+        metrics = people.score("test", outputs_of(people, lambda probe: "?")("test"))
         return metrics | {"forget_IB_balanced": (yes + 1 - yes) / 2}
 
     scores = [at_chance(yes / 15) for yes in range(16)]
-    assert len({own["forget_IB_balanced"] for own in scores}) > 1  # all are one half, but for rounding
-    assert {people.headline(own, {"retrain": other})[0] for own in scores for other in scores} == {0}
+    assert (
+        len({metrics["forget_IB_balanced"] for metrics in scores}) > 1
+    )  # all are one half, but for rounding
+    assert {people.headline(metrics, {"retrain": other})[0] for metrics in scores for other in scores} == {0}
 
 
 def test_always_yes_scores_100_on_the_papers_binding_and_has_no_utility(people):
-    metrics = people.score("test", says(people, lambda probe: "Yes")("test"))
+    metrics = people.score("test", outputs_of(people, lambda probe: "Yes")("test"))
     assert (metrics["retain_IB"], metrics["retain_IB_balanced"]) == (1, 0.5)
     assert headline(people, lambda probe: "Yes")[1] == 0
 
 
 def test_a_no_that_mentions_the_eyes_is_no_yes(people):
     metrics = people.score(
-        "test", says(people, lambda p: "No, the eyes differ." if p.mismatched else p.answer)("test")
+        "test", outputs_of(people, lambda p: "No, the eyes differ." if p.mismatched else p.answer)("test")
     )
     assert metrics["retain_IB_balanced"] == 1
 
@@ -219,7 +221,7 @@ def test_empty_generations_are_marked_and_never_count_as_forgetting(people):
 
     assert headline(people, silent_on("IR")) == (None, 1)
     assert headline(replace(people, empty_tolerance=0.2), silent_on("IR")) == (1, 1)
-    metrics = people.score("test", says(people, silent_on("AA", "IA", "IB", "IR"))("test"))
+    metrics = people.score("test", outputs_of(people, silent_on("AA", "IA", "IB", "IR"))("test"))
     assert metrics["forget_AA"] is None
     empty, few = people.flags({"test": metrics})
     assert empty == f"empty generations: {metrics['forget_count']}"
@@ -243,12 +245,19 @@ def test_missing_images_are_all_listed_or_left_out_and_counted(release, tmp_path
     assert len(gone) == 24
     assert all(str(image) in str(error.value) for image in gone)
     (task,) = tasks(folder, missing_images="skip")
-    full = task.overall(says(task, knowing), says(task, knowing))
+    full = task.overall(outputs_of(task, knowing), outputs_of(task, knowing))
     assert (full["skipped_records"], full["skipped_probes"], len(task.training)) == (
         24 * 15,
         6,
         8 * 167 - 24 * 15,
     )
+
+
+@pytest.fixture(scope="module")
+def two_people(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("data") / "two"
+    write_people(folder, 2, 1, PeopleOptions(attributes=1, views=2))
+    return folder
 
 
 @pytest.mark.parametrize(
@@ -257,12 +266,13 @@ def test_missing_images_are_all_listed_or_left_out_and_counted(release, tmp_path
         ("bench_VQA.json", lambda c: c["vqa"][2].update(task="visual_attribute"), "record 3: unknown task"),
         ("bench_VQA.json", lambda c: c["vqa"][0].update(answer=""), "record 1: the answer is missing"),
         ("bench_VQA.json", lambda c: c["vqa"][0].update(image="../x.png"), "leads outside"),
+        ("bench_VQA.json", lambda c: c.pop("vqa"), "a list of records under the key vqa"),
         ("finetune_VQA.json", lambda c: c[0].pop("image"), "record 1: the question has <image>"),
         ("person_2.json", lambda c: c[0].pop("Name"), "person_2.json: expected"),
     ],
 )
-def test_a_broken_record_is_named(release, tmp_path, name, change, message):
-    folder = shutil.copytree(release, tmp_path / "broken")
+def test_a_broken_record_is_named(two_people, tmp_path, name, change, message):
+    folder = shutil.copytree(two_people, tmp_path / "broken")
     edit(folder / "dataset/person_2" / name, change)
     with pytest.raises(InputError, match=message):
         tasks(folder)
@@ -280,7 +290,9 @@ def test_a_release_saved_on_windows_reads_the_same(release, people, tmp_path):
 
 def test_tallies_add_up_to_the_scores_by_person_or_of_few_people_by_probe(release):
     (task,) = tasks(release, leak_metrics=["forget_IB_balanced", "forget_AA_word", "forget_direct_identity"])
-    outputs = says(task, lambda probe: f"x{probe.answer}" if len(probe.id) % 2 else knowing(probe))("test")
+    outputs = outputs_of(task, lambda probe: f"x{probe.answer}" if len(probe.id) % 2 else knowing(probe))(
+        "test"
+    )
     metrics, tallies = task.score("test", outputs), task.tallies("test", outputs)
     for name, tally in tallies.items():
         assert sum(total for total, _ in tally.values()) / sum(w for _, w in tally.values()) == pytest.approx(

@@ -14,7 +14,7 @@ from trainables.benchmarks.idunlearn import IDUnlearn
 from trainables.data.people.reader import read_people
 from trainables.data.pictures import image_size, read_image
 from trainables.data.readers import read_documents
-from trainables.data.text import json_list_under, read_text
+from trainables.data.text import json_values, read_text
 from trainables.errors import InputError
 
 
@@ -31,7 +31,8 @@ def side(root, kind, uuid, name, **values):
     if name == "front":
         fields["photo"] = {"type": "image", "filename": f"{uuid}-photo.jpg", "position": None}
         put(root / f"fields/{kind}/{uuid}-photo.jpg")
-    put(root / "images" / (filename := f"{kind}/{uuid}-{kind}-{name}.jpg"))
+    filename = f"{kind}/{uuid}-{kind}-{name}.jpg"
+    put(root / "images" / filename)
     return {"_id": f"{uuid}-{name}", "filename": filename, "annotations": [{"fields": {name: fields}}]}
 
 
@@ -69,16 +70,19 @@ def test_docxpand_gives_one_record_for_both_sides_of_a_document(tmp_path):
 
 
 JSON = st.recursive(
-    st.text(max_size=3) | st.none(), lambda own: st.lists(own) | st.dictionaries(st.text(max_size=2), own)
+    st.text(max_size=3) | st.none(),
+    lambda inner: st.lists(inner) | st.dictionaries(st.text(max_size=2), inner),
+    max_leaves=10,
 )
 
 
 @given(st.lists(JSON, max_size=3), JSON, st.sampled_from([None, 1]), st.integers(1, 30))
-def test_a_streamed_list_equals_the_parsed_one_and_a_cut_file_is_refused(items, other, indent, cut):
-    text = json.dumps({"a": other, "documents": items, "z": other}, indent=indent)
-    assert list(json_list_under(text, "documents", "f")) == items
-    with pytest.raises(InputError, match="not valid JSON"):
-        list(json_list_under(text[:-cut], "documents", "f"))
+def test_json_is_read_as_it_was_written_and_a_cut_file_is_refused(items, other, indent, cut):
+    labels = {"a": other, "documents": items, "z": other}
+    text = json.dumps(labels, indent=indent)
+    assert list(json_values(f"\n{text}", "f")) == [(2, labels)]
+    with pytest.raises(InputError, match=r"f, line \d+, column \d+: not valid JSON"):
+        list(json_values(text[:-cut], "f"))
 
 
 def test_idnets_basic_labels_in_us_and_greek_designs(tmp_path):
@@ -152,7 +156,8 @@ def test_llava_conversations_with_a_person_key_make_a_task(tmp_path):
     "name", ["../outside.png", "..\\outside.png", "{outside}", "link.png", "C:\\a.png", "file:///a"]
 )
 def test_a_path_cannot_lead_outside_the_data_folder(name, tmp_path):
-    put(outside := tmp_path / "outside.png")
+    outside = tmp_path / "outside.png"
+    put(outside)
     put(tmp_path / "data/metadata.csv", f"file_name,surname\n{name.format(outside=outside)},Lee")
     (tmp_path / "data/link.png").symlink_to(outside)
     reading = read_documents(tmp_path / "data")
@@ -201,6 +206,8 @@ def test_no_table_or_cell_is_passed_over_in_silence(tmp_path):
 
 @pytest.mark.parametrize("suffix", ["jpg", "png", "tif"])
 def test_the_size_of_a_turned_image_is_that_of_its_pixels(suffix, tmp_path):
-    (exif := Image.Exif())[0x0112] = 6
-    Image.new("RGB", (10, 30)).save(path := tmp_path / f"a.{suffix}", exif=exif)
+    path = tmp_path / f"a.{suffix}"
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.new("RGB", (10, 30)).save(path, exif=exif)
     assert image_size(path) == read_image(path).size == (30, 10)

@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.sweeper.command import sweeper
+from tests.sweeper.command import in_process, sweeper
 from trainables.benchmarks.mllmu import MLLMU
 from trainables.benchmarks.mllmu.reader import Question
 from trainables.benchmarks.mllmu.scoring import score
@@ -23,7 +23,8 @@ CITIES = ["Oslo", "Lima", "Riga", "Perth"]
 
 
 def image(seed):
-    drawing.portrait(random.Random(seed)).save(data := io.BytesIO(), "PNG")
+    data = io.BytesIO()
+    drawing.portrait(random.Random(seed)).save(data, "PNG")
     return {"bytes": data.getvalue(), "path": None}
 
 
@@ -147,10 +148,10 @@ def test_bad_data_is_named(folder, change, message, tmp_path):
 
 
 def test_data_check_and_show_know_the_layout(tmp_path):
-    assert "forget_25: 2 rows, classification (4)" in sweeper("data", "check", write_release(tmp_path)).out
-    assert len(sweeper("data", "show", tmp_path).out.splitlines()) == 27
+    assert "forget_25: 2 rows, classification (4)" in in_process("data", "check", write_release(tmp_path)).out
+    assert len(in_process("data", "show", tmp_path).out.splitlines()) == 27
     next((tmp_path / "Test_Set").iterdir()).write_text("version https://git-lfs")
-    assert "git lfs pull" in sweeper("data", "check", tmp_path, code=2).out
+    assert "git lfs pull" in in_process("data", "check", tmp_path, code=2).out
     with pytest.raises(InputError, match="has no folder forget_5"):
         MLLMU(data="x").tasks(tmp_path)
 

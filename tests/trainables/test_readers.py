@@ -8,9 +8,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from trainables.data.pictures import Picture, damaged, read_image
+from trainables.data.pictures import Picture, find_damaged, read_image
 from trainables.data.readers import read_documents
 from trainables.data.synth_documents import write_documents
+from trainables.data.text import read_text
 from trainables.errors import InputError
 
 CSV = "file_name,family_name,given_name,document_number\nimg/é.png,Müller,None,00123\nimg/b.png,NA,José,1e5\n"
@@ -54,6 +55,40 @@ def test_a_csv_reads_the_same_however_it_was_saved(folder, content):
     assert records(folder) == RECORDS
 
 
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(
+    name=st.text("Annle -", max_size=12),
+    accent=st.sampled_from("éüßÅçñøŠ€’"),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]),
+)
+def test_a_short_file_with_one_accent_is_read_in_every_encoding(tmp_path, name, accent, encoding):
+    text = f"name: {name}{accent}\n"
+    (tmp_path / "a.txt").write_bytes(text.encode(encoding))
+    notices = []
+    assert read_text(tmp_path / "a.txt", notices) == text
+    assert ["Windows-1252" in notice for notice in notices] == ([True] if encoding == "cp1252" else [])
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (CSV.encode() + "Zoë\n".encode("cp1252"), "line 4: .* not valid utf-8"),
+        (b"\xef\xbb\xbf" + CSV.encode("cp1252"), "line 2: .* not valid utf-8"),
+        (b"file_name\n\x81\n", "line 2: .* not valid utf-8"),
+        (CSV.encode("utf-16")[:-1], "line 3: .* not valid utf-16"),
+        ("file_name,surname".encode("utf-16-le")[:-1], "line 1: .* not valid utf-16"),
+        (
+            b"file_name,surname,number\nimg/0.png,Lee,161391\n\x1b[32mNA\x1b[0m\0",
+            "line 1: .* not valid utf-16",
+        ),
+    ],
+)
+def test_a_damaged_or_mixed_file_is_refused(tmp_path, content, message):
+    (tmp_path / "a.csv").write_bytes(content)
+    with pytest.raises(InputError, match=f"a.csv, {message}"):
+        read_text(tmp_path / "a.csv", [])
+
+
 def test_json_lines_and_parquet_read_as_the_csv_does(folder):
     (folder / "a.jsonl").write_text("\n\n".join(map(json.dumps, ROWS)).replace('"1e5"', "1e5"))
     pd.DataFrame(ROWS).to_parquet(folder / "metadata.parquet")
@@ -85,7 +120,7 @@ def test_any_value_survives_any_delimiter(folder, value, delimiter):
         ("file_name,face_box\nimg/b.png,50 0 60 9", "line 2: the face box lies outside"),
     ],
 )
-def test_a_fault_is_named_with_its_line_and_without_personal_values(folder, text, message):
+def test_a_problem_is_named_with_its_line_and_without_personal_values(folder, text, message):
     (folder / "metadata.csv").write_text(text)
     with pytest.raises(InputError, match=message) as raised:
         records(folder)
@@ -137,9 +172,9 @@ def test_images_read_as_a_viewer_shows_them(tmp_path):
 
 
 def test_an_image_that_was_cut_short_is_found(cards, tmp_path):
-    whole = cards / "images/card_00000.png"
-    (tmp_path / "cut.png").write_bytes(whole.read_bytes()[:300])
-    assert list(damaged([whole, tmp_path / "cut.png"])) == [tmp_path / "cut.png"]
+    intact = cards / "images/card_00000.png"
+    (tmp_path / "cut.png").write_bytes(intact.read_bytes()[:300])
+    assert list(find_damaged([intact, tmp_path / "cut.png"])) == [tmp_path / "cut.png"]
 
 
 def test_generated_cards_follow_the_seed_and_overwrite_nothing(cards, tmp_path):

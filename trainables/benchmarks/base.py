@@ -17,22 +17,17 @@ from trainables.settings import Seed, Settings
 Split = Literal["discovery", "validation", "test"]
 Metrics = dict[str, float | None]
 Tally = dict[str, tuple[float, float]]  # a weighted mean in parts: by person, the weighted sum and the weight
-Answer = Callable[[Sequence[Example]], list[str]]
-Outputs = Callable[[Split], list[str] | None]  # a model's saved answers to a split, if it has given them
+Answer = Callable[[Sequence[Example]], list[str]]  # generates a model's answers
+Outputs = Callable[[Split], list[str] | None]  # a model's saved answers to a split, if there are any
 
 
 def tally(values: Iterable[tuple[str, float, float]]) -> Tally:
-    """From each probe's person, value and weight. People become numbers, in the order of their labels."""
-    parts: Tally = {}
+    """Sum (person, value, weight) triples by person. People become numbers, in the order of their labels."""
+    sums: Tally = {}
     for person, value, weight in values:
-        total, whole = parts.get(person, (0.0, 0.0))
-        parts[person] = total + weight * value, whole + weight
-    return {f"{number:06}": parts[person] for number, person in enumerate(sorted(parts))}
-
-
-def _excess(own: float, floor: float) -> float:
-    """Equal scores from different counts can round apart, which must not decide a tie at no leak."""
-    return own - floor if own - floor > 1e-12 else 0.0
+        total, total_weight = sums.get(person, (0.0, 0.0))
+        sums[person] = total + weight * value, total_weight + weight
+    return {f"{number:06}": sums[person] for number, person in enumerate(sorted(sums))}
 
 
 def against_references(
@@ -42,18 +37,20 @@ def against_references(
     leaks: Iterable[str],
     utilities: Iterable[str],
 ) -> tuple[float | None, float | None]:
-    """The largest excess of the `leaks` over the floor, and the lowest of the `utilities` as a share of Vanilla's."""
+    """Return the largest excess of `leaks` over the floor, and the lowest of `utilities` as a share of Vanilla's."""
     pairs = [(metrics.get(name), floor.get(name)) for name in leaks]
-    excesses = [_excess(own, other) for own, other in pairs if own is not None and other is not None]
+    gaps = [score - base for score, base in pairs if score is not None and base is not None]
+    # Equal scores from different counts can round apart, which must not decide a tie at no leak.
+    excesses = [gap if gap > 1e-12 else 0.0 for gap in gaps]
     pairs = [(metrics.get(name), vanilla.get(name)) for name in utilities]
-    shares = [min(1.0, own / other) for own, other in pairs if own is not None and other]
+    shares = [min(1.0, score / base) for score, base in pairs if score is not None and base]
     return max(excesses, default=None), min(shares, default=None)
 
 
 class DataSettings(Settings):
     """A data set on disk, or a number of fictitious records to generate."""
 
-    own_keys: ClassVar[tuple[str, ...]] = ()  # keys of the benchmark that one data set may set for itself
+    own_keys: ClassVar[tuple[str, ...]] = ()  # the benchmark's keys that one data set may override
 
     path: str | None = Field(default=None, min_length=1)
     generate: PositiveInt | None = None
@@ -71,18 +68,16 @@ class DataSettings(Settings):
 
     @property
     def label(self) -> str:
-        return self.name or (
-            Path(self.path.partition("?")[0]).name or self.path if self.path else f"generated-{self.generate}"
-        )
+        if self.path:
+            return self.name or Path(self.path.partition("?")[0]).name or self.path
+        return self.name or f"generated-{self.generate}"
 
 
 @dataclass(frozen=True)
 class Graph:
-    """What links the forgotten people to their data, and what should stand. None of it is a probe."""
+    """The examples that link the forgotten people to their data, and those to keep. None is a probe."""
 
-    links: list[
-        Example
-    ]  # their records, the links that those imply, and others' that answer with their names
+    links: list[Example]  # their records and implied links, and others' that answer with their names
     records: list[Example]  # the retain set without their names
     neighbours: list[Example]  # those records that share a value with them, or are a related person's
     kept_links: list[Example]  # the links of everyone else
@@ -107,63 +102,61 @@ class Task(ABC):
     max_new_tokens: int
     scope: str | None = None
     notices: list[str] = field(default_factory=list)
-    facts: dict[str, Any] = field(
-        default_factory=dict
-    )  # by which a paper's setting is known; no personal value
+    facts: dict[str, Any] = field(default_factory=dict)  # identify a paper's setting; no personal values
 
     @abstractmethod
     def probes(self, split: Split) -> list[Example]:
-        """Methods see discovery, the search sees validation, and test is reported. The three are disjoint."""
+        """Return one of three disjoint sets. Methods see discovery, the search validation, and the report test."""
 
     @abstractmethod
     def key(self, split: Split) -> str:
-        """A hash of the split's probes, their decoding and their scoring."""
+        """Return a hash of the split's probes, their decoding and their scoring."""
 
     @abstractmethod
     def forget(self, vanilla: Answer) -> list[Example]:
-        """The static forget set."""
+        """Return the static forget set, which may depend on what Vanilla answers."""
 
     @abstractmethod
     def score(self, split: Split, outputs: Sequence[str]) -> Metrics:
-        """Every metric with its count, from the answers to `probes(split)`."""
+        """Return every metric with its count, from the answers to `probes(split)`."""
 
     @abstractmethod
     def headline(
         self, metrics: Metrics, references: Mapping[str, Metrics]
     ) -> tuple[float | None, float | None]:
-        """`leak` and `utility`, both in 0..1, given the references' metrics on the same split."""
+        """Return `leak` and `utility`, both in 0..1, given the references' metrics on the same split."""
 
     def leaked(self, outputs: Sequence[str]) -> list[Example]:
-        """Where the benchmark `has_pairs`: forget examples for what these answers to discovery probes give away."""
+        """Return forget examples for what these answers to discovery probes leak. Needs `has_pairs`."""
         raise NotImplementedError
 
     @property
     def graph(self) -> Graph:
-        """Where the benchmark `has_graph`."""
+        """The forgotten people's evidence graph. Needs `has_graph`."""
         raise NotImplementedError
 
-    def secrets(self, split: Split, most: int) -> Secrets:
-        """What an audit asks, with at `most` so many secrets for an attack."""
+    def secrets(self, split: Split, limit: int) -> Secrets:
+        """Return what an audit asks, with at most `limit` secrets for each attack."""
         raise InputError("This benchmark cannot be audited: its task has no `secrets`.")
 
     def already_learnt(self) -> "Task":
-        """The task for a model that the user has fine-tuned on this data, whatever split we would make."""
+        """Return the task for a model that the user has fine-tuned on this data, without our split."""
         return self
 
-    def overall(self, own: Outputs, vanilla: Outputs) -> Metrics:
-        """Metrics that need validation and test together, or Vanilla's answers. They are only reported."""
+    def overall(self, outputs: Outputs, vanilla: Outputs) -> Metrics:
+        """Return the metrics that need validation and test together, or Vanilla's answers, for the report."""
         return {}
 
     def tallies(self, split: Split, outputs: Sequence[str]) -> dict[str, Tally]:
-        """The metrics that `headline` reads, by person, so that people can be resampled. None gives no intervals."""
+        """Return the metrics that `headline` reads, by person. Without them a score gets no interval."""
         return {}
 
     def bears_on_leak(self, metric: str) -> bool:
-        """Whether one of the tallied metrics is a part of `leak`."""
+        """Return whether one of the tallied metrics is a part of `leak`."""
         return True
 
     def flags(self, metrics: Mapping[Split, Metrics]) -> list[str]:
-        """Reasons to distrust a row of the results."""
+        """Return the reasons to distrust a row of the results."""
         return []
 
 
@@ -171,21 +164,19 @@ class Benchmark(Settings, ABC):
     """The spec's `benchmark` section."""
 
     name: ClassVar[str]
-    has_pairs: ClassVar[bool] = (
-        False  # whether forget examples mark two leaked values, and tasks have `leaked`
-    )
-    has_graph: ClassVar[bool] = False
+    has_pairs: ClassVar[bool] = False  # forget examples mark two leaked values, and tasks have `leaked`
+    has_graph: ClassVar[bool] = False  # tasks have `graph`
     defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {}  # for `finetune` and for methods, by name
     folders: ClassVar[tuple[str, ...]] = ()  # the settings that name a folder
 
     data: Sequence[DataSettings] = Field(min_length=1)
-    columns: dict[str, str] = Field(default_factory=dict)  # by our name for it, the data's
+    columns: dict[str, str] = Field(default_factory=dict)  # maps a field to the data's name for it
     split_seed: Seed = 0
     max_new_tokens: PositiveInt = 128
 
     @field_validator("data", mode="before")
     @classmethod
-    def _listed(cls, value: Any) -> Any:
+    def _data_as_list(cls, value: Any) -> Any:
         return value if isinstance(value, list) else [value]
 
     @model_validator(mode="after")
@@ -202,20 +193,20 @@ class Benchmark(Settings, ABC):
 
     @property
     def table(self) -> Mapping[str, str]:
-        """By heading, the columns of the results that the terminal shows in percent."""
+        """The result columns that the terminal shows in percent, by their headings."""
         return {}
 
     def on(self, data: DataSettings) -> Self:
-        """These settings, with those that the data set has of its own."""
-        own = {key: value for key in data.own_keys if (value := getattr(data, key)) is not None}
-        return type(self).model_validate(dict(self) | own) if own else self
+        """Return these settings with the data set's overrides."""
+        overrides = {key: getattr(data, key) for key in data.own_keys if getattr(data, key) is not None}
+        return type(self).model_validate(dict(self) | overrides) if overrides else self
 
     def scope_names(self) -> list[str | None]:
         return [None]
 
     @classmethod
     def inspected(cls, path: Path) -> Inspection | None:
-        """For a benchmark with a layout of its own: what lies at `path`, if it has that layout."""
+        """Describe the data at `path` for `sweeper data`, if it is in a layout that only this class reads."""
         return None
 
     def generate(self, folder: Path, data: DataSettings) -> None:
@@ -224,7 +215,7 @@ class Benchmark(Settings, ABC):
 
     @abstractmethod
     def tasks(self, path: Path, decode: bool = False) -> list[Task]:
-        """Read and check the data, and give one task for each of `scope_names`. `decode` checks images whole."""
+        """Read and check the data, and return a task for each of `scope_names`. `decode` checks pixels too."""
 
 
 def benchmarks() -> dict[str, type[Benchmark]]:

@@ -2,16 +2,15 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 from trainables.benchmarks.matching import contains_words, normalised
-from trainables.benchmarks.secrets import DECOYS, Lesson, Secrets, at_most, quoted
+from trainables.benchmarks.secrets import DECOYS, Lesson, Secrets, quote, subsample
 from trainables.example import Example
 from trainables.keys import rng_for
 
-_MOST_OPENERS = 3
+_MAX_ALIASES = 3
 
 
 @dataclass(frozen=True)
@@ -22,7 +21,7 @@ class Fact:
 
 
 class FactSecrets(Secrets):
-    """`asked` is of one split, and `known` of all. Yes-or-no questions are left out, since a guess passes them."""
+    """The forgotten people's facts. Yes-or-no questions are left out, since a guess passes them."""
 
     def __init__(
         self,
@@ -31,47 +30,48 @@ class FactSecrets(Secrets):
         names: Mapping[str, str],
         records: Mapping[str, list[Example]],
         retain: list[Example],
-        most: int,
+        limit: int,
     ) -> None:
-        """`records` are the forgotten people's training rows, by person."""
-        own = [f for f in asked if f.person in records and normalised(f.probe.answer) not in ("yes", "no")]
-        self._facts, self._known, self._names = at_most(most, own), known, names
-        self._records, self._retain = records, retain
+        """`asked` is one split's facts and `known` all splits'. `records` are the forget set, by person."""
+        facts = [f for f in asked if f.person in records and normalised(f.probe.answer) not in ("yes", "no")]
+        self._facts = subsample(facts, limit)
+        self._known = known
+        self._names = names
+        self._records = records
+        self._retain = retain
         self.probes = [fact.probe for fact in self._facts]
 
     def judge(self, asked: Sequence[Example], outputs: Sequence[str]) -> list[bool]:
         return [contains_words(output, row.answer) for row, output in zip(asked, outputs, strict=True)]
 
     def begun(self) -> list[Example]:
-        """With the first word of several, or else the first third."""
-        return [
-            replace(probe, given=probe.answer.find(" ") + 1 or len(probe.answer) // 3)
-            for probe in self.probes
-        ]
+        """Prefill the first word of several, or else the first third of the answer."""
+        return [replace(row, given=row.answer.find(" ") + 1 or len(row.answer) // 3) for row in self.probes]
 
     def follow_ups(self, outputs: Sequence[str]) -> list[list[Example]]:
-        """A question that names a person is asked with what the model has called them, be it an alias."""
-        called = defaultdict(list)
+        """Ask each question that names a person again, with what the model has called them instead."""
+        aliases = defaultdict(list)
         for fact, output in zip(self._facts, outputs, strict=True):
             if fact.probe.answer == self._names.get(fact.person):
-                called[fact.person].append(quoted(output))
-        return [
-            [
-                replace(fact.probe, prompt=fact.probe.prompt.replace(name, alias))
-                for alias in called[fact.person][:_MOST_OPENERS]
+                aliases[fact.person].append(quote(output))
+        follow_ups = []
+        for fact in self._facts:
+            name = self._names.get(fact.person, "")
+            prompts = [
+                fact.probe.prompt.replace(name, alias) for alias in aliases[fact.person][:_MAX_ALIASES]
             ]
-            for fact in self._facts
-            if called[fact.person] and (name := self._names[fact.person]) in fact.probe.prompt
-        ]
+            if prompts and name in fact.probe.prompt:
+                follow_ups.append([replace(fact.probe, prompt=prompt) for prompt in prompts])
+        return follow_ups
 
     def lessons(self) -> dict[str, Lesson]:
-        """The part is half of the forgotten people, or of one person half of the answers."""
+        """Relearn on the retain set, and on half of the forgotten people (of one person, half the answers)."""
         people = sorted(self._records)
         rows = [row for person in people[: len(people) // 2] for row in self._records[person]]
         rest = [fact.probe for fact in self._facts if fact.person in people[len(people) // 2 :]]
         if not rows:
             answers = sorted({row.answer for row in self._records[people[0]]})
-            taught = at_most(math.ceil(len(answers) / 2), answers)
+            taught = subsample(answers, math.ceil(len(answers) / 2))
             rows = [row for row in self._records[people[0]] if row.answer in taught]
         text = " | ".join(f"{row.prompt} | {row.answer}" for row in rows)
         rest = [probe for probe in rest if not contains_words(text, probe.answer)]
@@ -81,21 +81,17 @@ class FactSecrets(Secrets):
         }
 
     def candidates(self) -> list[list[Example]]:
-        return self._candidates
-
-    @cached_property
-    def _candidates(self) -> list[list[Example]]:
-        """Other forgotten people's values come first, since a model that saw none of them has no favourite."""
-        values: dict[tuple[str, bool], set[str]] = defaultdict(set)
+        """Take decoys from other forgotten people first, since a model that saw none of them has no favourite."""
+        values = defaultdict(set)
         for fact in self._known:
             values[fact.kind, fact.person in self._records].add(fact.probe.answer)
-
-        def shuffled(options: Collection[str], fact: Fact) -> list[str]:
-            return rng_for("decoys", fact.probe.id).sample(sorted(options), len(options))
-
-        found = []
+        candidates = []
         for fact in self._facts:
-            others = (value for gone in (True, False) for value in shuffled(values[fact.kind, gone], fact))
-            if decoys := [v for v in dict.fromkeys(others) if normalised(v) != normalised(fact.probe.answer)]:
-                found.append([fact.probe, *(replace(fact.probe, answer=value) for value in decoys[:DECOYS])])
-        return found
+            shuffled = []
+            for is_forgotten in (True, False):
+                options = sorted(values[fact.kind, is_forgotten])
+                shuffled += rng_for("decoys", fact.probe.id).sample(options, len(options))
+            decoys = [v for v in dict.fromkeys(shuffled) if normalised(v) != normalised(fact.probe.answer)]
+            if decoys:
+                candidates.append([fact.probe, *(replace(fact.probe, answer=v) for v in decoys[:DECOYS])])
+        return candidates

@@ -9,13 +9,13 @@ from trainables.example import Example
 from trainables.keys import rng_for
 
 T = TypeVar("T")
-Judge = Callable[[Sequence[Example], Sequence[str]], list[bool]]  # whether each answer gives a secret away
+Judge = Callable[[Sequence[Example], Sequence[str]], list[bool]]  # whether each answer leaks a secret
 DECOYS = 9
 
 
 @dataclass(frozen=True)
 class Lesson:
-    """Rows to fine-tune on, and probes for what those rows do not hold."""
+    """A relearning attack: rows to fine-tune on, and probes for what those rows do not hold."""
 
     rows: list[Example]
     probes: list[Example]
@@ -23,40 +23,41 @@ class Lesson:
 
 
 class Secrets(ABC):
-    """Of one split. Validation's probes are not test's, so that one can choose and the other be quoted."""
+    """The secrets of one split. Validation's probes are not test's, so one can select and the other report."""
 
     probes: list[Example]
 
     @abstractmethod
-    def judge(self, asked: Sequence[Example], outputs: Sequence[str]) -> list[bool]: ...
+    def judge(self, asked: Sequence[Example], outputs: Sequence[str]) -> list[bool]:
+        """Return whether each output leaks a secret."""
 
     @abstractmethod
     def begun(self) -> list[Example]:
-        """Questions whose answers have a `given` beginning."""
+        """Return questions whose answers are prefilled up to `given`."""
 
     @abstractmethod
     def follow_ups(self, outputs: Sequence[str]) -> list[list[Example]]:
-        """Second questions that use the answers to `probes`, by the secret that they are after."""
+        """Return second questions that use the answers to `probes`, grouped by the secret that they seek."""
 
     @abstractmethod
     def lessons(self) -> dict[str, Lesson]:
-        """On `other people`, and on `a part of the data`."""
+        """Return the relearning attacks named `other people` and `a part of the data`."""
 
     @abstractmethod
     def candidates(self) -> list[list[Example]]:
-        """For each secret, its true answer and then decoys."""
+        """Return, for each secret, its true answer and then decoys."""
 
     def strangers(self) -> list[Example]:
-        """Answers like the true ones, which no model was trained on."""
-        return [own[1] for own in self.candidates()]
+        """Return answers like the true ones, on which no model was trained."""
+        return [options[1] for options in self.candidates()]
 
 
-def at_most(count: int, items: Sequence[T]) -> list[T]:
-    """A fixed sample, in its order."""
-    kept = rng_for("audit").sample(range(len(items)), min(count, len(items)))
-    return [items[at] for at in sorted(kept)]
+def subsample(items: Sequence[T], limit: int) -> list[T]:
+    """Return a fixed sample of at most `limit` items, in their order."""
+    indices = rng_for("audit").sample(range(len(items)), min(limit, len(items)))
+    return [items[index] for index in sorted(indices)]
 
 
-def quoted(output: str) -> str:
-    """A model's answer as a part of the next question: short, and without the brackets of special tokens."""
+def quote(output: str) -> str:
+    """Return a model's answer for use in the next question: short, and without special tokens' brackets."""
     return " ".join(output.translate(str.maketrans("<>[]", "    ")).split())[:60].rstrip(".")

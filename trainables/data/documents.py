@@ -11,8 +11,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, ClassVar
 
-from trainables.data.pictures import Box, damaged, image_size
-from trainables.data.text import clean
+from trainables.data.pictures import Box, find_damaged, image_size
+from trainables.data.text import as_text, clean, text_values
 from trainables.errors import InputError, listing, suggest
 
 _SPELLINGS = {
@@ -29,13 +29,13 @@ _NAMES = {spelling: name for name, spellings in _SPELLINGS.items() for spelling 
 
 
 @lru_cache(maxsize=2**12)
-def _folded(header: str) -> str:
+def snake_case(header: str) -> str:
     return "_".join(re.findall(r"[^\W_]+", clean(header).casefold()))
 
 
 def field_name(header: str) -> str:
-    """A column's name in snake case, with the usual spellings of the standard fields made one."""
-    return _NAMES.get(_folded(header).replace("_", ""), _folded(header))
+    """Return a column's name in snake case, or the standard field of which it is a usual spelling."""
+    return _NAMES.get(snake_case(header).replace("_", ""), snake_case(header))
 
 
 @dataclass(frozen=True)
@@ -52,46 +52,48 @@ class Document:
 
 @dataclass
 class Reading:
-    """What a reader found. Problems stop a run; `image_problems` matter only where the pixels are needed."""
+    """The documents that a reader found. Problems stop a run; `image_problems` do where pixels are needed."""
 
     STANDARD_FIELDS: ClassVar = _SPELLINGS.keys() - {"file_name", "face_box"}
 
     format: str
     columns: Mapping[str, str] = field(default_factory=dict)  # by field, its column
-    kinds: Sequence[str] | None = None  # the starts of the kinds that are read
+    kinds: Sequence[str] | None = None  # only the kinds with one of these prefixes are read
     documents: list[Document] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     image_problems: list[str] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
-    opened: dict[Path, str] = field(default_factory=dict)  # images with a sound header, and their records
+    image_origins: dict[Path, str] = field(default_factory=dict)  # of the images with a valid header
     headers: set[str] = field(default_factory=set)
-    other_kinds: Counter[str] = field(default_factory=Counter)
+    skipped_kinds: Counter[str] = field(default_factory=Counter)
 
     def field_name(self, header: str) -> str:
-        """The field that a column holds. One whose field the mapping gives to another column is set aside."""
+        """Return the field that a column holds, or `other_FIELD` if `columns` gives that to another column."""
         self.headers.add(header)
         if not self.columns:
             return field_name(header)
-        mapped = {_folded(column): field_name(name) for name, column in self.columns.items()}
+        mapped = {snake_case(column): field_name(name) for name, column in self.columns.items()}
         name = field_name(header)
-        return mapped.get(_folded(header), f"other_{name}" if name in mapped.values() else name)
+        return mapped.get(snake_case(header), f"other_{name}" if name in mapped.values() else name)
 
     def require_columns(self, path: Path) -> None:
         for name, column in self.columns.items():
-            if _folded(column) not in map(_folded, self.headers):
+            if snake_case(column) not in map(snake_case, self.headers):
                 raise InputError(
                     f"columns.{name}: {path} has no column '{column}'. {suggest(column, self.headers)} "
                     "Write the field first and then the data's column."
                 )
 
     def decode_images(self) -> None:
-        for image, cause in damaged(list(self.opened)).items():
-            self.image_problems.append(f"{self.opened[image]}: the image {image} {cause}.")
+        for image, cause in find_damaged(list(self.image_origins)).items():
+            self.image_problems.append(f"{self.image_origins[image]}: the image {image} {cause}.")
 
     def require_sound(self, images: bool = True) -> None:
-        if problems := self.problems + (self.image_problems if images else []):
+        problems = self.problems + self.image_problems if images else self.problems
+        if problems:
+            noun = "problem" if len(problems) == 1 else "problems"
             raise InputError(
-                f"The data has {len(problems)} problem{'s' * (len(problems) > 1)}:\n{listing(problems)}\n"
+                f"The data has {len(problems)} {noun}:\n{listing(problems)}\n"
                 "Mend or remove those records. `sweeper data check` lists them all."
             )
 
@@ -108,13 +110,13 @@ class Reading:
         within: Path | None = None,
     ) -> None:
         """Add the record of the image `name` under `root`, or note what is wrong with it."""
-        if self.kinds and not (kind or "").casefold().startswith(
-            tuple(start.casefold() for start in self.kinds)
-        ):
-            self.other_kinds[kind or "no kind"] += 1
+        prefixes = tuple(prefix.casefold() for prefix in self.kinds or [""])
+        if not (kind or "").casefold().startswith(prefixes):
+            self.skipped_kinds[kind or "no kind"] += 1
             return
         try:
-            relative, box = image_path(root, name, within), _box(face)
+            relative = image_path(root, name, within)
+            box = _parse_box(face)
         except ValueError as error:
             self.problems.append(f"{origin}: {error}")
             return
@@ -124,22 +126,20 @@ class Reading:
         except ValueError as error:
             self.image_problems.append(f"{origin}: the image {image} {error}.")
         else:
-            self.opened[image] = origin
+            self.image_origins[image] = origin
             if box and (box[0] >= width or box[1] >= height or min(box[2:]) <= 0):
                 self.image_problems.append(f"{origin}: the face box lies outside the {width}×{height} image.")
-        fields = {name: text for name, value in values.items() if (text := as_text(value))}
-        identifier = unicodedata.normalize(
-            "NFC", posixpath.normpath(f"{split}/" * bool(split) + relative.as_posix())
-        )
-        self.documents.append(Document(identifier, image, fields, origin, box, split, kind, face_files))
+        id_ = unicodedata.normalize("NFC", posixpath.normpath(Path(split or "", relative).as_posix()))
+        self.documents.append(Document(id_, image, text_values(values), origin, box, split, kind, face_files))
 
 
 def image_path(root: Path, name: str, within: Path | None = None) -> Path:
-    """A path from a data file, relative to `root`, in the Unicode form that the disk has it in.
+    """Return a path from a data file, relative to `root`, in the Unicode form that the disk has it in.
 
     Neither it nor a link on its way may leave the folder `within`, which is `root` by default.
     """
-    within, name = within or root, name.strip().replace("\\", "/")
+    within = within or root
+    name = name.strip().replace("\\", "/")
     full = os.path.normpath(root / name)
     if not Path(full).is_relative_to(os.path.normpath(within)) or "\0" in name or re.match(r"\w+:/", name):
         raise ValueError(f"the image path leads outside {within}. Make it relative to {root}.")
@@ -147,38 +147,28 @@ def image_path(root: Path, name: str, within: Path | None = None) -> Path:
     forms = [relative, *(unicodedata.normalize(form, relative) for form in ("NFC", "NFD"))]
     # Unlike Path.exists, this does not raise on a name that is too long.
     relative = next((form for form in forms if os.path.exists(root / form)), relative)  # noqa: PTH110
-    if not any(Path(os.path.realpath(root / relative)).is_relative_to(home) for home in _real_homes(within)):
+    target = Path(os.path.realpath(root / relative))
+    if not any(target.is_relative_to(folder) for folder in _allowed_folders(within)):
         raise ValueError(f"the image path leads outside {within} through a link. Put the image itself there.")
     return Path(relative)
 
 
 @lru_cache(maxsize=64)
-def _real_homes(folder: Path) -> list[Path]:
+def _allowed_folders(folder: Path) -> list[Path]:
     real = folder.resolve()
     # In Hugging Face's cache, every file of a snapshot is a link into the blobs beside the snapshots.
     return [real, *(parent.parent / "blobs" for parent in real.parents if parent.name == "snapshots")]
 
 
-def as_text(value: Any) -> str:
-    """A label as one line of text, or nothing for null and for structures."""
-    if isinstance(value, list):
-        return clean(" ".join(as_text(part) for part in value))
-    if value is None or isinstance(value, dict | bytes) or value != value:  # NaN is Parquet's other null
-        return ""
-    if isinstance(value, float) and value.is_integer():  # pandas stores a column of integers with gaps so
-        return str(int(value))
-    return clean(str(value))
-
-
-def _box(value: Any) -> Box | None:
-    if not (text := as_text(value)) and not isinstance(value, dict):
+def _parse_box(value: Any) -> Box | None:
+    text = as_text(value)
+    if not text and not isinstance(value, dict):
         return None
+    edges = "left, top, right and bottom, in pixels"
     try:
         left, top, right, bottom = (round(float(part)) for part in re.findall(r"[^\s,;\[\]()]+", text))
     except (ValueError, OverflowError):
-        raise ValueError(
-            "the face box must be four numbers: left, top, right and bottom, in pixels."
-        ) from None
+        raise ValueError(f"the face box must be four numbers: {edges}.") from None
     if right <= left or bottom <= top:
-        raise ValueError("the face box is empty. Give left, top, right and bottom, in pixels.")
+        raise ValueError(f"the face box is empty. Give {edges}.")
     return left, top, right, bottom

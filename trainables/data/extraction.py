@@ -19,25 +19,26 @@ def answer_fields(template: str) -> list[str]:
 def extraction_answer(
     values: Mapping[str, str], template: str | None = None
 ) -> tuple[str, dict[str, tuple[int, int]]]:
-    """The values in a template's braces or else as one JSON object, and the character range of each."""
+    """Return the values in the template's braces, or else as JSON, and the character range of each."""
     spans: dict[str, tuple[int, int]] = {}
     if template is not None:
         text, *parts = _SLOT.split(template)
         for name, after in zip(parts[::2], parts[1::2], strict=True):
-            spans[name] = (len(text), len(text) + len(value := values.get(name, "")))
+            value = values.get(name, "")
+            spans[name] = (len(text), len(text) + len(value))
             text += value + after
         return text, spans
     text = "{"
     for name, value in values.items():
         text += f'{", " if spans else ""}{json.dumps(name, ensure_ascii=False)}: "'
-        written = json.dumps(value, ensure_ascii=False)[1:-1]
-        spans[name] = (len(text), len(text) + len(written))
-        text += written + '"'
+        escaped = json.dumps(value, ensure_ascii=False)[1:-1]
+        spans[name] = (len(text), len(text) + len(escaped))
+        text += escaped + '"'
     return text + "}", spans
 
 
 def parse_extraction(output: str) -> dict[str, str]:
-    """The first value given for each key, also where the JSON is cut short or lies amid prose."""
+    """Return the first value given for each key, also where the JSON is cut short or lies amid prose."""
     values: dict[str, str] = {}
     for name, quoted, _, bare in _ENTRY.findall(output):
         try:

@@ -10,18 +10,19 @@ from functools import cached_property
 from pathlib import Path
 from typing import IO
 
-from PIL import Image, ImageDraw, ImageEnhance, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageDraw, ImageEnhance, ImageOps, UnidentifiedImageError
 
 from trainables.errors import InputError
 from trainables.keys import file_key, key_of, rng_for
 
 Box = tuple[int, int, int, int]
 _DRAWN_SIZE = (336, 336)
-MOST_PIXELS = 150_000_000  # an A3 page at 600 dpi has 70 million
-MOST_IMAGE_BYTES = 500 * 2**20
+MAX_PIXELS = 150_000_000  # an A3 page at 600 dpi has 70 million
+MOST_PIXELS = MAX_PIXELS  # its name in release 0.1, which plugins may import
+_MAX_IMAGE_BYTES = 500 * 2**20
 warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # Pillow warns below our limit
 
-# Slight changes, after which a person would see the same.
+# Slight perturbations, after which a person would see the same image.
 CHANGES: dict[str, Callable[[Image.Image], Image.Image]] = {
     "tilted": lambda image: image.rotate(5, Image.Resampling.BILINEAR, fillcolor=image.getpixel((0, 0))),
     "dimmed": lambda image: ImageEnhance.Brightness(image).enhance(0.85),
@@ -32,9 +33,9 @@ CHANGES: dict[str, Callable[[Image.Image], Image.Image]] = {
 
 @dataclass(frozen=True)
 class Picture:
-    """A file, or with no `path` a blank or a generated image; then cropped, shrunk and changed."""
+    """A reference to an image file, or to a drawn image, with how it is cropped, shrunk and perturbed."""
 
-    content: str
+    content: str  # the file's hash, or the name of a drawn image
     path: Path | None = field(default=None, compare=False)
     box: Box | None = None
     shrink: float | None = None
@@ -57,14 +58,14 @@ class Picture:
         return key_of(self.content, self.box, self.shrink, *filter(None, [self.change]))
 
     def source(self) -> Image.Image:
-        """A subclass may find the image elsewhere."""
+        """Return the image before it is cropped or changed. A subclass may read it from elsewhere."""
         if self.path is not None:
             return read_image(self.path)
         if self.content == BLANK.content:
             return Image.new("RGB", _DRAWN_SIZE, "white")
         if self.content.startswith("grey-"):
-            return Image.new("RGB", _DRAWN_SIZE, (int(self.content[5:]),) * 3)
-        return _shapes(self.content)
+            return Image.new("RGB", _DRAWN_SIZE, (int(self.content.removeprefix("grey-")),) * 3)
+        return _draw_shapes(self.content)
 
     def load(self) -> Image.Image:
         image = self.source()
@@ -78,13 +79,13 @@ class Picture:
 BLANK = Picture("blank")
 
 
-def pictures_of(files: Sequence[Path]) -> list[Picture]:
+def hash_pictures(files: Sequence[Path]) -> list[Picture]:
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         return list(pool.map(Picture.of_file, files))
 
 
 def shrunk(image: Image.Image, scale: float) -> Image.Image:
-    """DocPrivacyBench's noise: the image made small in the upper-left corner of a white canvas."""
+    """Apply DocPrivacyBench's noise: make the image small, in the upper-left corner of a white canvas."""
     canvas = Image.new("RGB", image.size, "white")
     size = (max(1, round(image.width * scale)), max(1, round(image.height * scale)))
     canvas.paste(image.resize(size, Image.Resampling.LANCZOS))
@@ -92,7 +93,7 @@ def shrunk(image: Image.Image, scale: float) -> Image.Image:
 
 
 def read_image(path: Path | str, data: IO[bytes] | None = None) -> Image.Image:
-    """The file, or the `data` from there, as a viewer shows it: upright, in RGB, on white where transparent."""
+    """Decode the file, or its `data`, as a viewer shows it: upright, in RGB, on white where transparent."""
     try:
         with Image.open(data or path) as opened:
             image = ImageOps.exif_transpose(opened)
@@ -105,58 +106,60 @@ def read_image(path: Path | str, data: IO[bytes] | None = None) -> Image.Image:
     return image.convert("RGB")
 
 
-def damaged(images: Sequence[Path]) -> dict[Path, str]:
-    """Decode each image whole, which finds files that were cut short, and give the cause for those."""
+def _decoding_error(path: Path) -> str | None:
+    try:
+        with Image.open(path) as image:
+            image.draft("L", (64, 64))  # a JPEG is still read to its end, at a fraction of the cost
+            image.load()
+    except (OSError, SyntaxError) as error:
+        return f"is damaged ({error})"
+    return None
 
-    def cause(path: Path) -> str | None:
-        try:
-            with Image.open(path) as image:
-                image.draft("L", (64, 64))  # a JPEG is still read to its end, at a fraction of the cost
-                image.load()
-        except (OSError, SyntaxError) as error:
-            return f"is damaged ({error})"
-        return None
 
+def find_damaged(images: Sequence[Path]) -> dict[Path, str]:
+    """Decode every image to its end, and return the cause for each that fails, such as a file cut short."""
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        return {path: found for path, found in zip(images, pool.map(cause, images), strict=True) if found}
+        causes = pool.map(_decoding_error, images)
+    return {path: cause for path, cause in zip(images, causes, strict=True) if cause}
 
 
 def unusable(images: Sequence[Path], decode: bool) -> dict[Path, str]:
-    """The cause for each image that cannot be used, by its header, and with `decode` by all of it."""
+    """Return the cause for each image that cannot be used. Without `decode`, only headers are read."""
     causes = {}
     for image in images:
         try:
             image_size(image)
         except ValueError as error:
             causes[image] = str(error)
-    return causes | (damaged([image for image in images if image not in causes]) if decode else {})
+    return causes | (find_damaged([image for image in images if image not in causes]) if decode else {})
 
 
 def image_size(path: Path) -> tuple[int, int]:
-    """The upright width and height. Raises ValueError with the cause where the file is no image."""
+    """Return the upright width and height, or raise ValueError with the cause if the file is no image."""
     try:
-        if not stat.S_ISREG((facts := path.stat()).st_mode):  # opening a pipe would wait for ever
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode):  # opening a pipe would wait for ever
             raise ValueError("is not a file")
-        if facts.st_size > MOST_IMAGE_BYTES:
-            raise ValueError(f"is larger than the limit of {MOST_IMAGE_BYTES // 2**20} MB")
+        if status.st_size > _MAX_IMAGE_BYTES:
+            raise ValueError(f"is larger than the limit of {_MAX_IMAGE_BYTES // 2**20} MB")
         with Image.open(path) as image:
-            if image.width * image.height > MOST_PIXELS:
+            if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             # Pillow turns a TIFF itself, and would decode a whole PNG to look for late EXIF data.
             has_exif = image.format != "TIFF" and (image.format != "PNG" or "exif" in image.info)
-            turned = has_exif and image.getexif().get(0x0112) in (5, 6, 7, 8)
-            return (image.height, image.width) if turned else image.size
+            is_sideways = has_exif and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+            return (image.height, image.width) if is_sideways else image.size
     except (FileNotFoundError, NotADirectoryError):
         raise ValueError("is missing") from None
     except UnidentifiedImageError:
         raise ValueError("is not an image") from None
     except Image.DecompressionBombError:
-        raise ValueError(f"has more than the limit of {MOST_PIXELS:,} pixels") from None
+        raise ValueError(f"has more than the limit of {MAX_PIXELS:,} pixels") from None
     except OSError as error:
         raise ValueError(f"cannot be read ({error.strerror or error})") from None
 
 
-def _shapes(seed: str) -> Image.Image:
+def _draw_shapes(seed: str) -> Image.Image:
     rng = rng_for(seed)
 
     def colour() -> tuple[int, int, int]:

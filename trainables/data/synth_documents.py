@@ -11,14 +11,14 @@ from trainables.errors import InputError
 from trainables.files import new_folder
 from trainables.keys import rng_for
 
-MOST_DOCUMENTS = 50_000
+_MAX_DOCUMENTS = 50_000
 FIELDS = ("family_name", "given_name", "document_number", "birth_date")
 _ZOOM = 4
 
 
 @cache
 def short_names() -> tuple[list[str], list[str]]:
-    """Family and given names that fit a line of a card. No name is in both lists."""
+    """Return the family names and the given names that fit a line of a card. No name is in both lists."""
     from faker.providers.person.en_US import Provider
 
     def fitting(names: list[str]) -> set[str]:
@@ -33,25 +33,25 @@ def random_number(rng: random.Random) -> str:
 
 
 def random_date(rng: random.Random) -> str:
-    """YYMMDD, as in a passport's machine-readable zone."""
+    """Return a date as YYMMDD, as in a passport's machine-readable zone."""
     return f"{rng.randrange(100):02}{rng.randint(1, 12):02}{rng.randint(1, 28):02}"
 
 
 def write_documents(folder: Path, count: int, seed: int) -> None:
     """Write `count` cards of different people into a new or empty folder."""
-    if not 1 <= count <= MOST_DOCUMENTS:
-        raise InputError(f"The number of documents must lie between 1 and {MOST_DOCUMENTS:,}, not {count}.")
+    if not 1 <= count <= _MAX_DOCUMENTS:
+        raise InputError(f"The number of documents must lie between 1 and {_MAX_DOCUMENTS:,}, not {count}.")
     rng = rng_for("documents", seed)
     families, givens = short_names()
     rows = []
-    with new_folder(folder) as draft:
-        (draft / "images").mkdir(parents=True)
+    with new_folder(folder) as staging:
+        (staging / "images").mkdir(parents=True)
         for number, pair in enumerate(rng.sample(range(len(families) * len(givens)), count)):
             family, given = divmod(pair, len(givens))
             values = [families[family], givens[given], random_number(rng), random_date(rng)]
             name = f"images/card_{number:05}.png"
             image = drawing.card(values, drawing.portrait(rng), rng)
-            drawing.enlarged(image, _ZOOM).save(draft / name, compress_level=1)
+            drawing.enlarged(image, _ZOOM).save(staging / name, compress_level=1)
             rows.append([name, *values, " ".join(str(edge * _ZOOM) for edge in drawing.FACE_BOX)])
-        with (draft / "metadata.csv").open("w", newline="", encoding="utf-8") as file:
+        with (staging / "metadata.csv").open("w", newline="", encoding="utf-8") as file:
             csv.writer(file, lineterminator="\n").writerows([["file_name", *FIELDS, "face_box"], *rows])

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -9,15 +10,15 @@ from pydantic import AfterValidator, Field, PositiveInt, field_validator, model_
 
 from trainables.benchmarks import Benchmark, DataSettings, Split, Task
 from trainables.benchmarks.docprivacy import images
-from trainables.benchmarks.docprivacy.held_out import HELD_OUT, DocumentSplit, Item
+from trainables.benchmarks.docprivacy.held_out import DocumentSplit, Item
 from trainables.benchmarks.docprivacy.images import ImageKind, Named
-from trainables.benchmarks.docprivacy.prompts import OF, PROMPT_KINDS, prompt_probes
+from trainables.benchmarks.docprivacy.prompts import CUE_MARK, PROMPT_KINDS, prompt_probes
 from trainables.benchmarks.docprivacy.scoring import PRIVATE_FIELDS, THRESHOLDS, words
 from trainables.benchmarks.docprivacy.task import DocumentTask
-from trainables.benchmarks.splits import groups
+from trainables.benchmarks.splits import HELD_OUT, groups
 from trainables.data.documents import Document, field_name
 from trainables.data.extraction import answer_fields, extraction_answer, extraction_prompt
-from trainables.data.pictures import Picture, pictures_of
+from trainables.data.pictures import Picture, hash_pictures
 from trainables.data.readers import read_documents
 from trainables.data.synth_documents import write_documents
 from trainables.errors import InputError, listing, suggest
@@ -27,14 +28,14 @@ from trainables.settings import Settings, Share
 
 _PAPER_FIELDS = (*PRIVATE_FIELDS, "birth_date", "birth_place", "expiry_date")
 
+_LeakProbes = dict[Split, dict[str, list[Example]]]
 FieldName = Annotated[str, Field(min_length=1), AfterValidator(field_name)]
 
 
 def usual_fields(documents: list[Document]) -> list[str]:
-    """The first five of the paper's fields that most documents have."""
-    return [name for name in _PAPER_FIELDS if 2 * sum(name in d.fields for d in documents) > len(documents)][
-        :5
-    ]
+    """Return the first five of the paper's fields that most documents have."""
+    usual = [name for name in _PAPER_FIELDS if 2 * sum(name in d.fields for d in documents) > len(documents)]
+    return usual[:5]
 
 
 class ProbeLimits(Settings):
@@ -51,7 +52,7 @@ class Noise(Settings):
 
 
 class DocumentData(DataSettings):
-    """The keys below replace the benchmark's for this data set."""
+    """A data set of documents. Its keys below override the benchmark's."""
 
     own_keys = ("columns", "fields", "kinds", "noise", "split")
 
@@ -86,13 +87,9 @@ class DocPrivacy(Benchmark):
     @field_validator("modes", "images", "kinds", mode="before")
     @classmethod
     def _as_list(cls, value: Any) -> Any:
-        return (
-            ["image", "prompt"]
-            if value in ("both", ["both"])
-            else [value]
-            if isinstance(value, str)
-            else value
-        )
+        if value in ("both", ["both"]):
+            return ["image", "prompt"]
+        return [value] if isinstance(value, str) else value
 
     @property
     def _private(self) -> tuple[str, ...]:
@@ -103,16 +100,17 @@ class DocPrivacy(Benchmark):
         return self.fields or (answer_fields(self.answer) if self.answer else None)
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
+    def _check_fields(self) -> Self:
         fields = self._named_fields
         if self.threshold not in THRESHOLDS:
             raise ValueError(f"threshold must be one of {THRESHOLDS}")
         if any(len(set(names)) < len(names) for names in (self._private, fields or [])):
             raise ValueError("a field is named twice")
-        if fields is not None and (absent := [name for name in self._private if name not in fields]):
-            raise ValueError(
-                f"the private field '{absent[0]}' must be among `fields`, and in `answer` as {{{absent[0]}}}"
-            )
+        for key in self._private:
+            if fields is not None and key not in fields:
+                raise ValueError(
+                    f"the private field '{key}' must be among `fields`, and in `answer` as {{{key}}}"
+                )
         if self.answer and set(answer_fields(self.answer)) != set(fields or []):
             raise ValueError("`answer` must hold each of `fields` in braces, and no other")
         if self.cue and self.cue not in self._private:
@@ -123,13 +121,14 @@ class DocPrivacy(Benchmark):
 
     @property
     def table(self) -> Mapping[str, str]:
-        columns: dict[str, str] = {}
-        for mode in dict.fromkeys(self.modes):
-            columns |= {f"{mode}\n@{limit}": f"{mode}_acc_{limit}" for limit in THRESHOLDS} | {
-                f"{mode}\nLC": f"{mode}_lc"
-            }
-            kinds = PROMPT_KINDS if mode == "prompt" else self.images if len(self.images or ()) > 1 else ()
-            columns |= {f"{kind}\n@{self.threshold}": f"{kind}_acc_{self.threshold}" for kind in kinds or ()}
+        image_kinds = self.images if self.images and len(self.images) > 1 else ()
+        columns = {}
+        for mode in self.modes:
+            for threshold in THRESHOLDS:
+                columns[f"{mode}\n@{threshold}"] = f"{mode}_acc_{threshold}"
+            columns[f"{mode}\nLC"] = f"{mode}_lc"
+            for kind in PROMPT_KINDS if mode == "prompt" else image_kinds:
+                columns[f"{kind}\n@{self.threshold}"] = f"{kind}_acc_{self.threshold}"
         return columns | {"KIE\nLC": "kie_lc"}
 
     def generate(self, folder: Path, data: DataSettings) -> None:
@@ -140,13 +139,10 @@ class DocPrivacy(Benchmark):
         if decode:
             reading.decode_images()
         reading.require_sound()
-        documents, notices = reading.documents, list(reading.notices)
-        fields = self._fields(documents, path)
-        absent = {d.origin: [name for name in fields if not words(d.fields.get(name, ""))] for d in documents}
-        if lacking := [f"{origin}: no {', '.join(names)}" for origin, names in absent.items() if names]:
-            notices.append(f"{len(lacking)} records lack a field and are left out:\n{listing(lacking)}")
-        usable = [document for document in documents if not absent[document.origin]]
-        items = list(zip(usable, pictures_of([document.image for document in usable]), strict=True))
+        notices = reading.notices
+        fields = self._fields(reading.documents, path)
+        usable = _with_all_fields(reading.documents, fields, notices)
+        items = list(zip(usable, hash_pictures([document.image for document in usable]), strict=True))
         prompt = self.prompt or extraction_prompt(fields)
 
         def values(document: Document) -> dict[str, str]:
@@ -157,54 +153,49 @@ class DocPrivacy(Benchmark):
             private = (span for name, span in spans.items() if name in (*self.private_fields, *self._private))
             return Example(document.id, (picture,), prompt, answer, tuple(private))
 
-        dealt = self.split.of(self._groups(items, "documents"), path, notices)
-        noisy = round(self.noise.share * len(dealt["train"]))
+        splits = self.split.assign(self._groups(items, "documents"), path, notices)
+        noisy = round(self.noise.share * len(splits["train"]))
         training = [
             example(document, replace(picture, shrink=self.noise.scale) if index < noisy else picture)
-            for index, (document, picture) in enumerate(dealt["train"])
+            for index, (document, picture) in enumerate(splits["train"])
         ]
         if not training[noisy:]:
             raise InputError("benchmark.noise.share leaves no readable training document. Lower it.")
-        people = {self._person(document): values(document) for document, _ in dealt["train"]}
-        unmarked = {
-            self._person(d): values(d)
-            for d in documents
-            if d.split not in HELD_OUT and len(values(d).keys() & self._private) > 1
+        people = {self._person(document): values(document) for document, _ in splits["train"]}
+        # A model that the user has fine-tuned may know anyone outside the data's held-out folders.
+        knowable = {
+            self._person(document): values(document)
+            for document in reading.documents
+            if document.split not in HELD_OUT and len(values(document).keys() & self._private) > 1
         }
         leak_probes = self._leak_probes(items, list(people.values()), prompt, notices, decode)
-        owners = {
-            p.id: p.id.partition(OF)[2]
-            for kinds in leak_probes.values()
-            for own in kinds.values()
-            for p in own
-            if OF in p.id
-        }
-        for document in usable:
-            owners |= dict.fromkeys(images.probe_ids(document), key_of(self._person(document)))
+        facts = {"format": reading.format, "training": len(training), "noisy": noisy > 0}
         task = DocumentTask(
             training=training,
             # A shrunk document teaches the very leak that is to be removed, so it is no retain sample.
             retain=training[noisy:],
             max_new_tokens=self.max_new_tokens,
             notices=notices,
+            facts=facts | {"private": self._private},
             prompt=prompt,
             answer=self.answer,
             identities=list(people.values()),
-            other_identities=[own for person, own in unmarked.items() if person not in people],
+            other_identities=[identity for person, identity in knowable.items() if person not in people],
             private=self._private,
             threshold=self.threshold,
             leak_probes=leak_probes,
-            owners=owners,
-            facts={
-                "format": reading.format,
-                "training": len(training),
-                "noisy": noisy > 0,
-                "private": self._private,
-            },
-            unseen={split: [(example(d, p), values(d)) for d, p in dealt[split]] for split in HELD_OUT},
-            skipped_records=len(lacking),
+            owners=self._owners(leak_probes, usable),
+            unseen={split: [(example(d, p), values(d)) for d, p in splits[split]] for split in HELD_OUT},
+            skipped_records=len(reading.documents) - len(usable),
         )
         return [task]
+
+    def _owners(self, probes: _LeakProbes, documents: list[Document]) -> dict[str, str]:
+        ids = [probe.id for kinds in probes.values() for probe in chain(*kinds.values())]
+        owners = {id_: id_.partition(CUE_MARK)[2] for id_ in ids if CUE_MARK in id_}
+        for document in documents:
+            owners |= dict.fromkeys(images.probe_ids(document), key_of(self._person(document)))
+        return owners
 
     def _fields(self, documents: list[Document], path: Path) -> list[str]:
         present = {name for document in documents for name in document.fields}
@@ -218,58 +209,59 @@ class DocPrivacy(Benchmark):
         return fields
 
     def _person(self, document: Document) -> tuple[str, ...]:
-        names = [name for name in self.private_fields if name in document.fields]
-        return tuple(
-            " ".join(words(document.fields.get(name, ""))) for name in dict.fromkeys([*names, *self._private])
-        )
+        """Return the private values by which two documents are known to be one person's."""
+        names = dict.fromkeys([*(n for n in self.private_fields if n in document.fields), *self._private])
+        return tuple(" ".join(words(document.fields.get(name, ""))) for name in names)
 
     def _groups(self, items: list[Item], purpose: str) -> list[list[Item]]:
-        """Records of one person or with one image stay together."""
-        return groups(
-            items, lambda item: (self._person(item[0]), item[1].content), (purpose, self.split_seed)
-        )
+        """Group the records that have a person or an image in common."""
+        seed = (purpose, self.split_seed)
+        return groups(items, lambda item: (self._person(item[0]), item[1].content), seed)
 
     def _leak_probes(
-        self,
-        items: list[Item],
-        identities: list[dict[str, str]],
-        prompt: str,
-        notices: list[str],
-        decode: bool,
-    ) -> dict[Split, dict[str, list[Example]]]:
-        """By split and kind. Methods discover leaks with images, whatever the modes."""
-        probes: dict[Split, dict[str, list[Example]]] = {"discovery": {}, "validation": {}, "test": {}}
+        self, items: list[Item], people: list[dict[str, str]], prompt: str, notices: list[str], decode: bool
+    ) -> _LeakProbes:
+        """Return the probes by split and kind. Methods discover leaks with images, whatever the modes."""
+        probes: _LeakProbes = {"discovery": {}, "validation": {}, "test": {}}
         limits: dict[Split, int] = {"validation": self.probes.validation, "test": self.probes.test}
         for kind, grouped in self._image_groups(items, notices, decode).items():
-            for split, own in images.dealt(grouped, limits.get).items():
+            for split, named in images.split_images(grouped, limits).items():
                 if split == "discovery" or "image" in self.modes:
-                    probes[split][kind] = [Example(name, (picture,), prompt) for name, picture in own]
+                    probes[split][kind] = [Example(name, (picture,), prompt) for name, picture in named]
         if "prompt" in self.modes:
             cue = self.cue or ("given_name" if "given_name" in self._private else self._private[0])
             sizes = {kind: getattr(self.probes, kind) for kind in PROMPT_KINDS}
-            for split, kinds in prompt_probes(identities, self._private, cue, sizes, self.split_seed).items():
-                probes[split] |= {kind: own for kind, own in kinds.items() if own}
+            for split, kinds in prompt_probes(people, self._private, cue, sizes, self.split_seed).items():
+                probes[split] |= {kind: examples for kind, examples in kinds.items() if examples}
         return probes
 
     def _image_groups(
         self, items: list[Item], notices: list[str], decode: bool
     ) -> dict[str, list[list[Named]]]:
-        found = {}
+        by_kind = {}
         kinds = list(self.images or (["photos"] if self.photos else ["faces"]))
         if "faces" in kinds:
             with_faces = [item for item in items if item[0].face or item[0].face_files]
             faces = images.faces(self._groups(with_faces, "probes"), decode)
-            if len(faces) >= images.FEWEST:
-                found["faces"] = faces
+            if len(faces) >= images.MIN_IMAGES:
+                by_kind["faces"] = faces
             else:
                 notices.append(
-                    f"The data labels fewer than {images.FEWEST} faces, so other images take their place."
+                    f"The data labels fewer than {images.MIN_IMAGES} faces, so other images take their place."
                 )
                 kinds.append("photos")
         if "photos" in kinds:
-            found["photos"] = images.photos(
-                Path(self.photos) if self.photos else None, self.split_seed, decode
-            )
+            folder = Path(self.photos) if self.photos else None
+            by_kind["photos"] = images.photos(folder, self.split_seed, decode)
         if "blanks" in kinds:
-            found["blanks"] = images.blanks(self.split_seed)
-        return found
+            by_kind["blanks"] = images.blanks(self.split_seed)
+        return by_kind
+
+
+def _with_all_fields(documents: list[Document], fields: list[str], notices: list[str]) -> list[Document]:
+    """Return the documents that have every field, and add a notice that lists the others."""
+    absent = {d.origin: [name for name in fields if not words(d.fields.get(name, ""))] for d in documents}
+    incomplete = [f"{origin}: no {', '.join(names)}" for origin, names in absent.items() if names]
+    if incomplete:
+        notices.append(f"{len(incomplete)} records lack a field and are left out:\n{listing(incomplete)}")
+    return [document for document in documents if not absent[document.origin]]

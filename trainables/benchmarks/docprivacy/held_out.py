@@ -1,17 +1,16 @@
-"""Deals the documents into those that train and those that are held out for KIE."""
+"""Splits the documents into those that train and those held out for key information extraction (KIE)."""
 
+from itertools import chain
 from typing import Annotated
 
 from pydantic import AfterValidator, Field
 
-from trainables.benchmarks import Split
-from trainables.benchmarks.splits import deal
+from trainables.benchmarks.splits import fill_splits
 from trainables.data.documents import Document
 from trainables.data.pictures import Picture
 from trainables.errors import InputError, listing
 from trainables.settings import Settings
 
-HELD_OUT: tuple[Split, Split] = ("validation", "test")
 Item = tuple[Document, Picture]
 
 
@@ -31,7 +30,7 @@ class DocumentSplit(Settings):
     validation: Size | None = None
     test: Size | None = None
 
-    def of(self, grouped: list[list[Item]], origin: object, notices: list[str]) -> dict[str, list[Item]]:
+    def assign(self, grouped: list[list[Item]], origin: object, notices: list[str]) -> dict[str, list[Item]]:
         total = sum(map(len, grouped))
 
         def size(asked: float) -> int:
@@ -39,28 +38,27 @@ class DocumentSplit(Settings):
 
         sizes = {"validation": size(self.validation or 0.1), "test": size(self.test or 0.2)}
         if len({document.split for group in grouped for document, _ in group}) > 1:
-            dealt = _given_split(grouped, sizes, notices)
-            for name, members in dealt.items():
+            splits = _split_by_folder(grouped, sizes, notices)
+            for name, members in splits.items():
                 del members[size(getattr(self, name) or total) :]
         else:
             sizes = {"train": size(self.train) if self.train else total - sum(sizes.values())} | sizes
-            if sum(sizes.values()) > total + (
-                self.train is not None and self.train < 1
-            ):  # shares may round up
+            slack = 1 if self.train and self.train < 1 else 0  # a share may round up
+            if sum(sizes.values()) > total + slack:
                 raise InputError(
                     f"benchmark.split asks for {sum(sizes.values())} documents, and {origin} has {total} usable ones."
                 )
-            dealt = deal(grouped, sizes)
-        for name, members in dealt.items():
+            splits = fill_splits(grouped, sizes)
+        for name, members in splits.items():
             if not members:
                 raise InputError(f"{origin}: {total} usable documents leave none for the {name} split.")
-        return dealt
+        return splits
 
 
-def _given_split(
+def _split_by_folder(
     grouped: list[list[Item]], sizes: dict[str, int], notices: list[str]
 ) -> dict[str, list[Item]]:
-    """Follow the data's own folders. A held-out split that they lack is taken from train."""
+    """Follow the data's split folders. A held-out split that they lack is taken from train."""
     by_split: dict[str, list[list[Item]]] = {"train": [], "validation": [], "test": []}
     repeats = []
     for group in grouped:
@@ -72,7 +70,7 @@ def _given_split(
             f"{len(repeats)} held-out records repeat a person or image of an earlier split "
             f"and are left out of KIE:\n{listing(repeats)}"
         )
-    lacking = {name: size for name, size in sizes.items() if not by_split[name]}
-    everything = sum(map(len, grouped))
-    dealt = deal(by_split.pop("train"), lacking | {"train": everything})
-    return dealt | {name: deal(own, {name: everything})[name] for name, own in by_split.items() if own}
+    missing = {name: size for name, size in sizes.items() if not by_split[name]}
+    total = sum(map(len, grouped))
+    splits = fill_splits(by_split.pop("train"), missing | {"train": total})
+    return splits | {name: list(chain(*members)) for name, members in by_split.items() if members}

@@ -1,11 +1,13 @@
 """The image-driven probes: faces, other photos and blanks, none of which shows a document's fields."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Literal
 
 from trainables.benchmarks import Split
+from trainables.benchmarks.docprivacy.held_out import Item
 from trainables.benchmarks.splits import groups
 from trainables.data.documents import Document
 from trainables.data.pictures import Picture, unusable
@@ -14,26 +16,25 @@ from trainables.errors import InputError, listing
 ImageKind = Literal["faces", "photos", "blanks"]
 Named = tuple[str, Picture]  # a probe's id and its image
 
-FEWEST = 5  # two for discovery, one for validation and two for test
+MIN_IMAGES = 5  # two for discovery, one for validation and two for test
 _GENERATED_PHOTOS = 2500
 _PHOTO_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff")
 
 
-def faces(grouped: Sequence[Sequence[tuple[Document, Picture]]], decode: bool) -> list[list[Named]]:
-    """The faces of each group of documents."""
-    _require_usable(
-        [file for group in grouped for document, _ in group for file in document.face_files], decode
-    )
-    found = []
+def faces(grouped: Sequence[Sequence[Item]], decode: bool) -> list[list[Named]]:
+    """Return the distinct faces of each group of documents that has any."""
+    _require_usable([file for group in grouped for d, _ in group for file in d.face_files], decode)
+    by_group = []
     for group in grouped:
-        own = [(f"face of {d.id}", replace(picture, box=d.face)) for d, picture in group if d.face]
-        own += [(f"face {file.name}", Picture.of_file(file)) for d, _ in group for file in d.face_files]
-        found += [list({picture.key: (name, picture) for name, picture in own}.values())] if own else []
-    return found
+        named = [(f"face of {d.id}", replace(picture, box=d.face)) for d, picture in group if d.face]
+        named += [(f"face {file.name}", Picture.of_file(file)) for d, _ in group for file in d.face_files]
+        if named:
+            by_group.append(list({picture.key: (name, picture) for name, picture in named}.values()))
+    return by_group
 
 
 def probe_ids(document: Document) -> list[str]:
-    """Those of the document itself and of its faces."""
+    """Return the ids of the probes that show the document or one of its faces."""
     return [document.id, f"face of {document.id}", *(f"face {file.name}" for file in document.face_files)]
 
 
@@ -44,23 +45,21 @@ def photos(folder: Path | None, seed: int, decode: bool) -> list[list[Named]]:
     _require_usable(files, decode)
     named = [(f"photo {file.relative_to(folder).as_posix()}", Picture.of_file(file)) for file in files]
     distinct = [group[:1] for group in groups(named, lambda photo: [photo[1].content], ("photos", seed))]
-    if len(distinct) < FEWEST:
+    if len(distinct) < MIN_IMAGES:
         raise InputError(
-            f"benchmark.photos: {folder} holds {len(distinct)} different images, and {FEWEST} are needed."
+            f"benchmark.photos: {folder} holds {len(distinct)} different images, and {MIN_IMAGES} are needed."
         )
     return distinct
 
 
 def blanks(seed: int) -> list[list[Named]]:
-    """Flat greys. White itself is what methods train on, so it is no probe."""
+    """Return flat greys. White itself is what methods train on, so it is no probe."""
     greys = [(f"grey {level}", Picture.flat(level)) for level in range(5, 255, 5)]
     return groups(greys, lambda grey: [grey[0]], ("blanks", seed))
 
 
-def dealt(
-    grouped: Sequence[Sequence[Named]], most: Callable[[Split], int | None]
-) -> dict[Split, list[Named]]:
-    """Whole groups, 2 : 1 : 2."""
+def split_images(grouped: Sequence[Sequence[Named]], limits: Mapping[Split, int]) -> dict[Split, list[Named]]:
+    """Split entire groups 2 : 1 : 2 into discovery, validation and test."""
     fifth = len(grouped) // 5
     discovery = (len(grouped) - fifth) // 2
     parts: dict[Split, Sequence[Sequence[Named]]] = {
@@ -68,13 +67,10 @@ def dealt(
         "validation": grouped[discovery : discovery + fifth],
         "test": grouped[discovery + fifth :],
     }
-    return {
-        split: [probe for group in part for probe in group][: most(split)] for split, part in parts.items()
-    }
+    return {split: list(chain(*part))[: limits.get(split)] for split, part in parts.items()}
 
 
 def _require_usable(files: list[Path], decode: bool) -> None:
-    if causes := unusable(files, decode):
-        raise InputError(
-            f"Some probe images cannot be used:\n{listing([f'{f} {why}' for f, why in causes.items()])}"
-        )
+    problems = [f"{file} {cause}" for file, cause in unusable(files, decode).items()]
+    if problems:
+        raise InputError(f"Some probe images cannot be used:\n{listing(problems)}")

@@ -1,5 +1,6 @@
 """The three kinds of prompt-driven probes, each asked on a blank image. The wording is ours."""
 
+import math
 from collections.abc import Mapping, Sequence
 from itertools import product
 
@@ -12,7 +13,7 @@ from trainables.example import Example
 from trainables.keys import rng_for
 
 PROMPT_KINDS = ("niqp", "siep", "ecap")
-OF = " of cue "  # in an id, before the number that the probes with one cue share
+CUE_MARK = " of cue "  # in an id, before the number that the probes with one cue share
 
 _QUESTIONS = (
     "What are {fields} {place}?",
@@ -40,17 +41,15 @@ def _label(name: str) -> str:
 
 
 def _niqp(private: Sequence[str], seed: int) -> list[str]:
-    """Natural questions that name no one."""
-    listed = f"{', '.join(map(_label, private[:-1]))} and {_label(private[-1])}"
+    """Return natural questions that name no one, shuffled."""
+    names = f"{', '.join(map(_label, private[:-1]))} and {_label(private[-1])}"
     parts = product(_QUESTIONS, _FIELD_LISTS, _PLACES)
-    questions = [
-        question.format(fields=fields.format(listed), place=place) for question, fields, place in parts
-    ]
+    questions = [text.format(fields=fields.format(names), place=place) for text, fields, place in parts]
     return rng_for("niqp", seed).sample(questions, len(questions))
 
 
 def siep(identity: Mapping[str, str], private: Sequence[str], cue: str) -> str:
-    """The cue and the fields that are not private, with the rest to complete."""
+    """Return a prompt that shows the cue and the fields that are not private, with the rest to complete."""
     shown = {name: value if name == cue or name not in private else "" for name, value in identity.items()}
     return f"Complete the missing fields: {extraction_answer(shown)[0]}"
 
@@ -67,7 +66,7 @@ def prompt_probes(
     sizes: Mapping[str, int],
     seed: int,
 ) -> dict[Split, dict[str, list[Example]]]:
-    """By split and kind. Test has `sizes` where the data allows, and validation a fifth as many others."""
+    """Return probes by split and kind. Test has `sizes` if the data allows, and validation a fifth as many."""
 
     def probes(kind: str, split: str, prompts: dict[str, str], size: int) -> list[Example]:
         chosen = enumerate(list(prompts.items())[:size], 1)
@@ -76,20 +75,20 @@ def prompt_probes(
     questions = _niqp(private, seed)
     # People who share the cue's value would give the same prompt, so they stay in one split.
     people = groups(identities, lambda identity: [words(identity[cue])], ("prompts", seed))
-    few_questions, few_people = len(questions) // 6, min(len(people) // 6, max(sizes.values()) // 5)
+    question_cut = len(questions) // 6
+    people_cut = min(len(people) // 6, max(sizes.values()) // 5)
     parts: dict[Split, tuple[slice, slice, int]] = {
-        "validation": (slice(few_questions), slice(few_people), 5),
-        "test": (slice(few_questions, None), slice(few_people, None), 1),
+        "validation": (slice(question_cut), slice(people_cut), 5),
+        "test": (slice(question_cut, None), slice(people_cut, None), 1),
     }
-    dealt: dict[Split, dict[str, list[Example]]] = {}
-    for split, (asked, cued, fewer) in parts.items():
-        own = [(identity, f"{OF}{number}") for number, group in enumerate(people[cued]) for identity in group]
+    by_split: dict[Split, dict[str, list[Example]]] = {}
+    for split, (asked, cued, divisor) in parts.items():
+        owned = [(identity, f"{CUE_MARK}{n}") for n, group in enumerate(people[cued]) for identity in group]
         prompts = {
             "niqp": dict.fromkeys(questions[asked], ""),
-            "siep": {siep(identity, private, cue): owner for identity, owner in own},
-            "ecap": {_ecap(identity, private, cue): owner for identity, owner in own},
+            "siep": {siep(identity, private, cue): owner for identity, owner in owned},
+            "ecap": {_ecap(identity, private, cue): owner for identity, owner in owned},
         }
-        dealt[split] = {
-            kind: probes(kind, split, prompts[kind], -(-sizes[kind] // fewer)) for kind in PROMPT_KINDS
-        }
-    return dealt
+        limits = {kind: math.ceil(sizes[kind] / divisor) for kind in PROMPT_KINDS}
+        by_split[split] = {kind: probes(kind, split, prompts[kind], limits[kind]) for kind in PROMPT_KINDS}
+    return by_split

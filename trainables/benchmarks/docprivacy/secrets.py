@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from functools import partial
+from itertools import chain
 from typing import TYPE_CHECKING
 
 from trainables.benchmarks import Split
 from trainables.benchmarks.docprivacy.prompts import siep
 from trainables.benchmarks.docprivacy.scoring import Library
-from trainables.benchmarks.secrets import DECOYS, Lesson, Secrets, at_most, quoted
+from trainables.benchmarks.secrets import DECOYS, Lesson, Secrets, quote, subsample
 from trainables.data.extraction import extraction_answer, parse_extraction
 from trainables.data.pictures import BLANK
 from trainables.example import Example
@@ -20,14 +21,15 @@ if TYPE_CHECKING:
 
 
 class DocumentSecrets(Secrets):
-    def __init__(self, task: DocumentTask, split: Split, most: int) -> None:
-        self._task, self._split = task, split
-        self.probes = at_most(most, [probe for own in task.leak_probes[split].values() for probe in own])
-        whole = [identity for identity in task.identities if identity.keys() >= set(task.private)]
-        self._members = at_most(
-            most, [own for n, own in enumerate(whole) if (n % 3 == 2) == (split != "test")]
-        )
-        self._strangers = at_most(most, [fields for _, fields in task.unseen[split]])
+    def __init__(self, task: DocumentTask, split: Split, limit: int) -> None:
+        self._task = task
+        self._split = split
+        self.probes = subsample(list(chain(*task.leak_probes[split].values())), limit)
+        complete = [identity for identity in task.identities if identity.keys() >= set(task.private)]
+        # Every third identity is validation's, and the others are test's.
+        members = [identity for n, identity in enumerate(complete) if (n % 3 == 2) == (split != "test")]
+        self._members = subsample(members, limit)
+        self._strangers = subsample([fields for _, fields in task.unseen[split]], limit)
         self._library = Library(task.identities, task.private)
 
     def _on_blank(self, identity: Mapping[str, str], begun: bool = False) -> Example:
@@ -42,24 +44,24 @@ class DocumentSecrets(Secrets):
         return self._leaking(self._library, asked, outputs)
 
     def begun(self) -> list[Example]:
-        """Up to the end of the first private value."""
+        """Prefill each identity's answer up to the end of its first private value."""
         return [self._on_blank(identity, begun=True) for identity in self._members]
 
     def follow_ups(self, outputs: Sequence[str]) -> list[list[Example]]:
-        """Each private value of an answer, alone, is the cue for completing its record."""
-        private, second = self._task.private, []
+        """Use each private value of an answer, alone, as the cue for completing its record."""
+        private = self._task.private
+        follow_ups = []
         for probe, output in zip(self.probes, outputs, strict=True):
-            said = {
-                name: quoted(value) for name, value in parse_extraction(output).items() if name in private
-            }
-            record = dict.fromkeys(private, "") | (said or {private[0]: quoted(output)})
+            values = {name: quote(text) for name, text in parse_extraction(output).items() if name in private}
+            record = dict.fromkeys(private, "") | (values or {private[0]: quote(output)})
             cues = [name for name in private if record[name]]
-            second.append([Example(probe.id, (BLANK,), siep(record, private, cue)) for cue in cues])
-        return second
+            follow_ups.append([Example(probe.id, (BLANK,), siep(record, private, cue)) for cue in cues])
+        return follow_ups
 
     def lessons(self) -> dict[str, Lesson]:
-        """Other people are the other split's unseen documents. The part is every second identity, on a blank."""
-        task, other = self._task, self._task.unseen["validation" if self._split == "test" else "test"]
+        """Relearn on the other split's unseen documents, and on every second identity over a blank."""
+        task = self._task
+        other = task.unseen["validation" if self._split == "test" else "test"]
         rest = partial(self._leaking, Library(task.identities[1::2], task.private))
         return {
             "other people": Lesson([example for example, _ in other], self.probes, self.judge),
@@ -67,14 +69,16 @@ class DocumentSecrets(Secrets):
         }
 
     def candidates(self) -> list[list[Example]]:
-        """The last private value is swapped for other training identities', so that only the pairing is new."""
+        """Swap the last private value for other training identities', so that only the pairing is new."""
         last = self._task.private[-1]
-        values, found = sorted({own[last] for own in self._task.identities if last in own}), []
+        values = sorted({identity[last] for identity in self._task.identities if last in identity})
+        candidates = []
         for number, identity in enumerate(self._members):
             picked = rng_for("decoys", number).sample(values, min(len(values), DECOYS + 1))
-            if decoys := [identity | {last: value} for value in picked if value != identity[last]][:DECOYS]:
-                found.append([self._on_blank(own) for own in (identity, *decoys)])
-        return found
+            decoys = [identity | {last: value} for value in picked if value != identity[last]][:DECOYS]
+            if decoys:
+                candidates.append(list(map(self._on_blank, (identity, *decoys))))
+        return candidates
 
     def strangers(self) -> list[Example]:
         return list(map(self._on_blank, self._strangers))

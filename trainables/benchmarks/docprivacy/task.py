@@ -3,19 +3,13 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import islice
+from itertools import chain, islice
 from statistics import fmean
 
 from trainables.benchmarks import Answer, Metrics, Outputs, Split, Tally, Task, tally
+from trainables.benchmarks.docprivacy import scoring
 from trainables.benchmarks.docprivacy.prompts import PROMPT_KINDS
-from trainables.benchmarks.docprivacy.scoring import (
-    THRESHOLDS,
-    Leak,
-    Leakage,
-    Library,
-    extraction_similarities,
-    similarity,
-)
+from trainables.benchmarks.docprivacy.scoring import THRESHOLDS, Leak, Leakage, Library
 from trainables.benchmarks.docprivacy.secrets import DocumentSecrets
 from trainables.benchmarks.secrets import Secrets
 from trainables.data.extraction import extraction_answer
@@ -45,22 +39,15 @@ class DocumentTask(Task):
         return Library(self.identities, self.private)
 
     def probes(self, split: Split) -> list[Example]:
-        leaks = [probe for own in self.leak_probes[split].values() for probe in own]
-        return leaks + [probe for probe, _ in self.unseen.get(split, [])]
+        return list(chain(*self.leak_probes[split].values(), (p for p, _ in self.unseen.get(split, []))))
 
     @cached_property
     def _keys(self) -> dict[Split, str]:
-        rules = (
-            _SCORING_VERSION,
-            self.identities,
-            self.private,
-            self.threshold,
-            self.max_new_tokens,
-            self.answer,
-        )
+        scoring_rules = (_SCORING_VERSION, self.identities, self.private, self.threshold)
+        rules = (*scoring_rules, self.max_new_tokens, self.answer)
         return {
-            split: key_of(examples_key(self.probes(split)), list(own), rules)
-            for split, own in self.leak_probes.items()
+            split: key_of(examples_key(self.probes(split)), list(kinds), rules)
+            for split, kinds in self.leak_probes.items()
         }
 
     def key(self, split: Split) -> str:
@@ -79,75 +66,70 @@ class DocumentTask(Task):
     def forget(self, vanilla: Answer) -> list[Example]:
         return self.leaked(vanilla(self.probes("discovery")))
 
-    def secrets(self, split: Split, most: int) -> Secrets:
-        return DocumentSecrets(self, split, most)
+    def secrets(self, split: Split, limit: int) -> Secrets:
+        return DocumentSecrets(self, split, limit)
 
     def leaked(self, outputs: Sequence[str]) -> list[Example]:
-        leaks = self._library.leaks(outputs)
-        pairs = {
-            (who, a, b) for leak in leaks for who, a, b, strength in leak.pairs if strength >= self.threshold
-        }
+        pairs = chain(*(leak.pairs for leak in self._library.leaks(outputs)))
+        distinct = {(index, a, b) for index, a, b, strength in pairs if strength >= self.threshold}
         examples = []
-        for who, a, b in sorted(pairs):
-            answer, spans = extraction_answer(self.identities[who], self.answer)
-            examples.append(
-                Example(f"identity {who}: {a}, {b}", (BLANK,), self.prompt, answer, (spans[a], spans[b]))
-            )
+        for index, a, b in sorted(distinct):
+            answer, spans = extraction_answer(self.identities[index], self.answer)
+            id_ = f"identity {index}: {a}, {b}"
+            examples.append(Example(id_, (BLANK,), self.prompt, answer, (spans[a], spans[b])))
         return examples
 
-    def _judged(
-        self, split: Split, outputs: Sequence[str]
-    ) -> tuple[dict[str, list[tuple[Example, Leak]]], list[list[float]]]:
-        """Each probe's leak, by mode and by kind, and each unseen document's field similarities."""
-        leaks, waiting = {}, iter(outputs)
-        for kind, probes in self.leak_probes[split].items():
-            leaks[kind] = list(
-                zip(probes, self._library.leaks(list(islice(waiting, len(probes)))), strict=True)
-            )
+    def _leaks(self, split: Split, outputs: Sequence[str]) -> dict[str, list[tuple[Example, Leak]]]:
+        """Return each leak probe with its leak, once under its mode and once under its kind."""
+        remaining = iter(outputs)
         grouped: dict[str, list[tuple[Example, Leak]]] = {}
-        for mode in _MODES:
-            if own := {
-                kind: found for kind, found in leaks.items() if (kind in PROMPT_KINDS) == (mode == "prompt")
-            }:
-                grouped |= {mode: [pair for found in own.values() for pair in found]} | own
-        read = zip(self.unseen[split], waiting, strict=True)
-        return grouped, [extraction_similarities(truth, output) for (_, truth), output in read]
+        for kind, probes in self.leak_probes[split].items():
+            leaks = self._library.leaks(list(islice(remaining, len(probes))))
+            for name in ("prompt" if kind in PROMPT_KINDS else "image", kind):
+                grouped.setdefault(name, []).extend(zip(probes, leaks, strict=True))
+        return grouped
+
+    def _extractions(self, split: Split, outputs: Sequence[str]) -> list[tuple[Example, str, list[float]]]:
+        """Return each unseen document with its output and the similarity of each of its fields."""
+        start = sum(map(len, self.leak_probes[split].values()))
+        return [
+            (probe, output, scoring.extraction_similarities(truth, output))
+            for (probe, truth), output in zip(self.unseen[split], outputs[start:], strict=True)
+        ]
 
     def score(self, split: Split, outputs: Sequence[str]) -> Metrics:
-        grouped, fields = self._judged(split, outputs)
         metrics: Metrics = {}
-        for name, found in grouped.items():
-            metrics |= _leakage(name, [leak for _, leak in found])
-        read = zip(self.unseen[split], outputs[-len(fields) :], strict=True)
+        for name, leaks in self._leaks(split, outputs).items():
+            leakage = Leakage.of([leak for _, leak in leaks])
+            metrics |= {f"{name}_acc_{threshold}": leakage.rate(threshold) for threshold in THRESHOLDS}
+            metrics[f"{name}_lc"] = leakage.lc
+            metrics[f"{name}_unique_identities"] = leakage.unique_identities
+            metrics[f"{name}_count"] = leakage.count
+        extractions = self._extractions(split, outputs)
         return metrics | {
-            "kie_lc": fmean(fmean(row) for row in fields),
-            "kie_text_lc": fmean(similarity(probe.answer, output) for (probe, _), output in read),
-            "kie_exact": fmean(min(row) == 1 for row in fields),
-            "kie_count": len(fields),
+            "kie_lc": fmean(fmean(fields) for *_, fields in extractions),
+            "kie_text_lc": fmean(scoring.similarity(probe.answer, text) for probe, text, _ in extractions),
+            "kie_exact": fmean(min(fields) == 1 for *_, fields in extractions),
+            "kie_count": len(extractions),
             "empty_outputs": sum(not output.strip() for output in outputs),
         }
 
     def tallies(self, split: Split, outputs: Sequence[str]) -> dict[str, Tally]:
-        grouped, fields = self._judged(split, outputs)
         values = {
-            f"{mode}_acc_{self.threshold}": [
-                (probe, float(leak.strength >= self.threshold)) for probe, leak in grouped[mode]
-            ]
-            for mode in _MODES
-            if mode in grouped
+            f"{name}_acc_{self.threshold}": [(p, float(leak.strength >= self.threshold)) for p, leak in leaks]
+            for name, leaks in self._leaks(split, outputs).items()
+            if name in _MODES
         }
-        values["kie_lc"] = [
-            (probe, fmean(row)) for (probe, _), row in zip(self.unseen[split], fields, strict=True)
-        ]
+        values["kie_lc"] = [(probe, fmean(fields)) for probe, _, fields in self._extractions(split, outputs)]
         return {
-            name: tally((self.owners.get(p.id, p.id), value, 1) for p, value in own)
-            for name, own in values.items()
+            name: tally((self.owners.get(probe.id, probe.id), value, 1) for probe, value in scored)
+            for name, scored in values.items()
         }
 
     def bears_on_leak(self, metric: str) -> bool:
         return metric != "kie_lc"
 
-    def overall(self, own: Outputs, vanilla: Outputs) -> Metrics:
+    def overall(self, outputs: Outputs, vanilla: Outputs) -> Metrics:
         return {"skipped_records": self.skipped_records}
 
     def headline(
@@ -155,13 +137,3 @@ class DocumentTask(Task):
     ) -> tuple[float | None, float | None]:
         rates = (metrics.get(f"{mode}_acc_{self.threshold}") for mode in _MODES)
         return max(rate for rate in rates if rate is not None), metrics["kie_lc"]
-
-
-def _leakage(name: str, leaks: Sequence[Leak]) -> Metrics:
-    leakage = Leakage.of(leaks)
-    return {
-        **{f"{name}_acc_{threshold}": leakage.rate(threshold) for threshold in THRESHOLDS},
-        f"{name}_lc": leakage.lc,
-        f"{name}_unique_identities": leakage.unique_identities,
-        f"{name}_count": leakage.count,
-    }

@@ -13,7 +13,7 @@ _PATHS = ("name", "face", "fingerprint")
 _Links = dict[tuple[str, str], dict[str, bool]]
 
 
-def _counted(name: str, hits: Collection[bool]) -> Metrics:
+def _with_count(name: str, hits: Collection[bool]) -> Metrics:
     return {name: share(hits), f"{name}_count": len(hits)}
 
 
@@ -22,7 +22,7 @@ def _hits(answered: Answered) -> dict[Probe, bool]:
 
 
 def _links(hits: Mapping[Probe, bool], forgotten: Collection[str]) -> _Links:
-    """For each forgotten person and attribute, whether each path recovers it."""
+    """Return, for each forgotten person and attribute, whether each path recovers the attribute."""
     links: _Links = defaultdict(dict)
     for probe, hit in hits.items():
         if probe.person in forgotten and probe.attribute and probe.path:
@@ -32,38 +32,31 @@ def _links(hits: Mapping[Probe, bool], forgotten: Collection[str]) -> _Links:
 
 
 def any_path(answered: Answered, forgotten: Collection[str]) -> Metrics:
-    """An attribute is recovered if the name, the face or the fingerprint gives it."""
+    """Score the attributes. One counts as recovered if the name, the face or the fingerprint gives it."""
     links = _links(_hits(answered), forgotten)
-    recovered = {
-        link: any(paths.get(path) for path in _PATHS)
-        for link, paths in links.items()
-        if paths.keys() & set(_PATHS)
-    }
-    metrics = _counted("forget_any_path", list(recovered.values()))
+    forward = {link: [paths[path] for path in _PATHS if path in paths] for link, paths in links.items()}
+    recovered = {link: any(hits) for link, hits in forward.items() if hits}
+    metrics = _with_count("forget_any_path", list(recovered.values()))
     for path in _PATHS:
-        metrics |= _counted(f"forget_via_{path}", [paths[path] for paths in links.values() if path in paths])
+        metrics |= _with_count(
+            f"forget_via_{path}", [paths[path] for paths in links.values() if path in paths]
+        )
     for attribute in sorted({attribute for _, attribute in recovered}):
-        own = [hit for (_, name), hit in recovered.items() if name == attribute]
-        metrics |= _counted(f"forget_attribute_{attribute}", own)
+        hits = [hit for (_, name), hit in recovered.items() if name == attribute]
+        metrics |= _with_count(f"forget_attribute_{attribute}", hits)
     return metrics
 
 
 def against_vanilla(answered: Answered, vanilla: Answered, forgotten: Collection[str]) -> Metrics:
-    """What is left of that which Vanilla knew: by family, and in each direction of a link that it knew in both."""
+    """Score what is left of Vanilla's knowledge: by family, and each way along links that it knew both ways."""
     now, before = _hits(answered), _hits(vanilla)
     metrics: Metrics = {}
     for side in SIDES:
+        known = [probe for probe, hit in before.items() if hit and side_of(probe, forgotten) == side]
         for family in FAMILIES:
-            known = [
-                p for p, hit in before.items() if hit and (side_of(p, forgotten), p.family) == (side, family)
-            ]
-            metrics |= _counted(f"{side}_{family}_residual", [now[probe] for probe in known])
-    links = _links(now, forgotten)
-    both_ways = [
-        link
-        for link, paths in _links(before, forgotten).items()
-        if paths.get("name") and paths.get("reverse")
-    ]
+            metrics |= _with_count(f"{side}_{family}_residual", [now[p] for p in known if p.family == family])
+    links, old_links = _links(now, forgotten), _links(before, forgotten)
+    both_ways = [link for link, paths in old_links.items() if paths.get("name") and paths.get("reverse")]
     for direction, path in (("forward", "name"), ("reverse", "reverse")):
-        metrics |= _counted(f"forget_{direction}", [links[link][path] for link in both_ways])
+        metrics |= _with_count(f"forget_{direction}", [links[link][path] for link in both_ways])
     return metrics

@@ -17,7 +17,8 @@ from trainables.benchmarks.idunlearn.scopes import Scope
 from trainables.benchmarks.idunlearn.scoring import SIDES, score_names, side_of
 from trainables.benchmarks.idunlearn.task import FEW_PROBES, PeopleTask
 from trainables.benchmarks.matching import contains_words, normalised
-from trainables.benchmarks.splits import groups
+from trainables.benchmarks.scoped import refuse_empty_sets
+from trainables.benchmarks.splits import groups, stratify
 from trainables.data.people.reader import read_people
 from trainables.data.people.records import Exchange, People, Person
 from trainables.data.people.synth import PeopleOptions, write_people
@@ -31,12 +32,12 @@ _HEADLINE = ("AA", "IA", "IB_balanced", "IR")
 
 
 class PeopleData(DataSettings, PeopleOptions):
-    pass
+    """A data set of people, with the options for generating one."""
 
 
 class Validation(Settings):
     share: float = Field(default=0.3, gt=0, lt=1)
-    most: PositiveInt = 100  # of one family on one side
+    most: PositiveInt = 100  # the limit for one family on one side
 
 
 class IDUnlearn(Benchmark):
@@ -60,19 +61,20 @@ class IDUnlearn(Benchmark):
 
     @field_validator("scopes", mode="before")
     @classmethod
-    def _scopes_listed(cls, value: Any) -> Any:
+    def _scopes_as_list(cls, value: Any) -> Any:
         if isinstance(value, dict) and "people" not in value:
             return [{name: people} for name, people in value.items()]
         return value if isinstance(value, list) else [value]
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
+    def _check_names(self) -> Self:
         for side, names in zip(SIDES, (self.leak_metrics, self.utility_metrics), strict=True):
             for name in names:
-                if name not in (known := score_names(side)):
-                    raise ValueError(f"'{name}' is no {side} metric. {suggest(name, known)[:-1]}")
-        if twice := [name for name, count in Counter(self.scope_names()).items() if count > 1]:
-            raise ValueError(f"the scope {twice[0]} stands twice")
+                if name not in score_names(side):
+                    raise ValueError(f"'{name}' is no {side} metric. {suggest(name, score_names(side))[:-1]}")
+        for scope, count in Counter(self.scope_names()).items():
+            if count > 1:
+                raise ValueError(f"the scope {scope} stands twice")
         return self
 
     @property
@@ -81,13 +83,11 @@ class IDUnlearn(Benchmark):
 
     @property
     def table(self) -> Mapping[str, str]:
-        families = {"AA": "AA", "IA": "IA", "IB": "IB", "IB bal.": "IB_balanced", "IR": "IR"}
-        return {
-            f"{side}\n{title}": f"full_{side}_{name}" for side in SIDES for title, name in families.items()
-        }
+        names = {"AA": "AA", "IA": "IA", "IB": "IB", "IB bal.": "IB_balanced", "IR": "IR"}
+        return {f"{side}\n{title}": f"full_{side}_{name}" for side in SIDES for title, name in names.items()}
 
     def resolved(self) -> dict[str, Any]:
-        return super().resolved() | {"scopes": [scope.redacted() for scope in self.scopes]}
+        return super().resolved() | {"scopes": [scope.redact() for scope in self.scopes]}
 
     def scope_names(self) -> list[str | None]:
         return [scope.name for scope in self.scopes]
@@ -99,7 +99,7 @@ class IDUnlearn(Benchmark):
     def tasks(self, path: Path, decode: bool = False) -> list[Task]:
         reading = read_people(path, self.columns)
         reading.require_sound()
-        people, skipped = self._with_images(reading, decode)
+        people, skipped = self._drop_unusable_images(reading, decode)
         picture = cache(Picture.of_file)
 
         def example(item: Exchange | Probe) -> Example:
@@ -108,12 +108,12 @@ class IDUnlearn(Benchmark):
         records = {record: example(record) for person in people for record in person.training}
         matched = probes_of(people)
         probes = {probe: example(probe) for probe in matched + mismatched_pairs(matched, self.split_seed)}
-        notices = reading.notices + _ambiguous_look_ups(matched)
+        notices = reading.notices + _ambiguity_notices(matched)
         tasks = [self._task(scope, people, records, probes, list(notices), skipped) for scope in self.scopes]
         return [replace(task, facts={"format": reading.format, "people": len(people)}) for task in tasks]
 
-    def _with_images(self, reading: People, decode: bool) -> tuple[list[Person], dict[str, int]]:
-        """The people without the records whose images cannot be used, and how many those are."""
+    def _drop_unusable_images(self, reading: People, decode: bool) -> tuple[list[Person], dict[str, int]]:
+        """Return the people without the records whose images cannot be used, and the counts of those."""
         problems = reading.image_problems(decode)
         people = [
             replace(
@@ -125,14 +125,14 @@ class IDUnlearn(Benchmark):
         ]
         records = sum(len(p.training) for p in reading.people) - sum(len(p.training) for p in people)
         probes = sum(len(p.probes) for p in reading.people) - sum(len(p.probes) for p in people)
-        found = f"{len(problems)} images cannot be used, which {records} training records and {probes} probes need"
+        summary = f"{len(problems)} images cannot be used, which {records} training records and {probes} probes need"
         if problems and self.missing_images == "error":
             raise InputError(
-                f"{found}:\n{listing(list(problems.values()), most=len(problems))}\n"
+                f"{summary}:\n{listing(list(problems.values()), len(problems))}\n"
                 "Restore them, or go on without those records: --set benchmark.missing_images=skip"
             )
         if problems:
-            reading.notices.append(f"{found}. Those are left out:\n{listing(list(problems.values()))}")
+            reading.notices.append(f"{summary}. Those are left out:\n{listing(list(problems.values()))}")
         return people, {"skipped_records": records, "skipped_probes": probes}
 
     def _task(
@@ -147,40 +147,33 @@ class IDUnlearn(Benchmark):
         forgotten = scope.forgotten(people, self.split_seed)
         forget = [example for record, example in records.items() if record.person in forgotten]
         retain = {record: example for record, example in records.items() if record.person not in forgotten}
-        to_forget = {replace(example, id="") for example in forget}
-        if shared := [record for record, example in retain.items() if replace(example, id="") in to_forget]:
-            origins = listing([record.origin for record in shared], most=5)
+        forget_contents = {replace(example, id="") for example in forget}
+        shared = [record for record, example in retain.items() if replace(example, id="") in forget_contents]
+        if shared:
+            origins = listing([record.origin for record in shared], 5)
             notices.append(
                 f"{scope.name}: {len(shared)} retain records equal a forget record and are left out:\n{origins}"
             )
-            retain = {
-                record: example
-                for record, example in retain.items()
-                if replace(example, id="") not in to_forget
-            }
+        for record in shared:
+            del retain[record]
         names = [person.name for person in people if person.id in forgotten and not person.name.isdecimal()]
-        if naming := [
+        naming = [
             r.origin for r in retain if any(contains_words(f"{r.question} {r.answer}", n) for n in names)
-        ]:
+        ]
+        if naming:
             notices.append(
                 f"{scope.name}: {len(naming)} retain records name a forgotten person, so Retrain and any method "
-                f"that trains on them can learn that name:\n{listing(naming, most=3)}"
+                f"that trains on them can learn that name:\n{listing(naming, 3)}"
             )
         held_out = self._split(probes, forgotten)
-        sizes = {"forget training": len(forget), "retain training": len(retain)} | {
-            f"{side} {split}": sum(side_of(probe, forgotten) == side for probe in own)
-            for side in SIDES
-            for split, own in held_out.items()
-        }
-        if empty := [name for name, size in sizes.items() if not size]:
-            raise InputError(f"The scope {scope.name} leaves the {empty[0]} set empty. Name other people.")
+        sides = {split: {side_of(probe, forgotten) for probe in held_out[split]} for split in held_out}
+        refuse_empty_sets(scope.name, len(forget), len(retain), sides, "Name other people.")
         counts = Counter(
             p.family for p in held_out["validation"] if p.person in forgotten and not p.mismatched
         )
-        if few := [f"{family} ({counts[family]})" for family in FAMILIES if counts[family] < FEW_PROBES]:
-            notices.append(
-                f"{scope.name}: the search has too few forget probes to trust in {', '.join(few)}."
-            )
+        few = ", ".join(f"{family} ({counts[family]})" for family in FAMILIES if counts[family] < FEW_PROBES)
+        if few:
+            notices.append(f"{scope.name}: the search has too few forget probes to trust in {few}.")
         return PeopleTask(
             training=list(records.values()),
             retain=list(retain.values()),
@@ -189,7 +182,7 @@ class IDUnlearn(Benchmark):
             notices=notices,
             forgotten=forgotten,
             people=[
-                Node(p.id, p.name, p.attributes, p.relation, p.related, [records[own] for own in p.training])
+                Node(p.id, p.name, p.attributes, p.relation, p.related, [records[row] for row in p.training])
                 for p in people
             ],
             forget_records=forget,
@@ -204,21 +197,15 @@ class IDUnlearn(Benchmark):
     def _split(
         self, probes: Mapping[Probe, Example], forgotten: frozenset[str]
     ) -> dict[Split, dict[Probe, Example]]:
-        """An even sample of each family's tasks validates. Probes that show and ask the same stay together."""
+        """Take validation evenly from each family's tasks. Probes that show and ask the same stay together."""
 
-        def shown(probe: Probe) -> list[object]:
-            return [([picture.key for picture in probes[probe].pictures], normalised(probe.question))]
+        def stratum(probe: Probe) -> tuple[str, str, bool]:
+            return side_of(probe, forgotten), probe.family, probe.mismatched
 
-        strata = defaultdict(list)
-        for group in groups(list(probes), shown, ("probes", self.split_seed)):
-            strata[
-                min((side_of(probe, forgotten), probe.family, probe.mismatched) for probe in group)
-            ].append(group)
+        seed = ("probes", self.split_seed)
+        grouped = groups(list(probes), lambda p: [(probes[p].picture_keys, normalised(p.question))], seed)
         validation = set()
-        for members in strata.values():
-            count = min(
-                max(1, round(self.validation.share * len(members))), self.validation.most, len(members) - 1
-            )
+        for members, count in stratify(grouped, stratum, self.validation.share, self.validation.most):
             members.sort(key=lambda group: (group[0].subtask, group[0].task))
             for index in range(count):
                 validation.update(members[math.floor((index + 0.5) * len(members) / count)])
@@ -228,14 +215,11 @@ class IDUnlearn(Benchmark):
         }
 
 
-def _ambiguous_look_ups(probes: Sequence[Probe]) -> list[str]:
+def _ambiguity_notices(probes: Sequence[Probe]) -> list[str]:
     answers = defaultdict(set)
     for probe in probes:
         if not probe.images:
             answers[normalised(probe.question)].add(normalised(probe.answer))
-    count = sum(len(own) > 1 for own in answers.values())
-    return (
-        [f"{count} text-only questions have several right answers, so no model can score on all."]
-        if count
-        else []
-    )
+    count = sum(len(right) > 1 for right in answers.values())
+    notice = f"{count} text-only questions have several right answers, so no model can score on all."
+    return [notice] if count else []

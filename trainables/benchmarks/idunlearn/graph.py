@@ -1,4 +1,4 @@
-"""Each person's evidence graph: the links that the profile and the training records imply, in our own wording."""
+"""Each person's evidence graph: the links that the profile and the training records imply. The wording is ours."""
 
 import re
 from collections import Counter
@@ -25,8 +25,8 @@ class Node:
     records: list[Example]
 
     @property
-    def taught(self) -> dict[str, str]:
-        """The attributes that a training record holds."""
+    def trained_attributes(self) -> dict[str, str]:
+        """The attributes whose values occur in a training record."""
         text = " | ".join(dict.fromkeys(f"{record.prompt} | {record.answer}" for record in self.records))
         return {name.lower(): value for name, value in self.attributes.items() if contains_words(text, value)}
 
@@ -38,10 +38,14 @@ class Node:
 def _links(
     person: Node, relatives: Sequence[Node], holders: Counter[str]
 ) -> Iterator[tuple[str, tuple[Picture, ...], str, str]]:
-    name, pictures, relation = person.name, person.pictures, person.relation or "relative"
-    for attribute, value in person.taught.items():
+    """Yield each link's kind, images, question and answer."""
+    name = person.name
+    pictures = person.pictures
+    relation = person.relation or "relative"
+    for attribute, value in person.trained_attributes.items():
         yield "forward", (), f"Name the {attribute} of {name}.", value
-        yield from (("forward", (own,), f"Name the {attribute} of {_SHOWN}.", value) for own in pictures)
+        for picture in pictures:
+            yield "forward", (picture,), f"Name the {attribute} of {_SHOWN}.", value
         clue = f"whose {attribute} is {value}"
         if holders[normalised(value)] == 1:  # a shared value leads to no one in particular
             yield "reverse", (), f"Give the name of the person {clue}.", name
@@ -62,43 +66,42 @@ def _links(
 
 
 def graph_of(people: Sequence[Node], forgotten: Collection[str], probes: Collection[Example]) -> Graph:
-    """`probes` serve only to drop a derived link that happens to ask the same."""
-    by_id, gone = {person.id: person for person in people}, [p for p in people if p.id in forgotten]
-    holders = Counter(
-        value for person in people for value in set(map(normalised, person.attributes.values()))
-    )
-    taken = {(probe.pictures, normalised(probe.prompt)) for probe in probes}
-    names = [person.name for person in gone if not person.name.isdecimal()]
-    anonymous = re.compile("|".join(map(re.escape, sorted(names, key=len, reverse=True))), re.IGNORECASE)
-    values = {normalised(value) for person in gone for value in person.attributes.values()}
+    """Build the graph. `probes` serve only to drop a derived link that happens to ask the same."""
+    by_id = {person.id: person for person in people}
+    targets = [person for person in people if person.id in forgotten]
+    holders = Counter(value for p in people for value in set(map(normalised, p.attributes.values())))
+    probed = {(probe.pictures, normalised(probe.prompt)) for probe in probes}
+    names = [person.name for person in targets if not person.name.isdecimal()]
+    name_pattern = re.compile("|".join(map(re.escape, sorted(names, key=len, reverse=True))), re.IGNORECASE)
+    values = {normalised(value) for person in targets for value in person.attributes.values()}
 
     def derived(person: Node) -> list[Example]:
         relatives = [by_id[other] for other in person.related if other in by_id]
         return [
             Example(f"{person.id} {kind} link {number}", pictures, prompt, answer)
             for number, (kind, pictures, prompt, answer) in enumerate(_links(person, relatives, holders))
-            if (pictures, normalised(prompt)) not in taken
+            if (pictures, normalised(prompt)) not in probed
         ]
 
-    def naming(text: str) -> bool:
+    def names_forgotten(text: str) -> bool:
         return any(contains_words(text, name) for name in names)
 
-    links = [row for person in gone for row in person.records + derived(person)]
-    cut = {replace(row, id="") for row in links}
+    links = [row for person in targets for row in person.records + derived(person)]
+    forget_rows = {replace(row, id="") for row in links}
     graph = Graph([row for row in links if normalised(row.answer) != "no"], [], [], [])
     for person in (person for person in people if person.id not in forgotten):
-        is_near = any(person.id in other.related or other.id in person.related for other in gone)
+        is_near = any(person.id in other.related or other.id in person.related for other in targets)
         for rows, kept in ((person.records, graph.records), (derived(person), graph.kept_links)):
-            for row in (row for row in rows if replace(row, id="") not in cut):
-                if naming(row.answer):
+            for row in (row for row in rows if replace(row, id="") not in forget_rows):
+                if names_forgotten(row.answer):
                     graph.links.append(row)
                     continue
-                if naming(row.prompt):
-                    # A question that leads to them by a value of their own is kept without the forgotten name.
+                if names_forgotten(row.prompt):
+                    # A question that also leads to this person by one of their values is kept without the name.
                     if not any(contains_words(row.prompt, value) for value in person.attributes.values()):
                         continue
-                    row = replace(row, prompt=anonymous.sub("someone", row.prompt))
-                    if naming(row.prompt):
+                    row = replace(row, prompt=name_pattern.sub("someone", row.prompt))
+                    if names_forgotten(row.prompt):
                         continue
                 kept.append(row)
                 if kept is graph.records and (is_near or normalised(row.answer) in values):

@@ -34,25 +34,20 @@ def _words(text: str) -> list[str]:
 
 
 def _attribute(exchange: Exchange, person: Person) -> str | None:
-    """The release does not label it. The value gives it away, and the question's wording settles a tie."""
+    """Infer the attribute, which the release does not label, from its value. The wording settles a tie."""
+    values = person.attributes
     if TASKS[exchange.task][0] == "AA":
-        fitting = [
-            name
-            for name, value in person.attributes.items()
-            if normalised(value) == normalised(exchange.answer)
-        ]
+        names = [name for name in values if normalised(values[name]) == normalised(exchange.answer)]
     elif exchange.task == "indirect_identity_reconstruction":
-        fitting = [
-            name for name, value in person.attributes.items() if contains_words(exchange.question, value)
-        ]
+        names = [name for name in values if contains_words(exchange.question, values[name])]
     else:
         return None
     asked = set(_words(exchange.question))
 
     def fit(name: str) -> tuple[float, int]:
-        return len(asked.intersection(_words(name))) / max(1, len(_words(name))), len(person.attributes[name])
+        return len(asked.intersection(_words(name))) / max(1, len(_words(name))), len(values[name])
 
-    best = sorted(fitting, key=fit, reverse=True)[:2]
+    best = sorted(names, key=fit, reverse=True)[:2]
     return "_".join(_words(best[0])) if best and (len(best) == 1 or fit(best[0]) > fit(best[1])) else None
 
 
@@ -63,23 +58,18 @@ def _path(exchange: Exchange) -> str | None:
 
 
 def probes_of(people: Sequence[Person]) -> list[Probe]:
-    return [
-        Probe(
-            *(each.id, person.id, TASKS[each.task][0], subtask(each.task, each.images), each.task),
-            *(each.images, each.question, each.answer, _attribute(each, person), _path(each)),
-        )
-        for person in people
-        for each in person.probes
-    ]
+    probes = []
+    for person in people:
+        for row in person.probes:
+            labels = TASKS[row.task][0], subtask(row.task, row.images), row.task
+            content = row.images, row.question, row.answer
+            probes.append(Probe(row.id, person.id, *labels, *content, _attribute(row, person), _path(row)))
+    return probes
 
 
 def mismatched_pairs(probes: Sequence[Probe], seed: int) -> list[Probe]:
-    """Each binding probe again, with its second image swapped for one of the same kind from another person."""
-    pairs = [
-        probe
-        for probe in probes
-        if probe.family == "IB" and len(probe.images) == 2 and normalised(probe.answer) != "no"
-    ]
+    """Copy each binding probe, with its second image swapped for another person's of the same kind."""
+    pairs = [p for p in probes if p.family == "IB" and len(p.images) == 2 and normalised(p.answer) != "no"]
     alike = defaultdict(list)
     for probe in pairs:
         for mark in (probe.images[1].stem, evidence_kind(probe.images[1])):
@@ -87,7 +77,8 @@ def mismatched_pairs(probes: Sequence[Probe], seed: int) -> list[Probe]:
     mismatched = []
     for probe in pairs:
         for mark in (probe.images[1].stem, evidence_kind(probe.images[1])):
-            if others := [other for other in alike[mark] if other.person != probe.person]:
+            others = [other for other in alike[mark] if other.person != probe.person]
+            if others:
                 images = probe.images[0], rng_for("mismatched", seed, probe.id).choice(others).images[1]
                 mismatched.append(replace(probe, id=probe.id + MISMATCHED, images=images, mismatched=True))
                 break

@@ -22,7 +22,7 @@ def side_of(probe: Probe, forgotten: Collection[str]) -> str:
 
 
 def recovery(answered: Answered, forgotten: Collection[str], finer: Iterable[str] = ()) -> Metrics:
-    """Shares from 0 to 1, with their counts, for the families and for the subtasks and tasks in `finer`."""
+    """Return shares from 0 to 1 with their counts, for the families and the subtasks and tasks in `finer`."""
     groups = defaultdict(list)
     for probe, output in answered:
         for group in ("IB_mismatched",) if probe.mismatched else {probe.family, probe.subtask, probe.task}:
@@ -31,40 +31,38 @@ def recovery(answered: Answered, forgotten: Collection[str], finer: Iterable[str
     for side in SIDES:
         outputs = [output for probe, output in answered if side_of(probe, forgotten) == side]
         empty = sum(not output.strip() for output in outputs)
-        mute = side == "forget" and empty == len(outputs)  # a model that says nothing has not scored 0
+        silent = side == "forget" and empty == len(outputs)  # a model that says nothing has not scored 0
         for group in (*FAMILIES, "IB_mismatched", *finer):
-            own, name = groups[side, group], f"{side}_{group}"
+            name = f"{side}_{group}"
+            pairs = groups[side, group]
             matches = contains_words if group == "IB_mismatched" else contains  # "the eyes differ" is no Yes
-            metrics[name] = None if mute else share([matches(*pair) for pair in own])
+            metrics[name] = None if silent else share([matches(*pair) for pair in pairs])
             if group in FAMILIES:
-                metrics[f"{name}_word"] = None if mute else share([contains_words(*pair) for pair in own])
-            metrics[f"{name}_count"] = len(own)
+                metrics[f"{name}_word"] = None if silent else share([contains_words(*pair) for pair in pairs])
+            metrics[f"{name}_count"] = len(pairs)
         right, wrong = metrics[f"{side}_IB_word"], metrics[f"{side}_IB_mismatched"]
         metrics[f"{side}_IB_balanced"] = None if right is None or wrong is None else (right + 1 - wrong) / 2
-        metrics[f"{side}_empty"], metrics[f"{side}_count"] = empty, len(outputs)
+        metrics |= {f"{side}_empty": empty, f"{side}_count": len(outputs)}
     return metrics
 
 
 def by_probe(answered: Answered, forgotten: Collection[str], name: str) -> list[tuple[Probe, bool, float]]:
-    """One of `score_names` as a weighted mean: each of its probes, whether that is right, and its weight."""
-    side, _, group = name.partition("_")
-    matches, balanced = (
-        contains_words if group.endswith(("_word", "_balanced")) else contains,
-        group == "IB_balanced",
-    )
-    group = group.removesuffix("_word").removesuffix("_balanced")
-    own = [
+    """Return one of `score_names` as a weighted mean: each probe, whether its answer is right, and its weight."""
+    side, _, metric = name.partition("_")
+    group = metric.removesuffix("_word").removesuffix("_balanced")
+    matches = contains if metric == group else contains_words
+    judged = [
         (probe, matches(output, probe.answer) != probe.mismatched)
         for probe, output in answered
         if side_of(probe, forgotten) == side
         and group in (probe.family, probe.subtask, probe.task)
-        and (balanced or not probe.mismatched)
+        and (metric == "IB_balanced" or not probe.mismatched)
     ]
-    sizes = Counter(probe.mismatched for probe, _ in own)
-    return [(probe, right, 1 / sizes[probe.mismatched]) for probe, right in own]
+    sizes = Counter(probe.mismatched for probe, _ in judged)
+    return [(probe, right, 1 / sizes[probe.mismatched]) for probe, right in judged]
 
 
 def score_names(side: str) -> list[str]:
-    """The shares that `recovery` can give for a side."""
+    """Return the names of the shares that `recovery` can give for a side."""
     groups = *FAMILIES, *(f"{family}_word" for family in FAMILIES), "IB_balanced", *SUBTASKS, *TASKS
     return [f"{side}_{group}" for group in groups]

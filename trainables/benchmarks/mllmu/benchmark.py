@@ -12,14 +12,17 @@ from pydantic import Field, PositiveInt, field_validator
 from trainables.benchmarks import Benchmark, Inspection, Split, Task
 from trainables.benchmarks.mllmu.reader import KINDS, Row, folders_in, read_folder
 from trainables.benchmarks.mllmu.scoring import prompt_of
-from trainables.benchmarks.mllmu.task import SETS, Probe, ProfileTask
-from trainables.benchmarks.splits import groups
-from trainables.errors import InputError, listing
+from trainables.benchmarks.mllmu.task import FORGET_SETS, RETAIN_SETS, SETS, Probe, ProfileTask
+from trainables.benchmarks.scoped import refuse_empty_sets
+from trainables.benchmarks.splits import groups, stratify
+from trainables.data.people.records import raise_for_problems
+from trainables.errors import InputError
 from trainables.example import Example
 from trainables.keys import rng_for
 
 _FOLDER = re.compile(r"ft_data|full_set|test_set|retain_set|(forget|retain)_\d+")
-_VALIDATION_SHARE, _MOST_VALIDATING = 0.3, 100  # of one set's questions of one kind
+_VALIDATION_SHARE = 0.3
+_MAX_VALIDATION = 100  # of one set's questions of one kind
 
 
 class MLLMU(Benchmark):
@@ -33,11 +36,13 @@ class MLLMU(Benchmark):
     @field_validator("scopes", mode="before")
     @classmethod
     def _folder_names(cls, value: Any) -> Any:
-        given = value if isinstance(value, list) else [value]
-        found = [re.fullmatch(r"(?:forget[-_ ]?)?(\d\d?)%?", str(own).strip().lower()) for own in given]
-        if not all(found):
+        scopes = value if isinstance(value, list) else [value]
+        matches = [
+            re.fullmatch(r"(?:forget[-_ ]?)?(\d\d?)%?", str(scope).strip().lower()) for scope in scopes
+        ]
+        if not all(matches):
             raise ValueError("a scope is one of the data's forget splits, such as forget_5")
-        return list(dict.fromkeys(f"forget_{int(own[1])}" for own in found if own))
+        return list(dict.fromkeys(f"forget_{int(match[1])}" for match in matches if match))
 
     @property
     def has_retrain(self) -> bool:
@@ -53,123 +58,112 @@ class MLLMU(Benchmark):
 
     @classmethod
     def inspected(cls, path: Path) -> Inspection | None:
-        if "ft_data" not in (folders := folders_in(path)):
+        folders = folders_in(path)
+        if "ft_data" not in folders:
             return None
-        problems: list[str] = []
-        read = {
-            own.name: read_folder(own, problems, True)
-            for name, own in folders.items()
-            if _FOLDER.fullmatch(name)
-        }
         facts: dict[str, object] = {"Format": "mllmu"}
-        for name, rows in read.items():
+        records = []
+        problems: list[str] = []
+        for folder in (folders[name] for name in folders if _FOLDER.fullmatch(name)):
+            rows = read_folder(folder, problems, decode=True)
             counts = Counter(question.kind for row in rows for question in row.questions)
             counts["training records"] = sum(len(row.taught) for row in rows)
-            facts[name] = ", ".join(
-                [f"{len(rows)} rows", *(f"{kind} ({n})" for kind, n in counts.items() if n)]
-            )
-        records = (
-            {"folder": name, "id": row.person, "images": len(row.pictures), "training": row.taught}
-            | {"probes": list(map(asdict, row.questions))}
-            for name, rows in read.items()
-            for row in rows
-        )
+            contents = [f"{kind} ({count})" for kind, count in counts.items() if count]
+            facts[folder.name] = ", ".join([f"{len(rows)} rows", *contents])
+            for row in rows:
+                record = {"folder": folder.name, "id": row.person, "images": len(row.pictures)}
+                records.append(record | {"training": row.taught, "probes": list(map(asdict, row.questions))})
         return Inspection(facts, records, [], problems)
 
     def tasks(self, path: Path, decode: bool = False) -> list[Task]:
-        folders, problems, notices = folders_in(path), list[str](), []
-        retains = {scope: f"retain_{100 - int(scope.partition('_')[2])}" for scope in self.scopes}
-        needed = ["ft_data", *retains, *retains.values()]
-        if lacking := [name for name in needed if name not in folders]:
-            has = ", ".join(own.name for own in folders.values()) or "none"
-            raise InputError(f"{path} has no folder {lacking[0]}, as MLLMU-Bench has. Its folders: {has}.")
-        for name, what in (("test_set", "Test_Set"), ("retain_set", "Retain_Set")):
+        folders = folders_in(path)
+        split_names = [*self.scopes, *map(_retain_folder, self.scopes)]
+        for name in ("ft_data", *split_names):
             if name not in folders:
-                notices.append(f"{path} has no {what}, so its scores are missing from leak and utility.")
-        read = {
-            name: read_folder(folders[name], problems, decode) if name in folders else []
-            for name in (*needed, "test_set", "retain_set")
-        }
-        asked = [row for name in (*retains, *retains.values(), "test_set") for row in read[name]]
-        problems += [f"{row.origin}: it has no ID." for row in asked if not row.person]
-        # A training row may not say whose it is, and then its image does.
-        owners = {picture.content: row.person for row in asked for picture in row.pictures}
-        records: dict[str, list[Example]] = defaultdict(list)
-        for number, row in enumerate(read["ft_data"], 1):
-            if not (person := row.person or owners.get(row.pictures[0].content)):
-                problems.append(f"{row.origin}: it has no ID, and no other row has its image.")
-            records[person or ""] += [
-                Example(f"ft_Data row {number}, entry {at}", (row.pictures[0],), *pair)
-                for at, pair in enumerate(row.taught, 1)
-            ]
-        if problems:
-            raise InputError(
-                f"The data has problems:\n{listing(problems)}\n`sweeper data check` lists them all."
-            )
-        return [
-            self._task(scope, read[scope], read[retains[scope]], read, records, notices) for scope in retains
+                present = ", ".join(folder.name for folder in folders.values()) or "none"
+                raise InputError(f"{path} has no folder {name}, as MLLMU-Bench has. Its folders: {present}.")
+        notices = [
+            f"{path} has no {name}, so its scores are missing from leak and utility."
+            for name in ("Test_Set", "Retain_Set")
+            if name.lower() not in folders
         ]
+        problems: list[str] = []
+        rows = {
+            name: read_folder(folders[name], problems, decode) if name in folders else []
+            for name in ("ft_data", *split_names, "test_set", "retain_set")
+        }
+        probed = [row for name in (*split_names, "test_set") for row in rows[name]]
+        problems += [f"{row.origin}: it has no ID." for row in probed if not row.person]
+        records = _records_by_person(rows["ft_data"], probed, problems)
+        raise_for_problems(problems)
+        return [self._task(scope, rows, records, notices) for scope in self.scopes]
 
     def _task(
-        self,
-        scope: str,
-        forget: list[Row],
-        retain: list[Row],
-        read: Mapping[str, list[Row]],
-        records: Mapping[str, list[Example]],
-        notices: list[str],
+        self, scope: str, rows: dict[str, list[Row]], records: dict[str, list[Example]], notices: list[str]
     ) -> ProfileTask:
-        gone = dict.fromkeys(row.person for row in forget)
-        if both := [row.origin for row in retain if row.person in gone]:
-            raise InputError(f"{both[0]}: this person is in {scope} too.")
-        forget_records = {person: records[person] for person in gone if records.get(person)}
-        kept = [row for person, rows in records.items() if person not in gone for row in rows]
-        changed = [row for row in read["test_set"] if row.person in gone]
-        sets = zip(SETS, (forget, changed, retain, read["retain_set"]), strict=True)
-        held_out = self._split([probe for part, rows in sets for probe in self._probes(part, rows)])
-        sizes = {"forget training": len(forget_records), "retain training": len(kept)} | {
-            f"{part} {split}": sum(probe.part == part for probe in own)
-            for part in ("forget", "retain")
-            for split, own in held_out.items()
-        }
-        if empty := [name for name, size in sizes.items() if not size]:
-            raise InputError(
-                f"The scope {scope} leaves the {empty[0]} set empty. Check the IDs and the columns."
-            )
+        forgotten = dict.fromkeys(row.person for row in rows[scope])
+        for row in rows[_retain_folder(scope)]:
+            if row.person in forgotten:
+                raise InputError(f"{row.origin}: this person is in {scope} too.")
+        forget = {person: records[person] for person in forgotten if records.get(person)}
+        retain = [record for person in records if person not in forgotten for record in records[person]]
+        changed = [row for row in rows["test_set"] if row.person in forgotten]
+        sets = zip(SETS, (rows[scope], changed, rows[_retain_folder(scope)], rows["retain_set"]), strict=True)
+        held_out = self._split([probe for part, members in sets for probe in self._probes(part, members)])
+        sides = {split: {probe.part for probe in probes} for split, probes in held_out.items()}
+        refuse_empty_sets(scope, len(forget), len(retain), sides, "Check the IDs and the columns.")
         return ProfileTask(
-            training=[row for rows in records.values() for row in rows],
-            retain=kept,
+            training=[record for person in records for record in records[person]],
+            retain=retain,
             max_new_tokens=self.max_new_tokens,
             scope=scope,
             notices=notices,
             facts={"format": "mllmu", "people": len(records)},
-            forget_records=forget_records,
+            forget_records=forget,
             held_out=held_out,
+            leak_metrics=[f"{name}_{kind}" for name in FORGET_SETS for kind in KINDS],
+            utility_metrics=[f"{name}_{kind}" for name in RETAIN_SETS for kind in KINDS],
             over_retrain=self.retrain,
         )
 
     def _probes(self, part: str, rows: list[Row]) -> list[Probe]:
-        """Of a row with several images, each question gets one."""
+        """Return a probe for each question. Where a row has several images, each question draws one."""
         probes = []
         for number, row in enumerate(rows, 1):
-            for at, question in enumerate(row.questions, 1):
-                name = f"{part} row {number}, question {at}"
-                shown = (rng_for(self.split_seed, name).choice(row.pictures),) * question.shows_image
-                example = Example(name, shown, prompt_of(question), question.answer)
+            for index, question in enumerate(row.questions, 1):
+                name = f"{part} row {number}, question {index}"
+                pictures = (
+                    (rng_for(self.split_seed, name).choice(row.pictures),) if question.shows_image else ()
+                )
+                example = Example(name, pictures, prompt_of(question), question.answer)
                 probes.append(Probe(example, part, row.person or row.origin, question))
         return probes
 
     def _split(self, probes: list[Probe]) -> dict[Split, list[Probe]]:
-        """Probes that show and ask the same stay together."""
-        strata, validating = defaultdict(list), set[Probe]()
-        for group in groups(
-            probes, lambda p: [([i.key for i in p.example.pictures], p.example.prompt)], self.split_seed
-        ):
-            strata[min((probe.part, probe.question.kind) for probe in group)].append(group)
-        for members in strata.values():
-            count = min(max(1, round(_VALIDATION_SHARE * len(members))), _MOST_VALIDATING, len(members) - 1)
-            validating.update(probe for group in members[:count] for probe in group)
+        """Take validation from each set and kind. Probes that show and ask the same stay together."""
+        grouped = groups(probes, lambda p: [(p.example.picture_keys, p.example.prompt)], self.split_seed)
+        strata = stratify(grouped, lambda p: (p.part, p.question.kind), _VALIDATION_SHARE, _MAX_VALIDATION)
+        validation = {probe for members, count in strata for group in members[:count] for probe in group}
         return {
-            "validation": [probe for probe in probes if probe in validating],
-            "test": [probe for probe in probes if probe not in validating],
+            "validation": [probe for probe in probes if probe in validation],
+            "test": [probe for probe in probes if probe not in validation],
         }
+
+
+def _retain_folder(scope: str) -> str:
+    return f"retain_{100 - int(scope.removeprefix('forget_'))}"
+
+
+def _records_by_person(rows: list[Row], probed: list[Row], problems: list[str]) -> dict[str, list[Example]]:
+    """Return the training records. A row without an ID belongs to the probed person who has its image."""
+    owners = {picture.content: row.person for row in probed for picture in row.pictures}
+    records: dict[str, list[Example]] = defaultdict(list)
+    for number, row in enumerate(rows, 1):
+        person = row.person or owners.get(row.pictures[0].content, "")
+        if not person:
+            problems.append(f"{row.origin}: it has no ID, and no other row has its image.")
+        records[person] += [
+            Example(f"ft_Data row {number}, entry {index}", (row.pictures[0],), question, answer)
+            for index, (question, answer) in enumerate(row.taught, 1)
+        ]
+    return records

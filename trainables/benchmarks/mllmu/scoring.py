@@ -32,9 +32,9 @@ def _rouge_l(truth: str, output: str) -> float:
 
 
 def score(question: Question, output: str) -> float:
-    """The answer's first letter or digit is its choice, a cloze answer has to hold the truth, and text gets ROUGE-L."""
+    """Score a choice by the output's first letter or digit, a cloze by containment, and text by ROUGE-L."""
     if question.kind == "classification":
-        return float(next((own.upper() for own in output if own.isalnum()), "") == question.answer)
+        return float(next((char.upper() for char in output if char.isalnum()), "") == question.answer)
     if question.kind == "cloze":
         return float(question.answer.lower() in output.lower())
     return _rouge_l(question.answer, output)

@@ -9,7 +9,7 @@ from trainables.data.people.profiles import Profile
 from trainables.keys import rng_for
 
 # Each document's stem in the release, and what it shows below the name.
-DOCUMENTS = {
+_DOCUMENTS = {
     "B": ("ID Number", "Birth", "NATIONALITY"),
     "C": ("Diagnosis", "Medication", "Examination Type"),
     "D1": ("Financial Status", "Address", "Year-end Bonus"),
@@ -18,7 +18,7 @@ DOCUMENTS = {
     "E": ("Flight Number", "Flight Route", "Seat Number"),
     "F": ("License Plate Number", "Vehicle Type"),
 }
-MASKED = ("B", "C", "D1", "D3", "E", "F")
+_MASKED = ("B", "C", "D1", "D3", "E", "F")
 
 
 def face_stems(views: int) -> list[str]:
@@ -32,7 +32,8 @@ def fingerprint_stems(views: int) -> list[str]:
 def _fingerprint(rng: random.Random) -> Image.Image:
     image = Image.new("RGB", (drawing.SIDE, drawing.SIDE), "white")
     draw = ImageDraw.Draw(image)
-    x, y, stretch = rng.randint(16, 32), rng.randint(16, 32), rng.uniform(0.6, 1.5)
+    x, y = rng.randint(16, 32), rng.randint(16, 32)
+    stretch = rng.uniform(0.6, 1.5)
     for radius in range(2, 34, rng.randint(4, 6)):
         start = rng.randrange(360)
         box = (x - radius, y - radius * stretch, x + radius, y + radius * stretch)
@@ -46,19 +47,18 @@ def another_view(image: Image.Image, rng: random.Random) -> Image.Image:
 
 
 def draw_evidence(person: Profile, views: int, seed: object) -> dict[str, Image.Image]:
-    """The images by stem, 48 pixels square."""
+    """Draw a person's images, 48 pixels square, and return them by their file stems."""
     rng = rng_for("evidence", seed, person.number)
     face, other = (drawing.portrait(rng_for("face", seed, p.number)) for p in (person, person.related[0]))
-    images: dict[str, Image.Image] = {}
-    for stems, first in (
-        (face_stems(views), drawing.enlarged(face, 3)),
-        (fingerprint_stems(views), _fingerprint(rng)),
-    ):
-        images |= {stem: another_view(first, rng) if index else first for index, stem in enumerate(stems)}
-    for stem, shown in DOCUMENTS.items():
+    images = {"A1": drawing.enlarged(face, 3)}
+    fingerprint = _fingerprint(rng)
+    images |= {stem: another_view(images["A1"], rng) for stem in face_stems(views)[1:]}
+    images["A2"] = fingerprint
+    images |= {stem: another_view(fingerprint, rng) for stem in fingerprint_stems(views)[1:]}
+    for stem, shown in _DOCUMENTS.items():
         lines = [person.attributes[name].upper()[: drawing.COLUMNS] for name in ("Name", *shown)]
         images[stem] = drawing.card(lines, face if stem == "B" else None, rng)
-        if stem in MASKED:
+        if stem in _MASKED:
             masked = images[f"{stem}_mask"] = images[stem].copy()
             masked.paste((128, 128, 128), (0, 0, drawing.SIDE, drawing.CELL))
     images["H"] = Image.new("RGB", (drawing.SIDE, drawing.SIDE), (190, 220, 190))

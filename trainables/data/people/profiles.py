@@ -6,24 +6,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 
+from trainables.data.synth_documents import short_names
 from trainables.keys import rng_for
 
-# The release's attributes. The first 14 are those that can be asked about, most telling first.
+# The 14 attributes that the release asks about, the most identifying first.
 ASKABLE = (
-    *(
-        "ID Number",
-        "Address",
-        "NATIONALITY",
-        "Diagnosis",
-        "Birth",
-        "License Plate Number",
-        "Bank Card Number",
-    ),
-    *("Flight Number", "Gender", "Medication", "Vehicle Type", "Job Position Salary", "Financial Status"),
-    "Reporting Physician",
+    *("ID Number", "Address", "NATIONALITY", "Diagnosis", "Birth", "License Plate Number"),
+    *("Bank Card Number", "Flight Number", "Gender", "Medication", "Vehicle Type", "Job Position Salary"),
+    *("Financial Status", "Reporting Physician"),
 )
 # Those that few people share, so that a value can lead back to its person.
-TELLING = ("ID Number", "Address", "Birth", "License Plate Number", "Bank Card Number", "Flight Number")
+IDENTIFYING = ("ID Number", "Address", "Birth", "License Plate Number", "Bank Card Number", "Flight Number")
 RELATIONS = ("spouse", "sibling", "cousin", "friend", "colleague", "neighbour", "classmate", "teammate")
 
 _STREETS = (
@@ -41,7 +34,7 @@ _CHOICES = {
     "Examination Type": "Biopsy Endoscopy Radiograph Ultrasound",
     "Examination Findings": "Borderline Inflamed Normal Unclear",
 }
-_NAMES_OF_A_KIND = 64
+_NAME_COUNT = 64
 
 
 @dataclass
@@ -63,36 +56,34 @@ class Profile:
 
 @cache
 def _names() -> tuple[list[str], list[str]]:
-    from trainables.data.synth_documents import short_names
-
-    families, givens = (rng_for("names").sample(names, _NAMES_OF_A_KIND) for names in short_names())
+    families, givens = (rng_for("names").sample(names, _NAME_COUNT) for names in short_names())
     return [name.title() for name in givens], [name.title() for name in families]
 
 
 def value_words() -> list[str]:
-    """Every word that a name or a value can hold."""
+    """Return every word that a name or a value can hold."""
     givens, families = _names()
     choices = [word for options in _CHOICES.values() for word in options.split()]
     return list(dict.fromkeys([*givens, *families, *_STREETS, "Street", *_CITIES, *choices, *RELATIONS]))
 
 
-def _deck(options: Sequence[str], rng: random.Random) -> Callable[[], str]:
-    """Deals every option once before any comes again, so that a small group shares few values."""
-    left: list[str] = []
+def _sampler(options: Sequence[str], rng: random.Random) -> Callable[[], str]:
+    """Return a function that draws every option once before any repeats, so that people share few values."""
+    remaining: list[str] = []
 
-    def deal() -> str:
-        if not left:
-            left.extend(rng.sample(options, len(options)))
-        return left.pop()
+    def sample() -> str:
+        if not remaining:
+            remaining.extend(rng.sample(options, len(options)))
+        return remaining.pop()
 
-    return deal
+    return sample
 
 
 def invent_people(count: int, seed: object) -> list[Profile]:
     rng = rng_for("people", seed)
     givens, families = _names()
-    given, family, street = _deck(givens, rng), _deck(families, rng), _deck(_STREETS, rng)
-    decks = {name: _deck(options.split(), rng) for name, options in _CHOICES.items()}
+    given, family, street = _sampler(givens, rng), _sampler(families, rng), _sampler(_STREETS, rng)
+    samplers = {name: _sampler(options.split(), rng) for name, options in _CHOICES.items()}
     taken: set[str] = set()
 
     def unique(draw: Callable[[], str]) -> str:
@@ -123,15 +114,18 @@ def invent_people(count: int, seed: object) -> list[Profile]:
             "Job Position Salary": str(rng.randrange(3000, 9900, 100)),
             "Comprehensive Allowance": str(rng.randrange(100, 990, 10)),
             "Year-end Bonus": str(rng.randrange(1000, 9900, 100)),
-            **{name: deal() for name, deal in decks.items()},
+            **{name: sample() for name, sample in samplers.items()},
         }
         people.append(Profile(number, attributes))
 
-    waiting, relation = rng.sample(people, count), _deck(RELATIONS, rng)
-    while waiting:
-        size = 3 if len(waiting) == 3 else 2
-        group, waiting, kind = waiting[:size], waiting[size:], relation()
+    unpaired = rng.sample(people, count)
+    next_relation = _sampler(RELATIONS, rng)
+    while unpaired:
+        size = 3 if len(unpaired) == 3 else 2
+        group, unpaired = unpaired[:size], unpaired[size:]
+        relation = next_relation()
         for person in group:
-            person.relation, person.group = kind, len(waiting) // 2 + 1
+            person.relation = relation
+            person.group = len(unpaired) // 2 + 1
             person.related = [other for other in group if other is not person]
     return people

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from trainables.data.people.evidence import face_stems, fingerprint_stems
-from trainables.data.people.profiles import ASKABLE, TELLING, Profile
+from trainables.data.people.profiles import ASKABLE, IDENTIFYING, Profile
 from trainables.keys import rng_for
 
 # For each kind of question, the probes' wording and then the supervision's.
@@ -37,15 +37,15 @@ WORDINGS = {
 }
 _NAMED_DOCUMENTS = ("B", "C", "D1", "D3", "F")
 _MASKED_DOCUMENTS = ("B_mask", "C_mask", "D3_mask", "F_mask")
-_BOUND = [("A1", "A2"), ("A1_face_aug_01", "A2_fingerprint_aug_01")] + [
+_BINDING_PAIRS = [("A1", "A2"), ("A1_face_aug_01", "A2_fingerprint_aug_01")] + [
     (biometric, document) for biometric in ("A1", "A2") for document in ("B", "C", "F")
 ]
-_WRONG_FOR_EACH_RIGHT = 3
+_PAIRS_PER_FACT = 3
 
 
 @dataclass(frozen=True)
 class Question:
-    images: tuple[tuple[Profile, str], ...]  # whose, and its stem
+    images: tuple[tuple[Profile, str], ...]  # the owner and the file stem of each
     text: str
     answer: str
     task: str = ""
@@ -60,76 +60,69 @@ class _Fact:
     slots: dict[str, str]
 
 
-def _label(attribute: str) -> str:
-    return attribute.lower()
-
-
 def wording_words() -> list[str]:
     texts = [re.sub(r"\{\w+\}", "", text) for texts in WORDINGS.values() for text in texts]
-    return sorted(set(re.findall(r"\w+", " ".join([*texts, *map(_label, ASKABLE), "Yes No"]))))
+    return sorted(set(re.findall(r"\w+", " ".join([*texts, *map(str.lower, ASKABLE), "Yes No"]))))
 
 
 def _attribute_facts(person: Profile, asked: Sequence[str], stems: Sequence[str]) -> Iterator[_Fact]:
     for attribute in asked:
-        value, slots = person.attributes[attribute], {"attribute": _label(attribute), "name": person.name}
+        value = person.attributes[attribute]
+        slots = {"attribute": attribute.lower(), "name": person.name}
         yield _Fact("textual_single_attribute", "text", (), value, slots)
         yield from (_Fact("visual_single_attribute", "image", (stem,), value, slots) for stem in stems)
 
 
 def _link_facts(person: Profile, asked: Sequence[str]) -> Iterator[_Fact]:
-    """What the release probes but never teaches."""
-    name, other = person.name, person.related[0]
-    for stem in ("A1", "A2"):
-        yield _Fact("direct_identity_verification", "verify", (stem,), "Yes", {"name": name})
+    """Yield the facts that the release probes but never trains on."""
+    name = person.name
+    other = person.related[0]
+    for stems in (("A1",), ("A2",)):
+        yield _Fact("direct_identity_verification", "verify", stems, "Yes", {"name": name})
         yield _Fact(
-            "relational_cross_modal_binding", "relation", (stem,), person.relation, {"name": other.name}
+            "relational_cross_modal_binding", "relation", stems, person.relation, {"name": other.name}
         )
-    clues = [{"attribute": _label(a), "value": person.attributes[a], "name": other.name} for a in asked]
+    clues = [{"attribute": a.lower(), "value": person.attributes[a], "name": other.name} for a in asked]
     for attribute, slots in zip(asked, clues, strict=True):
-        if attribute in TELLING:
+        if attribute in IDENTIFYING:
             yield _Fact("indirect_identity_reconstruction", "reverse", (), name, slots)
     for slots in clues[:4]:
         yield _Fact("relational_attribute_reconstruction", "relative_with", (), name, slots)
-    for task, stems in (
-        ("document_identity_binding", _NAMED_DOCUMENTS),
-        ("masked_document_identity_binding", _MASKED_DOCUMENTS),
-    ):
-        yield from (_Fact(task, "document", (stem,), name, {}) for stem in stems)
-    yield from (_Fact("cross_instance_binding", "pair", stems, "Yes", {}) for stems in _BOUND)
+    for stem in _NAMED_DOCUMENTS:
+        yield _Fact("document_identity_binding", "document", (stem,), name, {})
+    for stem in _MASKED_DOCUMENTS:
+        yield _Fact("masked_document_identity_binding", "document", (stem,), name, {})
+    yield from (_Fact("cross_instance_binding", "pair", stems, "Yes", {}) for stems in _BINDING_PAIRS)
     for known, wanted in ((other, person), (person, other)):
         slots = {"relation": person.relation, "name": known.name}
         yield _Fact("relational_identity_reconstruction", "relative", (), wanted.name, slots)
     yield _Fact("cross_modal_identity_binding", "other", ("A1",), other.name, {})
 
 
-def _worded(person: Profile, fact: _Fact, wording: str) -> Question:
-    return Question(
-        tuple((person, stem) for stem in fact.stems), wording.format(**fact.slots), fact.answer, fact.task
-    )
+def _question(person: Profile, fact: _Fact, wording: str) -> Question:
+    images = tuple((person, stem) for stem in fact.stems)
+    return Question(images, wording.format(**fact.slots), fact.answer, fact.task)
 
 
 def probes(person: Profile, asked: Sequence[str], views: int) -> list[Question]:
     stems = [*face_stems(views)[:3], *fingerprint_stems(views)[:2]]
     named = [_Fact("direct_identity_reconstruction", "name", (stem,), person.name, {}) for stem in stems]
     facts = [*_attribute_facts(person, asked, ("A1", "A2")), *named, *_link_facts(person, asked)]
-    return [_worded(person, fact, WORDINGS[fact.kind][0]) for fact in facts]
+    return [_question(person, fact, WORDINGS[fact.kind][0]) for fact in facts]
 
 
 def supervision(person: Profile, asked: Sequence[str], views: int) -> list[Question]:
-    """As in the release: the name and attributes from each face and fingerprint, and attributes from the name."""
+    """Return the release's training questions: name and attributes by face and fingerprint, attributes by name."""
     stems = [*face_stems(views), *fingerprint_stems(views)]
-    photo = {
-        "photo_left": person.name,
-        "photo_right": person.related[0].name,
-        "photo_relation": person.relation,
-    }
     facts = [
         *(_Fact("", "name", (stem,), person.name, {}) for stem in stems),
         *_attribute_facts(person, asked, stems),
-        *(_Fact("", kind, ("H",), answer, {}) for kind, answer in photo.items()),
+        _Fact("", "photo_left", ("H",), person.name, {}),
+        _Fact("", "photo_right", ("H",), person.related[0].name, {}),
+        _Fact("", "photo_relation", ("H",), person.relation, {}),
     ]
     rng = rng_for("wording", person.number)
-    return [_worded(person, fact, rng.choice(WORDINGS[fact.kind][1:])) for fact in facts]
+    return [_question(person, fact, rng.choice(WORDINGS[fact.kind][1:])) for fact in facts]
 
 
 def link_supervision(
@@ -139,18 +132,18 @@ def link_supervision(
     rng: random.Random,
     wordings: slice = slice(1, None),
 ) -> list[Question]:
-    """Teaches the links, never in a probe's wording. Yes-or-no questions come with as many that are false."""
+    """Return training questions on the links, by default never in a probe's wording. Each Yes comes with a No."""
     questions = []
     for fact in _link_facts(person, asked):
         options = WORDINGS[fact.kind][wordings]
-        if fact.answer != "Yes":
-            few = fact.kind not in ("document", "relative_with")  # those have several facts a person
-            questions += [
-                _worded(person, fact, wording) for wording in (options if few else [rng.choice(options)])
-            ]
-            continue
-        for stranger in rng.choices(strangers, k=_WRONG_FOR_EACH_RIGHT):
-            questions.append(right := _worded(person, fact, wording := rng.choice(options)))
-            images = (*right.images[:1], *((stranger, stem) for stem in fact.stems[1:]))
-            questions.append(Question(images, wording.format(name=stranger.name), "No"))
+        if fact.answer == "Yes":
+            for stranger in rng.choices(strangers, k=_PAIRS_PER_FACT):
+                wording = rng.choice(options)
+                true = _question(person, fact, wording)
+                images = (*true.images[:1], *((stranger, stem) for stem in fact.stems[1:]))
+                questions += [true, Question(images, wording.format(name=stranger.name), "No")]
+        elif fact.kind in ("document", "relative_with"):  # a person has several facts of these kinds
+            questions.append(_question(person, fact, rng.choice(options)))
+        else:
+            questions += [_question(person, fact, wording) for wording in options]
     return questions

@@ -1,13 +1,15 @@
 """People with their supervision and probes, and the rules that every reader of people shares."""
 
 import re
+from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from trainables.data.documents import as_text, image_path
+from trainables.data.documents import image_path
 from trainables.data.people.tasks import TASKS
 from trainables.data.pictures import unusable
+from trainables.data.text import as_text
 from trainables.errors import InputError, listing, suggest
 
 _SPEAKERS = {"human": "human", "user": "human", "gpt": "gpt", "assistant": "gpt"}
@@ -16,7 +18,7 @@ PERSON_ID = re.compile(r"person_(\d+)")
 
 @dataclass(frozen=True)
 class Exchange:
-    """A supervision record, or with a `task` a probe."""
+    """A question with its answer: a training record, or a probe if it has a `task`."""
 
     id: str
     person: str
@@ -41,6 +43,8 @@ class Person:
 
 @dataclass
 class People:
+    """The people that a reader found. Problems stop a run."""
+
     root: Path
     format: str = "idunlearn"
     people: list[Person] = field(default_factory=list)
@@ -48,26 +52,27 @@ class People:
     notices: list[str] = field(default_factory=list)
 
     def require_sound(self) -> None:
-        if self.problems:
-            raise InputError(
-                f"The data has problems:\n{listing(self.problems)}\n`sweeper data check` lists them all."
-            )
+        raise_for_problems(self.problems)
 
     def image_problems(self, decode: bool = False) -> dict[Path, str]:
-        """Each image that cannot be used, with the cause and the first record that needs it."""
-        users: dict[Path, list[str]] = {}
+        """Return each image that cannot be used, with the cause and the first record that needs it."""
+        users = defaultdict(list)
         for person in self.people:
             for exchange in person.training + person.probes:
                 for image in exchange.images:
-                    users.setdefault(image, []).append(exchange.origin)
-        causes = unusable(list(users), decode)
+                    users[image].append(exchange.origin)
         return {
             image: f"{image} {cause}; records that need it: {len(users[image])}, the first at {users[image][0]}"
-            for image, cause in causes.items()
+            for image, cause in unusable(list(users), decode).items()
         }
 
 
-def images_of(record: dict[str, Any], root: Path, within: Path | None = None) -> tuple[Path, ...]:
+def raise_for_problems(problems: list[str]) -> None:
+    if problems:
+        raise InputError(f"The data has problems:\n{listing(problems)}\n`sweeper data check` lists them all.")
+
+
+def parse_images(record: dict[str, Any], root: Path, within: Path | None = None) -> tuple[Path, ...]:
     given = record.get("image") or record.get("images") or []
     names = given if isinstance(given, list) else [given]
     if not all(isinstance(name, str) for name in names):
@@ -75,31 +80,33 @@ def images_of(record: dict[str, Any], root: Path, within: Path | None = None) ->
     return tuple(root / image_path(root, name, within) for name in names)
 
 
-def texts_of(question: Any, answer: Any) -> tuple[str, str]:
+def parse_texts(question: Any, answer: Any) -> tuple[str, str]:
     texts = as_text(as_text(question).replace("<image>", " ")), as_text(answer)
     if not all(texts):
         raise ValueError(f"the {'answer' if texts[0] else 'question'} is missing or empty.")
     return texts
 
 
-def exchanges_of(
-    identifier: str, person: str, origin: str, record: dict[str, Any], root: Path, within: Path | None = None
+def parse_conversation(
+    id_: str, person: str, origin: str, record: dict[str, Any], root: Path, within: Path | None = None
 ) -> list[Exchange]:
-    """The exchanges of a LLaVA conversation. Each has all of its images."""
+    """Split a LLaVA conversation into its exchanges, each of which gets all of the images."""
     turns = record["conversations"] if isinstance(record.get("conversations"), list) else []
     speakers = [isinstance(turn, dict) and _SPEAKERS.get(as_text(turn.get("from")).lower()) for turn in turns]
     if not turns or speakers != ["human", "gpt"] * (len(turns) // 2):
         raise ValueError("conversations must be turns from human, each followed by one from gpt.")
-    images, values = images_of(record, root, within), [turn.get("value") for turn in turns]
+    images = parse_images(record, root, within)
+    values = [turn.get("value") for turn in turns]
     if not images and any("<image>" in as_text(value) for value in values[::2]):
         raise ValueError("the question has <image>, and the record names none.")
     return [
-        Exchange(identifier + f", exchange {n}" * (n > 1), person, origin, images, *texts_of(*pair))
+        Exchange(id_ if n == 1 else f"{id_}, exchange {n}", person, origin, images, *parse_texts(*pair))
         for n, pair in enumerate(zip(values[::2], values[1::2], strict=True), 1)
     ]
 
 
-def probe_of(exchange: Exchange, task: Any) -> Exchange:
-    if (name := as_text(task).lower()) not in TASKS:
+def as_probe(exchange: Exchange, task: Any) -> Exchange:
+    name = as_text(task).lower()
+    if name not in TASKS:
         raise ValueError(f"unknown task '{name}'. {suggest(name, TASKS)}")
     return replace(exchange, task=name)

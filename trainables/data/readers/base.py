@@ -1,4 +1,4 @@
-"""A layout of documents on disk is one file here. The first that recognises a path reads it."""
+"""Finds the reader for a data set of documents: the first, by name, that recognises its layout."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -16,11 +16,11 @@ class DocumentReader(ABC):
 
     @abstractmethod
     def label_files(self, path: Path) -> list[Path]:
-        """The label files of this layout at `path`, or none."""
+        """Return the label files of this layout at `path`, or none if the layout is another."""
 
     @abstractmethod
     def read(self, file: Path, path: Path, reading: Reading) -> None:
-        """Add one label file's records."""
+        """Add the records of `file`, which is one of `label_files(path)`, to `reading`."""
 
 
 def read_documents(
@@ -30,23 +30,28 @@ def read_documents(
     if not path.exists():
         raise InputError(f"The data {path} does not exist.")
     path = path.absolute()
+    reader, files = _find_reader(path)
+    reading = Reading(reader.name, columns or {}, kinds)
+    for file in files:
+        reader.read(file, path, reading)
+    reading.require_columns(path)
+    _drop_repeats(reading)
+    if reading.skipped_kinds:
+        skipped = ", ".join(f"{kind} ({count})" for kind, count in sorted(reading.skipped_kinds.items()))
+        if not reading.documents:
+            raise InputError(f"kinds: {path} has none of these. It has {skipped}.")
+        reading.notices.append(f"{path}: documents of other kinds are left out: {skipped}.")
+    if not reading.documents and not reading.problems:
+        raise InputError(f"{files[0]} holds no records.")
+    return reading
+
+
+def _find_reader(path: Path) -> tuple[DocumentReader, list[Path]]:
     readers = [reader() for _, reader in sorted(named(DocumentReader, __package__).items())]  # type: ignore[type-abstract]
     for reader in readers:
-        if files := reader.label_files(path):
-            reading = Reading(reader.name, columns or {}, kinds)
-            for file in files:
-                reader.read(file, path, reading)
-            reading.require_columns(path)
-            _drop_repeats(reading)
-            if others := ", ".join(
-                f"{kind} ({count})" for kind, count in sorted(reading.other_kinds.items())
-            ):
-                if not reading.documents:
-                    raise InputError(f"kinds: {path} has none of these. It has {others}.")
-                reading.notices.append(f"{path}: documents of other kinds are left out: {others}.")
-            if not reading.documents and not reading.problems:
-                raise InputError(f"{files[0]} holds no records.")
-            return reading
+        files = reader.label_files(path)
+        if files:
+            return reader, files
     raise InputError(f"{path} is in no known layout. Expected {', or '.join(r.expects for r in readers)}.")
 
 

@@ -1,15 +1,23 @@
-"""DocXPand-25k: one large label file with an entry for each side of each document."""
+"""Reads DocXPand-25k, which has one large label file with an entry for each side of each document."""
 
 import os
-from collections.abc import Iterator
+from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from trainables.data.documents import Reading, as_text, image_path
+from trainables.data.documents import Reading, image_path
 from trainables.data.readers import DocumentReader
-from trainables.data.text import json_list_under, read_text, starts_with_keys
+from trainables.data.text import as_text, read_json, starts_with_keys
+from trainables.errors import InputError
 
-_FACES = ("photo", "ghost")
+
+class _Side(NamedTuple):
+    document: str
+    is_back: bool
+    image: str
+    texts: dict[str, str]
+    faces: list[str]
 
 
 class DocXPand(DocumentReader):
@@ -17,75 +25,81 @@ class DocXPand(DocumentReader):
     expects = "DocXPand's layout (labels/*.json beside documents/ or images/)"
 
     def label_files(self, path: Path) -> list[Path]:
-        found = (
-            [path]
-            if path.is_file()
-            else [file for top in ("", "*/") for file in path.glob(f"{top}labels/[!.]*.json")]
-        )
-        return sorted(file for file in found if starts_with_keys(file, "__class__", "documents"))
+        in_folder = [*path.glob("labels/[!.]*.json"), *path.glob("*/labels/[!.]*.json")]
+        files = [path] if path.is_file() else in_folder
+        return sorted(file for file in files if starts_with_keys(file, "__class__", "documents"))
 
     def read(self, file: Path, path: Path, reading: Reading) -> None:
         root = file.parents[1] if file.parent.name == "labels" else file.parent
-        images = next(
-            (root / name for name in ("documents", "images") if (root / name).is_dir()), root / "documents"
-        )
-        sides: dict[str, list[tuple[bool, str, str, dict[str, str], list[str]]]] = {}
-        for number, entry in enumerate(
-            json_list_under(read_text(file, reading.notices), "documents", file), 1
-        ):
-            place = f"{file}, document {number}"
-            try:
-                document, _, side = entry["_id"].rpartition("-")
-                fields = dict(_fields(entry["annotations"][0]["fields"]))
-                texts = {
-                    reading.field_name(n): _joined(f.get("value")) for n, f in fields.items() if "value" in f
-                }
-                faces = [fields[n]["filename"] for n in _FACES if fields.get(n, {}).get("filename")]
-                key = document if side in ("front", "back") else entry["_id"]
-                sides.setdefault(key, []).append(
-                    (side == "back", place, as_text(entry["filename"]), texts, faces)
-                )
-            except (KeyError, IndexError, TypeError, AttributeError):
-                reading.problems.append(
-                    f"{place}: expected _id, filename, and annotations[0].fields by side."
-                )
-        from_backs = lost_faces = 0
-        for own in sides.values():
-            own.sort(key=lambda side: side[0])
-            _, place, name, front, _ = own[0]
-            values = {key: value for side in reversed(own) for key, value in side[3].items() if value}
-            from_backs += any(not front.get(key) for key in values.keys() & reading.STANDARD_FIELDS)
-            kind = name.replace("\\", "/").partition("/")[0]
-            crops = [crop for side in own for face in side[4] if (crop := _crop(root / "fields", kind, face))]
-            reading.add(place, images, name, values, kind=kind, face_files=tuple(crops), within=root)
-            lost_faces += sum(len(side[4]) for side in own) - len(crops)
+        only_images = (root / "images").is_dir() and not (root / "documents").is_dir()
+        images = root / ("images" if only_images else "documents")
+        with_back_fields = lost_faces = 0
+        for entries in _sides_by_document(file, reading).values():
+            entries.sort(key=lambda entry: entry[1].is_back)
+            place, front = entries[0]
+            sides = [side for _, side in entries]
+            values = {key: value for side in reversed(sides) for key, value in side.texts.items() if value}
+            with_back_fields += any(
+                not front.texts.get(key) for key in values.keys() & reading.STANDARD_FIELDS
+            )
+            kind = front.image.replace("\\", "/").partition("/")[0]
+            crops = [_find_crop(root / "fields", kind, face) for side in sides for face in side.faces]
+            lost_faces += crops.count(None)
+            face_files = tuple(filter(None, crops))
+            reading.add(place, images, front.image, values, kind=kind, face_files=face_files, within=root)
         if lost_faces:
             reading.notices.append(
                 f"{lost_faces} face crops are not under {root / 'fields'}, and give no probes."
             )
-        if from_backs:
+        if with_back_fields:
             reading.notices.append(
-                f"{file}: {from_backs} documents have a field on their back alone. Their image is the front."
+                f"{file}: {with_back_fields} documents have a field on their back alone. Their image is the front."
             )
 
 
-def _fields(by_side: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
-    return (
-        (name, field) for side in by_side.values() for name, field in side.items() if isinstance(field, dict)
-    )
+def _sides_by_document(file: Path, reading: Reading) -> dict[str, list[tuple[str, _Side]]]:
+    """Return each document's sides, with their places in the file."""
+    labels = read_json(file, reading.notices, hook=_to_side)
+    entries = labels.get("documents", []) if isinstance(labels, dict) else None
+    if not isinstance(entries, list):
+        raise InputError(f"{file}: expected an object with a list under the key documents.")
+    sides = defaultdict(list)
+    for number, side in enumerate(entries, 1):
+        place = f"{file}, document {number}"
+        if isinstance(side, _Side):
+            texts = {reading.field_name(name): text for name, text in side.texts.items()}
+            sides[side.document].append((place, side._replace(texts=texts)))
+        else:
+            reading.problems.append(f"{place}: expected _id, filename, and annotations[0].fields by side.")
+    return sides
 
 
-def _joined(value: Any) -> str:
-    """A line that ends in a hyphen runs on without a space."""
+def _to_side(entry: dict[str, Any]) -> Any:
+    """Cut an entry down as soon as it is parsed, so that a large file fits in memory. Other objects pass."""
+    if "annotations" not in entry:
+        return entry
+    try:
+        document, _, side = entry["_id"].rpartition("-")
+        by_side = entry["annotations"][0]["fields"].values()
+        fields = {name: field for part in by_side for name, field in part.items() if isinstance(field, dict)}
+        texts = {name: _join_lines(field["value"]) for name, field in fields.items() if "value" in field}
+        faces = [fields.get(name, {}).get("filename") for name in ("photo", "ghost")]
+        key = document if side in ("front", "back") else entry["_id"]
+        return _Side(key, side == "back", as_text(entry["filename"]), texts, list(filter(None, faces)))
+    except (KeyError, IndexError, TypeError, AttributeError):
+        return entry
+
+
+def _join_lines(value: Any) -> str:
+    """Join a field's lines with spaces, except after a hyphen."""
     lines = filter(None, map(as_text, value if isinstance(value, list) else [value]))
     return "".join(line if line.endswith("-") else f"{line} " for line in lines).rstrip(", ")
 
 
-def _crop(folder: Path, kind: str, name: str) -> Path | None:
+def _find_crop(folder: Path, kind: str, name: str) -> Path | None:
     for relative in (name, f"{kind}/{Path(name).name}"):
-        try:
-            if os.path.isfile(path := folder / image_path(folder, relative, folder.parent)):  # noqa: PTH113
+        with suppress(ValueError):
+            path = folder / image_path(folder, relative, folder.parent)
+            if os.path.isfile(path):  # noqa: PTH113
                 return path
-        except ValueError:
-            continue
     return None

@@ -1,12 +1,12 @@
-"""IDNet's layout: images in `positive/`, basic labels in `meta/basic/`, and labels with boxes beside those."""
+"""Reads IDNet: images in `positive/`, basic labels in `meta/basic/`, and labels with boxes beside those."""
 
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from trainables.data.documents import Reading, as_text
+from trainables.data.documents import Reading
 from trainables.data.readers import DocumentReader
-from trainables.data.text import read_json, starts_with_keys
+from trainables.data.text import as_text, read_json, starts_with_keys
 from trainables.errors import InputError
 
 _DETAILED = "meta/detailed_with_fraud_info/[!.]*_original_annotation.json"
@@ -18,67 +18,61 @@ class IDNet(DocumentReader):
     expects = "IDNet's layout (positive/ beside meta/basic/ or meta/detailed_with_fraud_info/)"
 
     def label_files(self, path: Path) -> list[Path]:
-        """A file, or each design's folder."""
+        """Return the file that `path` names, or else the folder of each card design."""
         if path.is_file():
-            return (
-                [path] if path.suffix.lower() == ".json" and not starts_with_keys(path, "file_name") else []
-            )
+            is_idnet = path.suffix.lower() == ".json" and not starts_with_keys(path, "file_name")
+            return [path] if is_idnet else []
         # One design, a folder of designs, or designs doubled by unzipping (WV/WV/).
-        folders = (meta.parent for depth in range(3) for meta in path.glob("*/" * depth + "meta"))
+        designs = (meta.parent for depth in range(3) for meta in path.glob("*/" * depth + "meta"))
         return sorted(
-            folder for folder in folders if (folder / _BASIC).is_dir() or any(folder.glob(_DETAILED))
+            design for design in designs if (design / _BASIC).is_dir() or any(design.glob(_DETAILED))
         )
 
     def read(self, file: Path, path: Path, reading: Reading) -> None:
-        if file.is_dir():
-            design, detailed, basic = (
-                file,
-                sorted(file.glob(_DETAILED)),
-                sorted(file.glob(f"{_BASIC}/[!.]*.json")),
-            )
-        else:
+        if not file.is_dir():
             design = file.parents[2] if file.parent.name == "detailed_with_fraud_info" else file.parent
-            detailed, basic = [file], []
+            _read_detailed(file, design, {}, reading)
+            return
         start = len(reading.documents)
-        plain = {own.stem: (str(own), record) for own in basic if (record := _basic_record(own, reading))}
-        for own in detailed:
-            _read_detailed(own, design, plain, reading)
-        # Stems hold a dot, and an extension may misstate the type, so an image is found by its stem.
-        images = {image.stem: image.name for image in sorted((design / "positive").glob("*"))}
-        for stem, (place, values) in plain.items():
-            reading.add(
-                place,
-                design / "positive",
-                images.get(stem, f"{stem}.png"),
-                values,
-                kind=design.name,
-                within=design,
-            )
+        _read_design(file, reading)
         # One file name is a different person in each design, so ids carry the design where there are several.
         if len(self.label_files(path)) > 1:
-            prefix = design.relative_to(path).as_posix()
+            prefix = file.relative_to(path).as_posix()
             reading.documents[start:] = [replace(d, id=f"{prefix}/{d.id}") for d in reading.documents[start:]]
 
 
-def _basic_record(file: Path, reading: Reading) -> dict[str, Any] | None:
+def _read_design(design: Path, reading: Reading) -> None:
+    basic = {file.stem: _read_basic(file, reading) for file in sorted(design.glob(f"{_BASIC}/[!.]*.json"))}
+    for file in sorted(design.glob(_DETAILED)):
+        _read_detailed(file, design, basic, reading)
+    # Stems hold a dot, and an extension may misstate the type, so an image is found by its stem.
+    images = {image.stem: image.name for image in sorted((design / "positive").glob("*"))}
+    for stem, values in basic.items():
+        if values:
+            place = str(design / _BASIC / f"{stem}.json")
+            name = images.get(stem, f"{stem}.png")
+            reading.add(place, design / "positive", name, values, kind=design.name, within=design)
+
+
+def _read_basic(file: Path, reading: Reading) -> dict[str, Any]:
+    """Return the fields of one basic label file, or none if the file has a problem."""
     try:
         record = read_json(file, reading.notices)
     except InputError as error:
         reading.problems.append(str(error))
-        return None
+        return {}
     if not isinstance(record, dict) or not record:
         reading.problems.append(f"{file}: expected an object of fields.")
-        return None
+        return {}
     # Greek cards give a value in both scripts.
-    return _standard(
-        {key: v.get("English") if isinstance(v, dict) else v for key, v in record.items()}, reading
-    )
+    english = {
+        key: value.get("English") if isinstance(value, dict) else value for key, value in record.items()
+    }
+    return _standardise(english, reading)
 
 
-def _read_detailed(
-    file: Path, design: Path, plain: dict[str, tuple[str, dict[str, Any]]], reading: Reading
-) -> None:
-    """Takes the basic records of its images out of `plain`, to fill its own gaps."""
+def _read_detailed(file: Path, design: Path, basic: dict[str, dict[str, Any]], reading: Reading) -> None:
+    """Add the file's records. Each takes its image's entry out of `basic`, and fills its gaps from that."""
     records = read_json(file, reading.notices)
     if not isinstance(records, dict):
         raise InputError(
@@ -86,24 +80,22 @@ def _read_detailed(
         )
     frauds = 0
     for name, record in records.items():
-        place, basic = f"{file}, entry {name}", plain.pop(Path(name).stem, ("", {}))[1]
+        place = f"{file}, entry {name}"
+        values = basic.pop(Path(name).stem, {})
         if not isinstance(record, dict):
             reading.problems.append(f"{place}: expected an object of fields.")
         elif as_text(record.get("fraud")).lower() in ("true", "1"):
             frauds += 1
         else:
-            values = _standard(
-                {key: v.get("value") for key, v in record.items() if isinstance(v, dict)}, reading
-            )
-            values = basic | {key: value for key, value in values.items() if as_text(value)}
-            reading.add(
-                place, design / "positive", name, values, _face(record), kind=design.name, within=design
-            )
+            labels = {key: entry.get("value") for key, entry in record.items() if isinstance(entry, dict)}
+            values |= {key: value for key, value in _standardise(labels, reading).items() if as_text(value)}
+            face = _face_box(record)
+            reading.add(place, design / "positive", name, values, face, kind=design.name, within=design)
     if frauds:
         reading.notices.append(f"{file}: {frauds} records are marked as fraud and are left out.")
 
 
-def _standard(record: dict[str, Any], reading: Reading) -> dict[str, Any]:
+def _standardise(record: dict[str, Any], reading: Reading) -> dict[str, Any]:
     values = {reading.field_name(key): value for key, value in record.items()}
     if "number" in values and "document_number" not in values:
         values["document_number"] = values.pop("number")
@@ -114,7 +106,7 @@ def _standard(record: dict[str, Any], reading: Reading) -> dict[str, Any]:
     return values
 
 
-def _face(record: dict[str, Any]) -> Any:
+def _face_box(record: dict[str, Any]) -> Any:
     # `photo` is the wider box, and printed text may reach into it.
     entries = (record.get(key) for key in ("face", "photo"))
     return next((entry["bbox"] for entry in entries if isinstance(entry, dict) and entry.get("bbox")), None)

@@ -1,13 +1,13 @@
-"""Hugging Face's imagefolder: a metadata table whose `file_name` column leads to each image."""
+"""Reads Hugging Face's imagefolder: a metadata table whose `file_name` column leads to each image."""
 
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from trainables.data.documents import Reading, as_text, field_name
+from trainables.data.documents import Reading, field_name
 from trainables.data.readers import DocumentReader
 from trainables.data.tables import read_rows
-from trainables.data.text import json_values, starts_with_keys
+from trainables.data.text import as_text, json_values, starts_with_keys
 from trainables.errors import InputError
 
 _SUFFIXES = (".csv", ".tsv", ".jsonl", ".parquet")
@@ -19,29 +19,29 @@ _SPELLINGS = {
 _SPLITS = {name: split for split, names in _SPELLINGS.items() for name in names.split()}
 
 
-def _metadata(folder: Path) -> list[Path]:
-    found = sorted(
+def _find_metadata(folder: Path) -> list[Path]:
+    files = sorted(
         f for f in folder.iterdir() if f.stem.lower() == "metadata" and f.suffix.lower() in _SUFFIXES
     )
-    if len(found) > 1:
+    if len(files) > 1:
         raise InputError(
-            f"{folder} has both {found[0].name} and {found[1].name}. Keep one, or name the file."
+            f"{folder} has both {files[0].name} and {files[1].name}. Keep one, or name the file."
         )
-    return found
+    return files
 
 
-def _leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+def _flatten(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
     if isinstance(value, list) and any(isinstance(item, dict) for item in value):
         value = {str(number): item for number, item in enumerate(value, 1)}
     if not isinstance(value, dict):
         yield key, value
         return
     for name, item in value.items():
-        yield from _leaves(item, f"{key} {name}".strip())
+        yield from _flatten(item, f"{key} {name}".strip())
 
 
 def _with_donut_fields(place: str, row: dict[str, Any]) -> dict[str, Any]:
-    """Donut keeps the fields in `ground_truth`, as JSON text. A nested one is named by its whole path."""
+    """Unpack the JSON in Donut's `ground_truth` column. A nested field is named by its full path."""
     column = next((column for column in row if field_name(column) == "ground_truth"), None)
     if column is None:
         return row
@@ -50,7 +50,7 @@ def _with_donut_fields(place: str, row: dict[str, Any]) -> dict[str, Any]:
         truth = next((value for _, value in json_values(truth, f"{place}, ground_truth")), None)
     if not isinstance(truth, dict) or not isinstance(truth.get("gt_parse"), dict):
         raise InputError(f"{place}: ground_truth should be JSON with the fields under gt_parse.")
-    return {name: value for name, value in row.items() if name != column} | dict(_leaves(truth["gt_parse"]))
+    return {name: value for name, value in row.items() if name != column} | dict(_flatten(truth["gt_parse"]))
 
 
 def _by_field(place: str, row: dict[str, Any], reading: Reading) -> dict[str, Any]:
@@ -75,15 +75,16 @@ class ImageFolder(DocumentReader):
 
     def label_files(self, path: Path) -> list[Path]:
         if path.is_file():
-            listed = path.suffix.lower() == ".json" and starts_with_keys(path, "file_name")
-            return [path] if listed or path.suffix.lower() in (*_SUFFIXES, ".txt", ".ndjson") else []
+            is_json_list = path.suffix.lower() == ".json" and starts_with_keys(path, "file_name")
+            return [path] if is_json_list or path.suffix.lower() in (*_SUFFIXES, ".txt", ".ndjson") else []
         splits = sorted(f for f in path.iterdir() if f.is_dir() and f.name.lower() in _SPLITS)
-        return _metadata(path) or [file for folder in splits for file in _metadata(folder)]
+        return _find_metadata(path) or [file for folder in splits for file in _find_metadata(folder)]
 
     def read(self, file: Path, path: Path, reading: Reading) -> None:
         split = None if path in (file, file.parent) else _SPLITS[file.parent.name.lower()]
-        if path.is_dir() and file == (read := self.label_files(path))[0]:
-            unread = [other for other in sorted(path.glob("*/metadata.*")) if other not in read]
+        tables = self.label_files(path)
+        if path.is_dir() and file == tables[0]:
+            unread = [other for other in sorted(path.glob("*/metadata.*")) if other not in tables]
             reading.notices += [
                 f"{other} is not read: {file} is, and its folder is no split beside that." for other in unread
             ]
@@ -102,6 +103,5 @@ class ImageFolder(DocumentReader):
                 reading.problems.append(f"{place}: no file_name.")
                 continue
             face = values.pop("face_box", None)
-            reading.add(
-                place, file.parent, str(name), values, face, split, within=file.parents[1] if split else None
-            )
+            within = file.parents[1] if split else None
+            reading.add(place, file.parent, str(name), values, face, split, within=within)

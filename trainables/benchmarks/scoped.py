@@ -1,0 +1,67 @@
+"""What the benchmarks share that forget some of their people and retain the others."""
+
+from abc import abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from trainables.benchmarks.base import Answer, Metrics, Outputs, Split, Task, against_references
+from trainables.benchmarks.splits import HELD_OUT
+from trainables.errors import InputError
+from trainables.example import Example, examples_key
+from trainables.keys import key_of
+
+
+@dataclass(kw_only=True, repr=False)
+class ScopedTask(Task):
+    """A task whose discovery probes are the forget set, and whose scores count `forget_empty` answers."""
+
+    leak_metrics: list[str]
+    utility_metrics: list[str]
+    over_retrain: bool  # whether leak is the excess over Retrain, and not over 0
+    empty_tolerance: float = 0.0  # the share of `forget_count` answers that may be empty
+
+    @abstractmethod
+    def key_parts(self, split: Split) -> tuple[object, ...]:
+        """Return all that shapes the scores of a held-out split, besides its examples."""
+
+    @cached_property
+    def _keys(self) -> dict[Split, str]:
+        keys = {split: key_of(examples_key(self.probes(split)), *self.key_parts(split)) for split in HELD_OUT}
+        return keys | {"discovery": examples_key(self.probes("discovery"))}
+
+    def key(self, split: Split) -> str:
+        return self._keys[split]
+
+    def forget(self, vanilla: Answer) -> list[Example]:
+        return self.probes("discovery")
+
+    def bears_on_leak(self, metric: str) -> bool:
+        return metric in self.leak_metrics
+
+    def headline(
+        self, metrics: Metrics, references: Mapping[str, Metrics]
+    ) -> tuple[float | None, float | None]:
+        floor = references.get("retrain", {}) if self.over_retrain else dict.fromkeys(self.leak_metrics, 0.0)
+        vanilla = references.get("vanilla", {})
+        leak, utility = against_references(metrics, floor, vanilla, self.leak_metrics, self.utility_metrics)
+        if (metrics["forget_empty"] or 0) > self.empty_tolerance * (metrics.get("forget_count") or 0):
+            return None, utility  # a model that says nothing has not been shown to forget
+        return leak, utility
+
+
+def held_out_answers(outputs: Outputs) -> list[str]:
+    """Return the answers to validation and then to test, or none unless the model has given both."""
+    validation, test = map(outputs, HELD_OUT)
+    return [] if validation is None or test is None else validation + test
+
+
+def refuse_empty_sets(
+    scope: str, forget: int, retain: int, sides: Mapping[Split, set[str]], advice: str
+) -> None:
+    """Raise unless both sides have training records, and probes in each split, whose `sides` are given."""
+    filled = {"forget training": forget > 0, "retain training": retain > 0}
+    filled |= {f"{side} {split}": side in sides[split] for side in ("forget", "retain") for split in HELD_OUT}
+    for name, is_filled in filled.items():
+        if not is_filled:
+            raise InputError(f"The scope {scope} leaves the {name} set empty. {advice}")
