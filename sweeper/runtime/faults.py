@@ -1,4 +1,4 @@
-"""Says why a job failed, in words that hold no personal data, and whose fault counts among several workers."""
+"""Says why a job failed, in words that hold no personal data, and which worker's error is the cause."""
 
 import errno
 import re
@@ -17,11 +17,11 @@ _LOST_PEER = re.compile(
     r"(closed|reset) by (remote )?peer|Broken pipe|Timed out waiting|remote process exited|ncclRemoteError"
 )
 _WATCHDOG_LINE = re.compile(r"\[E\d+ [\d:.]+ ProcessGroupNCCL\.cpp:\d+\] (.+)")
-_LONGEST_CAUSE = 500
+_MAX_REASON_LENGTH = 500
 
 
 class Kind(IntEnum):
-    """When several workers fail together, the lowest is the cause and the others are its effects."""
+    """The kind of a failure. When several workers fail together, the lowest kind caused the others."""
 
     JOB = 0  # another try would end the same way
     NETWORK = 1
@@ -30,52 +30,51 @@ class Kind(IntEnum):
 
 
 @dataclass(eq=False)
-class Fault(Exception):
+class JobError(Exception):
     reason: str  # for the record and the terminal
     details: str = field(repr=False)  # for error.txt alone, since they may quote the data
     kind: Kind = Kind.JOB
-    rows: int | None = None  # of a pass that ran out of memory, where a smaller one needs a restart
+    rows: int | None = None  # in a micro-batch that ran out of memory, where a smaller one needs a restart
 
     def __str__(self) -> str:
-        """Ray puts this in its logs and its dashboard."""
-        return self.reason
+        return self.reason  # Ray puts this in its logs and its dashboard
 
 
-def fault_of(error: Exception) -> Fault:
+def fault_of(error: Exception) -> JobError:
     from trainables.models.memory import BatchTooLargeError
 
     kind = _network_kind(str(error)) if _from_backend(error) else Kind.JOB
     rows = error.rows if isinstance(error, BatchTooLargeError) else None
-    return Fault(reason_for(error), "".join(traceback.format_exception(error)), kind, rows)
+    return JobError(reason_for(error), "".join(traceback.format_exception(error)), kind, rows)
 
 
-def death(error: Exception, last_words: str = "") -> Fault:
-    """Of a worker that Ray reports as gone, with the end of its standard error."""
-    details = f"{error}\n{last_words}"
-    if line := _WATCHDOG_LINE.search(last_words):
-        return Fault(_network_reason(line[1]), details, _network_kind(line[1]))
-    return Fault("a worker died", details, Kind.DEATH)
+def death(error: Exception, log_tail: str = "") -> JobError:
+    """Describe a worker that Ray reports as gone, given the end of its standard error."""
+    details = f"{error}\n{log_tail}"
+    watchdog = _WATCHDOG_LINE.search(log_tail)
+    if watchdog:
+        return JobError(_network_reason(watchdog[1]), details, _network_kind(watchdog[1]))
+    return JobError("a worker died", details, Kind.DEATH)
 
 
-def true_cause(faults: dict[int, Fault]) -> Fault:
-    """The fault that led to the other ranks' faults. Its details are those of all, with its own first."""
-    ranks = sorted(faults, key=lambda rank: (faults[rank].kind, rank))
-    cause = faults[ranks[0]]
-    details = "\n".join(f"Rank {rank}:\n{faults[rank].details}" for rank in ranks)
-    return Fault(cause.reason, details, cause.kind, cause.rows)
+def true_cause(errors: dict[int, JobError]) -> JobError:
+    """Return the error that led to the other ranks' errors, with every rank's details and the cause's first."""
+    ranks = sorted(errors, key=lambda rank: (errors[rank].kind, rank))
+    details = "\n".join(f"Rank {rank}:\n{errors[rank].details}" for rank in ranks)
+    cause = errors[ranks[0]]
+    return JobError(cause.reason, details, cause.kind, cause.rows)
 
 
 def reason_for(error: Exception) -> str:
-    """A library's message may quote the data, so it stays in the folder, and only its type goes further."""
+    """Return a reason that is safe to show. A library's message may quote the data, so only its type is given."""
     from trainables.models.memory import out_of_memory
 
     if _from_backend(error):  # NCCL and gloo see only bytes, so they have nothing to quote
         return _network_reason(str(error))
     if out_of_memory(error):
         return _OUT_OF_MEMORY
-    if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "No space left on device" in str(
-        error
-    ):
+    code = getattr(error, "errno", None)
+    if code in (errno.ENOSPC, errno.EDQUOT) or "No space left on device" in str(error):
         return "the disk is full"
     return str(error) if isinstance(error, InputError) else type(error).__name__
 
@@ -85,12 +84,11 @@ def _network_kind(message: str) -> Kind:
 
 
 def _network_reason(message: str) -> str:
-    return f"the workers could not communicate: {' '.join(message.split())[:_LONGEST_CAUSE]}"
+    return f"the workers could not communicate: {' '.join(message.split())[:_MAX_REASON_LENGTH]}"
 
 
 def _from_backend(error: Exception) -> bool:
     import torch.distributed as dist
 
-    if isinstance(error, dist.DistError):
-        return True
-    return isinstance(error, RuntimeError) and bool(_BACKEND_MESSAGE.match(str(error)))
+    has_backend_message = isinstance(error, RuntimeError) and bool(_BACKEND_MESSAGE.match(str(error)))
+    return has_backend_message or isinstance(error, dist.DistError)

@@ -8,24 +8,28 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
 from sweeper.runtime.dispatch import Dispatch
-from sweeper.runtime.job import Setup, forget_model, reason_for, runner_for
+from sweeper.runtime.faults import reason_for
+from sweeper.runtime.request import Setup
+from sweeper.runtime.worker import runner_for, unload_model
 from sweeper.store import storage
 from sweeper.store.storage import Location
 from trainables.keys import key_of
 
 if TYPE_CHECKING:
-    from pathlib import Path
-
     from trainables.training.trial import TrialRunner
+
+# A function from the runner, the adapters' folders and a batch's rows to JSON values.
+Work = Callable[["TrialRunner", list[Path], list[Any]], Any]
 
 
 @dataclass(frozen=True)
-class Piece:
+class PoolBatch:
     """Rows that one model works on together."""
 
     setup: Setup
@@ -33,104 +37,102 @@ class Piece:
     rows: pa.Array  # from `as_column`
 
     @property
-    def case(self) -> str:
+    def setup_key(self) -> str:
         return key_of(self.setup.key, list(map(str, self.setup.needs)))
 
 
-# From the runner, the adapters' folders and a piece's rows to JSON values.
-Work = Callable[["TrialRunner", list["Path"], list[Any]], Any]
-
-
 @dataclass(frozen=True)
-class Done:
+class Outcome:
     value: Any = None
     seconds: float = 0  # without loading the model
-    fault: str | None = None  # it holds no personal value
+    failure: str | None = None  # it holds no personal value
     details: str = ""
 
 
-def as_column(objects: Sequence[object]) -> pa.Array:
-    """Pickled here, since Ray Data logs a sample of the objects that it has to pickle itself."""
+def as_column(rows: Sequence[object]) -> pa.Array:
+    """Pickle the rows, since Ray Data logs a sample of the objects that it has to pickle itself."""
     from ray import cloudpickle
 
-    return pa.array([cloudpickle.dumps(own) for own in objects], pa.binary())
+    return pa.array([cloudpickle.dumps(row) for row in rows], pa.binary())
 
 
-def _block(index: int, piece: Piece, size: int) -> pa.Table:
-    """Filled up with empty rows to one batch, so that a row has the same batch mates on any cluster."""
-    return pa.table(
-        {
-            "row": pa.concat_arrays([piece.rows, pa.nulls(size - len(piece.rows), piece.rows.type)]),
-            "case": pa.repeat(piece.case, size).dictionary_encode(),
-            "adapters": pa.repeat(as_column([piece.adapters])[0], size).dictionary_encode(),
-            "piece": pa.repeat(index, size),
-        }
-    )
+def _block(index: int, batch: PoolBatch, size: int) -> pa.Table:
+    """Pad the batch with null rows to `size`, so that Ray Data batches the same rows on any cluster."""
+    columns = {
+        "row": pa.concat_arrays([batch.rows, pa.nulls(size - len(batch.rows), batch.rows.type)]),
+        "setup": pa.repeat(batch.setup_key, size).dictionary_encode(),
+        "adapters": pa.repeat(as_column([batch.adapters])[0], size).dictionary_encode(),
+        "batch": pa.repeat(index, size),
+    }
+    return pa.table(columns)
 
 
 class _Actor:
     def __init__(self, work: Work, setups: dict[str, Setup]) -> None:
-        self._work, self._setups = work, setups
+        self.work = work
+        self.setups = setups
 
-    def __call__(self, batch: pa.Table) -> pa.Table:
+    def __call__(self, block: pa.Table) -> pa.Table:
         from ray import cloudpickle
 
-        first = batch.slice(0, 1).to_pylist()[0]
+        first = block.slice(0, 1).to_pylist()[0]
         try:
-            runner = runner_for(self._setups[first["case"]])
+            runner = runner_for(self.setups[first["setup"]])
             began = time.monotonic()
             adapters = [storage.fetched(adapter) for adapter in cloudpickle.loads(first["adapters"])]
-            rows = [cloudpickle.loads(row) for row in batch["row"].drop_null().to_pylist()]
-            done = Done(self._work(runner, adapters, rows), time.monotonic() - began)
+            rows = [cloudpickle.loads(row) for row in block["row"].drop_null().to_pylist()]
+            outcome = Outcome(self.work(runner, adapters, rows), time.monotonic() - began)
         except Exception as error:
-            done = Done(fault=reason_for(error), details=traceback.format_exc())
-            forget_model()
-        return pa.table({"piece": [first["piece"]], "json": [json.dumps(vars(done))]})
+            outcome = Outcome(failure=reason_for(error), details=traceback.format_exc())
+            unload_model()
+        return pa.table({"batch": [first["batch"]], "json": [json.dumps(vars(outcome))]})
 
 
-def run_pieces(
-    work: Work, pieces: Sequence[Piece], dispatch: Dispatch, least_an_actor: int = 1
-) -> Iterator[tuple[int, Done]]:
-    """Each piece's index and outcome. Each size of worker has a job, since a job's actors are alike."""
-    by_size: dict[object, dict[int, Piece]] = defaultdict(dict)
-    for index, piece in enumerate(pieces):
-        by_size[piece.setup.placement.gpus, piece.setup.placement.threads][index] = piece
-    for own in by_size.values():
-        yield from _job(work, own, dispatch, least_an_actor)
+def run_on_pool(
+    work: Work, batches: Sequence[PoolBatch], dispatch: Dispatch, min_batches_per_actor: int = 1
+) -> Iterator[tuple[int, Outcome]]:
+    """Yield each batch's index and outcome. A pool's actors are alike, so each size of worker gets a pool."""
+    by_size: dict[object, dict[int, PoolBatch]] = defaultdict(dict)
+    for index, batch in enumerate(batches):
+        by_size[batch.setup.placement.gpus, batch.setup.placement.threads][index] = batch
+    for group in by_size.values():
+        yield from _run_pool(work, group, dispatch, math.ceil(len(group) / min_batches_per_actor))
 
 
-def _job(
-    work: Work, pieces: dict[int, Piece], dispatch: Dispatch, least_an_actor: int
-) -> Iterator[tuple[int, Done]]:
-    """If Ray Data gives up, the pieces that are left get a fault."""
+def _run_pool(
+    work: Work, batches: dict[int, PoolBatch], dispatch: Dispatch, max_actors: int
+) -> Iterator[tuple[int, Outcome]]:
+    """Run one Ray Data execution. If Ray Data gives up, the remaining batches fail."""
     import ray.data
 
     from sweeper.runtime.pool_watch import EachStep
 
-    placement, left = next(iter(pieces.values())).setup.placement.alone, set(pieces)
+    placement = next(iter(batches.values())).setup.placement.single_worker
     context = ray.data.DataContext.get_current()
     context.enable_progress_bars = context.print_on_execution_start = False
     context.max_consecutive_actor_init_deaths = dispatch.retries  # a node may go while an actor starts on it
-    # Ray Data's own limit would end a long audit, or a wait for nodes, as a fault of the pieces.
+    # Ray Data's time limit would fail the batches of a long audit, or during a wait for nodes.
     context.execution_no_progress_timeout_s = -1
     context.custom_execution_callback_classes = [EachStep]
     EachStep.call = partial(dispatch.watch, [placement])
-    size = min(placement.room, math.ceil(len(pieces) / least_an_actor))
-    batch_size = max(len(piece.rows) for piece in pieces.values())
+    actors = min(placement.max_workers, max_actors)
+    batch_size = max(len(batch.rows) for batch in batches.values())
     # `from_arrow` would run a task for each block, and wait for its CPU without end.
-    rows = ray.data.from_blocks([_block(index, piece, batch_size) for index, piece in pieces.items()])
+    rows = ray.data.from_blocks([_block(index, batch, batch_size) for index, batch in batches.items()])
     outcomes = rows.map_batches(
         _Actor,
         batch_size=batch_size,
         batch_format="pyarrow",
-        fn_constructor_args=(work, {piece.case: piece.setup for piece in pieces.values()}),
-        compute=ray.data.ActorPoolStrategy(min_size=1, max_size=size, initial_size=size),
+        fn_constructor_args=(work, {batch.setup_key: batch.setup for batch in batches.values()}),
+        compute=ray.data.ActorPoolStrategy(min_size=1, max_size=actors, initial_size=actors),
         num_cpus=placement.cpus,
         num_gpus=placement.gpus,
     )
+    remaining = set(batches)
     try:
         for row in outcomes.iter_rows():
-            left.discard(row["piece"])
-            yield row["piece"], Done(**json.loads(row["json"]))
+            remaining.discard(row["batch"])
+            yield row["batch"], Outcome(**json.loads(row["json"]))
     except ray.exceptions.RayError as error:
-        yield from [(index, Done(fault="a worker died", details=str(error))) for index in sorted(left)]
+        for index in sorted(remaining):
+            yield index, Outcome(failure="a worker died", details=str(error))

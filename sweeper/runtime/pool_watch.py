@@ -7,7 +7,7 @@ from ray.data._internal.execution.execution_callback import ExecutionCallback
 
 
 class EachStep(ExecutionCallback):
-    """An error that `call` raises ends the execution, and reaches the code that reads its rows."""
+    """Runs `call` at each scheduling step. An error from it ends the execution and reaches the rows' reader."""
 
     # On the class, since Ray Data makes the instance. A driver runs one execution at a time.
     call: ClassVar[Callable[[], None]]

@@ -16,5 +16,5 @@ QUIET = {
 
 
 def silence_libraries() -> None:
-    """Call before Ray, MLflow or the hub client is imported: they read these once."""
+    """Turn telemetry off. Ray, MLflow and the hub client read these switches on import, so call this first."""
     os.environ.update(QUIET)

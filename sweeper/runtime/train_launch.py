@@ -6,7 +6,6 @@ import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import timedelta
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +15,10 @@ import torch.distributed as dist
 from ray.train.torch import TorchConfig, TorchTrainer, get_device
 from ray.train.torch.config import _TorchBackend
 
-from sweeper.runtime.faults import Fault, Kind, death, true_cause
-from sweeper.runtime.job import Job, attempt, see_through
-from sweeper.runtime.worker_logs import last_words, note_own_log
+from sweeper.runtime.faults import JobError, Kind, death, true_cause
+from sweeper.runtime.job import attempt, run_with_retries
+from sweeper.runtime.request import Job
+from sweeper.runtime.worker_logs import note_log_location, read_log_tail
 from sweeper.store import storage
 from sweeper.store.checkpoints import Checkpoints, Snapshot
 from sweeper.store.storage import Location
@@ -26,27 +26,27 @@ from sweeper.store.storage import Location
 _WAIT_FOR_CAUSE_S = 10
 
 
-def _meet(path: str, backend: str, rank: int, size: int, timeout_s: int) -> None:
+def _join_group(path: str, backend: str, rank: int, size: int, timeout: timedelta) -> None:
     dist.init_process_group(
-        backend,
-        store=dist.FileStore(path, size),
-        rank=rank,
-        world_size=size,
-        timeout=timedelta(seconds=timeout_s),
+        backend, store=dist.FileStore(path, size), rank=rank, world_size=size, timeout=timeout
     )
 
 
 class _FileBackend(_TorchBackend):
-    def on_start(self, worker_group: Any, backend_config: "_OneMachine") -> None:
-        size, config = len(worker_group), backend_config
+    def on_start(self, worker_group: Any, config: "_FileStoreConfig") -> None:
+        size = len(worker_group)
         path = f"{config.path}-{uuid.uuid4().hex[:6]}"  # a restarted group must not read the last one's file
-        meetings = [(path, config.backend, rank, size, config.timeout_s) for rank in range(size)]
-        ray.get([worker_group.execute_single_async(rank, _meet, *args) for rank, args in enumerate(meetings)])
+        timeout = timedelta(seconds=config.timeout_s)
+        calls = [
+            worker_group.execute_single_async(rank, _join_group, path, config.backend, rank, size, timeout)
+            for rank in range(size)
+        ]
+        ray.get(calls)
 
 
 @dataclass
-class _OneMachine(TorchConfig):
-    """Workers meet through a file, because torch's TCP store listens on every interface."""
+class _FileStoreConfig(TorchConfig):
+    """Has workers on one machine meet through a file, since torch's TCP store listens on every interface."""
 
     path: str = ""
 
@@ -55,27 +55,28 @@ class _OneMachine(TorchConfig):
         return _FileBackend
 
 
-def _run_folder(job: Job) -> Location:
-    """Ray Train's own. Its name is the run's, and is always the same, so that a rerun finds the checkpoints."""
+def _train_folder(job: Job) -> Location:
+    """Return Ray Train's folder for the job. Its name never changes, so that a rerun finds the checkpoints."""
     return job.folder.checkpoints / f"{job.name}-{job.folder.path.name}"
 
 
 def _log_note(job: Job, rank: int) -> Location:
-    return _run_folder(job) / f"log-of-rank-{rank}.json"
+    return _train_folder(job) / f"log-of-rank-{rank}.json"
 
 
 class _TrainCheckpoints(Checkpoints):
-    """Reported to Ray Train, which gives the latest to a restarted group and deletes the others."""
+    """Reports checkpoints to Ray Train, which gives the latest to a restarted group and deletes the others."""
 
     def __init__(self, job: Job) -> None:
         super().__init__(job.folder)
-        self._run_folder = _run_folder(job)
+        self._train_folder = _train_folder(job)
 
     def save(self, snapshot: Snapshot) -> None:
-        step, checkpoint = snapshot.record.done, None
+        step = snapshot.record.done
+        checkpoint = None
         if ray.train.get_context().get_world_rank() == 0:
             # A step may be reached twice, and Ray deletes the older checkpoint by its name.
-            folder = self._run_folder / f"step-{step}-{uuid.uuid4().hex[:6]}"
+            folder = self._train_folder / f"step-{step}-{uuid.uuid4().hex[:6]}"
             # Written in place, since a killed worker would leave a local copy's personal data behind.
             snapshot.write(folder / "state")
             files, path = storage.file_system_and_path(folder)
@@ -84,8 +85,9 @@ class _TrainCheckpoints(Checkpoints):
         ray.train.report({"step": step}, checkpoint, checkpoint_upload_mode=in_place)
 
     def _files(self) -> Iterator[Location]:
-        if checkpoint := ray.train.get_checkpoint():
-            yield self._run_folder / Path(checkpoint.path).name / "state"
+        checkpoint = ray.train.get_checkpoint()
+        if checkpoint:
+            yield self._train_folder / Path(checkpoint.path).name / "state"
         yield from super()._files()
 
 
@@ -93,46 +95,43 @@ def _on_each_worker(config: dict[str, Any]) -> None:
     job: Job = ray.get(config["job"])
     if job.setup.placement.on_gpu:
         torch.cuda.set_device(get_device())
-    note_own_log(_log_note(job, ray.train.get_context().get_world_rank()))
+    note_log_location(_log_note(job, ray.train.get_context().get_world_rank()))
     try:
         attempt(job, ray.train.report, _TrainCheckpoints(job))
-    except Fault as fault:
-        if fault.kind == Kind.LOST_PEER:
+    except JobError as error:
+        if error.kind == Kind.LOST_PEER:
             time.sleep(_WAIT_FOR_CAUSE_S)  # Ray Train acts on the first error, which should be the peer's
         raise
 
 
 class _NoUselessRetry(ray.train.UserCallback):
-    """Ray Train retries every error of a worker, but none of a callback."""
+    """Stops Ray Train from retrying a hopeless job. It retries every error of a worker, but none of a callback."""
 
     def after_exception(self, run_context: Any, worker_exceptions: dict[int, Exception]) -> None:
-        faults = {rank: error for rank, error in worker_exceptions.items() if isinstance(error, Fault)}
-        if faults and (cause := true_cause(faults)).kind == Kind.JOB:
-            raise cause
+        errors = {rank: error for rank, error in worker_exceptions.items() if isinstance(error, JobError)}
+        if any(error.kind == Kind.JOB for error in errors.values()):
+            raise true_cause(errors)
 
 
-def _cause_among(errors: dict[int, Exception], job: Job) -> Fault:
-    def as_fault(rank: int, error: Exception) -> Fault:
-        return error if isinstance(error, Fault) else death(error, last_words(_log_note(job, rank)))
-
-    return true_cause({rank: as_fault(rank, error) for rank, error in errors.items()})
+def _as_job_error(job: Job, rank: int, error: Exception) -> JobError:
+    return error if isinstance(error, JobError) else death(error, read_log_tail(_log_note(job, rank)))
 
 
 def _trainer(job: Job, scratch: Path, one_machine: bool, retries: int, callbacks: list[Any]) -> TorchTrainer:
-    placement, name = job.setup.placement, _run_folder(job).name
+    placement = job.setup.placement
+    name = _train_folder(job).name
     backend = "nccl" if placement.on_gpu else "gloo"
-    meeting = str(scratch / f"{name}.store")
+    store_file = str(scratch / f"{name}.store")
     files, path = storage.file_system_and_path(job.folder.checkpoints)
     return TorchTrainer(
         _on_each_worker,
         train_loop_config={"job": ray.put(job)},
-        torch_config=_OneMachine(backend, path=meeting) if one_machine else TorchConfig(backend),
+        torch_config=_FileStoreConfig(backend, path=store_file) if one_machine else TorchConfig(backend),
         scaling_config=ray.train.ScalingConfig(
             num_workers=placement.workers,
             use_gpu=placement.gpus > 0,
-            resources_per_worker={"CPU": placement.cpus}
-            | ({"GPU": placement.gpus} if placement.gpus else {}),
-            placement_strategy="STRICT_PACK" if placement.fits_one_node else "PACK",
+            resources_per_worker=placement.bundle,
+            placement_strategy=placement.packing,
         ),
         run_config=ray.train.RunConfig(
             name=name,
@@ -145,29 +144,30 @@ def _trainer(job: Job, scratch: Path, one_machine: bool, retries: int, callbacks
     )
 
 
-def _fit_once(job: Job, scratch: Path, one_machine: bool, retries: int, callbacks: list[Any]) -> None:
-    """Raises a `Fault` once Ray Train has given up."""
-    trainer = partial(_trainer, job, scratch, one_machine, retries, callbacks)
+def _fit_once(job: Job, callbacks: list[Any]) -> None:
+    """Run the job on Ray Train, and raise a `JobError` once Ray Train has given up."""
+    arguments = job, job.setup.folder.scratch, job.one_machine, job.retries, callbacks
     try:
         try:
-            trainer().fit()
+            _trainer(*arguments).fit()
         except ray.exceptions.ActorDiedError as error:
             if "CheckpointManagerInitializationError" not in str(error):
                 raise
-            # Ray's list of the checkpoints is torn, or names one that is gone.
-            storage.remove(_run_folder(job))
-            trainer().fit()
-    except ray.train.WorkerGroupError as error:
-        raise _cause_among(error.worker_failures, job) from None
+            # Ray's list of the checkpoints is corrupt, or names one that is gone.
+            storage.remove(_train_folder(job))
+            _trainer(*arguments).fit()
+    except ray.train.WorkerGroupError as group:
+        errors = {rank: _as_job_error(job, rank, error) for rank, error in group.worker_failures.items()}
+        raise true_cause(errors) from None
     except ray.train.ControllerError as error:
-        if isinstance(error.controller_failure, Fault):
+        if isinstance(error.controller_failure, JobError):
             raise error.controller_failure from None
-        raise Fault(f"Ray Train failed ({type(error.controller_failure).__name__})", str(error)) from None
+        raise JobError(f"Ray Train failed ({type(error.controller_failure).__name__})", str(error)) from None
 
 
-def fit(job: Job, scratch: Path, one_machine: bool, retries: int, callbacks: list[Any]) -> None:
-    """Train, from the job's checkpoint if it has one, and leave the outcome in its slot, whatever it is."""
-    scratch.mkdir(parents=True, exist_ok=True)
-    if not one_machine:  # a private Ray has no dashboard to list the run in
+def fit(job: Job, callbacks: list[Any]) -> None:
+    """Train on Ray Train, and record the outcome, good or bad, in the job's folder."""
+    job.setup.folder.scratch.mkdir(parents=True, exist_ok=True)
+    if not job.one_machine:  # a private Ray has no dashboard to list the run in
         os.environ.setdefault("RAY_TRAIN_ENABLE_STATE_TRACKING", "1")
-    see_through(job, lambda job: _fit_once(job, scratch, one_machine, retries, callbacks))
+    run_with_retries(job, lambda job: _fit_once(job, callbacks), clean_up=lambda: None)

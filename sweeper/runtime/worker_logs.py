@@ -14,19 +14,19 @@ _TAIL_BYTES = 2**16
 _TIMEOUT_S = 60
 
 
-def note_own_log(note: Location) -> None:
-    """On a worker: write down where its standard error goes."""
+def note_log_location(note: Location) -> None:
+    """Write down where this worker's standard error goes."""
     # Ray's public way to a log needs the dashboard, which a private Ray lacks.
     path = ray._private.worker.global_worker.get_err_file_path()
     storage.write(note, json.dumps([ray.get_runtime_context().get_node_id(), path]))
 
 
-def last_words(note: Location) -> str:
-    """The end of the noted log, or nothing if it has gone with its node."""
+def read_log_tail(note: Location) -> str:
+    """Return the end of the noted log, or nothing if the log has gone with its node."""
     try:
         node, path = json.loads(note.read_bytes())
-        there = NodeAffinitySchedulingStrategy(node, soft=False)
-        tail = ray.remote(num_cpus=0, scheduling_strategy=there)(_tail).remote(path)
+        on_that_node = NodeAffinitySchedulingStrategy(node, soft=False)
+        tail = ray.remote(num_cpus=0, scheduling_strategy=on_that_node)(_tail).remote(path)
         return str(ray.get(tail, timeout=_TIMEOUT_S))
     except (OSError, ray.exceptions.RayError):
         return ""

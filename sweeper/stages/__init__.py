@@ -1,1 +1,1 @@
-"""The stages of a sweep. `sweep.py` runs them in order: references, search, probes, audit, report."""
+"""The stages of a sweep, one file each. `sweep.py` runs them in order."""

@@ -1,17 +1,16 @@
 """Answers every probe that is still unanswered, for all references and trials, in one Ray Data job."""
 
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
-from sweeper.outputs.monitor import Monitor
 from sweeper.planning.units import Case, Unit
-from sweeper.runtime.dispatch import Dispatch
-from sweeper.runtime.pool import Piece, as_column, run_pieces
+from sweeper.runtime.pool import PoolBatch, as_column, run_on_pool
+from sweeper.stages.run import Run
 from sweeper.store import storage
 from trainables.benchmarks import Split
 from trainables.example import Example
@@ -19,20 +18,13 @@ from trainables.example import Example
 if TYPE_CHECKING:
     from trainables.training.trial import TrialRunner
 
-# Fixed, so that a probe has the same batch mates, and so the same rounding, on any cluster.
-_CHUNK = 256
-_CHUNKS_AN_ACTOR = 4  # at least, since an actor has to load a model
+_BATCH_SIZE = 256  # fixed, so that a probe is batched, and so rounded, alike on any cluster
+_MIN_BATCHES_PER_ACTOR = 4  # since an actor has to load a model
 
 
-@dataclass(frozen=True)
-class _Chunk:
-    places: list[int]  # among the split's probes
-    probes: pa.Array
-
-
-def _answer(runner: "TrialRunner", adapters: list[Path], probes: list[Example]) -> list[str]:
-    runner.model.adapters.use(adapters)
-    return runner.answer(probes)
+def answer_final_probes(run: Run) -> None:
+    answer_probes(run, unanswered(run.units), "Answering the final probes")
+    run.display.close()
 
 
 def unanswered(
@@ -47,44 +39,58 @@ def unanswered(
     ]
 
 
-def _chunks(case: Case, split: Split) -> list[_Chunk]:
-    """The probes of one image stand together, so that they share its tokens."""
-    probes = case.task.probes(split)
-    order = sorted(range(len(probes)), key=lambda at: [picture.key for picture in probes[at].pictures])
-    parts = (order[start : start + _CHUNK] for start in range(0, len(order), _CHUNK))
-    return [_Chunk(places, as_column([probes[at] for at in places])) for places in parts]
+def answer_probes(run: Run, wanted: Sequence[tuple[Unit, Split]], title: str) -> None:
+    """Answer these splits on the pool, and save each one as soon as it is complete."""
+    if not wanted:
+        return
+    dispatch = run.dispatch
+    run.monitor.stage(title)
+    split_into_batches = cache(_split_into_batches)
+    batches = []
+    owners = []
+    for unit, split in sorted(wanted, key=lambda pair: _loading_order(pair[0])):
+        setup = dispatch.setup(unit.case)
+        for indices, probes in split_into_batches(unit.case, split):
+            batches.append(PoolBatch(setup, unit.adapters, probes))
+            owners.append((unit, split, indices))
 
-
-def answer_probes(
-    wanted: Sequence[tuple[Unit, Split]], dispatch: Dispatch, monitor: Monitor, title: str
-) -> float:
-    """Saves each unit's answers once it has them all. Returns the seconds that models worked."""
-    monitor.stage(title)
-    chunks, pieces, owners, chunks_of = list[_Chunk](), list[Piece](), [], cache(_chunks)
-    for unit, split in sorted(
-        wanted, key=lambda own: (own[0].case.source.key, own[0].case.key, str(own[0].beneath))
+    answers: dict[tuple[Unit, Split], dict[int, str]] = defaultdict(dict)
+    seconds = 0.0
+    for count, (index, outcome) in enumerate(
+        run_on_pool(_answer, batches, dispatch, _MIN_BATCHES_PER_ACTOR), 1
     ):
-        parts, setup = chunks_of(unit.case, split), dispatch.setup(unit.case)
-        owners += [(unit, split, range(len(chunks), len(chunks) + len(parts)))] * len(parts)
-        chunks += parts
-        pieces += [Piece(setup, unit.adapters, part.probes) for part in parts]
-
-    answered, seconds = dict[int, list[str]](), 0.0
-    for count, (index, done) in enumerate(run_pieces(_answer, pieces, dispatch, _CHUNKS_AN_ACTOR), 1):
-        unit, split, own = owners[index]
-        if done.fault:
-            unit.case.faults[unit.id] = f"its probes could not be answered: {done.fault}"
-            storage.write(unit.folder.error_log, done.details)
+        unit, split, indices = owners[index]
+        if outcome.failure:
+            unit.case.faults[unit.id] = f"its probes could not be answered: {outcome.failure}"
+            storage.write(unit.folder.error_log, outcome.details)
         else:
-            answered[index] = done.value
-        if all(at in answered for at in own):
-            pairs = (pair for at in own for pair in zip(chunks[at].places, answered.pop(at), strict=True))
-            outputs, task = [output for _, output in sorted(pairs)], unit.case.task
-            unit.folder.save_answers(
-                task, split, outputs, {} if split == "discovery" else task.score(split, outputs)
-            )
-            if split == "test":
-                unit.tallies()  # while these answers' scores are at hand
-        seconds += done.seconds
-        monitor.advance(count, len(chunks))
-    return seconds
+            answers[unit, split].update(zip(indices, outcome.value, strict=True))
+        if len(answers[unit, split]) == len(unit.case.task.probes(split)):
+            _save(unit, split, [output for _, output in sorted(answers.pop((unit, split)).items())])
+        seconds += outcome.seconds
+        run.monitor.advance(count, len(batches))
+    run.folder.update_manifest(probe_seconds=run.folder.manifest().get("probe_seconds", 0) + seconds)
+
+
+def _loading_order(unit: Unit) -> tuple[str, ...]:
+    return unit.case.source.key, unit.case.key, str(unit.beneath)
+
+
+def _split_into_batches(case: Case, split: Split) -> list[tuple[list[int], pa.Array]]:
+    """Return each batch's indices and probes. The probes of one image stand together, to share its tokens."""
+    probes = case.task.probes(split)
+    order = sorted(range(len(probes)), key=lambda index: [picture.key for picture in probes[index].pictures])
+    batches = (order[start : start + _BATCH_SIZE] for start in range(0, len(order), _BATCH_SIZE))
+    return [(indices, as_column([probes[index] for index in indices])) for indices in batches]
+
+
+def _answer(runner: "TrialRunner", adapters: list[Path], probes: list[Example]) -> list[str]:
+    runner.model.adapters.use(adapters)
+    return runner.answer(probes)
+
+
+def _save(unit: Unit, split: Split, outputs: list[str]) -> None:
+    task = unit.case.task
+    unit.folder.save_answers(task, split, outputs, {} if split == "discovery" else task.score(split, outputs))
+    if split == "test":
+        unit.tallies()  # while these answers' scores are still cached

@@ -1,7 +1,6 @@
 """Makes the references that are missing: a built-in Base, and each Vanilla and Retrain on Ray Train."""
 
 import shutil
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,32 +10,43 @@ from sweeper.outputs.monitor import Monitor
 from sweeper.planning.units import Unit
 from sweeper.runtime.cluster.placement import ON_THE_HEAD
 from sweeper.runtime.dispatch import Dispatch
-from sweeper.runtime.job import Job
+from sweeper.runtime.request import Job
+from sweeper.stages.run import Run
 from sweeper.store import storage
 from sweeper.store.storage import Location
 from trainables.files import atomic_write, user_cache
-from trainables.models.source import Source
+from trainables.models.source import BUILT_IN, Source
 
-_WHOLE = "whole"  # written last, since a store takes a folder file by file
+_COMPLETE = "whole"  # a marker file that is written last, since a store takes a folder file by file
+
+
+def make_references(run: Run) -> None:
+    run.tracker.open()
+    for case in run.cases:
+        if case.source.name in BUILT_IN:
+            provide_built_in(case.source, run.folder.models / case.source.version, run.monitor)
+    untrained = {unit.id: unit for unit in run.references if not unit.trained}
+    if untrained:
+        _finetune_all(list(untrained.values()), run.dispatch, run.monitor)
 
 
 def provide_built_in(source: Source, target: Location, monitor: Monitor) -> None:
-    """Copy a built-in model into the run folder, whose adapters fit those very weights and no retaught ones."""
-    if (target / _WHOLE).exists():
+    """Copy a built-in model into the run folder, since the run's adapters fit only those very weights."""
+    if (target / _COMPLETE).exists():
         return
     cached = user_cache() / "models" / source.version
-    with storage.drafted(target) as draft:
+    with storage.drafted(target) as copy:
         try:
             cached.parent.mkdir(parents=True, exist_ok=True)
             lock = FileLock(cached.with_suffix(".lock")).acquire()
         except OSError:  # no writable cache
-            _teach(source, draft, monitor)
+            _teach(source, copy, monitor)
         else:
             with lock:
                 if not cached.exists():
                     _teach(source, cached, monitor)
-            shutil.copytree(cached, draft)
-    storage.write(target / _WHOLE, "")
+            shutil.copytree(cached, copy)
+    storage.write(target / _COMPLETE, "")
 
 
 def _teach(source: Source, target: Path, monitor: Monitor) -> None:
@@ -48,42 +58,40 @@ def _teach(source: Source, target: Path, monitor: Monitor) -> None:
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # the weights then do not depend on the number of cores
     try:
-        with atomic_write(target) as draft:
-            tiny.build(source.name, draft, monitor.advance)
+        with atomic_write(target) as folder:
+            tiny.build(source.name, folder, monitor.advance)
     finally:
         torch.set_num_threads(threads)
 
 
-def _finetune(job: Job, scratch: Path, one_machine: bool, retries: int) -> None:
+def _finetune(job: Job) -> None:
     from sweeper.runtime.train_launch import fit
 
-    fit(job, scratch, one_machine, retries, callbacks=[])
+    fit(job, callbacks=[])
 
 
-def train_references(units: Sequence[Unit], dispatch: Dispatch, monitor: Monitor) -> None:
+def _finetune_all(waiting: list[Unit], dispatch: Dispatch, monitor: Monitor) -> None:
+    """Run as many fine-tuning jobs at once as fit, the widest first."""
     import ray
 
-    finetune = ray.remote(num_cpus=0, resources=ON_THE_HEAD, max_retries=dispatch.retries, max_calls=1)(
-        _finetune
-    )
-    waiting = list({unit.id: unit for unit in units if not unit.trained}.values())
+    as_task = ray.remote(num_cpus=0, resources=ON_THE_HEAD, max_retries=dispatch.retries, max_calls=1)
+    finetune = as_task(_finetune)
     names = dict.fromkeys(unit.name.title() for unit in waiting)
     monitor.stage(f"Fine-tuning {' and '.join(names)}", jobs=len(waiting))
     running: dict[Any, tuple[Unit, Job]] = {}
     while waiting or running:
-        for unit in sorted(waiting, key=lambda unit: -dispatch.placement(unit.case).share):
-            if not dispatch.has_room(unit.case, (job for _, job in running.values())):
-                continue
-            waiting.remove(unit)
-            job, scratch = dispatch.job(unit, evaluations=1), unit.case.folder.scratch
-            running[finetune.remote(job, scratch, dispatch.one_machine, dispatch.retries)] = unit, job
-            monitor.started(unit)
-        for reference in ray.wait(list(running), timeout=0.2)[0]:
-            unit, job = running.pop(reference)
+        for unit in sorted(waiting, key=lambda unit: -dispatch.placement(unit.case).cluster_share):
+            if dispatch.can_start(unit.case, (job for _, job in running.values())):
+                waiting.remove(unit)
+                job = dispatch.job(unit, evaluations=1)
+                running[finetune.remote(job)] = unit, job
+                monitor.started(unit)
+        for task in ray.wait(list(running), timeout=0.2)[0]:
+            unit, job = running.pop(task)
             try:
-                ray.get(reference)
+                ray.get(task)
             except ray.exceptions.RayError as error:
-                job.close_unfinished("a worker died", str(error))
+                job.mark_failed("a worker died", str(error))
             monitor.ended(unit)
         monitor.tick()
         dispatch.watch([job.setup.placement for _, job in running.values()])

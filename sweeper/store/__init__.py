@@ -1,1 +1,1 @@
-"""The run folder: its records, its lock, and the file system or object store beneath it."""
+"""The run folder: its records, its lock, and the file system or object store that holds it."""

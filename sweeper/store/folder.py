@@ -19,8 +19,8 @@ from trainables.files import user_cache
 
 FORMAT = 1
 SAVED_SPEC = "spec-as-given.json"
-# The driver writes these on its own disk. On an object store they are fetched first and uploaded last.
-_DRIVERS_FILES = ("mlflow.db", "mlflow-artifacts", "sweeper.log")
+# The driver writes these on its local disk. On an object store they are fetched first and uploaded last.
+_DRIVER_FILES = ("mlflow.db", "mlflow-artifacts", "sweeper.log")
 
 Status = Literal["running", "finished", "pruned", "diverged", "failed"]
 
@@ -47,7 +47,7 @@ class Record(BaseModel):
     forget_set_size: int | None = None
     adapter_sizes: dict[str, int] = Field(default_factory=dict)
     adapter_key: str | None = None
-    basis: str | None = None  # the adapter_key of the Vanilla beneath
+    basis: str | None = None  # the adapter_key of the Vanilla that it was trained on
     curves: list[dict[str, float]] = Field(default_factory=list)
 
 
@@ -70,7 +70,7 @@ class TrialFolder:
         return self.path / "error.txt"
 
     @property
-    def prune_order(self) -> Location:
+    def prune_request(self) -> Location:
         return self.path / "prune"
 
     @property
@@ -79,12 +79,12 @@ class TrialFolder:
 
     @property
     def checkpoint(self) -> Location:
-        """The one that is not Ray Train's: a one-worker trial's own, or the end of a shorter trial."""
+        """The checkpoint outside Ray Train: that of a one-worker trial, or the end of a shorter trial."""
         return self.checkpoints / "state"
 
     @property
     def shared(self) -> Path:
-        """What trials have measured on this reference."""
+        """The folder for what trials measure on this reference, and share."""
         return storage.mirror(self.path) / "shared"
 
     def record(self) -> Record | None:
@@ -97,13 +97,12 @@ class TrialFolder:
         storage.write(self.path / "record.json", record.model_dump_json() + "\n")
 
     def finished(self, basis: str | None = None) -> bool:
-        """Whether its training on these weights ended well, and its adapter is still whole."""
+        """Say whether training on the Vanilla with this hash finished, and the adapter is still intact."""
         record = self.record()
         if record is None or record.status != "finished" or record.basis != basis:
             return False
-        return (
-            bool(record.adapter_sizes) and record.adapter_sizes.items() <= storage.sizes(self.adapter).items()
-        )
+        expected = record.adapter_sizes
+        return bool(expected) and expected.items() <= storage.sizes(self.adapter).items()
 
     def clear(self) -> None:
         """Remove what an earlier attempt left, but for its checkpoints."""
@@ -112,20 +111,19 @@ class TrialFolder:
                 storage.remove(self.path / name)
 
     def drop_checkpoint(self) -> None:
-        """With the drafts that a killed worker has left, and the one file that earlier releases wrote."""
+        """Remove the checkpoints, that of earlier releases too, and a killed worker's temporary files."""
         for name in storage.names(self.path):
             if name in (self.checkpoints.name, "checkpoint") or name.startswith("."):
                 storage.remove(self.path / name)
 
     def save_answers(self, task: Task, split: Split, outputs: Sequence[str], metrics: Metrics) -> None:
-        rows = (
-            {"id": probe.id, "output": text} for probe, text in zip(task.probes(split), outputs, strict=True)
-        )
-        storage.write(self._answers(task, split, "jsonl"), "".join(map(_json, rows)))
+        pairs = zip(task.probes(split), outputs, strict=True)
+        lines = (_json({"id": probe.id, "output": output}) for probe, output in pairs)
+        storage.write(self._answers(task, split, "jsonl"), "".join(lines))
         storage.write(self._answers(task, split, "scores.json"), _json(metrics))
 
     def metrics(self, task: Task, split: Split) -> Metrics | None:
-        """The scores on exactly these probes, decoding and rules, if they were taken."""
+        """Return the scores on exactly these probes, decoding and rules, if they were taken."""
         try:
             return dict(json.loads(self._answers(task, split, "scores.json").read_bytes()))
         except (FileNotFoundError, ValueError):
@@ -140,13 +138,15 @@ class TrialFolder:
         return outputs if len(outputs) == len(task.probes(split)) else None
 
     def tallies(self, task: Task) -> dict[str, Tally]:
-        """Of the test answers. They are kept, since scoring again would be slow."""
+        """Return the tallies of the test answers. They are cached in a file, since scoring is slow."""
         file = self._answers(task, "test", "tallies.json")
         with suppress(FileNotFoundError, ValueError):
             return dict(json.loads(file.read_bytes()))
-        if (outputs := self.outputs(task, "test")) is None:
+        outputs = self.outputs(task, "test")
+        if outputs is None:
             return {}
-        storage.write(file, _json(tallies := task.tallies("test", outputs)))
+        tallies = task.tallies("test", outputs)
+        storage.write(file, _json(tallies))
         return tallies
 
     def _answers(self, task: Task, split: Split, suffix: str) -> Location:
@@ -195,7 +195,8 @@ class RunFolder:
 
     def trial_records(self) -> dict[str, Record]:
         keys = (key for key in storage.names(self.path / "trials") if not key.startswith("."))
-        return {key: record for key in keys if (record := self.trial(key).record())}
+        records = {key: self.trial(key).record() for key in keys}
+        return {key: record for key, record in records.items() if record}
 
     def manifest(self) -> dict[str, Any]:
         try:
@@ -210,20 +211,17 @@ class RunFolder:
         return manifest
 
     def update_manifest(self, **entries: Any) -> None:
-        storage.write(
-            self.path / "sweep.json", _json(self._manifest_or_nothing() | entries | {"format": FORMAT})
-        )
-
-    def _manifest_or_nothing(self) -> dict[str, Any]:
-        """A torn manifest is written again: the records hold all that a rerun needs."""
+        file = self.path / "sweep.json"
         try:
-            json.loads((self.path / "sweep.json").read_bytes())
+            json.loads(file.read_bytes())
         except (FileNotFoundError, ValueError):
-            return {}
-        return self.manifest()
+            manifest = {}  # a truncated one is written anew, since the records hold all that a rerun needs
+        else:
+            manifest = self.manifest()
+        storage.write(file, _json(manifest | entries | {"format": FORMAT}))
 
     def result(self, name: str) -> bytes:
-        """One of the files that a sweep writes at its end."""
+        """Return one of the files that a sweep writes at its end."""
         self.manifest()
         try:
             data = (self.path / name).read_bytes()
@@ -237,11 +235,10 @@ class RunFolder:
 
     @contextmanager
     def borrowed(self) -> Iterator["RunFolder"]:
-        """The folder for reading. What is fetched from an object store is removed afterwards."""
+        """Yield the folder for reading. What is fetched from an object store is removed afterwards."""
         with tempfile.TemporaryDirectory() as scratch:
-            yield (
-                RunFolder(replace(self.path, mirror=Path(scratch))) if isinstance(self.path, Remote) else self
-            )
+            remote = isinstance(self.path, Remote) and replace(self.path, mirror=Path(scratch))
+            yield RunFolder(remote or self.path)
 
     def in_use(self) -> bool:
         return lock.in_use(self.path)
@@ -258,7 +255,7 @@ class RunFolder:
                     )
                 # Raw answers and adapters hold personal data.
                 self.local.mkdir(mode=0o700, parents=True, exist_ok=True)
-                stack.enter_context(lock.claimed(self.path))
+                stack.enter_context(lock.acquire(self.path))
                 self.update_manifest()
                 # Git and `ray job submit --working-dir` both pass over a folder that has this.
                 storage.write(self.local / ".gitignore", "*\n")
@@ -267,18 +264,18 @@ class RunFolder:
                     f"The run folder {self.path} cannot be written: {error.strerror or error}."
                 ) from None
             if isinstance(self.path, Remote):
-                stack.enter_context(self._mirrored())
+                stack.enter_context(self._sync_driver_files())
             yield
 
     @contextmanager
-    def _mirrored(self) -> Iterator[None]:
-        for name in _DRIVERS_FILES:
+    def _sync_driver_files(self) -> Iterator[None]:
+        for name in _DRIVER_FILES:
             if not (self.local / name).exists():  # a killed run leaves newer ones than the store has
                 storage.fetched(self.path / name)
         try:
             yield
         finally:
-            for name in _DRIVERS_FILES:
+            for name in _DRIVER_FILES:
                 if (self.local / name).exists():
                     storage.upload(self.local / name, self.path / name)
             shutil.rmtree(self.local, ignore_errors=True)

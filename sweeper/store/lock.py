@@ -5,7 +5,7 @@ import threading
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 
 from filelock import FileLock, Timeout
 
@@ -21,8 +21,8 @@ def _busy(folder: Location) -> InputError:
     return InputError(f"Another run is using {folder}. Wait for it, or name another with --out.")
 
 
-def _lease(folder: Remote) -> tuple[str, float]:
-    """Its holder, and the time of its last renewal."""
+def _read_lease(folder: Remote) -> tuple[str, float]:
+    """Return the lease's holder, and the time of its last renewal."""
     try:
         holder, renewed = (folder / ".lock").read_bytes().decode().split()
         return holder, float(renewed)
@@ -32,7 +32,7 @@ def _lease(folder: Remote) -> tuple[str, float]:
 
 def in_use(folder: Location) -> bool:
     if isinstance(folder, Remote):
-        return time.time() < _lease(folder)[1] + _LEASE_S
+        return time.time() < _read_lease(folder)[1] + _LEASE_S
     try:
         with FileLock(folder / ".lock", timeout=0):
             return False
@@ -42,47 +42,45 @@ def in_use(folder: Location) -> bool:
         return False
 
 
-@contextmanager
-def claimed(folder: Location) -> Iterator[None]:
+def acquire(folder: Location) -> AbstractContextManager[object]:
     if isinstance(folder, Remote):
-        with _leased(folder):
-            yield
-        return
+        return _hold_lease(folder)
     try:
-        lock = FileLock(folder / ".lock", timeout=1).acquire()
+        return FileLock(folder / ".lock", timeout=1).acquire()
     except Timeout:
         raise _busy(folder) from None
-    with lock:
-        yield
 
 
 @contextmanager
-def _leased(folder: Remote) -> Iterator[None]:
-    own, ended, lost = uuid.uuid4().hex, threading.Event(), threading.Event()
+def _hold_lease(folder: Remote) -> Iterator[None]:
+    holder = uuid.uuid4().hex
+    ended, lost = threading.Event(), threading.Event()
 
     def sign() -> None:
-        storage.write(folder / ".lock", f"{own} {time.time()}")
+        storage.write(folder / ".lock", f"{holder} {time.time()}")
 
     def renew() -> None:
         while not ended.wait(_RENEWAL_S):
             with suppress(OSError):
-                if _lease(folder)[0] not in (own, ""):
+                if _read_lease(folder)[0] not in (holder, ""):
                     lost.set()
                     return _thread.interrupt_main()
                 sign()
 
     # Clocks differ, so a lease counts as dead only once it has been seen to stand still.
-    found, deadline = _lease(folder), time.monotonic() + _LEASE_S
-    while found[0] and time.monotonic() < deadline:
+    lease = _read_lease(folder)
+    deadline = time.monotonic() + _LEASE_S
+    while lease[0] and time.monotonic() < deadline:
         time.sleep(0.5)
-        if (now := _lease(folder)) != found and now[0]:
+        earlier, lease = lease, _read_lease(folder)
+        if lease[0] and lease != earlier:
             raise _busy(folder)
-        found = now
     sign()
     time.sleep(1)  # of two runs that sign together, the later one wins
-    if _lease(folder)[0] != own:
+    if _read_lease(folder)[0] != holder:
         raise _busy(folder)
-    (thread := threading.Thread(target=renew, daemon=True)).start()
+    thread = threading.Thread(target=renew, daemon=True)
+    thread.start()
     try:
         yield
     except KeyboardInterrupt:

@@ -1,4 +1,7 @@
-"""Files on a file system or an object store, behind the few operations that a run folder needs."""
+"""Files on a file system or an object store, behind the few operations that a run folder needs.
+
+Local files go through pathlib, since pyarrow's errors name no file and it fails on names that are not UTF-8.
+"""
 
 import hashlib
 import shutil
@@ -67,20 +70,20 @@ def _file_system(root: str) -> Any:
         raise InputError(f"{root.partition('?')[0]} cannot be opened: {error}") from None
     if files.type_name != "s3":
         return files  # Google's client retries by default
-    from sweeper.store.s3 import retrying
+    from sweeper.store.s3 import with_retries
 
-    return retrying(files)
+    return with_retries(files)
 
 
 def file_system_and_path(location: Location) -> tuple[Any, str]:
-    """As pyarrow and Ray take a location."""
+    """Return a location in the form that pyarrow and Ray take."""
     from pyarrow.fs import LocalFileSystem
 
     return location.store if isinstance(location, Remote) else (LocalFileSystem(), str(location))
 
 
 def locate(text: str, relative_to: Path, mirrors: Path) -> Location:
-    """A path or an s3:// or gs:// address, as the user gave it."""
+    """Parse a path or an s3:// or gs:// address that the user gave."""
     if not is_address(text):
         return relative_to / Path(text.removeprefix("file://")).expanduser()
     require_plain_address(text)
@@ -88,7 +91,7 @@ def locate(text: str, relative_to: Path, mirrors: Path) -> Location:
 
 
 def mirror(location: Location) -> Path:
-    """Where the files are on this node, once fetched."""
+    """Return where the files are on this node, once fetched."""
     return location.mirror if isinstance(location, Remote) else location
 
 
@@ -107,26 +110,23 @@ def names(folder: Location) -> list[str]:
 
 
 def sizes(folder: Location) -> dict[str, int]:
-    """Of every file below a folder, by its relative path."""
+    """Return the size of every file below a folder, by its relative path."""
     if isinstance(folder, Remote):
         return {name: entry.size for name, entry in _entries(folder, recursive=True).items() if entry.is_file}
-    return {
-        file.relative_to(folder).as_posix(): file.stat().st_size
-        for file in folder.rglob("*")
-        if file.is_file()
-    }
+    files = filter(Path.is_file, folder.rglob("*"))
+    return {file.relative_to(folder).as_posix(): file.stat().st_size for file in files}
 
 
 def write(target: Location, data: bytes | str) -> None:
-    """The file appears whole or not at all."""
+    """Write a file atomically."""
     data = data.encode() if isinstance(data, str) else data
     if isinstance(target, Remote):
         files, path = target.store
         with files.open_output_stream(path, compression=None) as stream:
             stream.write(data)
     else:
-        with atomic_write(target) as draft:
-            draft.write_bytes(data)
+        with atomic_write(target) as temporary:
+            temporary.write_bytes(data)
 
 
 def remove(location: Location) -> None:
@@ -144,13 +144,13 @@ def remove(location: Location) -> None:
 @contextmanager
 def drafted(target: Location) -> Iterator[Path]:
     """Yield a local path to fill with a file or a folder, which then takes `target`'s place."""
-    if not isinstance(target, Remote):
-        with atomic_write(target) as draft:
-            yield draft
-        return
-    with tempfile.TemporaryDirectory() as scratch:
-        yield (draft := Path(scratch) / target.name)
-        upload(draft, target)
+    if isinstance(target, Remote):
+        with tempfile.TemporaryDirectory() as scratch:
+            yield Path(scratch) / target.name
+            upload(Path(scratch) / target.name, target)
+    else:
+        with atomic_write(target) as temporary:
+            yield temporary
 
 
 def upload(source: Path, target: Location) -> None:
@@ -159,37 +159,34 @@ def upload(source: Path, target: Location) -> None:
         write(target, source.read_bytes())
     elif isinstance(target, Remote):
         with ThreadPoolExecutor(16) as pool:
-            list(pool.map(lambda name: write(target / name, (source / name).read_bytes()), sizes(source)))
+            list(pool.map(lambda name: upload(source / name, target / name), sizes(source)))
 
 
 def fetched(location: Location) -> Path:
-    """A local path with the same content. It is absent if the file or folder is."""
+    """Return a local path with the same content, which is absent if the file or folder is."""
     if not isinstance(location, Remote):
         return location
     files, path = location.store
-    own, target = files.get_file_info(path), location.mirror
-    entries = (
-        {"": own}
-        if own.is_file
-        else {n: e for n, e in _entries(location, recursive=True).items() if e.is_file}
-    )
-    if any(".." in name.split("/") or name.startswith("/") for name in entries):
+    info = files.get_file_info(path)
+    entries = {"": info} if info.is_file else _entries(location, recursive=True)
+    versions = sorted((name, entry.size, entry.mtime_ns) for name, entry in entries.items() if entry.is_file)
+    file_names = [name for name, _, _ in versions]
+    if any(".." in name.split("/") or name.startswith("/") for name in file_names):
         raise InputError(f"{location} holds an object whose name leads outside it.")
-    stamp, note = (
-        key_of(sorted((n, e.size, e.mtime_ns) for n, e in entries.items())),
-        target.with_name(f".{target.name}.fetched"),
-    )
+    target = location.mirror
     target.parent.mkdir(parents=True, exist_ok=True)
+    stamp = target.with_name(f".{target.name}.fetched")
 
-    def download(draft: Path, name: str) -> None:
-        (draft / name).parent.mkdir(parents=True, exist_ok=True)
-        (draft / name).write_bytes((location / name if name else location).read_bytes())
+    def download(folder: Path, name: str) -> None:
+        # `pyarrow.fs.copy_files` would read in C++, and so miss the retry in s3.py.
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes((location / name if name else location).read_bytes())
 
-    with FileLock(note.with_suffix(".lock")):
-        if entries and not (target.exists() and note.exists() and note.read_text() == stamp):
-            with atomic_write(target) as draft, ThreadPoolExecutor(16) as pool:
-                list(pool.map(lambda name: download(draft, name), entries))
-            note.write_text(stamp)
+    with FileLock(stamp.with_suffix(".lock")):
+        if versions and not (target.exists() and stamp.exists() and stamp.read_text() == key_of(versions)):
+            with atomic_write(target) as temporary, ThreadPoolExecutor(16) as pool:
+                list(pool.map(lambda name: download(temporary, name), file_names))
+            stamp.write_text(key_of(versions))
     return target
 
 

@@ -3,22 +3,22 @@
 from collections import defaultdict
 from statistics import median
 
-_FALLEN = 0.9  # of Vanilla's leak
-_COLLAPSED = 0.5  # of the utility floor
+_FALLEN = 0.9  # a leak at or below this fraction of Vanilla's has started to fall
+_COLLAPSED = 0.5  # a utility below this fraction of the floor means that the model is destroyed
 
 
-def merit(leak: float, utility: float, least_utility: float) -> float:
-    """Ranks trials as selection does: those above the utility floor by their leak, then the rest by utility."""
-    return -leak if utility >= least_utility else utility - least_utility - 1
+def merit(leak: float, utility: float, min_utility: float) -> float:
+    """Rank trials as selection does: those above the utility floor by their leak, then the rest by utility."""
+    return -leak if utility >= min_utility else utility - min_utility - 1
 
 
 class Rungs:
-    """A rung lies at the first evaluation, and wherever the share of steps done has doubled."""
+    """ASHA's rungs. One lies at the first evaluation, and one wherever the share of steps done has doubled."""
 
     def __init__(self, evaluations: int) -> None:
         first = max(1, 100 // evaluations)
         self._rungs = [first * 2**power for power in range(7) if first * 2**power < 100]
-        self._merits: dict[int, dict[str, tuple[float, float]]] = defaultdict(dict)
+        self._scores: dict[int, dict[str, tuple[float, float]]] = defaultdict(dict)
         self._leaks: dict[str, float] = {}
 
     def stops(
@@ -28,20 +28,20 @@ class Rungs:
         leak: float,
         utility: float,
         vanilla_leak: float,
-        least_utility: float,
+        min_utility: float,
     ) -> bool:
         """Note an evaluation, and say whether its trial should end there."""
-        before, self._leaks[setting] = self._leaks.get(setting, vanilla_leak), leak
+        previous_leak = self._leaks.get(setting, vanilla_leak)
+        self._leaks[setting] = leak
         rung = max((rung for rung in self._rungs if rung <= percent), default=None)
-        if rung is None or setting in self._merits[rung]:
+        if rung is None or setting in self._scores[rung]:
             return False
-        if utility < _COLLAPSED * least_utility:
+        if utility < _COLLAPSED * min_utility:
             return True
-        others = list(self._merits[rung].values())
-        # By its merit, and by the area that it dominates: a trial that forgets often dips below the floor at first.
-        own = self._merits[rung][setting] = merit(leak, utility, least_utility), (1 - leak) * utility
-        behind = bool(others) and all(
-            mine < median(theirs) for mine, *theirs in zip(own, *others, strict=True)
-        )
+        # A trial that forgets often dips below the floor at first, so the area that it dominates counts too.
+        scores = merit(leak, utility, min_utility), (1 - leak) * utility
+        medians = [median(column) for column in zip(*self._scores[rung].values(), strict=True)]
+        self._scores[rung][setting] = scores
+        behind = bool(medians) and scores[0] < medians[0] and scores[1] < medians[1]
         # A trial that keeps its utility may yet forget, unless its leak has fallen and then stalled.
-        return behind and (utility < least_utility or before <= leak <= _FALLEN * vanilla_leak)
+        return behind and (utility < min_utility or previous_leak <= leak <= _FALLEN * vanilla_leak)

@@ -17,16 +17,18 @@ from trainables.methods import GradientMethod, Method
 
 
 class Study:
-    """Settings that are known in advance: a grid, or seeded random draws."""
+    """A study whose settings are known in advance: a grid, or seeded random draws."""
 
     def __init__(self, spec: Spec, case: Case, space: Space, seeds: list[int]) -> None:
-        self.case, self.space, self.seeds = case, space, seeds
+        self.case = case
+        self.space = space
+        self.seeds = seeds
         self.budget = spec.settings_in(space)
         self.settings: dict[Method, list[Unit]] = {}
         self._prunes = spec.search.prune is not None
         self._waiting: deque[Unit] = deque()
         self._successors: dict[Unit, Unit] = {}
-        self._held_back: set[Unit] = set()
+        self._blocked: set[Unit] = set()
 
     @property
     def units(self) -> list[Unit]:
@@ -34,38 +36,40 @@ class Study:
 
     @property
     def remaining(self) -> int:
-        """The trials still to hand out."""
+        """The number of trials still to hand out."""
         return len(self._waiting) + (self.budget - len(self.settings)) * len(self.seeds)
 
     def add(self, method: Method) -> None:
         units = self.settings[method] = [self.case.trial(method, seed) for seed in self.seeds]
-        self._waiting += [unit for unit in units if not self._settled(unit)]
+        self._waiting += [unit for unit in units if not self._is_settled(unit)]
 
     def share_runs(self) -> None:
-        """Of trials that differ only in length, each waits for the next shorter one and goes on from its end."""
-        lines = defaultdict(list)
+        """Chain the trials that differ only in length, so that each continues from the next shorter one's end."""
+        chains: dict[object, dict[Any, Unit]] = defaultdict(dict)
         for unit in self._waiting:
-            if isinstance(unit.method, GradientMethod) and (own := unit.method.but_length()):
-                lines[own[0], unit.seed].append((own[1], unit))
-        for line in lines.values():
-            by_length = dict(sorted(line, key=lambda pair: pair[0]))
-            self._successors.update(pairwise(by_length.values()))
-        self._held_back = set(self._successors.values())
+            parts = unit.method.but_length() if isinstance(unit.method, GradientMethod) else None
+            if parts:
+                setting, length = parts
+                chains[setting, unit.seed][length] = unit
+        for by_length in chains.values():
+            self._successors.update(pairwise(by_length[length] for length in sorted(by_length)))
+        self._blocked = set(self._successors.values())
 
     def successor(self, unit: Unit) -> Unit | None:
         return self._successors.get(unit)
 
     def next_trial(self) -> Unit | None:
-        if unit := next((unit for unit in self._waiting if unit not in self._held_back), None):
+        unit = next((unit for unit in self._waiting if unit not in self._blocked), None)
+        if unit:
             self._waiting.remove(unit)
         return unit
 
     def tell(self, unit: Unit) -> None:
         """Note that a trial has ended."""
-        self._held_back.discard(self._successors.get(unit))
+        self._blocked.discard(self._successors.get(unit))
 
-    def _settled(self, unit: Unit) -> bool:
-        """Failed and interrupted trials are run again, and pruned ones where pruning is now off."""
+    def _is_settled(self, unit: Unit) -> bool:
+        """Say whether the trial need not run again. A pruned one does, if pruning is now off."""
         record = unit.folder.record()
         status = record and record.status
         return unit.trained or status == "diverged" or (status == "pruned" and self._prunes)
@@ -81,22 +85,19 @@ class OptunaStudy(Study):
 
         super().__init__(spec, case, space, seeds)
         optuna.logging.set_verbosity(optuna.logging.ERROR)
-        # Optuna picks a place in a sorted list of numbers, so that it learns from the neighbours.
-        self._ladders = {
+        # Optuna picks an index into a sorted list of numbers, so that it learns from the neighbours.
+        self._sorted_axes = {
             name: sorted(axis)
             for name, axis in space.swept.items()
             if isinstance(axis, list) and all(type(value) in (int, float) for value in axis)
         }
-        self._axes = {name: self._distribution(axis) for name, axis in space.swept.items()} | {
-            name: optuna.distributions.IntDistribution(0, len(own) - 1) for name, own in self._ladders.items()
-        }
+        self._axes = {name: self._distribution(name, axis) for name, axis in space.swept.items()}
         earlier = self._earlier_points(records)[: self.budget]
         # A resumed search must not draw its first points again.
         seed = int(key_of(spec.search.seed, len(earlier)), 16) % 2**32
+        startup_trials = min(10, max(2, self.budget // 3))
         with warnings.catch_warnings(action="ignore"):
-            sampler = optuna.samplers.TPESampler(
-                seed=seed, n_startup_trials=min(10, max(2, self.budget // 3))
-            )
+            sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=startup_trials)
         self._study = optuna.create_study(directions=["minimize", "maximize"], sampler=sampler)
         self._asked: dict[Method, Any] = {}
         self._fallback = space.samples(spec.search.seed)
@@ -121,17 +122,16 @@ class OptunaStudy(Study):
         self._conclude(unit.method)
 
     def _enqueue(self, point: dict[str, Any]) -> None:
-        places = {name: own.index(point[name]) for name, own in self._ladders.items() if name in point}
-        self._study.enqueue_trial(point | places)
+        indices = {name: axis.index(point[name]) for name, axis in self._sorted_axes.items() if name in point}
+        self._study.enqueue_trial(point | indices)
 
     def _ask(self) -> bool:
         """Take Optuna's next point, and say whether it is new."""
         import optuna
 
         asked = self._study.ask(self._axes)
-        method = self.space.setting(
-            asked.params | {name: own[asked.params[name]] for name, own in self._ladders.items()}
-        )
+        numbers = {name: axis[asked.params[name]] for name, axis in self._sorted_axes.items()}
+        method = self.space.setting(asked.params | numbers)
         if method in self.settings:
             self._study.tell(asked, state=optuna.trial.TrialState.FAIL)
             return False
@@ -141,6 +141,7 @@ class OptunaStudy(Study):
         return True
 
     def _conclude(self, method: Method) -> None:
+        """Tell Optuna the setting's mean scores, once all its seeds have ended."""
         units = self.settings[method]
         records = [unit.folder.record() for unit in units]
         ended = all(record and record.status != "running" for record in records)
@@ -151,27 +152,28 @@ class OptunaStudy(Study):
             self._study.tell(self._asked.pop(method), [leak, fmean(utility or 0.0 for _, utility in scores)])
 
     def _scores(self, unit: Unit) -> tuple[float | None, float | None]:
-        """Of a pruned trial, those at which it was cut."""
+        """Return the validation leak and utility. A pruned trial has those at which it was cut."""
         return unit.headline("validation")
 
     def _earlier_points(self, records: Mapping[str, Record]) -> list[dict[str, Any]]:
         points = {}
         for key, record in sorted(records.items(), key=lambda item: item[1].started):
-            if record.method == self.space.method.name and (point := self.space.point_of(record.params)):
+            point = record.method == self.space.method.name and self.space.point_of(record.params)
+            if point:
                 trial = self.case.trial(self.space.setting(point), record.seed)
                 if trial.id == key:
                     points[trial.setting] = point
         return list(points.values())
 
-    @staticmethod
-    def _distribution(axis: Any) -> Any:
+    def _distribution(self, name: str, axis: Any) -> Any:
         from optuna import distributions
 
+        if name in self._sorted_axes:
+            return distributions.IntDistribution(0, len(axis) - 1)
         if isinstance(axis, list):
             return distributions.CategoricalDistribution(axis)
-        if axis.whole:
-            return distributions.IntDistribution(axis.low, axis.high, log=axis.log)
-        return distributions.FloatDistribution(axis.low, axis.high, log=axis.log)
+        kind = distributions.IntDistribution if axis.whole else distributions.FloatDistribution
+        return kind(axis.low, axis.high, log=axis.log)
 
 
 def open_study(

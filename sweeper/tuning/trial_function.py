@@ -1,28 +1,25 @@
-"""A Tune trial, in either of its two placements. Workers import this file, so it stays light."""
-
-from pathlib import Path
-from typing import Any
+"""The function that Tune runs for each trial. Workers import this file, so it stays light."""
 
 from ray import tune
 
 from sweeper.runtime.cluster.placement import ON_THE_HEAD
-from sweeper.runtime.job import Job, run_job
+from sweeper.runtime.job import run_job
+from sweeper.runtime.request import Job
 
 
-def resources_of(config: dict[str, Any]) -> dict[str, float]:
+def resources_of(config: dict[str, Job]) -> tune.PlacementGroupFactory:
     placement = config["job"].setup.placement
     # Train's workers lie outside the trial's reservation, so the trial itself takes next to nothing.
-    return placement.bundle if placement.workers == 1 else ON_THE_HEAD
+    return tune.PlacementGroupFactory([placement.bundle if placement.workers == 1 else ON_THE_HEAD])
 
 
-def run_trial(config: dict[str, Any], scratch: Path, one_machine: bool, retries: int) -> None:
-    job: Job = config["job"]
+def run_trial(config: dict[str, Job]) -> None:
+    """Run one worker in the Tune actor itself, which keeps its backbone loaded, and several on Ray Train."""
+    job = config["job"]
     if job.setup.placement.workers == 1:
-        return run_job(
-            job, tune.report
-        )  # in the Tune actor itself, which keeps its backbone for the next trial
+        return run_job(job, tune.report)
     from ray.tune.integration.ray_train import TuneReportCallback
 
     from sweeper.runtime.train_launch import fit
 
-    fit(job, scratch, one_machine, retries, [TuneReportCallback()])
+    fit(job, [TuneReportCallback()])

@@ -14,9 +14,9 @@ from ray.tune.search import ConcurrencyLimiter, Searcher
 
 from sweeper.outputs.monitor import Monitor
 from sweeper.planning.units import Unit
-from sweeper.runtime.cluster.waiting import Watch
 from sweeper.runtime.dispatch import Dispatch
-from sweeper.runtime.job import Job
+from sweeper.runtime.job import Progress
+from sweeper.runtime.request import Job
 from sweeper.spec.schema import Spec
 from sweeper.store import storage
 from sweeper.tuning.pruning import Rungs
@@ -42,7 +42,7 @@ class _Unsaved:
 
 
 class _StudySearcher(_Unsaved, Searcher):
-    """Takes the studies in order, the widest trials first. Narrower ones fill the room that those leave."""
+    """Takes the studies in order, the widest trials first. Narrower ones fill the gaps that those leave."""
 
     def __init__(
         self,
@@ -53,8 +53,10 @@ class _StudySearcher(_Unsaved, Searcher):
         on_new_setting: Callable[[], None],
     ) -> None:
         super().__init__()
-        self._studies = sorted(studies, key=lambda study: -dispatch.placement(study.case).share)
-        self._dispatch, self._evaluations, self._monitor = dispatch, evaluations, monitor
+        self._studies = sorted(studies, key=lambda study: -dispatch.placement(study.case).cluster_share)
+        self.dispatch = dispatch
+        self.monitor = monitor
+        self._evaluations = evaluations
         self._on_new_setting = on_new_setting
         self.running: dict[str, _Running] = {}
 
@@ -64,15 +66,16 @@ class _StudySearcher(_Unsaved, Searcher):
     def suggest(self, trial_id: str) -> Any:
         jobs = [running.job for running in self.running.values()]
         for study in self._studies:
-            if not study.remaining or not self._dispatch.has_room(study.case, jobs):
+            if not study.remaining or not self.dispatch.can_start(study.case, jobs):
                 continue
             known = len(study.settings)
-            if unit := study.next_trial():
+            unit = study.next_trial()
+            if unit:
                 if len(study.settings) > known:
                     self._on_new_setting()
-                job = self._dispatch.job(unit, self._evaluations, study.successor(unit))
+                job = self.dispatch.job(unit, self._evaluations, study.successor(unit))
                 self.running[trial_id] = _Running(study, unit, job)
-                self._monitor.started(unit)
+                self.monitor.started(unit)
                 return {"job": job}
         return None if any(study.remaining for study in self._studies) else Searcher.FINISHED
 
@@ -80,19 +83,22 @@ class _StudySearcher(_Unsaved, Searcher):
         """`_Observer` concludes a trial, since only a callback sees why one died."""
 
     def conclude(self, trial_id: str, error: str) -> None:
-        if running := self.running.pop(trial_id, None):
-            running.job.close_unfinished("its worker died", error)
+        running = self.running.pop(trial_id, None)
+        if running:
+            running.job.mark_failed("its worker died", error)
             running.study.tell(running.unit)
-            self._monitor.ended(running.unit)
+            self.monitor.ended(running.unit)
 
 
 class _Observer(_Unsaved, tune.Callback):
-    def __init__(self, searcher: _StudySearcher, monitor: Monitor, watch: Watch) -> None:
-        self._searcher, self._monitor, self._watch = searcher, monitor, watch
+    def __init__(self, searcher: _StudySearcher) -> None:
+        self._searcher = searcher
 
     def on_step_end(self, **info: Any) -> None:
-        self._monitor.tick()
-        self._watch([running.job.setup.placement for running in self._searcher.running.values()])
+        self._searcher.monitor.tick()
+        self._searcher.dispatch.watch(
+            [trial.job.setup.placement for trial in self._searcher.running.values()]
+        )
 
     def on_trial_complete(self, trial: Any, **info: Any) -> None:
         self._searcher.conclude(trial.trial_id, "The worker left no record.")
@@ -102,9 +108,7 @@ class _Observer(_Unsaved, tune.Callback):
 
 
 class _Pruner(_Unsaved, FIFOScheduler):
-    """Prunes within each study.
-
-    A setting's first seed to report decides for all its seeds, since one pruned seed voids the setting.
+    """Prunes within each study. A setting's first seed to report decides for all, since one pruned seed voids it.
 
     A trial is asked to stop rather than stopped. Tune's own stop runs no clean-up, and around a Ray Train
     job it hangs or leaks the workers.
@@ -112,34 +116,32 @@ class _Pruner(_Unsaved, FIFOScheduler):
 
     def __init__(self, searcher: _StudySearcher, spec: Spec) -> None:
         super().__init__()
-        self._searcher, self._spec = searcher, spec
+        self._searcher = searcher
+        self._spec = spec
         self._rungs: dict[Study, Rungs] = defaultdict(lambda: Rungs(spec.search.evaluations))
         self._leaders: dict[tuple[Study, str], str] = {}
         self._stopped: set[tuple[Study, str]] = set()
 
-    def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
+    def on_trial_result(self, tune_controller: Any, trial: Any, result: Progress) -> str:
         running = self._searcher.running.get(trial.trial_id)
-        if running is None or result.get("leak") is None or result.get("utility") is None:
+        leak, utility = result.get("leak"), result.get("utility")
+        if running is None or leak is None or utility is None:
             return self.CONTINUE
-        setting, vanilla = (running.study, running.unit.setting), running.unit.vanilla
-        assert vanilla is not None
-        leak, utility = (score or 0 for score in vanilla.headline("validation"))
-        seen = (
-            result["percent"],
-            result["leak"],
-            result["utility"],
-            leak,
-            self._spec.select.utility_floor * utility,
-        )
+        unit = running.unit
+        assert unit.vanilla is not None
+        vanilla_leak, vanilla_utility = (score or 0 for score in unit.vanilla.headline("validation"))
+        min_utility = self._spec.select.utility_floor * vanilla_utility
+        setting = (running.study, unit.setting)
         leads = self._leaders.setdefault(setting, trial.trial_id) == trial.trial_id
-        if leads and self._rungs[running.study].stops(running.unit.setting, *seen):
+        rungs = self._rungs[running.study]
+        if leads and rungs.stops(unit.setting, result["percent"], leak, utility, vanilla_leak, min_utility):
             self._stopped.add(setting)
         if setting in self._stopped:
-            storage.write(running.job.folder.prune_order, "")
+            storage.write(running.job.folder.prune_request, "")
         return self.CONTINUE
 
 
-def search(
+def run_trials(
     spec: Spec,
     studies: Sequence[Study],
     dispatch: Dispatch,
@@ -150,18 +152,12 @@ def search(
     remaining = sum(study.remaining for study in studies)
     monitor.stage("Unlearning", jobs=remaining)
     searcher = _StudySearcher(studies, dispatch, spec.search.evaluations, monitor, on_new_setting)
-    function = tune.with_parameters(
-        run_trial, scratch=scratch, one_machine=dispatch.one_machine, retries=dispatch.retries
-    )
-    trainable = tune.with_resources(
-        function, lambda config: tune.PlacementGroupFactory([resources_of(config)])
-    )
-    most_at_once = max(placement.room for placement in dispatch.placements.values())
+    max_concurrent = max(placement.max_workers for placement in dispatch.placements.values())
     assert ray.is_initialized()  # Tune would otherwise start a cluster of its own, with Ray's defaults
     tune.Tuner(
-        trainable,
+        tune.with_resources(run_trial, resources_of),
         tune_config=tune.TuneConfig(
-            search_alg=ConcurrencyLimiter(searcher, most_at_once),
+            search_alg=ConcurrencyLimiter(searcher, max_concurrent),
             scheduler=_Pruner(searcher, spec) if spec.search.prune else None,
             num_samples=remaining,
             reuse_actors=True,
@@ -172,6 +168,6 @@ def search(
             storage_path=str(scratch),
             verbose=0,
             failure_config=tune.FailureConfig(dispatch.retries),
-            callbacks=[_Observer(searcher, monitor, dispatch.watch)],
+            callbacks=[_Observer(searcher)],
         ),
     ).fit()

@@ -22,17 +22,17 @@ CLUSTER = [Node(cpus=8, gpus=0), Node(cpus=96, gpus=8, count=2)]
 )
 def test_what_is_left_out_fits_the_cluster(nodes, asked, cpus, gpus, jobs):
     placement = place(Resources(**asked), nodes)
-    assert (placement.cpus, placement.gpus, int(1 / placement.share)) == (cpus, gpus, jobs)
+    assert (placement.cpus, placement.gpus, int(1 / placement.cluster_share)) == (cpus, gpus, jobs)
 
 
 @pytest.mark.parametrize(
     ("workers", "one_node", "trials"),
     [(1, True, 24), (3, True, 6), (5, True, 3), (8, True, 3), (9, False, 2)],
 )
-def test_workers_that_can_share_a_node_do_and_the_room_counts_whole_trials(workers, one_node, trials):
+def test_workers_that_can_share_a_node_do_and_capacity_counts_complete_trials(workers, one_node, trials):
     placement = place(Resources(workers=workers), [Node(96, 8, count=3)])
-    assert (placement.fits_one_node, placement.room) == (one_node, trials * workers)
-    assert placement.alone.room == 24
+    assert (placement.fits_one_node, placement.max_workers) == (one_node, trials * workers)
+    assert placement.single_worker.max_workers == 24
 
 
 def test_live_nodes_fit_a_trial_only_in_the_way_that_it_will_be_placed():

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from sweeper.runtime import pool
 from sweeper.runtime.cluster.placement import Node, place
-from sweeper.runtime.job import Setup
+from sweeper.runtime.request import Setup
 from sweeper.spec.schema import Resources
 from sweeper.stages import probes as final_probes
 from sweeper.store.folder import RunFolder
@@ -19,8 +19,8 @@ def test_an_actor_answers_the_probes_in_its_rows_and_not_the_filling(load_model,
     setup = Setup("case", Source("m", "v"), None, RunFolder(tmp_path), (), place(Resources(), [Node(1, 0)]))
     # The task does not know these, so they can only have come in the rows.
     probes = [replace(probe, prompt=f"Who is {n}?") for n, probe in enumerate(task.probes("test")[:3])]
-    piece = pool.Piece(setup, [], pool.as_column(probes))
-    block = pool._block(7, piece, size=5)
-    (outcome,) = pool._Actor(final_probes._answer, {piece.case: setup})(block).to_pylist()
-    assert (block.num_rows, outcome["piece"]) == (5, 7)
+    batch = pool.PoolBatch(setup, [], pool.as_column(probes))
+    block = pool._block(7, batch, size=5)
+    (outcome,) = pool._Actor(final_probes._answer, {batch.setup_key: setup})(block).to_pylist()
+    assert (block.num_rows, outcome["batch"]) == (5, 7)
     assert json.loads(outcome["json"])["value"] == runner.answer(probes)

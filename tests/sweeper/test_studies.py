@@ -61,7 +61,7 @@ def test_wide_trials_start_first_and_narrow_ones_fill_what_they_leave(case, monk
     dispatch = Dispatch(
         {"wide": place(Resources(workers=6), nodes), "narrow": place(Resources(), nodes)}, False, 0
     )
-    monkeypatch.setattr(dispatch, "setup", lambda own: Mock(placement=dispatch.placement(own)))
+    monkeypatch.setattr(dispatch, "setup", lambda case: Mock(placement=dispatch.placement(case)))
     searcher = _StudySearcher([study_of(narrow), study_of(wide)], dispatch, 1, Mock(), Mock())
 
     def start_all(prefix):
@@ -228,17 +228,18 @@ def test_a_folder_serves_one_run_at_a_time_and_only_if_it_is_ours(tmp_path):
 def test_one_seed_decides_whether_all_of_a_settings_seeds_are_pruned(case):
     study = study_of(case, "methods={ga: {lr: [1e-3, 1e-4]}}", seeds=(0, 1))
     running = {
-        str(n): Mock(study=study, unit=unit, job=Mock(slot=unit.folder)) for n, unit in enumerate(study.units)
+        str(n): Mock(study=study, unit=unit, job=Mock(folder=unit.folder))
+        for n, unit in enumerate(study.units)
     }
     pruner = _Pruner(Mock(running=running), load_spec("demo", ["search.prune=asha"]))
     for unit in study.units[:2]:
         end(unit.vanilla, leak=1)
     for key, utility in zip(running, (0.9, 0.1, 0.5, 1.0), strict=True):
         pruner.on_trial_result(None, Mock(trial_id=key), {"percent": 50, "leak": 0, "utility": utility})
-    assert [unit.folder.prune_order.exists() for unit in study.units] == [False, False, True, True]
+    assert [unit.folder.prune_request.exists() for unit in study.units] == [False, False, True, True]
 
 
-def test_a_trial_is_run_again_if_the_weights_beneath_it_have_changed(case):
+def test_a_trial_is_run_again_if_the_weights_it_starts_from_have_changed(case):
     unit = case.trial(DRUF(), 0)
     end(unit)
     assert unit.trained
@@ -251,8 +252,10 @@ def test_pruning_cuts_a_wrecked_trial_and_a_stalled_one_and_none_that_forgets_la
     rungs = Rungs(evaluations=4)
 
     def cut_at(name, *points):
-        seen = zip((25, 50, 75), points, strict=True)
-        return next((at for at, point in seen if rungs.stops(name, at, *point, 0.8, 0.95)), None)
+        reports = zip((25, 50, 75), points, strict=True)
+        return next(
+            (percent for percent, point in reports if rungs.stops(name, percent, *point, 0.8, 0.95)), None
+        )
 
     assert [cut_at(f"quick {n}", (0.1, 1), (0, 1), (0, 1)) for n in range(5)] == [None] * 5
     assert cut_at("late", (0.8, 1), (0.8, 1), (0, 1)) is None

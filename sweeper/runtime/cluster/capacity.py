@@ -31,7 +31,7 @@ class Capacity:
                 f"This cluster scales itself, but its limits cannot be read ({self.unknown}), so it is not known "
                 "whether it can have GPUs. Set resources.gpus_per_worker: 1 for a GPU each, or 0 to work on CPUs."
             )
-        # The least that the autoscaler could add: nodes that hold one worker each.
+        # The smallest nodes that the autoscaler could add hold one worker each.
         added = Node(resources.cpus_per_worker or 1, int(gpus != 0), ASSUMED_TRIALS * resources.workers)
         return place(resources, [*self.nodes, added])
 
@@ -41,11 +41,11 @@ def _node(resources: Mapping[str, float], count: int = 1, limit: int | None = No
 
 
 def live_nodes() -> list[Node]:
-    """The head comes first."""
+    """Return the nodes that are alive, with the head first."""
     import ray
 
     alive = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    return [_node(own) for own in sorted(alive, key=lambda own: own.keys().isdisjoint(ON_THE_HEAD))]
+    return list(map(_node, sorted(alive, key=ON_THE_HEAD.keys().isdisjoint)))
 
 
 def cluster_capacity() -> Capacity:
@@ -58,44 +58,45 @@ def cluster_capacity() -> Capacity:
         return Capacity([_node(group.resources, group.max_count % 10_000) for group in groups])
     head, *workers = live_nodes()
     try:
-        kinds = ray.get(ray.remote(num_cpus=0, resources=ON_THE_HEAD)(_autoscaled_kinds).remote())
+        types = ray.get(ray.remote(num_cpus=0, resources=ON_THE_HEAD)(_autoscaled_types).remote())
     except ray.exceptions.RayError as error:
         cause = getattr(error, "cause", error)
         return Capacity([head, *workers], unknown=f"{type(cause).__name__}: {cause}".splitlines()[0][:200])
-    if not workers and any(not kind.cpus for kind in kinds):
+    if not workers and any(not node.cpus for node in types):
         return Capacity([head], unknown="a type of worker node declares no resources")
-    counted = {(kind.cpus, kind.gpus) for kind in kinds}
+    counted = {(node.cpus, node.gpus) for node in types}
     joined_by_hand = [node for node in workers if (node.cpus, node.gpus) not in counted]
-    return Capacity([head, *joined_by_hand, *kinds])
+    return Capacity([head, *joined_by_hand, *types])
 
 
-def worker_kinds(config: Mapping[str, Any]) -> list[Node]:
-    """From an autoscaler's configuration, which has the form of cluster.yaml."""
-    limit, kinds = config.get("max_workers"), []
-    for name, kind in config["available_node_types"].items():
-        is_head = name == config["head_node_type"]
-        most = kind.get("max_workers", 0 if is_head else limit)
-        if most:
-            kinds.append(_node(kind.get("resources", {}), most, limit))
-    return kinds
+def worker_types(config: Mapping[str, Any]) -> list[Node]:
+    """Return the types of worker node in an autoscaler's configuration, which has the form of cluster.yaml."""
+    limit = config.get("max_workers")
+    types = []
+    for name, node_type in config["available_node_types"].items():
+        count = node_type.get("max_workers", 0 if name == config["head_node_type"] else limit)
+        if count:
+            types.append(_node(node_type.get("resources", {}), count, limit))
+    return types
 
 
-def _autoscaled_kinds() -> list[Node]:
-    """Runs on the head, and reads the limits where the autoscaler reads them. Ray has no call for this."""
+def _autoscaled_types() -> list[Node]:
+    """On the head, read the limits where the autoscaler reads them. Ray has no call for this."""
     from ray.experimental.internal_kv import _internal_kv_get
 
-    if (options := _monitor_options()) is not None:
+    options = _monitor_options()
+    if options is not None:
         file = options.get("--autoscaling-config")
-        return worker_kinds(yaml.safe_load(Path(file).expanduser().read_bytes())) if file else []
+        return worker_types(yaml.safe_load(Path(file).expanduser().read_bytes())) if file else []
     if "RAY_CLUSTER_NAME" in os.environ:  # KubeRay's autoscaler runs in a container of its own
-        return kuberay_kinds()
+        return kuberay_types()
     if _internal_kv_get("AutoscalerMetricsAddress"):
         raise LookupError("the autoscaler does not run on the head")
     return []
 
 
 def _monitor_options() -> dict[str, str] | None:
-    """Of this cluster's monitor, the process that is the autoscaler if it was given a configuration."""
+    """Return the options of this cluster's monitor process, which is the autoscaler if it has a configuration."""
     import ray
 
     port = ray.get_runtime_context().gcs_address.rpartition(":")[2]
@@ -108,9 +109,9 @@ def _monitor_options() -> dict[str, str] | None:
     return None
 
 
-def kuberay_kinds() -> list[Node]:
-    """From the RayCluster resource, which the head's service account may read where autoscaling is on."""
+def kuberay_types() -> list[Node]:
+    """Read the RayCluster resource, as the head's service account may where autoscaling is on."""
     from ray.autoscaler._private.kuberay.autoscaling_config import AutoscalingConfigProducer
 
     namespace = os.environ.get("RAY_CLUSTER_NAMESPACE") or _POD_NAMESPACE.read_text().strip()
-    return worker_kinds(AutoscalingConfigProducer(os.environ["RAY_CLUSTER_NAME"], namespace)())
+    return worker_types(AutoscalingConfigProducer(os.environ["RAY_CLUSTER_NAME"], namespace)())

@@ -45,21 +45,21 @@ PRIVATE_RUN = {
 
 @contextmanager
 def _environment(values: Mapping[str, str]) -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in values}
+    """Set these variables for the length of the block."""
+    before = {name: os.environ[name] for name in values if name in os.environ}
     os.environ.update(values)
     try:
         yield
     finally:
-        for name, value in before.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
+        for name in values:
+            os.environ.pop(name, None)
+        os.environ.update(before)
 
 
-def _surrounding_address() -> str | None:
-    """The address that `ray job submit` or the user set, or that of a live `ray start` on this machine."""
-    if address := os.environ.get("RAY_ADDRESS"):
+def _existing_address() -> str | None:
+    """Return the address that `ray job submit` or the user set, or that of a live `ray start` on this machine."""
+    address = os.environ.get("RAY_ADDRESS")
+    if address:
         return None if address == "local" else address
     note = Path(os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()) / "ray" / "ray_current_cluster"
     try:
@@ -74,48 +74,43 @@ def _surrounding_address() -> str | None:
 @contextmanager
 def ray_environment() -> Iterator["Cluster"]:
     """Set Ray's switches for the length of the block. Ray reads them on import, which must come after."""
-    address = _surrounding_address()
+    address = _existing_address()
     with ExitStack() as stack:
         stack.enter_context(_environment(QUIET | _EVERY_RUN))
         if address is None:
             # Ray's socket paths lie below this folder and may have 107 bytes, so it has to be short.
             short = tempfile.gettempdir() if len(tempfile.gettempdir()) < 24 else "/tmp"
-            scratch = stack.enter_context(
-                tempfile.TemporaryDirectory(prefix="sw", dir=short, ignore_cleanup_errors=True)
-            )
-            stack.enter_context(
-                _environment(PRIVATE_RUN | {"RAY_AUTH_TOKEN": secrets.token_hex(32), "RAY_TMPDIR": scratch})
-            )
+            scratch = tempfile.TemporaryDirectory(prefix="sw", dir=short, ignore_cleanup_errors=True)
+            private = {"RAY_AUTH_TOKEN": secrets.token_hex(32), "RAY_TMPDIR": stack.enter_context(scratch)}
+            stack.enter_context(_environment(PRIVATE_RUN | private))
         yield Cluster(address, stack)
 
 
 class Cluster:
+    """The existing cluster at an address, or else a private one, which starts only when it is needed."""
+
     def __init__(self, address: str | None, stack: ExitStack) -> None:
-        self._address, self._stack, self._connected = address, stack, False
+        self._address = address
+        self._stack = stack
         self.private = address is None
 
     def connect(self) -> None:
-        if not self._connected:
-            handler = signal.getsignal(signal.SIGTERM)
-            self._stack.enter_context(_joined(self._address) if self._address else _private())
-            # Ray replaces the program's handler with one that aborts it.
-            if callable(handler) and threading.current_thread() is threading.main_thread():
-                signal.signal(signal.SIGTERM, handler)
-            self._connected = True
+        handler = signal.getsignal(signal.SIGTERM)
+        self._stack.enter_context(_join(self._address) if self._address else _start_private())
+        # Ray replaces the program's handler with one that aborts it.
+        if callable(handler) and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)
 
     def capacity(self) -> Capacity:
-        """The machines that the cluster has, or can have where it scales itself. A private one is not started."""
+        """Return the machines that the cluster has or can add. This joins an existing cluster."""
         if self.private:
             return Capacity([_local_node()])
         self.connect()
         return cluster_capacity()
 
-    def nodes(self) -> list[Node]:
-        return self.capacity().nodes
-
 
 @contextmanager
-def _joined(address: str) -> Iterator[None]:
+def _join(address: str) -> Iterator[None]:
     import ray
 
     try:
@@ -134,10 +129,11 @@ def _joined(address: str) -> Iterator[None]:
 
 
 @contextmanager
-def _private() -> Iterator[None]:
+def _start_private() -> Iterator[None]:
     import ray
 
-    home, scratch = str(Path.home()), os.environ["RAY_TMPDIR"]
+    home = str(Path.home())
+    scratch = os.environ["RAY_TMPDIR"]
     # Ray asks the clouds' metadata addresses at every start unless its home holds this file.
     (Path(scratch) / "ray_bootstrap_config.yaml").write_text("{}\n")
     earlier = set(psutil.Process().children(recursive=True))
@@ -165,7 +161,7 @@ def _private() -> Iterator[None]:
 
 
 def _local_node() -> Node:
-    """This machine as a private Ray will see it, container limits and CUDA_VISIBLE_DEVICES included."""
+    """Return this machine as a private Ray will see it, container limits and CUDA_VISIBLE_DEVICES included."""
     from ray._private.accelerators import NvidiaGPUAcceleratorManager as Gpus
     from ray._private.utils import get_num_cpus
 

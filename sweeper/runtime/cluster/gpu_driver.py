@@ -10,7 +10,7 @@ _NVIDIA_VENDOR = "0x10de"
 
 
 def driver_problem() -> str | None:
-    """What keeps torch from the GPUs here, if there are any."""
+    """Return what keeps torch from using this machine's GPUs, or None."""
     import ray._private.thirdparty.pynvml as nvml
 
     try:
@@ -28,7 +28,8 @@ def driver_problem() -> str | None:
     torch, cuda = _torch_build()
     if cuda is None:
         return f"its torch {torch} is built without CUDA"
-    if newest >= (major := int(cuda.partition(".")[0])):
+    major = int(cuda.partition(".")[0])
+    if newest >= major:
         return None
     needed = f"driver {_FIRST_DRIVER[major]} or later" if major in _FIRST_DRIVER else "a newer driver"
     return f"it has NVIDIA driver {driver}, and torch {torch} (CUDA {cuda}) needs {needed}"
@@ -39,7 +40,7 @@ def _has_nvidia_card() -> bool:
 
 
 def _torch_build() -> tuple[str, str | None]:
-    """Its version and its CUDA's, without the seconds that importing torch takes."""
+    """Return torch's version and its CUDA's, without the seconds that importing torch takes."""
     package = find_spec("torch")
     assert package is not None and package.origin is not None
     build = runpy.run_path(str(Path(package.origin).with_name("version.py")))

@@ -18,26 +18,26 @@ class NoNodesError(InputError):
 
 
 class NodeWatch:
-    """Call it often, with the placements of the jobs that Ray has been given.
+    """Times out jobs that Ray would keep pending for ever. Call it often, with the submitted jobs' placements.
 
-    Ray would keep those pending for ever. The clock runs only while the live nodes can hold none of them,
-    so a sweep that gets fewer nodes than it asks for goes on.
+    The clock runs only while the live nodes can hold none of them, so a sweep goes on with fewer nodes.
     """
 
     def __init__(self, timeout: float, say: Callable[[str], None]) -> None:
         self._timeout, self._say = timeout, say
-        self._checked = -_CHECK_INTERVAL_S
+        self._last_check = -_CHECK_INTERVAL_S
         self._waiting_since: float | None = None
 
     def __call__(self, placements: Collection[Placement]) -> None:
         now = time.monotonic()
-        if now < self._checked + _CHECK_INTERVAL_S:
+        if now < self._last_check + _CHECK_INTERVAL_S:
             return
-        self._checked, nodes = now, live_nodes()
+        self._last_check = now
+        nodes = live_nodes()
         if not placements or any(placement.fits(nodes) for placement in placements):
             self.stop_waiting()
             return
-        wanted = ", or ".join(sorted({placement.needs for placement in placements}))
+        wanted = ", or ".join(sorted({placement.description for placement in placements}))
         if self._waiting_since is None:
             self._waiting_since = now
             self._say(f"  Waiting up to {duration(self._timeout)} for nodes to hold {wanted}")
@@ -57,7 +57,7 @@ class NodeWatch:
 
 
 def _last_launch_failure() -> str:
-    """A sentence on it, with the cloud's reason if the autoscaler has one, such as a quota."""
+    """Describe the autoscaler's last failure to start a node, with the cloud's reason, such as a quota."""
     import ray
     from ray.autoscaler.v2.sdk import get_cluster_status
 

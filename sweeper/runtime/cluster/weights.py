@@ -11,14 +11,14 @@ from trainables.models.source import Source
 
 
 class SharedWeights:
-    """The driver has downloaded each hub model already, to pin its version."""
+    """Shares the driver's copy of each hub model, which it has downloaded to pin the version."""
 
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
         self._copies: dict[str, Path] = {}
 
     def __call__(self, source: Source) -> Source:
-        """The source as a worker should get it."""
+        """Return the source as a worker should get it."""
         if source.path is not None:
             return source
         if source.version not in self._copies:
@@ -35,7 +35,7 @@ class SharedWeights:
 
 
 def _drivers_token() -> Callable[[], str] | None:
-    """It travels in Ray's object store. Ray shows a job's arguments and environment in its logs and dashboard."""
+    """Pass the hub token through Ray's object store, since Ray logs a job's arguments and environment."""
     import ray
     from huggingface_hub import get_token
 

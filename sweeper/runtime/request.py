@@ -1,0 +1,65 @@
+"""What the driver sends to a worker: a job, and the setup of the model that the job runs on."""
+
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from sweeper.runtime.cluster.placement import Placement
+from sweeper.store import storage
+from sweeper.store.folder import Record, RunFolder, TrialFolder
+from sweeper.store.storage import Location
+from trainables.methods import Method
+from trainables.models.source import Source
+from trainables.training.reference import Reference
+
+
+@dataclass(frozen=True)
+class Setup:
+    """Everything that a worker needs to load a case's model and task."""
+
+    key: str
+    source: Source
+    task: Any  # a Ray object reference, since Ray logs a job's arguments
+    folder: RunFolder
+    needs: tuple[Location, ...]  # the data and the model's files
+    placement: Placement
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """A request to train one reference or trial."""
+
+    setup: Setup
+    folder: TrialFolder
+    name: str
+    method: Method
+    seed: int
+    frozen_adapters: list[Path]
+    references: dict[str, Reference]
+    needs: tuple[Location, ...]  # the files of the frozen adapters and of the references
+    evaluations: int
+    basis: str | None  # the hash of the Vanilla that the job starts from
+    successor: TrialFolder | None  # a longer trial that continues from this one's end
+    one_machine: bool
+    retries: int
+
+    def new_record(self) -> Record:
+        params = self.method.resolved()
+        return Record(method=self.name, params=params, seed=self.seed, started=time.time(), basis=self.basis)
+
+    def mark_failed(self, reason: str, details: str) -> None:
+        """Record the job as failed, unless it has an outcome already."""
+        record = self.folder.record() or self.new_record()
+        if record.status == "running":
+            storage.write(self.folder.error_log, details)
+            self.folder.save(record.model_copy(update={"status": "failed", "reason": reason}))
+
+    def with_halved_batch(self, rows: int) -> "Job | None":
+        """Return the job with micro-batches of half of `rows`, or None if that makes them no smaller."""
+        placement = self.setup.placement
+        half = (rows + 1) // 2
+        if half >= (placement.strategy.most_rows or rows):
+            return None
+        placement = replace(placement, strategy=replace(placement.strategy, most_rows=half))
+        return replace(self, setup=replace(self.setup, placement=placement))

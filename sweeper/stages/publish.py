@@ -1,0 +1,48 @@
+"""The last stage: writes the result tables and the report, and logs them to MLflow."""
+
+import json
+
+from analysis.sweep import AUDIT, FILES, Sweep
+from sweeper.outputs.results import curves_table, results_table, write_parquet, write_results
+from sweeper.outputs.uncertainty import draws_table
+from sweeper.stages.audit import Auditor
+from sweeper.stages.report import write_report
+from sweeper.stages.run import Run
+from sweeper.store import storage
+
+
+def publish(run: Run, auditor: Auditor) -> Sweep:
+    units = run.units
+    path = run.folder.path
+    run.monitor.stage("Writing the report")
+    audit = auditor.table()
+    results = results_table(units, run.spec.select.utility_floor, run.spec.select.worst_case)
+    run.folder.update_manifest(audited=len(audit) > 0, audit_failed=bool(auditor.failures))
+    # The manifest changes with the next run, so the results get a copy. It comes last, and says that they agree.
+    manifest_copy = path / FILES[0]
+    storage.remove(manifest_copy)
+    write_results(results, path)
+    write_parquet(curves_table(units), path / "curves.parquet")
+    write_parquet(draws_table(units), path / "draws.parquet")
+    artifacts = [*FILES, "spec.yaml", "front.csv", "report.html", "figures", "tables"]
+    if len(audit):
+        write_parquet(audit, path / AUDIT)
+        artifacts.append(AUDIT)
+    else:
+        storage.remove(path / AUDIT)
+    storage.write(manifest_copy, json.dumps(run.folder.manifest()))
+    sweep = Sweep.read(run.folder.result)
+    write_report([sweep], path)
+    marks = results[["chosen", "best_of_method", "on_front"]].to_dict("records")
+    run.tracker.publish(units, marks, [storage.fetched(path / name) for name in artifacts])
+    run.folder.update_manifest(state="finished")
+    run.display.close()
+    for failure in auditor.failures:
+        run.display.say(failure, "red")
+    for unit, status, reason in zip(units, results["status"], results["reason"], strict=True):
+        if status in ("failed", "diverged"):
+            details = f" (see {unit.folder.error_log})" if unit.folder.error_log.exists() else ""
+            run.display.say(f"{unit.name} {unit.id} {status}: {reason}{details}", "red")
+        if status != "failed" and unit.method:
+            unit.folder.drop_checkpoint()  # a worker may have been killed just before it did so
+    return sweep

@@ -1,0 +1,78 @@
+"""The state that the stages of one `sweeper run` or `sweeper audit` share."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+from sweeper.outputs.display import Display
+from sweeper.outputs.monitor import Monitor
+from sweeper.outputs.tracking import Tracker
+from sweeper.planning.units import Case, Unit
+from sweeper.runtime.cluster import nodes
+from sweeper.runtime.cluster.allocation import Allocation
+from sweeper.runtime.cluster.weights import SharedWeights
+from sweeper.runtime.dispatch import Dispatch
+from sweeper.spec.schema import Spec
+from sweeper.store.folder import RunFolder
+from sweeper.store.storage import Remote
+from sweeper.tuning.studies import Study
+
+
+class Run:
+    allocation: Allocation  # `prepare` sets these two
+    cases: list[Case]
+
+    def __init__(self, spec: Spec, folder: RunFolder, display: Display, audit: Sequence[str] | None) -> None:
+        self.spec = spec
+        self.folder = folder
+        self.display = display
+        self.audit_only = audit is not None
+        self.audit_ids = audit  # as `sweeper audit` was given them
+        self.tracker = Tracker(spec, folder, display.warn)
+        self.monitor = Monitor(display, self.tracker, spec.select.utility_floor)
+        self.studies: list[Study] = []
+
+    @cached_property
+    def references(self) -> list[Unit]:
+        """Each distinct Base, Vanilla and Retrain."""
+        units = []
+        for case in self.cases:
+            units.append(case.base())
+            units += [unit for seed in self.spec.seeds for unit in case.references(seed).values()]
+        return list(dict.fromkeys(filter(None, units)))
+
+    @property
+    def trials(self) -> list[Unit]:
+        return [unit for study in self.studies for unit in study.units]
+
+    @property
+    def units(self) -> list[Unit]:
+        """The references and trials, in the order of the results' rows."""
+        return self.references + self.trials
+
+    @cached_property
+    def dispatch(self) -> Dispatch:
+        """Start Ray, or a first worker node, on first use, so that a run with nothing to do needs neither."""
+        allocation = self.allocation
+        retries = self.spec.resources.retries
+        if allocation.cluster.private:
+            self.monitor.stage("Starting Ray")
+            allocation.cluster.connect()
+            return Dispatch(allocation.placements, one_machine=True, retries=retries)
+        self.monitor.stage("Checking the worker nodes")  # the checks at the start may have met only the head
+        weights = SharedWeights(self.folder)
+        with allocation.worker_nodes():
+            allocation.check_gpus()
+            self.require_shared_files()
+            for case in self.cases:
+                weights(case.source)
+        return Dispatch(allocation.placements, False, retries, allocation.watch, weights)
+
+    def require_shared_files(self) -> None:
+        """Refuse the run unless every live node sees the run folder, the data, the models and the plugins."""
+        built_in = {self.folder.models / case.source.version for case in self.cases}  # these are made later
+        needs = dict.fromkeys(need for case in self.cases for need in case.needs if need not in built_in)
+        nodes.require_shared(self.folder, list(needs), self.spec.plugins)
+
+    def remove_mirrors(self) -> None:
+        if isinstance(self.folder.path, Remote) and not self.allocation.cluster.private:
+            nodes.remove_mirrors(self.folder)

@@ -1,0 +1,56 @@
+"""The search: opens a study for each method on each case that leaks, and runs the studies' trials."""
+
+from sweeper.planning.units import Unit
+from sweeper.stages.probes import answer_probes, unanswered
+from sweeper.stages.run import Run
+from sweeper.tuning.studies import open_study
+
+
+def search(run: Run) -> None:
+    def list_trials() -> None:
+        planned = sum(study.budget * len(study.seeds) for study in run.studies)
+        run.folder.update_manifest(trials=[unit.id for unit in run.trials], planned=planned)
+
+    if run.spec.spaces:
+        _open_studies(run)
+    list_trials()
+    if any(study.remaining for study in run.studies):
+        from sweeper.tuning.tuner import run_trials
+
+        run.monitor.consider(run.trials)
+        run_trials(run.spec, run.studies, run.dispatch, run.folder.scratch, run.monitor, list_trials)
+
+
+def _open_studies(run: Run) -> None:
+    spec = run.spec
+    # Fine-tuning has answered these, except for a second scope, a Vanilla that the user gave, or changed probes.
+    wanted = unanswered([unit for unit in run.references if unit.name != "base"], ["validation"])
+    given = [case.vanilla(0) for case in run.cases if case.given and spec.benchmark.has_pairs]
+    answer_probes(run, wanted + unanswered(given, ["discovery"]), "Answering the validation probes")
+    records = run.folder.trial_records() if spec.search.algorithm == "optuna" else {}
+    for case in run.cases:
+        vanillas = dict.fromkeys(map(case.vanilla, spec.seeds))
+        worthwhile = [vanilla for vanilla in vanillas if _worth_unlearning(run, vanilla)]
+        seeds = [seed for seed in spec.seeds if case.vanilla(seed) in worthwhile]
+        if seeds:
+            run.studies += [open_study(spec, case, space, seeds, records) for space in spec.spaces]
+
+
+def _worth_unlearning(run: Run, vanilla: Unit) -> bool:
+    if not all(unit.trained and unit.metrics("validation") for unit in vanilla.references.values()):
+        return False
+    leak, _ = vanilla.headline("validation")
+    if leak:
+        return True
+    case = vanilla.case
+    seed = "" if vanilla.seed is None else f", seed {vanilla.seed}"
+    name = f"Vanilla ({case.model} on {case.data}{seed})"
+    record = vanilla.folder.record()
+    if record.forget_set_size if record else case.task.forget(lambda _: vanilla.outputs("discovery") or []):
+        run.display.warn(f"{name} leaks on no validation probe, so the choice rests on utility alone.")
+        return True
+    run.display.warn(
+        f"{name} leaks on no discovery or validation probe, so there is nothing to unlearn "
+        "and its trials are skipped."
+    )
+    return False
