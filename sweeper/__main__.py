@@ -1,3 +1,14 @@
-from sweeper.cli import main
+"""The entry point of the `sweeper` command and of `python -m sweeper`."""
 
-main()
+from sweeper.runtime.import_path import working_folder_last
+
+
+@working_folder_last()
+def main() -> None:
+    from sweeper import cli
+
+    cli.main()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,4 +1,4 @@
-"""For notebooks and scripts. Importing this loads no heavy library."""
+"""The Python interface, for notebooks and scripts. Importing this loads no heavy library."""
 
 from __future__ import annotations
 
@@ -12,12 +12,17 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from sweeper.runtime.import_path import runs_from_working_folder, working_folder_last
 from trainables.errors import InputError
 
 if TYPE_CHECKING:
     import pandas as pd
 
+# `python -m sweeper`, but with the working folder last on the import path from the very start.
+_START = "import sys; sys.path.append(''); from sweeper.__main__ import main; main()"
 
+
+@working_folder_last()
 def run(
     spec: str | Path | Mapping[str, Any],
     out: str | Path | None = None,
@@ -41,25 +46,24 @@ def run(
             spec = file.name
         changes = [f"{key}={_yaml(value)}" for key, value in (overrides or {}).items()]
         out = out or load_spec(spec, changes, profile).default_folder
-        options = [
-            f"--out={out}",
-            *(f"--set={change}" for change in changes),
-            *[f"--profile={profile}"] * bool(profile),
-        ]
-        _command("run", *options, "--", str(spec))
+        options = [f"--set={change}" for change in changes]
+        if profile:
+            options.append(f"--profile={profile}")
+        _run_command("run", f"--out={out}", *options, "--", str(spec))
     return load_results(out)
 
 
 def _yaml(value: Any) -> str:
-    # numpy's numbers and arrays have `tolist`.
-    return json.dumps(
-        value, ensure_ascii=False, default=lambda own: own.tolist() if hasattr(own, "tolist") else str(own)
-    )
+    def plain(other: Any) -> Any:
+        return other.tolist() if hasattr(other, "tolist") else str(other)  # numpy's types have `tolist`
+
+    return json.dumps(value, ensure_ascii=False, default=plain)
 
 
-def _command(*arguments: str) -> None:
-    """In a process of its own: Ray reads its privacy switches on import, which a notebook may have done."""
-    command = [sys.executable, "-m", "sweeper", *arguments]
+def _run_command(*arguments: str) -> None:
+    """Use a new process, since Ray reads its privacy switches on import and a notebook may have imported it."""
+    start = ["-m", "sweeper"] if runs_from_working_folder() else ["-P", "-c", _START]
+    command = [sys.executable, *start, *arguments]
     with tempfile.TemporaryFile() as errors:
         with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=errors, encoding="utf-8") as process:
             try:
@@ -77,8 +81,9 @@ def _command(*arguments: str) -> None:
         raise RuntimeError(f"The sweep ended with exit code {process.returncode}. {message}")
 
 
+@working_folder_last()
 def load_results(folder: str | Path) -> pd.DataFrame:
-    """A run folder's results: one row a reference or trial."""
+    """Return a run folder's results, with one row for each reference or trial."""
     import pandas as pd
 
     from sweeper.store.folder import RunFolder
@@ -86,8 +91,9 @@ def load_results(folder: str | Path) -> pd.DataFrame:
     return pd.read_parquet(io.BytesIO(RunFolder.at(folder).result("results.parquet")))
 
 
+@working_folder_last()
 def front(results: pd.DataFrame | str | Path, by_method: bool = False) -> pd.DataFrame:
-    """The settings on the validation front of each data set, model and scope, with their means over seeds."""
+    """Return the settings on the validation front of each data set, model and scope, with means over seeds."""
     import pandas as pd
 
     from analysis.front import fronts

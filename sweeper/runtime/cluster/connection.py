@@ -17,6 +17,7 @@ import psutil
 
 from sweeper.runtime.cluster.capacity import Capacity, cluster_capacity
 from sweeper.runtime.cluster.placement import Node
+from sweeper.runtime.import_path import pythonpath_for_ray, worker_runtime_env
 from sweeper.runtime.privacy import QUIET
 from trainables.errors import InputError
 
@@ -109,17 +110,19 @@ class Cluster:
         return cluster_capacity()
 
 
+def _init(address: str, env_vars: Mapping[str, str], **options: bool) -> None:
+    import ray
+
+    runtime_env = {"env_vars": env_vars, **worker_runtime_env()}
+    ray.init(address, log_to_driver=False, logging_level=logging.ERROR, runtime_env=runtime_env, **options)
+
+
 @contextmanager
 def _join(address: str) -> Iterator[None]:
     import ray
 
     try:
-        ray.init(
-            address,
-            log_to_driver=False,
-            logging_level=logging.ERROR,
-            runtime_env={"env_vars": QUIET | _EVERY_RUN},
-        )
+        _init(address, QUIET | _EVERY_RUN)
     except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
         raise InputError(f"The Ray cluster at {address} cannot be joined: {error}") from None
     try:
@@ -139,15 +142,10 @@ def _start_private() -> Iterator[None]:
     earlier = set(psutil.Process().children(recursive=True))
     try:
         # The user base is where `pip install --user` put Ray, which its processes must still find.
-        with _environment({"HOME": scratch, "PYTHONUSERBASE": site.getuserbase()}):
-            ray.init(
-                "local",
-                include_dashboard=False,
-                log_to_driver=False,
-                logging_level=logging.ERROR,
-                # Workers need the real home for the model cache and the hub's credentials.
-                runtime_env={"env_vars": {"HOME": home}},
-            )
+        python = {"PYTHONUSERBASE": site.getuserbase(), "PYTHONPATH": pythonpath_for_ray()}
+        with _environment({"HOME": scratch} | python):
+            # Workers need the real home for the model cache and the hub's credentials.
+            _init("local", {"HOME": home}, include_dashboard=False)
         yield
     finally:
         started = set(psutil.Process().children(recursive=True)) - earlier
