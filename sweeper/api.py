@@ -34,7 +34,7 @@ def run(
     `spec` is a file, a shipped spec's name, or a dictionary, whose paths start at the working folder.
     `overrides` maps dotted keys to values. Bad input raises InputError.
     """
-    from sweeper.spec.schema import load_spec
+    from sweeper.spec.loading import load_spec
 
     with ExitStack() as stack:
         if isinstance(spec, Mapping):

@@ -15,6 +15,7 @@ from sweeper.store import storage
 from sweeper.store.checkpoints import Checkpoints, Snapshot
 from sweeper.store.folder import Record
 from trainables.keys import file_key, key_of
+from trainables.plugins import import_plugins
 
 if TYPE_CHECKING:
     from trainables.distributed.ranks import Ranks
@@ -70,6 +71,7 @@ def attempt(job: Job, report: Report, checkpoints: Checkpoints) -> None:
     try:
         if ranks.gather(earlier is not None and earlier.status != "running")[0]:
             return  # Ray has restarted a job that had ended
+        import_plugins(job.setup.source.plugins)  # a checkpoint may hold their subclasses of Picture
         start = _starting_point(job, checkpoints) if ranks.rank == 0 else (job.new_record(), None)
         record, state = ranks.gather(start)[0]
         if ranks.rank == 0:
@@ -123,7 +125,7 @@ def _load(job: Job, ranks: Ranks, record: Record) -> TrialRunner:
         start_deepspeed(runner.model.device)
     record.loading_seconds += time.monotonic() - began
     if not job.references:
-        runner.model.check(ranks.share(runner.task.training), runner.task.max_new_tokens)
+        runner.model.collator.check(ranks.share(runner.task.training), runner.task.max_new_tokens)
     return runner
 
 

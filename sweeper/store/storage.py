@@ -191,9 +191,10 @@ def fetched(location: Location) -> Path:
 
 
 def sealed(data: bytes) -> bytes:
-    """With a checksum in front, so that a torn copy is known."""
+    """Put a checksum in front, so that a truncated copy is recognised."""
     return hashlib.sha256(data).digest() + data
 
 
 def unsealed(data: bytes) -> bytes | None:
+    """Return the data without its checksum, or None if the checksum is wrong."""
     return data[32:] if hashlib.sha256(data[32:]).digest() == data[:32] else None

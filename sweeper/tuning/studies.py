@@ -7,9 +7,8 @@ from itertools import pairwise
 from statistics import fmean
 from typing import Any
 
-from sweeper.planning.plan import known_settings
 from sweeper.planning.units import Case, Unit
-from sweeper.spec.schema import Spec
+from sweeper.spec.schema import Spec, known_settings
 from sweeper.spec.space import Space
 from sweeper.store.folder import Record
 from trainables.keys import key_of
@@ -172,7 +171,7 @@ class OptunaStudy(Study):
             return distributions.IntDistribution(0, len(axis) - 1)
         if isinstance(axis, list):
             return distributions.CategoricalDistribution(axis)
-        kind = distributions.IntDistribution if axis.whole else distributions.FloatDistribution
+        kind = distributions.IntDistribution if axis.is_integer else distributions.FloatDistribution
         return kind(axis.low, axis.high, log=axis.log)
 
 

@@ -106,6 +106,10 @@ class _Observer(_Unsaved, tune.Callback):
     def on_trial_error(self, trial: Any, **info: Any) -> None:
         self._searcher.conclude(trial.trial_id, str(trial.get_error()))
 
+    def on_experiment_end(self, trials: list[Any], **info: Any) -> None:
+        for trial in trials:  # Tune would unpickle its error from the run folder, which others may write to
+            trial.run_metadata.pickled_error_filename = None
+
 
 class _Pruner(_Unsaved, FIFOScheduler):
     """Prunes within each study. A setting's first seed to report decides for all, since one pruned seed voids it.

@@ -7,7 +7,7 @@ import torch
 from sweeper.outputs.display import Display, plain_console
 from sweeper.runtime.cluster import gpu_driver
 from sweeper.runtime.cluster.placement import Node
-from sweeper.spec.schema import load_spec
+from sweeper.spec.loading import load_spec
 from sweeper.stages.sweep import run_sweep
 from sweeper.store.folder import RunFolder
 from trainables.errors import InputError

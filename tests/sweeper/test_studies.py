@@ -15,7 +15,8 @@ from sweeper.outputs.tracking import Tracker
 from sweeper.planning.units import Case
 from sweeper.runtime.cluster.placement import Node, place
 from sweeper.runtime.dispatch import Dispatch
-from sweeper.spec.schema import Resources, load_spec
+from sweeper.spec.loading import load_spec
+from sweeper.spec.schema import Resources
 from sweeper.store import storage
 from sweeper.store.folder import Record, RunFolder
 from sweeper.tuning.pruning import Rungs, merit
