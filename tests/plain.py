@@ -1,5 +1,7 @@
 """The plain transformers and PEFT computations that the fast path has to equal."""
 
+from functools import cache
+
 import torch
 import transformers
 from peft import PeftModel
@@ -9,6 +11,7 @@ class Plain:
     def __init__(self, folder, adapters=(), dtype="auto"):
         self.processor = transformers.AutoProcessor.from_pretrained(folder)
         self.network = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=dtype).eval()
+        self._inputs = cache(self.inputs)  # the processor takes longer than these small networks
         for adapter in adapters:
             self.network = PeftModel.from_pretrained(self.network, adapter).merge_and_unload()
 
@@ -28,8 +31,8 @@ class Plain:
     @torch.no_grad()
     def answer(self, example):
         """Return the answer's tokens up to its end token, and the log-probabilities that predict them."""
-        start = self.inputs(example, with_answer=False)["input_ids"].shape[1]
-        inputs = self.inputs(example, with_answer=True)
+        start = self._inputs(example, with_answer=False)["input_ids"].shape[1]
+        inputs = self._inputs(example, with_answer=True)
         ids = inputs["input_ids"][0]
         added = self.processor.tokenizer.added_tokens_decoder
         stop = 1 + next(i for i in range(start, len(ids)) if int(ids[i]) in added)
@@ -41,14 +44,14 @@ class Plain:
     @torch.no_grad()
     def block_output(self, example, block):
         """Return a decoder block's output at the positions that predict the answer."""
-        start = self.inputs(example, with_answer=False)["input_ids"].shape[1] - 1
+        start = self._inputs(example, with_answer=False)["input_ids"].shape[1] - 1
         states = self.network(
-            **self.inputs(example, with_answer=True), output_hidden_states=True
+            **self._inputs(example, with_answer=True), output_hidden_states=True
         ).hidden_states
         return states[block + 1][0, start : start + len(self.answer(example)[0])]
 
     def generate(self, example, max_new_tokens, stops):
-        inputs = self.inputs(example, with_answer=False)
+        inputs = self._inputs(example, with_answer=False)
         output = self.network.generate(
             **inputs, max_new_tokens=max_new_tokens, do_sample=False, eos_token_id=stops
         )

@@ -5,17 +5,19 @@ The yardstick is plain transformers and PEFT: their error in bf16, against thems
 """
 
 from dataclasses import replace
+from functools import cache
 
 import pytest
 import torch
 from peft import PeftModel
 
 from tests.plain import Plain
-from tests.small_models import BUILDERS
-from tests.trainables.test_model import saved_adapter
+from tests.trainables.test_model import families, saved_adapter
 from tests.trainables.test_packing import questions, tokens_read  # noqa: F401
 from trainables.models.inference import Drafter, PlainInference, fast
 from trainables.models.lora import Lora
+from trainables.models.model import Model
+from trainables.models.source import Source
 from trainables.training.gradients import flat, gradient
 
 # A shortcut rounds about as often as the plain call, so its error is another draw of the same size.
@@ -37,13 +39,26 @@ def references(folder, adapter):
     return exact, rough
 
 
+@pytest.fixture(scope="module")
+def vanilla_of(model_folder, tmp_path_factory):
+    """A function from a family's name to a saved adapter, and the two plain models with that adapter."""
+
+    @cache
+    def build(family):
+        model = Model.load(Source(family, family, model_folder(family), "bf16"))
+        adapter = saved_adapter(model, tmp_path_factory.mktemp("vanilla"), seed=1)
+        return adapter, references(model_folder(family), adapter)
+
+    return build
+
+
 def assert_as_near_as_plain(ours, exact, rough):
     error, plain_error = ((values.float() - exact).norm() for values in (ours, rough))
     assert 0 < plain_error < 0.05 * (exact - exact.mean()).norm()  # or the yardstick would pass anything
     assert error < MARGIN * plain_error
 
 
-@pytest.mark.parametrize("family", BUILDERS)
+@families(quick=["qwen3_vl"])
 def test_packing_shared_prefixes_fused_lora_and_recomputed_blocks(
     family, load_model, model_folder, rows, tmp_path
 ):
@@ -64,13 +79,12 @@ def test_packing_shared_prefixes_fused_lora_and_recomputed_blocks(
         assert_as_near_as_plain(gradient(ours[:, 7].mean(), weights, torch.bfloat16), *gradients)
 
 
-@pytest.mark.parametrize("family", BUILDERS)
-def test_cached_features_and_teacher_states(family, load_model, model_folder, rows, tmp_path):
+@families(quick=["qwen3_vl"])
+def test_cached_features_and_teacher_states(family, load_model, vanilla_of, rows, tmp_path):
     computing, reading = (load_model(family, tmp_path / "cache", dtype="bf16") for _ in range(2))
-    vanilla = saved_adapter(computing, tmp_path / "vanilla", seed=1)
+    vanilla, plains = vanilla_of(family)
     for model in (computing, reading):
         model.adapters.use([vanilla])
-    plains = references(model_folder(family), vanilla)
     expected = [plain.log_probs(rows) for plain in plains]
     fresh = computing.log_probs(rows)
     assert_as_near_as_plain(fresh, *expected)
@@ -102,13 +116,13 @@ def logits_along(plain, row, tokens):
     return torch.cat(output.logits).float()
 
 
-@pytest.mark.parametrize("family", BUILDERS)
-def test_batched_generation_and_draft_tokens(family, load_model, model_folder, rows, tmp_path, monkeypatch):
+@families(quick=["qwen3_vl"])
+def test_batched_generation_and_draft_tokens(family, load_model, vanilla_of, rows, monkeypatch):
     """Rounding may turn a near tie, and all that follows. So each token is judged after those before it."""
     model = load_model(family, dtype="bf16")
     rows = [replace(row, answer="") for row in rows]
-    model.adapters.use([saved_adapter(model, tmp_path, seed=1)])
-    plains = references(model_folder(family), tmp_path)
+    vanilla, plains = vanilla_of(family)
+    model.adapters.use([vanilla])
     model.chat.stops += range(10, 300, 11)  # so that rows retire
 
     def without_padding(ids):

@@ -5,9 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.small_models import BUILDERS
 from tests.trainables.pretend_gpu import GPU, PretendGpu, stand_in_for_cuda
-from tests.trainables.test_model import saved_adapter
+from tests.trainables.test_model import families, saved_adapter
 from tests.trainables.training import ON_DOCUMENTS_ALONE, SHORT, leaking, short
 from trainables.audit.likelihood import likelihood_findings
 from trainables.distributed.strategy import Strategy
@@ -75,7 +74,7 @@ def test_a_planted_bug_is_caught(on_gpu, people_task, monkeypatch):
         model.log_probs(people_task.training)
 
 
-@pytest.mark.parametrize("family", BUILDERS)
+@families(quick=["qwen3_vl"])
 def test_forward_passes_generation_and_rounding(family, on_gpu, people_task, monkeypatch):
     monkeypatch.setattr(decoding, "_SHORT_SUFFIX", 5)  # so that rows form prefix groups
     model = on_gpu(family)
@@ -92,7 +91,7 @@ def test_forward_passes_generation_and_rounding(family, on_gpu, people_task, mon
     assert {weight.device for weight in model.network.parameters()} == {GPU}
 
 
-@pytest.mark.parametrize("family", BUILDERS)
+@families(quick=["qwen3_vl"])
 def test_measures_and_a_vision_side_that_trains(family, on_gpu, people_task):
     model = on_gpu(family)
     rows = people_task.forget_records[::2]
@@ -104,6 +103,7 @@ def test_measures_and_a_vision_side_that_trains(family, on_gpu, people_task):
         assert measures.neuron_moments(rows, tower, 0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SHORT)
 def test_every_method_prepares_trains_and_saves(name, on_gpu, task, people_task, tmp_path):
     model = on_gpu()

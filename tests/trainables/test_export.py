@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.plain import Plain
 from tests.small_models import BUILDERS
-from tests.trainables.test_model import saved_adapter
+from tests.trainables.test_model import families, saved_adapter
 from tests.trainables.training import leaking, short
 from trainables.distributed.strategy import Strategy
 from trainables.errors import InputError
@@ -81,7 +81,7 @@ def assert_equals_pefts_merge(folder, base, adapters, dtype=torch.float32):
     )
 
 
-@pytest.mark.parametrize("family", BUILDERS)
+@families(quick=["llava", "qwen3_vl"])
 def test_a_merge_in_shards_equals_pefts_and_keeps_the_checkpoints_keys(
     family, load_model, model_folder, tmp_path, monkeypatch
 ):

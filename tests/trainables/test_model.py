@@ -28,6 +28,12 @@ from trainables.training.gradients import gradient
 every_family = pytest.mark.parametrize("family", BUILDERS)
 
 
+def families(quick, among=BUILDERS):
+    """Run a test on each family, and mark all but the `quick` ones as slow."""
+    cases = [pytest.param(name, marks=[] if name in quick else pytest.mark.slow) for name in among]
+    return pytest.mark.parametrize("family", cases)
+
+
 @pytest.fixture
 def mixed(task):
     """Rows of unequal length with no, one and two images."""
@@ -120,7 +126,7 @@ def test_only_the_new_adapter_of_the_language_model_is_trainable(family, load_mo
     assert all(name.startswith(model.family.language_model) and ".trial." in name for name in names)
 
 
-@every_family
+@families(quick=["qwen3_vl", "mllama"])
 def test_an_adapter_on_the_vision_side_bypasses_the_cache_and_leaves_it_clean(
     family, load_model, model_folder, reference, mixed, tmp_path
 ):
@@ -150,7 +156,7 @@ def test_a_blocks_output_equals_the_plain_hidden_states(family, load_model, refe
     torch.testing.assert_close(model.log_probs(mixed[:1]), plain.answer(mixed[0])[1], atol=1e-4, rtol=1e-4)
 
 
-@every_family
+@families(quick=["llava", "mllama"])
 def test_gradient_checkpointing_recomputes_blocks_and_gives_the_same_gradient(family, load_model, mixed):
     model = load_model(family)
     calls, gradients = [], []
@@ -284,9 +290,12 @@ def test_features_are_computed_once_even_beyond_the_memory_limit_and_again_if_to
     cache = Cache(compute, tmp_path, memory=500)
     assert [int(cache[picture]["features"][0]) for picture in pictures * 2] == [0, 1, 2] * 2
     assert computed == pictures
-    (tmp_path / f"{pictures[1].key}.safetensors").write_bytes(b"torn")
-    assert cache[pictures[1]]["features"][0] == 1
-    assert computed == [*pictures, pictures[1]]
+    file = tmp_path / f"{pictures[1].key}.safetensors"
+    for torn in (b"torn", b"", file.read_bytes()[:-8]):
+        file.write_bytes(torn)
+        assert cache[pictures[1]]["features"][0] == 1
+        cache[pictures[0]]  # which takes its place in memory
+    assert computed == [*pictures, *[pictures[1]] * 3]
 
 
 def test_the_built_in_models_quick_pixels_equal_its_processors(task):

@@ -1,5 +1,6 @@
 """Shared prefixes, cached teacher states and batches that fit, each against the computation that it spares."""
 
+import gc
 from dataclasses import replace
 
 import pytest
@@ -11,7 +12,7 @@ from transformers import AttentionInterface
 
 from tests.plain import Plain
 from tests.small_models import BUILDERS
-from tests.trainables.test_model import saved_adapter
+from tests.trainables.test_model import families, saved_adapter
 from tests.trainables.training import ON_PEOPLE_ALONE, SHORT, assert_same_update, leaking, short, trained
 from trainables.data.pictures import BLANK, Picture
 from trainables.distributed.strategy import Strategy
@@ -66,7 +67,7 @@ def test_every_row_is_the_path_to_its_leaf_and_a_token_reaches_just_those_that_c
         ] == leaf.path()
 
 
-@pytest.mark.parametrize("family", PACKING)
+@families(quick=["llava", "qwen3_vl"], among=PACKING)
 def test_shared_prefixes_give_the_plain_distributions_and_the_padded_gradient(
     family, load_model, model_folder, questions, tmp_path
 ):
@@ -89,7 +90,7 @@ def test_shared_prefixes_give_the_plain_distributions_and_the_padded_gradient(
     )
 
 
-@pytest.mark.parametrize("family", PACKING)
+@families(quick=["llava", "qwen3_vl"], among=PACKING)
 def test_generation_that_shares_prompts_and_retires_rows_equals_plain_generation(
     family, load_model, model_folder, questions
 ):
@@ -101,7 +102,7 @@ def test_generation_that_shares_prompts_and_retires_rows_equals_plain_generation
     assert tokens_read(model, lambda: model.generate(questions, 12))[-1] < 0.75 * len(questions)
 
 
-@pytest.mark.parametrize("family", PACKING)
+@families(quick=["llava", "qwen3_vl"], among=PACKING)
 @pytest.mark.parametrize("temperature", [0, 0.7])
 def test_right_and_wrong_drafts_change_no_answer_and_right_ones_spare_passes(
     family, temperature, load_model, questions, monkeypatch
@@ -173,7 +174,7 @@ def custom_attention_calls(monkeypatch):
     AttentionInterface.register(attention._NAME, attend)
 
 
-@pytest.mark.parametrize("family", PACKING)
+@families(quick=["llava", "qwen3_vl"], among=PACKING)
 def test_plain_inference_never_enters_the_custom_attention_and_gives_the_same_answers_and_losses(
     family, load_model, questions, people_task, custom_attention_calls
 ):
@@ -233,7 +234,8 @@ def failing_above(model, max_tokens):
     return model.network.get_submodule(model.family.linear["language"][0]).register_forward_pre_hook(check)
 
 
-def test_generation_and_training_back_off_when_memory_runs_out(load_model, task):
+def test_generation_and_training_back_off_when_memory_runs_out(load_model, task, monkeypatch):
+    monkeypatch.setattr(gc, "collect", lambda: 0)  # it takes most of the time, and no memory is short here
     model = load_model()
     probes = task.probes("validation")
     method = short("finetune", batch_size=5)
