@@ -2,10 +2,10 @@
 
 from dataclasses import asdict
 
-from sweeper.cli.commands import app
-from sweeper.planning.plan import load_tasks
+from sweeper.cli.app import app
+from sweeper.planning.tasks import load_tasks
 from sweeper.planning.units import Case
-from sweeper.spec.schema import load_spec, shipped_specs
+from sweeper.spec.loading import load_spec, shipped_specs
 from sweeper.store.folder import RunFolder
 from trainables.distributed.strategy import Strategy
 from trainables.models.source import locate
