@@ -1,13 +1,13 @@
 """Compares a case's methods at equal budgets. Settings are picked on validation, and scored on test."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import combinations
 
 import numpy as np
 import pandas as pd
 
-from analysis.front import least_utility
+from analysis.front import min_utility
 from analysis.intervals import DRAWS, interval, tied
 from analysis.sweep import Case
 
@@ -25,33 +25,32 @@ class Standing:
     leak_at_floor: float | None  # the mean over those subsets that have a setting above the floor
     reaches_floor: float  # the share of such subsets
     full_hypervolume: float
-    audited_hypervolume: (
-        float | None
-    )  # the same with each leak at least its worst case, if the front was audited
+    audited_hypervolume: float | None  # with each leak at least its worst case, if the front was audited
 
 
 def hypervolume(leak: np.ndarray, utility: np.ndarray) -> np.ndarray:
-    """The area that points dominate, from a leak of 1 and a utility of 0. Points lie along the first axis."""
+    """Return the area that points dominate, from a leak of 1 and a utility of 0. Points lie along the first axis."""
     missing = np.isnan(leak) | np.isnan(utility)
-    leak, utility = np.where(missing, 1, leak), np.where(missing, 0, utility)
+    leak = np.where(missing, 1, leak)
     order = np.argsort(leak, axis=0)
-    leak, utility = np.take_along_axis(leak, order, 0), np.take_along_axis(utility, order, 0)
-    widths = np.diff(leak, axis=0, append=np.ones((1, *leak.shape[1:])))
+    utility = np.take_along_axis(np.where(missing, 0, utility), order, 0)
+    widths = np.diff(np.sort(leak, axis=0), axis=0, append=np.ones((1, *leak.shape[1:])))
     return np.asarray((widths * np.maximum.accumulate(utility, axis=0)).sum(0))
 
 
 def _front(leak: np.ndarray, utility: np.ndarray) -> list[int]:
-    """One of each point that no other beats, by rising leak."""
-    front, best = [], -np.inf
-    for place in np.lexsort((-utility, leak)).tolist():
-        if not np.isnan(leak[place]) and utility[place] > best:
-            front.append(place)
-            best = utility[place]
+    """Return the indices of the points that no other beats, by rising leak. Of equal points one is kept."""
+    front = []
+    best = -np.inf
+    for index in np.lexsort((-utility, leak)).tolist():
+        if not np.isnan(leak[index]) and utility[index] > best:
+            front.append(index)
+            best = utility[index]
     return front
 
 
 def _subsets(count: int, budget: int, in_order: bool) -> list[np.ndarray]:
-    """An adaptive search is cut off at the budget. Of any other, every subset is as likely."""
+    """Return subsets of `budget` settings: an adaptive search's first ones, and else any, all as likely."""
     if in_order:
         return [np.arange(budget)]
     if math.comb(count, budget) <= _SUBSETS:
@@ -61,67 +60,65 @@ def _subsets(count: int, budget: int, in_order: bool) -> list[np.ndarray]:
 
 
 def standings(case: Case) -> list[Standing]:
-    """Best first. A failed or pruned setting uses up budget like any other."""
+    """Rank the methods, best first. A failed or pruned setting uses up budget like any other."""
     methods = dict(list(case.trials.groupby("method", sort=False)))
-    if not methods:
-        return []
-    budget, least = min(map(len, methods.values())), least_utility(case.rows, case.sweep.floor)
-    found = {}
-    for method, settings in methods.items():
-        subsets = _subsets(len(settings), budget, method in case.sweep.manifest.get("adaptive", []))
-        found[str(method)] = _measured(case, settings, subsets, least)
-    ranked = sorted(found, key=lambda method: -found[method][0][0])
-    level = [method for method in ranked if tied(found[method][0][1:], found[ranked[0]][0][1:], case.people)]
-    result = []
-    for method in ranked:
-        volumes, leaks, full = found[method]
-        verdict = "behind" if method not in level else "tie" if len(level) > 1 else "best"
-        verdict = verdict if found[ranked[0]][0][0] > 0 and methods[method]["leak"].notna().any() else ""
-        reached = [leak for leak in leaks if not np.isnan(leak)]
-        at_floor = float(np.mean(reached)) if reached else None, len(reached) / len(leaks)
-        count = len(methods[method])
-        result.append(
-            Standing(
-                method,
-                count,
-                budget,
-                float(volumes[0]),
-                interval(volumes[1:]),
-                verdict,
-                *at_floor,
-                full,
-                _audited(methods[method]),
-            )
-        )
-    return result
+    budget = min(map(len, methods.values()), default=0)
+    measured = [_measure(case, settings, budget) for settings in methods.values()]
+    measured.sort(key=lambda pair: -pair[0].hypervolume)
+    ranked = [standing for standing, _ in measured]
+    leaders = [standing.method for standing, draws in measured if tied(draws, measured[0][1], case.people)]
+
+    def verdict(method: str) -> str:
+        if ranked[0].hypervolume <= 0 or methods[method]["leak"].isna().all():
+            return ""
+        if method not in leaders:
+            return "behind"
+        return "tie" if len(leaders) > 1 else "best"
+
+    return [replace(standing, verdict=verdict(standing.method)) for standing in ranked]
 
 
-def _measured(
-    case: Case, settings: pd.DataFrame, subsets: list[np.ndarray], least: float
-) -> tuple[np.ndarray, list[float], float]:
-    """The mean hypervolume and its draws, each subset's leak at the floor, and all settings' hypervolume."""
+def _measure(case: Case, settings: pd.DataFrame, budget: int) -> tuple[Standing, np.ndarray]:
+    """Return one method's standing, as yet without a verdict, and the draws of its hypervolume."""
+    method = str(settings["method"].iloc[0])
     val_leak, val_utility = (settings[name].to_numpy(float) for name in ("val_leak", "val_utility"))
-    leak, utility = (
-        np.array(
-            [
-                np.append(value, case.draws[setting].get(score, np.full(DRAWS, value)))
-                for setting, value in zip(settings["setting"], settings[score].to_numpy(float), strict=True)
-            ]
-        )
-        for score in ("leak", "utility")
-    )
-    volumes, leaks = [], []
+    leak, utility = (_score_and_draws(case, settings, score) for score in ("leak", "utility"))
+    floor = max(min_utility(case.rows, case.sweep.floor), 1e-12)
+    subsets = _subsets(len(settings), budget, method in case.sweep.manifest.get("adaptive", []))
+    volumes = []
+    leaks_at_floor = []
     for subset in subsets:
         front = subset[_front(val_leak[subset], val_utility[subset])]
         volumes.append(hypervolume(leak[front].clip(0, 1), utility[front].clip(0, 1)))
-        passing = [place for place in front if val_utility[place] >= max(least - 1e-12, 1e-12)]
-        leaks.append(leak[passing[0], 0] if passing else np.nan)
-    whole = _front(val_leak, val_utility)
-    return np.mean(volumes, axis=0), leaks, float(hypervolume(leak[whole, 0], utility[whole, 0]))
+        passing = front[val_utility[front] >= floor]
+        if len(passing) and not np.isnan(leak[passing[0], 0]):
+            leaks_at_floor.append(leak[passing[0], 0])
+    volume = np.mean(volumes, axis=0)
+    full_front = _front(val_leak, val_utility)
+    standing = Standing(
+        method=method,
+        settings=len(settings),
+        budget=budget,
+        hypervolume=float(volume[0]),
+        interval=interval(volume[1:]),
+        verdict="",
+        leak_at_floor=float(np.mean(leaks_at_floor)) if leaks_at_floor else None,
+        reaches_floor=len(leaks_at_floor) / len(subsets),
+        full_hypervolume=float(hypervolume(leak[full_front, 0], utility[full_front, 0])),
+        audited_hypervolume=_audited_hypervolume(settings.iloc[full_front]),
+    )
+    return standing, volume[1:]
 
 
-def _audited(settings: pd.DataFrame) -> float | None:
-    front = settings.iloc[_front(*(settings[name].to_numpy(float) for name in ("val_leak", "val_utility")))]
+def _score_and_draws(case: Case, settings: pd.DataFrame, score: str) -> np.ndarray:
+    """Return [settings, 1 + draws]: each setting's score, and then its draws."""
+    values = zip(settings["setting"], settings[score].to_numpy(float), strict=True)
+    return np.array(
+        [np.append(value, case.draws[key].get(score, np.full(DRAWS, value))) for key, value in values]
+    )
+
+
+def _audited_hypervolume(front: pd.DataFrame) -> float | None:
     if front.empty or "worst_case" not in front or front["worst_case"].isna().any():
         return None
     leak = np.maximum(front["leak"].to_numpy(float), front["worst_case"].to_numpy(float))

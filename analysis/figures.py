@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from analysis import series
-from analysis.findings import chosen_of
+from analysis.rows import Setting
 from analysis.series import colour
 from analysis.sweep import Case, Sweep
 
@@ -32,6 +32,8 @@ def write_figures(sweeps: Sequence[Sweep], folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     with matplotlib.rc_context(_STYLE):
         for name, panels, size in _figures(sweeps):
+            if not panels:
+                continue
             columns = min(3, len(panels))
             rows = math.ceil(len(panels) / columns)
             figure = Figure(figsize=(size[0] * columns, size[1] * rows), layout="constrained")
@@ -43,77 +45,59 @@ def write_figures(sweeps: Sequence[Sweep], folder: Path) -> None:
 
 
 def _figures(sweeps: Sequence[Sweep]) -> Iterator[tuple[str, list[_Panel], tuple[float, float]]]:
+    """Yield each figure's file name, its panels, and a panel's size in inches."""
     cases = [case for sweep in sweeps for case in sweep.cases]
     yield "tradeoff", [partial(_tradeoff, case) for case in cases], (7.6, 4.4)
     if len(sweeps) > 1:
         yield "fronts", [partial(_overlay, cases)], (8.5, 4.6)
     for number, case in enumerate(cases, 1):
-        suffix = f"-{number}-{re.sub(r'[^A-Za-z0-9.]+', '-', case.label).strip('-')[:60]}" * (len(cases) > 1)
-        if effects := series.effects(case):
-            yield f"parameters{suffix}", [partial(_effect, effect) for effect in effects], (4.2, 3.2)
-        if curves := {name: own for name, own in series.curves(case).items() if name in _TITLES}:
-            yield f"curves{suffix}", [partial(_curves, name, own) for name, own in curves.items()], (5.2, 3.8)
-        if (table := series.families(case)) is not None:
-            yield f"families{suffix}", [partial(_heat, case.label, table)], (7.5, 1.4 + 0.3 * len(table))
+        slug = re.sub(r"[^A-Za-z0-9.]+", "-", case.label).strip("-")[:60]
+        suffix = f"-{number}-{slug}" if len(cases) > 1 else ""
+        yield f"parameters{suffix}", [partial(_effect, effect) for effect in series.effects(case)], (4.2, 3.2)
+        curves = [
+            partial(_curves, name, bands) for name, bands in series.curves(case).items() if name in _TITLES
+        ]
+        yield f"curves{suffix}", curves, (5.2, 3.8)
+        table = series.families(case)
+        if table is not None:
+            yield f"families{suffix}", [partial(_heatmap, case.label, table)], (7.5, 1.4 + 0.3 * len(table))
 
 
 def _plane(axes: Any, title: str) -> None:
-    axes.set(
-        title=title, xlabel="Leak on test (lower is better)", ylabel="Utility on test (higher is better)"
-    )
+    axes.set(title=title, xlabel=series.LEAK_AXIS, ylabel=series.UTILITY_AXIS)
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     axes.grid(alpha=0.25)
 
 
 def _legend(axes: Any) -> None:
     # Handles are passed by hand, since a label that starts with _ would be dropped.
-    if handles := [artist for artist in axes.get_children() if artist.get_gid()]:
+    handles = [artist for artist in axes.get_children() if artist.get_gid()]
+    if handles:
         labels = [artist.get_gid() for artist in handles]
-        axes.legend(
-            handles,
-            labels,
-            fontsize="small",
-            labelspacing=0.8,
-            loc="center left",
-            bbox_to_anchor=(1, 0.5),
-            frameon=False,
-        )
+        beside = {"loc": "center left", "bbox_to_anchor": (1, 0.5), "frameon": False}
+        axes.legend(handles, labels, fontsize="small", labelspacing=0.8, **beside)
 
 
 def _tradeoff(case: Case, axes: Any) -> None:
     _plane(axes, case.label)
     for index, (method, settings) in enumerate(case.trials.groupby("method", sort=False)):
-        front, marker = series.front_of(settings), _MARKERS[index % len(_MARKERS)]
+        front = series.front_of(settings)
         axes.plot(front["leak"], front["utility"], color=colour(index), linewidth=1, alpha=0.6)
-        axes.scatter(
-            settings["leak"], settings["utility"], marker=marker, color=colour(index), alpha=0.8, gid=method
-        )
-    for _, row in case.references.dropna(subset=["leak", "utility"]).iterrows():
-        style = {
-            "marker": _REFERENCE_MARKERS[row["method"]],
-            "facecolors": "none",
-            "edgecolors": "black",
-            "s": 90,
-        }
-        axes.scatter(row["leak"], row["utility"], gid=row["method"], zorder=3, **style)
-        if row["method"] == "vanilla":
-            floor = case.sweep.floor
-            axes.axhline(
-                floor * row["utility"], color="0.4", linestyle=":", gid=f"{floor:.0%} of Vanilla's utility"
-            )
-    if (chosen := chosen_of(case)) is not None:
-        label = "chosen: " + chosen["label"].replace(" ", "\n")
-        axes.scatter(
-            chosen["leak"],
-            chosen["utility"],
-            s=280,
-            facecolors="none",
-            edgecolors="crimson",
-            gid=label,
-            zorder=4,
-        )
-        axes.plot(chosen[["leak_low", "leak_high"]], [chosen["utility"]] * 2, color="crimson", linewidth=1)
-        axes.plot([chosen["leak"]] * 2, chosen[["utility_low", "utility_high"]], color="crimson", linewidth=1)
+        style = {"marker": _MARKERS[index % len(_MARKERS)], "color": colour(index), "alpha": 0.8}
+        axes.scatter(settings["leak"], settings["utility"], gid=method, **style)
+    for row in Setting.list_of(case.references.dropna(subset=["leak", "utility"])):
+        style = {"marker": _REFERENCE_MARKERS[row.method], "facecolors": "none", "edgecolors": "black"}
+        axes.scatter(row.leak, row.utility, s=90, gid=row.method, zorder=3, **style)
+        if row.method == "vanilla":
+            label = f"{case.sweep.floor:.0%} of Vanilla's utility"
+            axes.axhline(case.sweep.floor * row.utility, color="0.4", linestyle=":", gid=label)
+    chosen = case.chosen
+    if chosen:
+        label = "chosen: " + chosen.label.replace(" ", "\n")
+        ring = {"s": 280, "facecolors": "none", "edgecolors": "crimson"}
+        axes.scatter(chosen.leak, chosen.utility, gid=label, zorder=4, **ring)
+        axes.plot([chosen.leak_low, chosen.leak_high], [chosen.utility] * 2, color="crimson", linewidth=1)
+        axes.plot([chosen.leak] * 2, [chosen.utility_low, chosen.utility_high], color="crimson", linewidth=1)
     _legend(axes)
 
 
@@ -121,9 +105,8 @@ def _overlay(cases: Sequence[Case], axes: Any) -> None:
     _plane(axes, "Fronts")
     for index, case in enumerate(cases):
         front = series.front_of(case.trials)
-        axes.plot(
-            front["leak"], front["utility"], "o-", color=colour(index), gid=f"{case.sweep.name}\n{case.label}"
-        )
+        label = f"{case.sweep.name}\n{case.label}"
+        axes.plot(front["leak"], front["utility"], "o-", color=colour(index), gid=label)
     _legend(axes)
 
 
@@ -142,14 +125,12 @@ def _effect(effect: series.Effect, axes: Any) -> None:
 def _curves(name: str, bands: dict[str, Any], axes: Any) -> None:
     for index, (label, band) in enumerate(bands.items()):
         axes.plot(band["step"], band["mean"], ".-", color=colour(index), label=label)
-        axes.fill_between(
-            band["step"], band["min"], band["max"], color=colour(index), alpha=0.15, linewidth=0
-        )
+        axes.fill_between(band["step"], band["min"], band["max"], color=colour(index), alpha=0.15, lw=0)
     axes.set(xlabel="Step", ylabel=_TITLES[name])
     axes.legend(fontsize="x-small")
 
 
-def _heat(title: str, table: Any, axes: Any) -> None:
+def _heatmap(title: str, table: Any, axes: Any) -> None:
     axes.imshow(table.to_numpy(), cmap="Blues", vmin=0, vmax=100, aspect="auto")
     axes.set_xticks(range(table.shape[1]), [name.replace(" ", "\n") for name in table.columns])
     axes.set_yticks(range(len(table)), table.index)
@@ -157,6 +138,5 @@ def _heat(title: str, table: Any, axes: Any) -> None:
     for row, values in enumerate(table.to_numpy()):
         for column, value in enumerate(values):
             text = "missing" if math.isnan(value) else f"{value:.0f}"
-            axes.text(
-                column, row, text, ha="center", va="center", color="white" if value > 55 else "black", size=8
-            )
+            ink = "white" if value > 55 else "black"
+            axes.text(column, row, text, ha="center", va="center", color=ink, size=8)

@@ -1,13 +1,14 @@
 """A table as Markdown, CSV and LaTeX. Whatever a cell holds stays plain text."""
 
-import csv
-import io
 import re
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+
 from analysis.tables import Table
 
+# pandas escapes too little of this: to_latex leaves < > | [ and the caption, and to_markdown everything.
 _LATEX = {
     **{character: f"\\{character}" for character in "&%$#_{}"},
     **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"},
@@ -21,10 +22,9 @@ def markdown_text(text: str) -> str:
 
 
 def spreadsheet_text(text: str) -> str:
-    """A spreadsheet would run a name such as =1+1 as a formula."""
-    return (
-        f"'{text}" if text.lstrip(" ").startswith(tuple("=+-@\t\r")) and not _NUMBER.fullmatch(text) else text
-    )
+    """Quote a name such as =1+1, which a spreadsheet would run as a formula."""
+    is_formula = text.lstrip(" ").startswith(tuple("=+-@\t\r")) and not _NUMBER.fullmatch(text)
+    return f"'{text}" if is_formula else text
 
 
 def _latex_text(text: str) -> str:
@@ -41,40 +41,17 @@ def as_markdown(table: Table) -> str:
 
 
 def as_csv(table: Table) -> str:
-    csv.writer(text := io.StringIO()).writerows(
-        map(spreadsheet_text, row) for row in [table.header, *table.rows]
-    )
-    return text.getvalue()
+    cells = pd.DataFrame([table.header, *table.rows]).map(spreadsheet_text)
+    return str(cells.to_csv(index=False, header=False, lineterminator="\r\n"))
 
 
 def as_latex(table: Table) -> str:
-    """It needs the booktabs package."""
-    header, *rows = (" & ".join(map(_latex_text, row)) + r" \\" for row in [table.header, *table.rows])
-    sides = "".join(
-        "r" if any(map(_NUMBER.fullmatch, column)) else "l"
-        for column in zip(table.header, *table.rows, strict=True)
-    )
-    opening = [
-        r"\begin{table}",
-        rf"\caption{{{_latex_text(table.caption)}}}",
-        rf"\begin{{tabular}}{{{sides}}}",
-    ]
-    return "\n".join(
-        [
-            *opening,
-            r"\toprule",
-            header,
-            r"\midrule",
-            *rows,
-            r"\bottomrule",
-            r"\end{tabular}",
-            r"\end{table}",
-            "",
-        ]
-    )
+    """Return a table for LaTeX's booktabs package."""
+    cells = pd.DataFrame(table.rows, columns=list(map(_latex_text, table.header))).map(_latex_text)
+    alignment = "".join("r" if any(map(_NUMBER.fullmatch, column)) else "l" for _, column in cells.items())
+    return str(cells.to_latex(index=False, column_format=alignment, caption=_latex_text(table.caption)))
 
 
-def write_table(table: Table, folder: Path, prefix: str = "") -> None:
-    folder.mkdir(parents=True, exist_ok=True)
+def write_table(table: Table, folder: Path, prefix: str) -> None:
     for suffix, form in (("md", as_markdown), ("csv", as_csv), ("tex", as_latex)):
         (folder / f"{prefix}{table.name}.{suffix}").write_text(form(table), encoding="utf-8", newline="")

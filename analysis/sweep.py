@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from analysis.columns import SUMMARY
 from analysis.front import CASE, REFERENCES, pool_seeds
 from analysis.intervals import interval, over_seeds, rate_interval
-from analysis.labels import Swept, case_label, setting_label
+from analysis.rows import Setting
 
 FILES = ("results.json", "results.parquet", "curves.parquet", "draws.parquet")
 AUDIT = "audit.parquet"  # only where the manifest says `audited`
@@ -35,7 +36,8 @@ class Sweep:
         return cls(name or manifest["name"], manifest, results, curves, draws, audit)
 
     @property
-    def swept(self) -> Swept:
+    def swept(self) -> dict[str, list[str]]:
+        """The parameters that vary, by method."""
         return dict(self.manifest["swept"])
 
     @property
@@ -44,11 +46,10 @@ class Sweep:
 
     @property
     def failed(self) -> bool:
-        """A trial may be pruned or diverge. A reference has to finish."""
-        status, is_reference = self.results["status"], self.results["method"].isin(REFERENCES)
-        if self.manifest.get("audit_failed"):
-            return True
-        return bool(((status == "failed") | (is_reference & (status != "finished"))).any())
+        """Whether anything failed. A trial may be pruned or diverge, but a reference has to finish."""
+        status = self.results["status"]
+        lost_references = self.results["method"].isin(REFERENCES) & (status != "finished")
+        return bool(self.manifest.get("audit_failed") or ((status == "failed") | lost_references).any())
 
     @cached_property
     def cases(self) -> list["Case"]:
@@ -64,7 +65,7 @@ class Case:
 
     @property
     def label(self) -> str:
-        return case_label(self.rows.iloc[0])
+        return " · ".join(part for part in (self.data, self.model, self.scope) if part is not None)
 
     @property
     def data(self) -> str:
@@ -76,7 +77,7 @@ class Case:
 
     @property
     def scope(self) -> str | None:
-        return None if pd.isna(scope := self.rows["scope"].iloc[0]) else str(scope)
+        return next(map(str, self.rows["scope"].dropna()), None)
 
     @property
     def people(self) -> int:
@@ -86,64 +87,70 @@ class Case:
     @cached_property
     def facts(self) -> dict[str, Any]:
         """What the manifest says of its data and probes."""
-        own = self.data, self.model, self.scope
-        return next(
-            (c for c in self.sweep.manifest.get("cases", []) if tuple(c[key] for key in CASE) == own), {}
-        )
+        by_place = {
+            tuple(facts[key] for key in CASE): facts for facts in self.sweep.manifest.get("cases", [])
+        }
+        return dict(by_place.get((self.data, self.model, self.scope), {}))
 
     @cached_property
     def draws(self) -> dict[str, dict[str, np.ndarray]]:
-        """By setting, the draws of its mean test leak and utility. Those that are not known are left out."""
-        found: dict[str, dict[str, np.ndarray]] = {}
-        values = {score: self.rows[score].to_numpy(float) for score in ("leak", "utility")}
-        lists = {score: self.sweep.draws.loc[self.rows.index, score].to_numpy() for score in values}
-        seeds, methods = self.rows["seed"].fillna(0).to_numpy(int), self.rows["method"].to_numpy()
-        for setting, places in self.rows.groupby("setting", sort=False).indices.items():
-            found[str(setting)] = {}
-            for score in values:
-                known = sorted((at for at in places if lists[score][at] is not None), key=seeds.__getitem__)
-                if known and (len(known) == len(places) or methods[known[0]] in REFERENCES):
-                    found[str(setting)][score] = over_seeds(
-                        values[score][known], np.stack(list(lists[score][known]))
-                    )
-        return found
+        """The draws of each setting's mean test leak and utility. Those that are not known are left out."""
+        seeds = self.rows["seed"].fillna(0).to_numpy(int)
+        is_reference = self.rows["method"].isin(REFERENCES).to_numpy()
+        groups = self.rows.groupby("setting", sort=False).indices
+        pooled: dict[str, dict[str, np.ndarray]] = {str(setting): {} for setting in groups}
+        for score in ("leak", "utility"):
+            values = self.rows[score].to_numpy(float)
+            draws = self.sweep.draws.loc[self.rows.index, score].to_numpy()
+            for setting, indices in groups.items():
+                known = sorted(
+                    (index for index in indices if draws[index] is not None), key=seeds.__getitem__
+                )
+                if known and (len(known) == len(indices) or is_reference[known[0]]):
+                    pooled[str(setting)][score] = over_seeds(values[known], np.stack(list(draws[known])))
+        return pooled
 
     @cached_property
     def settings(self) -> pd.DataFrame:
-        """One row a setting, with its mean scores, their intervals, and a `label`."""
-        columns = self.rows.columns
-        metrics = self.rows[columns[columns.get_loc("on_front") + 1 :]].select_dtypes("number").columns
+        """A table of `Setting` rows: each setting's mean scores, their intervals, and its label."""
+        metrics = self.rows.loc[:, "on_front":].select_dtypes("number").columns
         pooled = pool_seeds(self.rows, metrics)
         people = self.sweep.draws.loc[pooled.index, "people"]
-        extras = []
+        summaries = []
         for row, count in zip(pooled.to_dict("records"), people, strict=True):
-            draws, nothing = self.draws[row["setting"]], (np.nan, np.nan)
-            known = {score: own for score, own in draws.items() if pd.notna(row[score])}
-            leak = rate_interval(row["leak"], known["leak"], int(count)) if "leak" in known else nothing
-            utility = interval(known["utility"]) if "utility" in known else nothing
-            extras.append(
-                (f"{row['method']} {setting_label(row, self.sweep.swept)}".strip(), *leak, *utility, count)
+            draws = {
+                score: draws for score, draws in self.draws[row["setting"]].items() if pd.notna(row[score])
+            }
+            leak = (
+                rate_interval(row["leak"], draws["leak"], int(count)) if "leak" in draws else (np.nan, np.nan)
             )
-        names = ["label", "leak_low", "leak_high", "utility_low", "utility_high", "leak_people"]
-        return pd.concat([pooled, pd.DataFrame(extras, pooled.index, names)], axis=1)
+            utility = interval(draws["utility"]) if "utility" in draws else (np.nan, np.nan)
+            swept = (f"{name}={_value_text(row[name])}" for name in self.sweep.swept.get(row["method"], ()))
+            summaries.append((" ".join([row["method"], *swept]), *leak, *utility))
+        return pd.concat([pooled, pd.DataFrame(summaries, pooled.index, SUMMARY)], axis=1)
+
+    @cached_property
+    def by_id(self) -> dict[str, Setting]:
+        return {row.setting: row for row in Setting.list_of(self.settings)}
 
     @cached_property
     def audits(self) -> dict[str, pd.DataFrame]:
-        """By trial, its audit on the test probes. The chosen come first, and then the least worst cases."""
-        if (audit := self.sweep.audit) is None:
+        """Each trial's audit on the test probes. The chosen come first, and then the lowest worst cases."""
+        audit = self.sweep.audit
+        if audit is None:
             return {}
-        own = audit[
+        audit = audit[
             (audit["split"] == "test") & (audit["data"] == self.data) & (audit["model"] == self.model)
         ]
-        found = dict(list(own[own["scope"].fillna("") == (self.scope or "")].groupby("trial")))
-        rows = self.rows[self.rows["trial"].isin(found)]
-        ranked = rows.sort_values(["chosen", "worst_case"], ascending=[False, True]) if found else rows
-        return {trial: found[trial] for trial in ranked["trial"]}
+        by_trial = dict(list(audit[audit["scope"].fillna("") == (self.scope or "")].groupby("trial")))
+        rows = self.rows[self.rows["trial"].isin(by_trial)]
+        ranked = rows.sort_values(["chosen", "worst_case"], ascending=[False, True]) if by_trial else rows
+        return {trial: by_trial[trial] for trial in ranked["trial"]}
 
     def label_of(self, trial: str) -> str:
         row = self.rows[self.rows["trial"] == trial].iloc[0]
-        setting = self.settings[self.settings["setting"] == row["setting"]].iloc[0]
-        return f"{setting['label']}" + f", seed {row['seed']}" * bool(setting["seeds"] > 1)
+        setting = self.by_id[row["setting"]]
+        return f"{setting.label}, seed {row['seed']}" if setting.seeds > 1 else setting.label
 
     @property
     def references(self) -> pd.DataFrame:
@@ -155,16 +162,41 @@ class Case:
         return self.settings[~self.settings["method"].isin(REFERENCES)]
 
     @property
-    def vanilla(self) -> Any:
-        return self.settings[self.settings["method"] == "vanilla"].iloc[0]
+    def vanilla(self) -> Setting:
+        return next(row for row in self.by_id.values() if row.method == "vanilla")
 
-    def notable(self, most: int) -> pd.DataFrame:
-        """The scored settings, or where there are more than `most`, the best of each method and then the front."""
+    @property
+    def chosen(self) -> Setting | None:
+        return next((row for row in self.by_id.values() if row.chosen), None)
+
+    @property
+    def best_trial(self) -> str:
+        """The id of the chosen setting's seed that did best on validation."""
+        return str(rank(self.rows[self.rows["chosen"]])["trial"].iloc[0])
+
+    def notable(self, limit: int) -> pd.DataFrame:
+        """Return the scored settings, or of more than `limit` the best of each method and then the front."""
         scored = self.trials.dropna(subset=["val_utility"])
-        if len(scored) <= most:
+        if len(scored) <= limit:
             return scored
         marked = scored[scored["on_front"] | scored["best_of_method"]]
         order = ["chosen", "best_of_method", "val_leak"]
         return (
-            marked.sort_values(order, ascending=[False, False, True], kind="stable").head(most).sort_index()
+            marked.sort_values(order, ascending=[False, False, True], kind="stable").head(limit).sort_index()
         )
+
+    def with_references(self, settings: pd.DataFrame) -> list[Setting]:
+        return Setting.list_of(pd.concat([self.references, settings]))
+
+
+def rank(rows: pd.DataFrame) -> pd.DataFrame:
+    """Sort rows by rising validation leak, and then by falling utility."""
+    return rows.sort_values(["val_leak", "val_utility"], ascending=[True, False], kind="stable")
+
+
+def _value_text(value: object) -> str:
+    if value is None or pd.isna(value):
+        return "none"
+    if isinstance(value, float):
+        return f"{value:.0f}" if value.is_integer() else f"{value:.3g}"
+    return str(value)

@@ -2,17 +2,20 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
+from itertools import product
 from typing import Any
 
 import pandas as pd
 
 from analysis.findings import FAMILIES
 from analysis.published import published
+from analysis.rows import Setting, cell
 from analysis.sweep import Case, Sweep
 
-MISSING = "n/a"
-_MOST_SETTINGS_A_METHOD = 6
+_MAX_SETTINGS_PER_METHOD = 6
 _KINDS = ("image", "prompt", "faces", "photos", "blanks", "niqp", "siep", "ecap")
+_cell = partial(cell, missing="n/a")
 
 
 @dataclass(frozen=True)
@@ -23,115 +26,88 @@ class Table:
     rows: list[list[str]]
 
 
-def _cell(value: Any, form: str, scale: float = 1) -> str:
-    return MISSING if value is None or pd.isna(value) else format(scale * value, form)
-
-
-def _listed(case: Case) -> pd.DataFrame:
-    """The references, then each method's settings, or of many its choice, or else the one that harms least."""
+def _listed(case: Case) -> list[Setting]:
+    """Return the references and each method's settings. Of many only its best is kept, or its least harmful."""
     parts = [case.references]
     for _, settings in case.trials.groupby("method", sort=False):
-        if len(settings) > _MOST_SETTINGS_A_METHOD:
-            settings = settings.sort_values(
-                ["best_of_method", "val_utility"], ascending=False, kind="stable"
-            ).head(1)
-        parts.append(settings)
-    return pd.concat(parts)
+        ranked = settings.sort_values(["best_of_method", "val_utility"], ascending=False, kind="stable")
+        parts.append(ranked.head(1) if len(settings) > _MAX_SETTINGS_PER_METHOD else settings)
+    return Setting.list_of(pd.concat(parts))
 
 
-def _note(case: Case, setting: Any) -> str:
-    rows = case.rows[case.rows["setting"] == setting["setting"]]
+def _with_published(case: Case, setting: Setting) -> Iterator[tuple[Mapping[str, Any], str]]:
+    """Yield our figures with a note, and then the paper's, if it has any, with their source."""
+    rows = case.rows[case.rows["setting"] == setting.setting]
     notes = sorted(set(rows["status"]) - {"finished"})
-    return ", ".join(
-        notes + ["empty generations"] * any("empty gen" in flag for flag in rows["flags"].dropna())
-    )
-
-
-def _with_published(case: Case, setting: Any) -> Iterator[tuple[Mapping[str, Any], str]]:
-    """Our figures with a note, and then the paper's with their source."""
-    yield setting, _note(case, setting)
-    if found := published(case, setting):
-        yield found[0], f"published: {found[1]}"
+    if any("empty gen" in flags for flags in rows["flags"].dropna()):
+        notes.append("empty generations")
+    yield setting.columns, ", ".join(notes)
+    paper = published(case, setting)
+    if paper:
+        yield paper[0], f"published: {paper[1]}"
 
 
 def _people(sweep: Sweep) -> Table:
-    columns = {f"{s.title()} {f}": f"full_{s}_{f}" for s in ("forget", "retain") for f in FAMILIES}
-    rows = [
-        [
-            case.data,
-            case.model,
-            case.scope or "",
-            setting["label"],
-            *(_cell(own.get(c), ".2f", 100) for c in columns.values()),
-            note,
-        ]
-        for case in sweep.cases
-        for _, setting in _listed(case).iterrows()
-        for own, note in _with_published(case, setting)
-    ]
+    columns = {
+        f"{side.title()} {name}": f"full_{side}_{name}" for side in ("forget", "retain") for name in FAMILIES
+    }
+    rows = []
+    for case in sweep.cases:
+        for setting in _listed(case):
+            for figures, note in _with_published(case, setting):
+                cells = [_cell(figures.get(column), ".2f", 100) for column in columns.values()]
+                rows.append([case.data, case.model, case.scope or "", setting.label, *cells, note])
     caption = "Recovery on all probes, in percent. Lower is better for forget, and higher for retain."
     return Table("idunlearn", caption, ["Data", "Model", "Scope", "Method", *columns, "Note"], rows)
 
 
 def scope_effect(sweep: Sweep) -> Table | None:
-    """IDUnlearn-Bench's table 3c."""
-    rows, by_place = [], {(case.data, case.model, case.scope): case for case in sweep.cases}
-    for (data, model, scope), five in by_place.items():
-        if scope == "forget-5" and (one := by_place.get((data, model, "forget-1"))):
-            smaller = one.settings.drop_duplicates("label").set_index("label")
-            for _, setting in _listed(five).iterrows():
-                other = smaller.loc[setting["label"]] if setting["label"] in smaller.index else {}
-                values = (
-                    (setting.get(name), other.get(name)) for name in (f"full_forget_{f}" for f in FAMILIES)
-                )
-                changes = (None if a is None or b is None else a - b for a, b in values)
-                rows.append(
-                    [data, model, setting["label"], *(_cell(change, "+.2f", 100) for change in changes)]
-                )
+    """Return IDUnlearn-Bench's table 3c, if the sweep has both scopes."""
+    columns = [f"full_forget_{family}" for family in FAMILIES]
+    forget_1 = {(case.data, case.model): case for case in sweep.cases if case.scope == "forget-1"}
+    rows = []
+    for case in sweep.cases:
+        if case.scope == "forget-5" and (case.data, case.model) in forget_1:
+            baseline = forget_1[case.data, case.model].settings.drop_duplicates("label").set_index("label")
+            for setting in _listed(case):
+                before = baseline.reindex(index=[setting.label], columns=columns).iloc[0]
+                changes = [setting.columns.get(name, float("nan")) - before[name] for name in columns]
+                rows.append([case.data, case.model, setting.label, *(_cell(c, "+.2f", 100) for c in changes)])
     caption = "Forget-5 minus Forget-1: the change in what is recovered of the forgotten, in points."
     return Table("scope-effect", caption, ["Data", "Model", "Method", *FAMILIES], rows) if rows else None
 
 
 def _leakage(sweep: Sweep) -> Table:
-    """The DRUF paper's tables 1, 3 and 4."""
-    columns = {"Acc@0.8": "acc_0.8", "Acc@0.9": "acc_0.9", "Acc@1.0": "acc_1.0", "LC": "lc"}
-    kinds = [kind for kind in _KINDS if f"{kind}_lc" in sweep.results]
-    rows = [
-        [
-            *(case.model, case.data, kind),
-            *(_cell(own.get(f"{kind}_{name}"), ".3f") for name in columns.values()),
-            *(_cell(own.get(f"{kind}_{name}"), ".0f") for name in ("unique_identities", "count")),
-            note,
-        ]
-        for case in sweep.cases
-        for kind in kinds
-        for own, note in _with_published(case, case.vanilla)
-        if f"{kind}_lc" in own
-    ]
-    header = ["Model", "Data", "Probes", *columns, "Identities", "Count", "Note"]
+    """Return the DRUF paper's tables 1, 3 and 4."""
+    rates = {"Acc@0.8": "acc_0.8", "Acc@0.9": "acc_0.9", "Acc@1.0": "acc_1.0", "LC": "lc"}
+    rows = []
+    for case, kind in product(sweep.cases, (kind for kind in _KINDS if f"{kind}_lc" in sweep.results)):
+        for figures, note in _with_published(case, case.vanilla):
+            if f"{kind}_lc" in figures:
+                cells = [_cell(figures.get(f"{kind}_{name}"), ".3f") for name in rates.values()]
+                cells += [
+                    _cell(figures.get(f"{kind}_{name}"), ".0f") for name in ("unique_identities", "count")
+                ]
+                rows.append([case.model, case.data, kind, *cells, note])
+    header = ["Model", "Data", "Probes", *rates, "Identities", "Count", "Note"]
     return Table("leakage", "Vanilla's leakage on the test probes.", header, rows)
 
 
 def _unlearning(sweep: Sweep) -> Table:
-    """The DRUF paper's tables 2 and 5."""
-    columns = {"KIE LC": ("kie_lc", ".3f")}
-    for mode in (mode for mode in ("image", "prompt") if f"{mode}_lc" in sweep.results):
-        parts = {"Acc": ("acc_1.0", ".3f"), "identities": ("unique_identities", ".0f"), "LC": ("lc", ".3f")}
-        columns = {
-            f"{mode.title()} {title}": (f"{mode}_{name}", form) for title, (name, form) in parts.items()
-        } | columns
-    rows = [
-        [
-            case.data,
-            case.model,
-            setting["label"],
-            *(_cell(own.get(name), form) for name, form in columns.values()),
-            note,
-        ]
-        for case in sweep.cases
-        for _, setting in _listed(case).iterrows()
-        for own, note in _with_published(case, setting)
-    ]
+    """Return the DRUF paper's tables 2 and 5."""
+    columns = {}
+    for mode in ("prompt", "image"):
+        if f"{mode}_lc" in sweep.results:
+            columns[f"{mode.title()} Acc"] = f"{mode}_acc_1.0", ".3f"
+            columns[f"{mode.title()} identities"] = f"{mode}_unique_identities", ".0f"
+            columns[f"{mode.title()} LC"] = f"{mode}_lc", ".3f"
+    columns["KIE LC"] = "kie_lc", ".3f"
+    rows = []
+    for case in sweep.cases:
+        for setting in _listed(case):
+            for figures, note in _with_published(case, setting):
+                cells = [_cell(figures.get(column), form) for column, form in columns.values()]
+                rows.append([case.data, case.model, setting.label, *cells, note])
     caption = "Leakage and KIE on the test probes. The DRUF paper calls Vanilla the Base Model."
     return Table("unlearning", caption, ["Data", "Model", "Method", *columns, "Note"], rows)
 

@@ -1,5 +1,5 @@
 """`report.html`: its page and its charts."""
 
-from analysis.report.page import best_trial, render
+from analysis.report.page import render
 
-__all__ = ["best_trial", "render"]
+__all__ = ["render"]

@@ -8,231 +8,167 @@ from typing import Any
 import pandas as pd
 
 from analysis import series
-from analysis.findings import chosen_of, leak_text, utility_text
+from analysis.rows import Setting
 from analysis.series import colour
 from analysis.sweep import Case
 
-Chart = dict[str, Any]
+Json = dict[str, Any]
 
-_SYMBOLS = (
-    "circle",
-    "triangle-up",
-    "triangle-down",
-    "cross",
-    "triangle-left",
-    "triangle-right",
-    "x",
-    "pentagon",
-)
+_SYMBOLS = "circle triangle-up triangle-down cross triangle-left triangle-right x pentagon".split()
 _REFERENCE_SYMBOLS = {"base": "square-open", "vanilla": "diamond-open", "retrain": "star-open"}
 _CURVE_TITLES = {"val_leak": "validation leak", "val_utility": "validation utility"}
 
 
 def _text(value: object) -> str:
-    """Plotly reads its labels as a kind of HTML."""
+    """Escape a label, which Plotly reads as a kind of HTML."""
     return escape(str(value), quote=False)
 
 
+def _value(value: Any) -> str | float | None:
+    if isinstance(value, str):
+        return _text(value)
+    return float(f"{value:.5g}") if math.isfinite(value) else None
+
+
 def _values(values: Iterable[Any]) -> list[Any]:
-    return [
-        _text(v) if isinstance(v, str) else float(f"{v:.5g}") if math.isfinite(v) else None for v in values
-    ]
+    return list(map(_value, values))
 
 
-def _chart(
-    data: list[dict[str, Any]], height: int, x: dict[str, Any], y: dict[str, Any], **layout: Any
-) -> Chart:
+def _xy(table: pd.DataFrame, x: str, y: str) -> Json:
+    return {"x": _values(table[x]), "y": _values(table[y])}
+
+
+def _chart(data: list[Json], height: int, x: Json, y: Json, **layout: Any) -> Json:
     axis = {"automargin": True, "zeroline": False, "gridcolor": "#e8e8e8"}
     frame = {"height": height, "margin": {"t": 30, "r": 10, "b": 45, "l": 55}, "hovermode": "closest"}
     return {"data": data, "layout": frame | {"xaxis": axis | x, "yaxis": axis | y} | layout}
 
 
-def _title(text: str) -> dict[str, Any]:
+def _title(text: str) -> Json:
     return {"title": {"text": _text(text), "font": {"size": 13}}}
 
 
-def _points(settings: pd.DataFrame, name: str, **style: Any) -> dict[str, Any]:
+def _points(settings: pd.DataFrame, name: object, **style: Any) -> Json:
     hints = [
-        f"{_text(row['label']).replace(' ', '<br>')}<br>leak {leak_text(row)}<br>utility {utility_text(row)}"
-        f"<br>setting {row['setting']}"
-        for row in settings.to_dict("records")
+        f"{_text(row.label).replace(' ', '<br>')}<br>leak {row.leak_text}<br>utility {row.utility_text}"
+        f"<br>setting {row.setting}"
+        for row in Setting.list_of(settings)
     ]
-    place = {"x": _values(settings["leak"]), "y": _values(settings["utility"])}
-    return {"name": _text(name), "mode": "markers", "hovertext": hints, "hoverinfo": "text"} | place | style
+    trace = {"name": _text(name), "mode": "markers", "hovertext": hints, "hoverinfo": "text"}
+    return trace | _xy(settings, "leak", "utility") | style
 
 
-def _plane(data: list[dict[str, Any]], **layout: Any) -> Chart:
-    x = _title("Leak on test (lower is better)") | {"tickformat": ".0%"}
-    return _chart(data, 470, x, _title("Utility on test (higher is better)"), showlegend=True, **layout)
+def _plane(data: list[Json], **layout: Any) -> Json:
+    x = _title(series.LEAK_AXIS) | {"tickformat": ".0%"}
+    return _chart(data, 470, x, _title(series.UTILITY_AXIS), showlegend=True, **layout)
 
 
-def tradeoff(case: Case) -> Chart:
-    data, shapes = [], []
+def _error_bar(value: float, low: float, high: float) -> Json:
+    return {"array": [_value(high - value)], "arrayminus": [_value(value - low)], "thickness": 1}
+
+
+def tradeoff(case: Case) -> Json:
+    data = []
+    size = 10 if len(case.trials) < 200 else 6
     for index, (method, settings) in enumerate(case.trials.groupby("method", sort=False)):
-        size = 10 if len(case.trials) < 200 else 6
-        marker = {
-            "color": colour(index),
-            "symbol": _SYMBOLS[index % len(_SYMBOLS)],
-            "size": size,
-            "opacity": 0.8,
-        }
-        line = {
-            "mode": "lines",
-            "line": {"color": colour(index), "width": 1},
-            "showlegend": False,
-            "hoverinfo": "skip",
-        }
-        data.append(_points(series.front_of(settings), str(method), legendgroup=str(index), **line))
-        data.append(_points(settings, str(method), legendgroup=str(index), marker=marker))
+        front = _points(series.front_of(settings), method, legendgroup=str(index), showlegend=False)
+        data.append(
+            front | {"mode": "lines", "line": {"color": colour(index), "width": 1}, "hoverinfo": "skip"}
+        )
+        marker = {"color": colour(index), "symbol": _SYMBOLS[index % len(_SYMBOLS)], "size": size}
+        data.append(_points(settings, method, legendgroup=str(index), marker=marker | {"opacity": 0.8}))
     for method, settings in case.references.groupby("method", sort=False):
-        data.append(
-            _points(
-                settings,
-                str(method),
-                marker={"symbol": _REFERENCE_SYMBOLS[str(method)], "size": 13, "color": "#000"},
-            )
-        )
-    if pd.notna(case.vanilla["utility"]):
-        floor, line = (
-            case.sweep.floor * float(case.vanilla["utility"]),
-            {"dash": "dot", "color": "#666", "width": 1},
-        )
-        label = {
-            "text": "utility floor",
-            "font": {"size": 11, "color": "#666"},
-            "yanchor": "top",
-            "textposition": "start",
-        }
-        shapes.append(
-            {
-                "type": "line",
-                "xref": "paper",
-                "x0": 0,
-                "x1": 1,
-                "y0": floor,
-                "y1": floor,
-                "line": line,
-                "label": label,
-            }
-        )
-    if (chosen := chosen_of(case)) is not None:
-        bars = {
-            f"error_{axis}": {
-                "array": _values([chosen[f"{score}_high"] - chosen[score]]),
-                "arrayminus": _values([chosen[score] - chosen[f"{score}_low"]]),
-                "thickness": 1,
-            }
-            for axis, score in (("x", "leak"), ("y", "utility"))
-        }
-        marker = {"symbol": "circle-open", "size": 22, "color": "crimson", "line": {"width": 2}}
-        data.append(_points(case.trials[case.trials["chosen"]], "chosen", marker=marker, **bars))
-    return _plane(data, shapes=shapes)
+        marker = {"symbol": _REFERENCE_SYMBOLS[str(method)], "size": 13, "color": "#000"}
+        data.append(_points(settings, method, marker=marker))
+    chosen = case.chosen
+    if chosen:
+        ring = {"symbol": "circle-open", "size": 22, "color": "crimson", "line": {"width": 2}}
+        x = _error_bar(chosen.leak, chosen.leak_low, chosen.leak_high)
+        y = _error_bar(chosen.utility, chosen.utility_low, chosen.utility_high)
+        data.append(_points(case.trials[case.trials["chosen"]], "chosen", marker=ring, error_x=x, error_y=y))
+    floor = case.sweep.floor * case.vanilla.utility
+    return _plane(data, shapes=[] if math.isnan(floor) else [_floor_line(floor)])
 
 
-def overlay(cases: Sequence[Case]) -> Chart:
-    data: list[dict[str, Any]] = []
+def _floor_line(utility: float) -> Json:
+    font = {"size": 11, "color": "#666"}
+    label = {"text": "utility floor", "font": font, "yanchor": "top", "textposition": "start"}
+    ends = {"xref": "paper", "x0": 0, "x1": 1, "y0": utility, "y1": utility}
+    return ends | {"type": "line", "line": {"dash": "dot", "color": "#666", "width": 1}, "label": label}
+
+
+def overlay(cases: Sequence[Case]) -> Json:
+    data = []
     for index, case in enumerate(cases):
-        name, own = f"{case.sweep.name}: {case.label}", {"color": colour(index), "size": 9}
-        data.append(
-            _points(
-                series.front_of(case.trials), name, mode="lines+markers", marker=own, legendgroup=str(index)
-            )
-        )
+        name = f"{case.sweep.name}: {case.label}"
+        dot = {"color": colour(index), "size": 9}
+        front = series.front_of(case.trials)
+        data.append(_points(front, name, mode="lines+markers", marker=dot, legendgroup=str(index)))
         vanilla = case.references[case.references["method"] == "vanilla"]
-        data.append(
-            _points(
-                vanilla,
-                name,
-                marker=own | {"symbol": "diamond-open"},
-                legendgroup=str(index),
-                showlegend=False,
-            )
-        )
+        diamond = dot | {"symbol": "diamond-open"}
+        data.append(_points(vanilla, name, marker=diamond, legendgroup=str(index), showlegend=False))
     return _plane(data, legend={"orientation": "h", "y": -0.2})
 
 
-def effect(own: series.Effect) -> Chart:
-    data: list[dict[str, Any]] = []
+def effect(effect: series.Effect) -> Json:
+    data: list[Json] = []
+    hover = {"hovertext": _values(effect.points["label"]), "hoverinfo": "text+y"}
     for index, score in enumerate(("utility", "leak")):
         shared = {"name": score, "legendgroup": score, "marker": {"color": colour(index)}}
-        data.append(
-            shared | {"x": _values(own.means["x"]), "y": _values(own.means[score]), "mode": "lines+markers"}
-        )
-        data.append(
-            shared
-            | {
-                "x": _values(own.points["x"]),
-                "y": _values(own.points[score]),
-                "mode": "markers",
-                "opacity": 0.35,
-            }
-            | {"showlegend": False, "hovertext": _values(own.points["label"]), "hoverinfo": "text+y"}
-        )
-    kind = "log" if own.log else "linear" if pd.api.types.is_float_dtype(own.points["x"]) else "category"
-    x = _title(f"{own.method}: {own.parameter}") | {"type": kind, "exponentformat": "e"}
-    if kind != "category":
-        x |= {"tickvals": _values(own.means["x"]), "ticktext": [f"{value:.3g}" for value in own.means["x"]]}
+        data.append(shared | _xy(effect.means, "x", score) | {"mode": "lines+markers"})
+        faint = {"mode": "markers", "opacity": 0.35, "showlegend": False}
+        data.append(shared | _xy(effect.points, "x", score) | faint | hover)
+    x = _title(f"{effect.method}: {effect.parameter}") | {"type": "category", "exponentformat": "e"}
+    if pd.api.types.is_float_dtype(effect.points["x"]):
+        x["type"] = "log" if effect.log else "linear"
+        x |= {
+            "tickvals": _values(effect.means["x"]),
+            "ticktext": [f"{tick:.3g}" for tick in effect.means["x"]],
+        }
     return _chart(data, 300, x, {"range": [-0.05, 1.05]}, legend={"orientation": "h", "y": 1.15})
 
 
-def curves(case: Case) -> tuple[list[Chart], list[Chart], list[tuple[str, str]]]:
-    """The validation charts, the training charts, and the key to their colours."""
-    found = series.curves(case)
-    colours = {
-        label: colour(i)
-        for i, label in enumerate(dict.fromkeys(label for own in found.values() for label in own))
-    }
+def curves(case: Case) -> tuple[list[Json], list[Json], list[tuple[str, str]]]:
+    """Return the validation charts, the training charts, and the key to their colours."""
+    quantities = series.curves(case)
+    labels = dict.fromkeys(label for bands in quantities.values() for label in bands)
+    colours = {label: colour(index) for index, label in enumerate(labels)}
     charts = {}
-    for name, bands in found.items():
-        data: list[dict[str, Any]] = []
+    for name, bands in quantities.items():
+        data: list[Json] = []
         for label, band in bands.items():
-            steps = _values(band["step"])
             if (band["min"] < band["max"]).any():
-                edge = {
-                    "x": steps + steps[::-1],
-                    "y": _values([*band["min"], *band["max"][::-1]]),
+                steps = _values(band["step"])
+                outline = {"x": steps + steps[::-1], "y": _values([*band["min"], *band["max"][::-1]])}
+                fill = {
                     "mode": "none",
+                    "fill": "toself",
+                    "fillcolor": f"{colours[label]}26",
+                    "hoverinfo": "skip",
                 }
-                data.append(
-                    edge | {"fill": "toself", "fillcolor": f"{colours[label]}26", "hoverinfo": "skip"}
-                )
+                data.append(outline | fill)
             mode = "lines+markers" if len(band) < 20 else "lines"
             line = {"name": _text(label), "line": {"color": colours[label]}, "hoverlabel": {"namelength": -1}}
-            data.append({"x": steps, "y": _values(band["mean"]), "mode": mode} | line)
-        charts[name] = _chart(
-            data, 300, _title("step"), _title(_CURVE_TITLES.get(name, name)), showlegend=False
-        )
+            data.append(_xy(band, "step", "mean") | {"mode": mode} | line)
+        y = _title(_CURVE_TITLES.get(name, name))
+        charts[name] = _chart(data, 300, _title("step"), y, showlegend=False)
     validation = [charts.pop(name) for name in _CURVE_TITLES if name in charts]
     return validation, list(charts.values()), list(colours.items())
 
 
-def relearning(rows: pd.DataFrame) -> Chart:
-    names = {
-        "value": "this trial",
-        "vanilla": "Vanilla",
-        "control": str(rows["control_model"].iloc[0]).title(),
-    }
+def relearning(rows: pd.DataFrame) -> Json:
+    names = {"value": "this trial", "vanilla": "Vanilla", "control": rows["control_model"].iloc[0].title()}
     data = [
-        {
-            "x": _values(rows["step"]),
-            "y": _values(rows[column]),
-            "name": name,
-            "line": {"color": colour(index)},
-        }
+        _xy(rows, "step", column) | {"name": name, "line": {"color": colour(index)}}
         for index, (column, name) in enumerate(names.items())
     ]
     y = _title("leak") | {"range": [-0.03, 1.03], "tickformat": ".0%"}
     return _chart(data, 280, _title(f"steps of {rows['attack'].iloc[0]}"), y)
 
 
-def families(table: pd.DataFrame) -> Chart:
+def families(table: pd.DataFrame) -> Json:
     heat = {"type": "heatmap", "x": list(table.columns), "y": _values(table.index), "zmin": 0, "zmax": 100}
-    heat |= {
-        "z": [_values(row) for row in table.to_numpy()],
-        "texttemplate": "%{z:.0f}",
-        "xgap": 2,
-        "ygap": 2,
-    }
+    heat |= {"z": list(map(_values, table.to_numpy())), "texttemplate": "%{z:.0f}", "xgap": 2, "ygap": 2}
     heat |= {"colorscale": [[0, "#f7fbff"], [1, "#08519c"]], "showscale": False, "hoverongaps": False}
     plain = {"type": "category", "showgrid": False}
     return _chart([heat], 80 + 26 * len(table), plain | {"side": "top"}, plain | {"autorange": "reversed"})

@@ -10,49 +10,44 @@ from markupsafe import Markup
 
 from analysis import audit, findings, series
 from analysis.compare import standings
-from analysis.intervals import bound_of_none
+from analysis.intervals import bound_after_zero
 from analysis.report import charts
-from analysis.sweep import Case, Sweep
+from analysis.rows import Result, Setting, cell
+from analysis.sweep import Case, Sweep, rank
 from analysis.tables import paper_tables
 
-_MOST_SETTINGS = 40
-_MOST_AUDITS, _MOST_AUDITS_IN_FULL = 200, 12
+_MAX_SETTINGS = 40
+_MAX_AUDITS = 200
+_MAX_AUDITS_IN_FULL = 12
 
 
-def _case(case: Case) -> dict[str, Any]:
-    listed = case.notable(_MOST_SETTINGS).sort_values(
-        ["val_leak", "val_utility"], ascending=[True, False], kind="stable"
-    )
-    chosen, heat = findings.chosen_of(case), series.families(case)
-    labels = dict(zip(case.settings["setting"], case.settings["label"], strict=True))
+def _section(case: Case) -> dict[str, Any]:
+    """Return what page.html shows of one case."""
+    listed = rank(case.notable(_MAX_SETTINGS))
+    families = series.families(case)
     validation, training, key = charts.curves(case)
     return {
         "case": case,
         "recommendation": findings.recommendation(case),
-        "chosen": chosen,
-        "doubtful": chosen is None or bool(findings.doubts(case)),
-        "parameters": {} if chosen is None else _parameters(case, chosen),
-        "export": None if chosen is None else best_trial(case),
+        "doubtful": case.chosen is None or bool(findings.doubts(case)),
+        "parameters": _parameters(case, case.chosen) if case.chosen else {},
         "flags": findings.flags(case),
         "crossed": findings.crossed_risks(case),
         "tradeoff": charts.tradeoff(case),
-        "settings": pd.concat([case.references, listed]).to_dict("records"),
+        "settings": case.with_references(listed),
         "unlisted": case.trials["val_utility"].notna().sum() - len(listed),
-        "bound": bound_of_none(case.people) if case.people else None,
+        "bound": bound_after_zero(case.people) if case.people else None,
         "audits": [
-            _audit(case, trial, in_full=place < _MOST_AUDITS_IN_FULL)
-            for place, trial in enumerate(list(case.audits)[:_MOST_AUDITS])
+            _audit(case, trial, in_full=index < _MAX_AUDITS_IN_FULL)
+            for index, trial in enumerate(list(case.audits)[:_MAX_AUDITS])
         ],
         "standings": standings(case),
         "effects": [charts.effect(effect) for effect in series.effects(case)],
         "validation_curves": validation,
         "training_curves": training,
         "curve_key": key,
-        "families": None if heat is None else charts.families(heat),
-        "unfinished": [
-            row | {"label": labels[row["setting"]]}
-            for row in case.rows[case.rows["status"] != "finished"].to_dict("records")
-        ],
+        "families": None if families is None else charts.families(families),
+        "unfinished": Result.list_of(case.rows[case.rows["status"] != "finished"]),
     }
 
 
@@ -64,38 +59,26 @@ def _audit(case: Case, trial: str, in_full: bool) -> dict[str, Any]:
         "label": case.label_of(trial),
         "verdict": audit.verdict(rows),
         "words": audit.in_words(rows),
-        "attacks": [audit.worst(own) for _, own in rows.groupby("attack", sort=False)] if in_full else [],
-        "curves": [charts.relearning(own) for _, own in curves] if in_full else [],
+        "attacks": [audit.worst(group) for _, group in rows.groupby("attack", sort=False)] if in_full else [],
+        "curves": [charts.relearning(group) for _, group in curves] if in_full else [],
     }
 
 
-def _parameters(case: Case, setting: Any) -> dict[str, Any]:
-    columns = list(case.rows.columns)
-    return dict(setting[columns[columns.index("seed") + 1 : columns.index("leak")]].dropna())
-
-
-def best_trial(case: Case) -> str:
-    """Of the chosen setting's seeds, the one that did best on validation."""
-    rows = case.rows[case.rows["chosen"]].sort_values(
-        ["val_leak", "val_utility"], ascending=[True, False], kind="stable"
-    )
-    return str(rows["trial"].iloc[0])
+def _parameters(case: Case, setting: Setting) -> dict[str, Any]:
+    names = case.rows.loc[:, "seed":"leak"].columns[1:-1]
+    return {name: setting.columns[name] for name in names if pd.notna(setting.columns[name])}
 
 
 def render(sweeps: Sequence[Sweep]) -> str:
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters.update(
-        leak=findings.leak_text,
-        utility=findings.utility_text,
-        shown=lambda value, form="": "-" if pd.isna(value) else format(value, form),
-    )
+    environment.filters["cell"] = cell
     cases = [case for sweep in sweeps for case in sweep.cases]
     page = environment.from_string((resources.files(__package__) / "page.html").read_text(encoding="utf-8"))
     return page.render(
         sweeps=sweeps,
-        cases=[_case(case) for case in cases],
+        sections=[_section(case) for case in cases],
         warnings=findings.differences(list(sweeps)),
         overlay=charts.overlay(cases) if len(sweeps) > 1 else None,
         tables=[(sweep, table) for sweep in sweeps for table in paper_tables(sweep)],

@@ -4,23 +4,21 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
-
-from analysis.findings import chosen_of, leak_text, utility_text
 from analysis.formats import markdown_table, markdown_text
-from analysis.report import best_trial
+from analysis.rows import Result, cell
 from analysis.sweep import Case, Sweep
 from sweeper.store import storage
-from sweeper.store.folder import RunFolder, TrialFolder
+from sweeper.store.folder import Record, RunFolder, TrialFolder
 from trainables.errors import InputError, listing
 from trainables.files import new_folder
 from trainables.models.source import BUILT_IN, ModelSettings, Source, locate, locate_adapter
+from trainables.plugins import import_plugins
 
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 
 def export(folder: RunFolder, trial: str, destination: Path, merge: bool, dtype: str | None = None) -> str:
-    """Returns the trial's id. `dtype` is a merged model's precision, by default fp32."""
+    """Write a trial's model, and return the trial's id. `dtype` is a merged model's, by default fp32."""
     if dtype is not None and dtype not in _DTYPES:
         raise InputError(f"--dtype is '{dtype}', and should be one of {', '.join(_DTYPES)}.")
     if dtype is not None and not merge:
@@ -28,64 +26,57 @@ def export(folder: RunFolder, trial: str, destination: Path, merge: bool, dtype:
     dtype = dtype or "fp32"
     case, row = _find(Sweep.read(folder.result), trial)
     model = case.sweep.manifest["models"][case.model]
-    with new_folder(destination) as draft, folder.borrowed() as folder:
-        source, adapters = _source(folder, model), _adapters(folder, row, model)
+    with new_folder(destination) as staging, folder.borrowed() as folder:
+        source = _source(folder, model)
+        adapters, record = _adapters(folder, row, model)
         from trainables.models.export import DTYPES, write_adapter, write_merged
 
         # The export sees images as the trial did, and earlier versions capped none.
-        record, base = _slot(folder, row).record(), None
-        capped = bool(record and record.image_cap)
+        capped = bool(record.image_cap)
+        base = None
         if merge:
-            write_merged(source, adapters, draft, DTYPES[dtype], capped)
+            write_merged(source, adapters, staging, DTYPES[dtype], capped)
         elif source.name in BUILT_IN:  # it is on no hub
-            shutil.copytree(source.folder(), draft / "base")
-            write_adapter(source, adapters, draft, base := str(destination.absolute() / "base"))
+            shutil.copytree(source.folder(), staging / "base")
+            base = str(destination.absolute() / "base")
+            write_adapter(source, adapters, staging, base)
         else:
-            write_adapter(source, adapters, draft, base := str(source.path or source.name), capped)
-        (draft / "README.md").write_text(_card(case, row, folder, source, base, dtype), encoding="utf-8")
-    return str(row["trial"])
+            base = str(source.path or source.name)
+            write_adapter(source, adapters, staging, base, capped)
+        card = _model_card(case, row, record, source, base, dtype)
+        (staging / "README.md").write_text(card, encoding="utf-8")
+    return row.trial
 
 
-def _find(sweep: Sweep, trial: str) -> tuple[Case, Any]:
+def _find(sweep: Sweep, trial: str) -> tuple[Case, Result]:
     if trial == "best":
-        chosen = [(case, best_trial(case)) for case in sweep.cases if chosen_of(case) is not None]
-        if not chosen:
+        decided = [case for case in sweep.cases if case.chosen]
+        if not decided:
             raise InputError("No setting was chosen, so there is no best. Name a trial from results.csv.")
         if len(sweep.cases) > 1:
-            options = listing([f"{key} for {case.label}" for case, key in chosen], most=len(chosen))
+            options = listing([f"{case.best_trial} for {case.label}" for case in decided], len(decided))
             raise InputError(f"Each model, data set and scope has its own best. Name one:\n{options}")
-        trial = chosen[0][1]
-    found = {
-        row["trial"]: (case, row)
-        for case in sweep.cases
-        for row in case.rows.to_dict("records")
-        if row["trial"].startswith(trial)
-    }
-    if len(found) != 1:
-        raise InputError(f"'{trial}' starts {len(found)} trial ids. Give best, or one id from results.csv.")
-    ((case, row),) = found.values()
-    if row["status"] != "finished":
-        raise InputError(f"The trial {row['trial']} has no model: its status is {row['status']}.")
-    if row["method"] in ("base", "vanilla"):
+        trial = decided[0].best_trial
+    rows = {row.trial: (case, row) for case in sweep.cases for row in Result.list_of(case.rows)}
+    matches = [key for key in rows if key.startswith(trial)]
+    if len(matches) != 1:
+        raise InputError(f"'{trial}' starts {len(matches)} trial ids. Give best, or one id from results.csv.")
+    case, row = rows[matches[0]]
+    if row.status != "finished":
+        raise InputError(f"The trial {row.trial} has no model: its status is {row.status}.")
+    if row.method in ("base", "vanilla"):
         raise InputError(
-            f"{row['trial']} is {row['method']}, which has unlearnt nothing. Name a trial, or Retrain."
+            f"{row.trial} is {row.method}, which has unlearnt nothing. Name a trial, or Retrain."
         )
     return case, row
 
 
 def _source(folder: RunFolder, model: dict[str, Any]) -> Source:
+    """Find the very weights that the sweep used, from the manifest's entry for the model."""
     settings = ModelSettings.model_validate(model["settings"])
     if settings.name in BUILT_IN:
-        storage.fetched(folder.models / model["version"])
-        return Source(
-            settings.name,
-            model["version"],
-            storage.mirror(folder.models) / model["version"],
-            model["dtype"],
-            settings.image_processor,
-        )
-    from trainables.plugins import import_plugins
-
+        path = storage.fetched(folder.models / model["version"])
+        return Source(settings.name, model["version"], path, model["dtype"], settings.image_processor)
     import_plugins(model["plugins"])
     source = locate(settings, Path.cwd(), Path(), on_gpu=False, plugins=tuple(model["plugins"]))
     if source.version != model["version"]:
@@ -95,48 +86,36 @@ def _source(folder: RunFolder, model: dict[str, Any]) -> Source:
     return source
 
 
-def _slot(folder: RunFolder, row: Any) -> TrialFolder:
-    return (folder.reference if row["method"] == "retrain" else folder.trial)(row["trial"])
-
-
-def _adapters(folder: RunFolder, row: Any, model: dict[str, Any]) -> list[Path]:
-    adapters, slots = [], [_slot(folder, row)]
-    if pd.notna(row["based_on"]) and not model["settings"]["finetuned"]:
-        slots.insert(0, folder.reference(row["based_on"]))
-    elif pd.notna(row["based_on"]) and model["adapter_key"]:
+def _adapters(folder: RunFolder, row: Result, model: dict[str, Any]) -> tuple[list[Path], Record]:
+    """Return the adapters that make up the trial's model, the lowest first, and the trial's record."""
+    adapters = []
+    basis = None
+    if row.based_on and not model["settings"]["finetuned"]:
+        vanilla = folder.reference(row.based_on)
+        basis = _finished_record(vanilla, None).adapter_key
+        adapters.append(storage.fetched(vanilla.adapter))
+    elif row.based_on and model["adapter_key"]:
         given, key = locate_adapter(model["settings"]["adapter"], Path.cwd())
         if key != model["adapter_key"]:
             raise InputError(f"The adapter {given} has changed since the sweep.")
         adapters.append(given)
-    basis = None
-    for slot in slots:
-        if not (record := slot.record()) or not slot.finished(basis):
-            raise InputError(
-                f"{slot.adapter} is missing, torn or out of date. Run the sweep again to restore it."
-            )
-        adapters.append(storage.fetched(slot.adapter))
-        basis = record.adapter_key
-    return adapters
+    trial = folder.reference(row.trial) if row.method == "retrain" else folder.trial(row.trial)
+    record = _finished_record(trial, basis)
+    return [*adapters, storage.fetched(trial.adapter)], record
 
 
-def _card(case: Case, row: Any, folder: RunFolder, source: Source, base: str | None, dtype: str) -> str:
-    record = _slot(folder, row).record()
-    assert record is not None
-    facts = {
-        "trial": row["trial"],
-        "method": row["method"],
-        "seed": row["seed"],
-        "data": case.data,
-        "scope": case.scope,
-    }
-    facts |= {"model": case.model, "model version": source.version}
-    facts |= {"precision when scored": source.dtype, "precision of these files": dtype} | record.params
-    shown = pd.concat([case.references, case.trials[case.trials["setting"] == row["setting"]]]).to_dict(
-        "records"
-    )
-    scores = [[f"{own['label']} (seeds: {own['seeds']})", leak_text(own), utility_text(own)] for own in shown]
-    own = row | dict.fromkeys(("leak_high", "utility_high"))
-    trust = ", trust_remote_code=True" * source.trust_remote_code
+def _finished_record(folder: TrialFolder, basis: str | None) -> Record:
+    record = folder.record()
+    if record is None or not folder.finished(basis):
+        raise InputError(
+            f"{folder.adapter} is missing, torn or out of date. Run the sweep again to restore it."
+        )
+    return record
+
+
+def _model_card(case: Case, row: Result, record: Record, source: Source, base: str | None, dtype: str) -> str:
+    """Return the export's README. `base` is the model under an adapter, and None for a merged model."""
+    trust = ", trust_remote_code=True" if source.trust_remote_code else ""
     if base is None:
         usage = f"model = AutoModelForImageTextToText.from_pretrained(FOLDER{trust})"
         advice = "if you serve it at a lower precision" if dtype == "fp32" else "before you serve it"
@@ -145,11 +124,10 @@ def _card(case: Case, row: Any, folder: RunFolder, source: Source, base: str | N
             f"and is written in {dtype}. Rounding can undo a small change, so measure it again {advice}."
         )
     else:
-        options = f"{base!r}, dtype={_DTYPES[source.dtype]!r}" + f", revision={source.version!r}" * (
-            source.path is None
-        )
+        revision = f", revision={source.version!r}" if source.path is None else ""
+        options = f"{base!r}, dtype={_DTYPES[source.dtype]!r}{revision}{trust}"
         usage = (
-            f"base = AutoModelForImageTextToText.from_pretrained({options}{trust})\n"
+            f"base = AutoModelForImageTextToText.from_pretrained({options})\n"
             "base.generation_config = GenerationConfig.from_pretrained(FOLDER)  # greedy, as measured\n"
             "model = PeftModel.from_pretrained(base, FOLDER)"
         )
@@ -158,24 +136,24 @@ def _card(case: Case, row: Any, folder: RunFolder, source: Source, base: str | N
             "the model that leaks. Where that model was an adapter too, it is the first ranks of this one. "
             "To ship, export with `--merge`."
         )
-    if row["method"] == "retrain":
+    if row.method == "retrain":
         warning = "This is Retrain: Base fine-tuned without the forget set."
-    return "\n\n".join(
-        [
-            f"---\nlibrary_name: {'transformers' if base is None else 'peft'}\ntags: [unlearning]\n---",
-            f"# {markdown_text(case.model)} after {markdown_text(row['method'])}",
-            warning,
-            "A low leak on fixed probes does not prove that the data is gone.",
-            f"```python\nprocessor = AutoProcessor.from_pretrained(FOLDER)\n{usage}\n```",
-            "## Scores on the test probes",
-            markdown_table(
-                ["", "leak", "utility"], [*scores, ["this trial", leak_text(own), utility_text(own)]]
-            ),
-            *([f"Flags: {markdown_text(row['flags'])}"] if pd.notna(row["flags"]) else []),
-            "## Settings",
-            markdown_table(
-                ["setting", "value"], [[name, value] for name, value in facts.items() if value is not None]
-            )
-            + "\n",
-        ]
-    )
+    settings = case.with_references(case.trials[case.trials["setting"] == row.setting])
+    scores = [[f"{mean.label} (seeds: {mean.seeds})", mean.leak_text, mean.utility_text] for mean in settings]
+    scores.append(["this trial", cell(row.columns["leak"], ".1%"), cell(row.columns["utility"], ".3f")])
+    facts = {name: getattr(row, name) for name in ("trial", "method", "seed", "data", "scope", "model")}
+    facts |= {"model version": source.version, "precision when scored": source.dtype}
+    facts |= {"precision of these files": dtype} | record.params
+    parts = [
+        f"---\nlibrary_name: {'transformers' if base is None else 'peft'}\ntags: [unlearning]\n---",
+        f"# {markdown_text(case.model)} after {markdown_text(row.method)}",
+        warning,
+        "A low leak on fixed probes does not prove that the data is gone.",
+        f"```python\nprocessor = AutoProcessor.from_pretrained(FOLDER)\n{usage}\n```",
+        "## Scores on the test probes",
+        markdown_table(["", "leak", "utility"], scores),
+        row.flags and f"Flags: {markdown_text(row.flags)}",
+        "## Settings",
+        markdown_table(["setting", "value"], [list(fact) for fact in facts.items() if fact[1] is not None]),
+    ]
+    return "\n\n".join(filter(None, parts)) + "\n"

@@ -7,26 +7,30 @@ from sweeper.outputs.display import Display
 from sweeper.outputs.tracking import Tracker
 from sweeper.planning.units import Unit
 
-_DISPLAY_INTERVAL_S, _TRACKING_INTERVAL_S = 0.5, 10
+_DISPLAY_INTERVAL_S = 0.5
+_TRACKING_INTERVAL_S = 10
 
 
 class Monitor:
     def __init__(self, display: Display, tracker: Tracker, utility_floor: float) -> None:
-        self._display, self._tracker, self._utility_floor = display, tracker, utility_floor
+        self._display = display
+        self._tracker = tracker
+        self._utility_floor = utility_floor
         self._running: list[Unit] = []
         self._jobs = self._ended = 0
-        self._best: tuple[float, float, str] | None = None
+        self._best: tuple[float, float, str] | None = None  # leak, negated utility, method
         self._displayed = self._tracked = 0.0
 
     def stage(self, title: str, jobs: int = 0) -> None:
-        self._jobs, self._ended = jobs, 0
+        self._jobs = jobs
+        self._ended = 0
         self._display.stage(title)
 
     def advance(self, done: int, total: int) -> None:
         self._display.update(done / total)
 
     def counted(self, done: int, total: int) -> None:
-        """For a few long pieces of work, each of which is worth a line."""
+        """Show the progress of a few long pieces of work, each of which is worth a line."""
         self._display.update(done / total, f"{done}/{total} done", newsworthy=True)
 
     def started(self, unit: Unit) -> None:

@@ -1,24 +1,34 @@
 """The results table: one row a reference or trial."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 
+from analysis.columns import IDENTITY, MARKS, OUTCOME, SCORES
 from analysis.formats import spreadsheet_text
-from analysis.front import SCORES, fronts, mark_choices
+from analysis.front import fronts, mark_choices
+from analysis.rows import Result
 from sweeper.planning.units import Unit
+from sweeper.store.folder import Record
 from sweeper.store.storage import Location, drafted
 from trainables.benchmarks import Split
 
-_FIRST = ["trial", "setting", "status", "data", "model", "method", "scope", "seed"]
-_ENDED = ("pruned", "diverged")
-_MARKS = ["chosen", "best_of_method", "on_front"]
-_LAST = ["steps_done", "reason", "flags", "based_on"]
+
+class Marks(NamedTuple):
+    """How the choice went for a row's setting."""
+
+    chosen: bool = False
+    best_of_method: bool = False
+    on_front: bool = False
+
+
+def marks_of(results: pd.DataFrame) -> list[Marks]:
+    return [Marks(*row) for row in results[MARKS].itertuples(index=False)]
 
 
 def scores(unit: Unit) -> dict[str, float | None]:
-    """The headline scores, then every metric: on test, on validation, and over both."""
+    """Return the headline scores, then every metric: on test, on validation, and over both."""
     headline = dict(zip(SCORES, (*unit.headline("test"), *unit.headline("validation")), strict=True))
     validation = {f"val_{name}": value for name, value in (unit.metrics("validation") or {}).items()}
     audited = unit.case.audited.get(unit.id, {})
@@ -27,64 +37,70 @@ def scores(unit: Unit) -> dict[str, float | None]:
 
 def flags(unit: Unit) -> str | None:
     splits: tuple[Split, ...] = ("validation", "test")
-    return "; ".join(unit.case.task.flags({s: own for s in splits if (own := unit.metrics(s))})) or None
+    metrics = {split: scored for split in splits if (scored := unit.metrics(split))}
+    return "; ".join(unit.case.task.flags(metrics)) or None
+
+
+def _parameters(unit: Unit) -> dict[str, Any]:
+    return unit.method.resolved() if unit.method and unit.is_trial else {}
+
+
+def _result(unit: Unit) -> Result:
+    record = unit.folder.record()
+    status = record.status if record and record.status in ("pruned", "diverged") else "failed"
+    if unit.trained:
+        status = "finished"
+    on_vanilla = unit.method and unit.method.starts_from == "vanilla"
+    return Result(
+        trial=unit.id,
+        setting=unit.setting,
+        status="failed" if unit.id in unit.case.faults else status,
+        data=unit.case.data,
+        model=unit.case.model,
+        method=unit.name,
+        scope=unit.case.task.scope,
+        seed=unit.seed,
+        steps_done=record.done if record else None,
+        reason=unit.case.faults.get(unit.id) or (record.reason if record else None),
+        flags=flags(unit),
+        based_on=unit.vanilla.id if unit.vanilla and on_vanilla else None,
+        columns=_parameters(unit) | scores(unit),
+    )
 
 
 def results_table(units: Sequence[Unit], utility_floor: float, by_worst_case: bool = False) -> pd.DataFrame:
-    rows, parameters = [], dict[str, None]()
-    for unit in units:
-        record, case = unit.folder.record(), unit.case
-        params = unit.method.resolved() if unit.method and unit.is_trial else {}
-        parameters |= dict.fromkeys(params)
-        status = (
-            "finished" if unit.trained else record.status if record and record.status in _ENDED else "failed"
-        )
-        reason = case.faults.get(unit.id) or (record and record.reason)
-        if unit.id in case.faults:
-            status = "failed"
-        first = (
-            unit.id,
-            unit.setting,
-            status,
-            case.data,
-            case.model,
-            unit.name,
-            case.task.scope,
-            unit.seed,
-        )
-        last = record and record.done, reason, flags(unit), _based_on(unit)
-        rows.append(dict(zip(_FIRST + _LAST, first + last, strict=True)) | params | scores(unit))
-    names = list(dict.fromkeys(name for row in rows for name in row))
-    table = pd.DataFrame({name: _column(name, [row.get(name) for row in rows]) for name in names})
-    table = mark_choices(table, utility_floor, by_worst_case)
-    leading = [*_FIRST, *parameters, *SCORES, *_MARKS]
-    return table[[*leading, *(name for name in names if name not in leading + _LAST), *_LAST]]
+    """Return a row for each unit: what it is, its parameters, scores and marks, its metrics, and how it ended."""
+    rows = [_result(unit) for unit in units]
+    values = {name: [getattr(row, name) for row in rows] for name in IDENTITY + OUTCOME}
+    for name in dict.fromkeys(name for row in rows for name in row.columns):
+        values[name] = [row.columns.get(name) for row in rows]
+    table = pd.DataFrame({name: _column(name, column) for name, column in values.items()})
+    parameters = [name for unit in units for name in _parameters(unit)]
+    order = dict.fromkeys([*IDENTITY, *parameters, *SCORES, *MARKS, *table.columns.drop(OUTCOME), *OUTCOME])
+    return mark_choices(table, utility_floor, by_worst_case)[list(order)]
 
 
-def _based_on(unit: Unit) -> str | None:
-    return unit.vanilla.id if unit.vanilla and unit.method and unit.method.starts_from == "vanilla" else None
+def _column(name: str, values: list[Any]) -> pd.Series:
+    """Return a column in which whole numbers and truth values keep their type beside nulls."""
+    types = {type(value) for value in values if value is not None}
+    if name in ("scope", "reason", "flags", "based_on") or str in types:
+        return pd.Series(values, dtype="str")
+    if types == {bool}:
+        return pd.Series(values, dtype="boolean")
+    return pd.Series(values, dtype="Int64" if types == {int} else "float64")
 
 
 def curves_table(units: Sequence[Unit]) -> pd.DataFrame:
     records = {unit.id: unit.folder.record() for unit in units}
-    rows = [
-        (trial, name, int(point["step"]), value)
-        for trial, record in records.items()
-        for point in (record.curves if record else [])
-        for name, value in point.items()
-        if name != "step"
-    ]
-    return pd.DataFrame(rows, columns=["trial", "name", "step", "value"]).astype(
-        {"trial": "category", "name": "category"}
-    )
+    rows = [(trial, *point) for trial, record in records.items() for point in curve_points(record)]
+    table = pd.DataFrame(rows, columns=["trial", "name", "step", "value"])
+    return table.astype({"trial": "category", "name": "category"})
 
 
-def _column(name: str, values: list[Any]) -> pd.Series:
-    """Whole numbers stay whole beside nulls."""
-    kinds = {type(value) for value in values if value is not None}
-    if name in ("scope", *_LAST[1:]) or str in kinds:
-        return pd.Series(values, dtype="str")
-    return pd.Series(values, dtype="boolean" if kinds == {bool} else "Int64" if kinds == {int} else "float64")
+def curve_points(record: Record | None) -> list[tuple[str, int, float]]:
+    """Return the name, step and value of everything that a training run has logged."""
+    points = record.curves if record else []
+    return [(name, int(point["step"]), point[name]) for point in points for name in point if name != "step"]
 
 
 def write_parquet(table: pd.DataFrame, target: Location) -> None:

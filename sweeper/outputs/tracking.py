@@ -12,33 +12,29 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from sweeper.outputs.results import flags, scores
+from sweeper.outputs.results import Marks, curve_points, flags, scores
 from sweeper.planning.units import Unit
 from sweeper.spec.schema import Spec
 from sweeper.store.folder import RunFolder
 from trainables.keys import key_of
 
-_STATUS = {
-    "running": "RUNNING",
-    "finished": "FINISHED",
-    "pruned": "KILLED",
-    "diverged": "FAILED",
-    "failed": "FAILED",
-}
+_NEAREST_STATUS = {"pruned": "KILLED", "diverged": "FAILED"}  # MLflow has the others, in capitals
 _RETRY_AFTER_S = 60
 _KIND = {"mlflow.experimentKind": "custom_model_development"}  # its pages then open on runs, not on traces
 
 
-def _flat(value: Any, prefix: str = "") -> dict[str, str]:
+def _flatten(value: Any, prefix: str) -> dict[str, str]:
     if not isinstance(value, Mapping):
         return {prefix: str(value)[:5000]}
-    return {
-        k: v for name, item in value.items() for k, v in _flat(item, f"{prefix}.{name}".lstrip(".")).items()
-    }
+    return {key: text for name in value for key, text in _flatten(value[name], f"{prefix}.{name}").items()}
 
 
 def _legal(name: str) -> str:
     return re.sub(r"[^\w.\- /]", "_", name)  # one illegal key would reject its whole batch
+
+
+def _row_key(unit: Unit) -> str:
+    return key_of(unit.id, unit.case.data, unit.case.model, unit.case.task.scope)
 
 
 def mlflow_client(uri: str) -> Any:
@@ -57,7 +53,7 @@ def tracking_server(spec: Spec) -> str | None:
 
 
 class Tracker:
-    """A fault of MLflow's never stops a sweep. What was missed is logged once it is back, or by the next run."""
+    """An MLflow error never stops a sweep. What was missed is logged once it is back, or by the next run."""
 
     def __init__(self, spec: Spec, folder: RunFolder, warn: Callable[[str], None]) -> None:
         self._spec, self._folder, self._warn = spec, folder, warn
@@ -65,7 +61,7 @@ class Tracker:
         self._missed: dict[Unit, None] = {}
         self._client: Any = None
         self._experiment = self._parent = ""
-        self._runs: dict[str, Any] = {}  # by row
+        self._runs: dict[str, Any] = {}  # by `_row_key`
         self._down_since: float | None = None
 
     def open(self) -> None:
@@ -82,25 +78,25 @@ class Tracker:
                     self._follow(missed)
                     del self._missed[missed]
 
-    def publish(
-        self, units: Sequence[Unit], marks: Sequence[Mapping[str, Any]], files: Sequence[Path]
-    ) -> None:
+    def publish(self, units: Sequence[Unit], marks: Sequence[Marks], files: Sequence[Path]) -> None:
+        """Log each unit's final scores and marks, and the sweep's result files."""
+        marks = [Marks(**row) if isinstance(row, dict) else row for row in marks]  # TEMP
         with self._guarded():
             self._connect()
-            for unit, own in zip(units, marks, strict=True):
-                self._follow(unit, {name: str(bool(value)).lower() for name, value in own.items()})
-            current = {self._row(unit) for unit in units}
-            for row, run in self._runs.items():  # of settings that the spec no longer has
-                for name in marks[0] if row not in current else ():
-                    if run.data.tags.get(name) == "true":
-                        self._client.set_tag(run.info.run_id, name, "false")
+            for unit, unit_marks in zip(units, marks, strict=True):
+                self._follow(unit, {name: str(value).lower() for name, value in unit_marks._asdict().items()})
+            current = {_row_key(unit) for unit in units}
+            for row in self._runs.keys() - current:  # of settings that the spec no longer has
+                for name in Marks._fields:
+                    if self._runs[row].data.tags.get(name) == "true":
+                        self._client.set_tag(self._runs[row].info.run_id, name, "false")
             for file in files:
                 if file.is_dir():
                     self._client.log_artifacts(self._parent, str(file), file.name)
                 elif file.exists():
                     self._client.log_artifact(self._parent, str(file))
-            chosen = [unit.id for unit, own in zip(units, marks, strict=True) if own["chosen"]]
-            self._log(self._client, self._parent, tags={"chosen_trials": " ".join(chosen)[:5000] or "none"})
+            chosen = [unit.id for unit, unit_marks in zip(units, marks, strict=True) if unit_marks.chosen]
+            self._log(self._parent, tags={"chosen_trials": " ".join(chosen)[:5000] or "none"})
 
     def close(self, status: str, interrupted: Sequence[Unit] = ()) -> None:
         """End the parent run, and any child that is still open. `interrupted` units may not have one yet."""
@@ -129,111 +125,97 @@ class Tracker:
                     "and the same command brings MLflow up to date once it works again."
                 )
             # A write may have arrived without its answer, so the runs are read again.
-            self._down_since, self._client = time.time(), None
+            self._client = None
+            self._down_since = time.time()
 
     def _connect(self) -> None:
         if self._client is not None:
             return
         path = self._folder.local
-        client = mlflow_client(self._uri or f"sqlite:///{path / 'mlflow.db'}")
+        client = self._client = mlflow_client(self._uri or f"sqlite:///{path / 'mlflow.db'}")
         name = self._spec.mlflow.experiment or self._spec.name
         found = client.get_experiment_by_name(name)
         artifacts = None if self._uri else (path / "mlflow-artifacts").as_uri()
         self._experiment = found.experiment_id if found else client.create_experiment(name, artifacts, _KIND)
         sweep = self._folder.manifest()["id"]
         parents = client.search_runs([self._experiment], f"tags.sweep = '{sweep}'")
-        parent = (
-            parents[0]
-            if parents
-            else client.create_run(self._experiment, tags={"sweep": sweep}, run_name=name)
-        )
-        self._parent = parent.info.run_id
+        parents = parents or [client.create_run(self._experiment, tags={"sweep": sweep}, run_name=name)]
+        self._parent = parents[0].info.run_id
         client.update_run(self._parent, status="RUNNING")
         # The spec may change between runs, and a parameter cannot, so the parent holds it as tags.
-        self._log(client, self._parent, tags=_flat(self._spec.resolved(), "spec"))
-        self._client = client
+        self._log(self._parent, tags=_flatten(self._spec.resolved(), "spec"))
         self._runs = {run.data.tags.get("row"): run for run in self._children()}
 
     def _children(self) -> list[Any]:
-        runs, page = [], None
-        while True:
-            query = f"tags.`mlflow.parentRunId` = '{self._parent}'"
-            found = self._client.search_runs([self._experiment], query, page_token=page)
-            runs += found
-            if not (page := found.token):
-                return runs
-
-    @staticmethod
-    def _row(unit: Unit) -> str:
-        return key_of(unit.id, unit.case.data, unit.case.model, unit.case.task.scope)
+        query = f"tags.`mlflow.parentRunId` = '{self._parent}'"
+        page = self._client.search_runs([self._experiment], query)
+        runs = list(page)
+        while page.token:
+            page = self._client.search_runs([self._experiment], query, page_token=page.token)
+            runs += page
+        return runs
 
     def _follow(self, unit: Unit, marks: Mapping[str, str] | None = None) -> None:
-        record, row = unit.folder.record(), self._row(unit)
+        """Log whatever the unit's files hold and its run lacks."""
+        record = unit.folder.record()
         if record is None and unit.method is not None:
             return
-        attempt, status = (str(record.started), record.status) if record else ("", "finished")
-        run = self._runs.get(row)
-        if run is not None and (run.data.tags.get("attempt") != attempt or not run.data.params):
-            self._client.delete_run(run.info.run_id)  # of an attempt that was thrown away, or only half made
-            run = None
-        if run is None:
-            run = self._runs[row] = self._create(unit, row, attempt)
-        logged = float(run.data.tags.get("logged_step", -1))
-        curves = [point for point in (record.curves if record else []) if point["step"] > logged]
-        metrics = [
-            (name, v, int(point["step"])) for point in curves for name, v in point.items() if name != "step"
-        ]
-        tags = {"status": status, **(marks or {})} | (
-            {"logged_step": str(curves[-1]["step"])} if curves else {}
-        )
+        status = record.status if record else "finished"
+        run = self._run_of(unit, attempt=str(record.started) if record else "")
+        logged_step = float(run.data.tags.get("logged_step", -1))
+        metrics = [(name, step, value) for name, step, value in curve_points(record) if step > logged_step]
+        tags = {"status": status, **(marks or {})}
+        if record and record.curves and record.curves[-1]["step"] > logged_step:
+            tags["logged_step"] = str(record.curves[-1]["step"])
         if status != "running":
-            tags |= {"flags": text} if (text := flags(unit)) else {}
-            final = {name: value for name, value in scores(unit).items() if value is not None}
-            latest = run.data.metrics | {name: value for name, value, _ in metrics}
-            metrics += [
-                (n, v, record.done if record else 0) for n, v in final.items() if latest.get(_legal(n)) != v
-            ]
+            flagged = flags(unit)
+            if flagged:
+                tags["flags"] = flagged
+            latest = run.data.metrics | {name: value for name, _, value in metrics}
+            for name, score in scores(unit).items():
+                if score is not None and latest.get(_legal(name)) != score:
+                    metrics.append((name, record.done if record else 0, score))
         tags = {name: value for name, value in tags.items() if run.data.tags.get(name) != value}
-        stale = run.info.status != _STATUS[status]
+        run_status = _NEAREST_STATUS.get(status, status.upper())
+        stale = run.info.status != run_status
         if metrics or tags or stale:
-            self._log(self._client, run.info.run_id, metrics=metrics, tags=tags)
+            self._log(run.info.run_id, metrics=metrics, tags=tags)
             if stale and status == "running":  # it has resumed
-                self._client.update_run(run.info.run_id, status="RUNNING")
+                self._client.update_run(run.info.run_id, status=run_status)
             elif stale:
-                self._client.set_terminated(run.info.run_id, _STATUS[status])
-            self._runs[row] = self._client.get_run(run.info.run_id)
+                self._client.set_terminated(run.info.run_id, run_status)
+            self._runs[_row_key(unit)] = self._client.get_run(run.info.run_id)
 
-    def _create(self, unit: Unit, row: str, attempt: str) -> Any:
-        case = unit.case
-        tags = {
-            "mlflow.parentRunId": self._parent,
-            "row": row,
-            "attempt": attempt,
-            "trial": unit.id,
-            "setting": unit.setting,
-        }
+    def _run_of(self, unit: Unit, attempt: str) -> Any:
+        """Return the run of this attempt at the unit, creating it if need be."""
+        row = _row_key(unit)
+        run = self._runs.get(row)
+        if run is not None:
+            if run.data.tags.get("attempt") == attempt and run.data.params:
+                return run
+            self._client.delete_run(run.info.run_id)  # of an attempt that was thrown away, or only half made
+        tags = {"mlflow.parentRunId": self._parent, "row": row, "attempt": attempt}
+        tags |= {"trial": unit.id, "setting": unit.setting}
         run = self._client.create_run(self._experiment, tags=tags, run_name=f"{unit.name}-{unit.id[:6]}")
-        where = {"data": case.data, "model": case.model, "method": unit.name, "scope": case.task.scope}
-        params = (unit.method.resolved() if unit.method else {}) | where | {"seed": unit.seed}
-        self._log(
-            self._client, run.info.run_id, params={k: str(v) for k, v in params.items() if v is not None}
-        )
-        return self._client.get_run(run.info.run_id)
+        params = unit.method.resolved() if unit.method else {}
+        params |= {"data": unit.case.data, "model": unit.case.model, "scope": unit.case.task.scope}
+        self._log(run.info.run_id, params=params | {"method": unit.name, "seed": unit.seed})
+        self._runs[row] = self._client.get_run(run.info.run_id)
+        return self._runs[row]
 
-    @staticmethod
     def _log(
-        client: Any,
+        self,
         run_id: str,
-        metrics: Sequence[tuple[str, float, int]] = (),
-        params: Mapping[str, str] | None = None,
-        tags: Mapping[str, str] | None = None,
+        metrics: Sequence[tuple[str, int, float]] = (),
+        params: Mapping[str, object] = {},
+        tags: Mapping[str, str] = {},
     ) -> None:
         from mlflow.entities import Metric, Param, RunTag
 
         now = int(time.time() * 1000)
-        client.log_batch(
+        self._client.log_batch(
             run_id,
-            metrics=[Metric(_legal(name), value, now, step) for name, value, step in metrics],
-            params=[Param(_legal(name), value) for name, value in (params or {}).items()],
-            tags=[RunTag(_legal(name), value) for name, value in (tags or {}).items()],
+            metrics=[Metric(_legal(name), value, now, step) for name, step, value in metrics],
+            params=[Param(_legal(name), str(value)) for name, value in params.items() if value is not None],
+            tags=[RunTag(_legal(name), value) for name, value in tags.items()],
         )

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from analysis.front import mark_choices
-from analysis.intervals import resampled
+from analysis.intervals import resample
 from analysis.sweep import Sweep
 
 
@@ -16,7 +16,7 @@ def sweep_of(*trials, name="made up", model="m", scope=None, facts=None, swept=N
     ]
     rows, draws, curves = [], [], []
     given = {trial["method"] for trial in trials}
-    for number, own in enumerate([*(r for r in references if r["method"] not in given), *trials]):
+    for number, row in enumerate([*(r for r in references if r["method"] not in given), *trials]):
         place = {
             "trial": f"t{number}",
             "setting": f"s{number}",
@@ -24,22 +24,22 @@ def sweep_of(*trials, name="made up", model="m", scope=None, facts=None, swept=N
             "data": "d",
             "model": model,
         }
-        scores = {"leak": None, "utility": None, "val_leak": own["leak"], "val_utility": own["utility"]}
+        scores = {"leak": None, "utility": None, "val_leak": row["leak"], "val_utility": row["utility"]}
         last = {"steps_done": 2, "reason": None, "flags": None}
-        rows.append(place | {"method": None, "scope": scope, "seed": 0, "lr": None} | scores | last | own)
+        rows.append(place | {"method": None, "scope": scope, "seed": 0, "lr": None} | scores | last | row)
         tally = {
-            f"{person:03}": (person < round(100 * np.nan_to_num(own["leak"])), 1) for person in range(100)
+            f"{person:03}": (person < round(100 * np.nan_to_num(row["leak"])), 1) for person in range(100)
         }
-        leak = None if np.isnan(own["leak"]) else resampled(tally)
+        leak = None if np.isnan(row["leak"]) else resample(tally)
         draws.append(
             {
                 "leak": leak,
-                "utility": None if leak is None else np.full_like(leak, own["utility"]),
+                "utility": None if leak is None else np.full_like(leak, row["utility"]),
                 "people": 100,
             }
         )
         curves += [
-            (f"t{number}", curve, step, own["utility"] / step)
+            (f"t{number}", curve, step, row["utility"] / step)
             for curve in ("loss", "val_leak")
             for step in (1, 2)
         ]

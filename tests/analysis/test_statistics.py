@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from analysis.compare import hypervolume, standings
-from analysis.findings import crossed_risks, differences, doubts, leak_text, recommendation
-from analysis.intervals import DRAWS, bound_of_none, interval, over_seeds, resampled
+from analysis.findings import crossed_risks, differences, doubts, recommendation
+from analysis.intervals import DRAWS, bound_after_zero, interval, over_seeds, resample
 from tests.analysis.made_up import sweep_of, trial
 
 TENTHS = st.integers(0, 10) | st.just(math.nan)
@@ -28,7 +28,7 @@ def test_resampling_people_gives_the_binomial_interval_and_is_wider_where_probes
     together = {str(person): (20 * (person < 6), 20) for person in range(20)}
     for tally, people in ((apart, 400), (together, 20)):
         expected = stats.binom.interval(0.95, people, 0.3)
-        assert interval(resampled(tally)) == pytest.approx(
+        assert interval(resample(tally)) == pytest.approx(
             [end / people for end in expected], abs=2.01 / people
         )
 
@@ -43,12 +43,12 @@ def test_seeds_without_probe_noise_give_students_interval():
 
 @pytest.mark.parametrize("count", [1, 5, 100])
 def test_a_rate_of_zero_has_the_exact_upper_bound(count):
-    assert bound_of_none(count) == pytest.approx(stats.binomtest(0, count).proportion_ci().high)
+    assert bound_after_zero(count) == pytest.approx(stats.binomtest(0, count).proportion_ci().high)
 
 
 def test_a_single_trial_is_chosen_and_its_zero_is_shown_with_its_bound():
     (case,) = sweep_of(trial("a", 0, 0.99)).cases
-    assert leak_text(case.trials.iloc[0]) == "0% (up to 3.6%)"
+    assert case.chosen.leak_text == "0% (up to 3.6%)"
     (standing,) = standings(case)
     assert (standing.hypervolume, standing.verdict, standing.leak_at_floor) == (
         pytest.approx(0.99),
@@ -62,7 +62,7 @@ def test_a_difference_inside_the_noise_is_a_tie():
     (case,) = sweep_of(
         trial("a", 0.1, 1), trial("b", 0.11, 1), trial("c", 0.4, 1), trial("d", math.nan, math.nan)
     ).cases
-    assert [(own.method, own.verdict) for own in standings(case)] == [
+    assert [(row.method, row.verdict) for row in standings(case)] == [
         ("a", "tie"),
         ("b", "tie"),
         ("c", "behind"),
@@ -76,11 +76,11 @@ def test_a_difference_inside_the_noise_is_a_tie():
 def test_methods_are_compared_at_equal_budgets_on_settings_that_validation_picks():
     many = [trial("many", 0.5, 1), trial("many", 0, 0.6), trial("many", 0, 1, val_leak=0.9, val_utility=0.5)]
     (case,) = sweep_of(*many, trial("few", 0.2, 1), trial("few", math.nan, math.nan, status="failed")).cases
-    few, own = standings(case)
+    few, other = standings(case)
     assert (few.hypervolume, few.budget) == (pytest.approx(0.8), 2)
     # Its three pairs give 0.8, 0.5 and 0.6: the third setting is behind on validation, whatever it does on test.
-    assert (own.hypervolume, own.full_hypervolume) == pytest.approx((1.9 / 3, 0.8))
-    assert (own.leak_at_floor, own.reaches_floor) == pytest.approx((0.5, 2 / 3))
+    assert (other.hypervolume, other.full_hypervolume) == pytest.approx((1.9 / 3, 0.8))
+    assert (other.leak_at_floor, other.reaches_floor) == pytest.approx((0.5, 2 / 3))
     adaptive = standings(sweep_of(*many, *[trial("few", 0.9, 1)] * 2, adaptive=["many"]).cases[0])[0]
     assert adaptive.hypervolume == pytest.approx(0.8)
 
@@ -127,7 +127,7 @@ def test_a_few_leaks_get_the_exact_interval_and_tie_with_none():
     (case,) = sweep_of(trial("a", 0, 1), trial("b", 0.04, 1)).cases
     exact = stats.binomtest(4, 100).proportion_ci()
     assert case.trials["leak_high"].iloc[1] == pytest.approx(exact.high)
-    assert [own.verdict for own in standings(case)] == ["tie", "tie"]
+    assert [row.verdict for row in standings(case)] == ["tie", "tie"]
 
 
 def test_a_failed_vanilla_seed_fails_the_sweep_and_leaves_the_other_seeds_their_choice():
@@ -148,5 +148,5 @@ def test_after_an_audit_a_leak_counts_as_at_least_its_worst_case():
         trial("forgets", 0.2, 1, worst_case=0.1),
         trial("other", 0, 1),
     )
-    found = {own.method: own.audited_hypervolume for own in standings(sweep_of(*trials).cases[0])}
+    found = {row.method: row.audited_hypervolume for row in standings(sweep_of(*trials).cases[0])}
     assert found == {"hides": pytest.approx(0.4), "forgets": pytest.approx(0.8), "other": None}

@@ -7,18 +7,13 @@ from typing import Any
 
 import pandas as pd
 
+from analysis.rows import Setting
 from analysis.sweep import Case
 
 Published = tuple[dict[str, float], str]  # by result column, and the source
 
-_PEOPLE_FINETUNE = {
-    "epochs": 10,
-    "lr": 5e-5,
-    "batch_size": 1,
-    "lora_rank": 16,
-    "lora_alpha": 16,
-    "lora_dropout": 0.05,
-}
+_PEOPLE_LORA = {"lora_rank": 16, "lora_alpha": 16, "lora_dropout": 0.05}
+_PEOPLE_FINETUNE = {"epochs": 10, "lr": 5e-5, "batch_size": 1, **_PEOPLE_LORA}
 _ONE_PASS = {"epochs": 1, "batch_size": 1, "steps": None, "schedule": "linear"}
 _PEOPLE_METHODS: dict[str, dict[str, Any]] = {
     **{name: _ONE_PASS | {"lr": 2e-5} for name in ("ga", "kl-min")},
@@ -33,64 +28,53 @@ _DRUF = {"gamma": 3, "probe_size": 100, "probe_interval": 500, "forget_set": "dy
 
 @cache
 def _table(name: str) -> pd.DataFrame:
-    with (resources.files("analysis") / f"published_{name}.csv").open() as file:
+    with (resources.files(__package__) / f"{name}.csv").open() as file:
         return pd.read_csv(file)
 
 
-def _has(values: Any, wanted: Mapping[str, Any]) -> bool:
+def _rows(name: str, **wanted: object) -> pd.DataFrame:
+    table = _table(name)
+    return table[(table[list(wanted)] == list(wanted.values())).all(axis=1)]
+
+
+def _has(values: Mapping[str, Any], wanted: Mapping[str, Any]) -> bool:
     found = {name: None if pd.isna(values.get(name)) else values.get(name) for name in wanted}
     return found == wanted
 
 
-def published(case: Case, setting: Any) -> Published | None:
-    """What a paper reports for this model, data, fine-tuning and method, if it has them all."""
+def published(case: Case, setting: Setting) -> Published | None:
+    """Return what a paper reports for this model, data, fine-tuning and method, if it has them all."""
     if case.facts.get("generated") or case.facts.get("given"):
         return None
     return (_on_people if case.facts.get("format") == "idunlearn" else _on_documents)(case, setting)
 
 
-def _on_people(case: Case, setting: Any) -> Published | None:
+def _on_people(case: Case, setting: Setting) -> Published | None:
     if case.facts.get("people") != 60 or not _has(case.facts["finetune"], _PEOPLE_FINETUNE):
         return None
-    table = _table("idunlearn")
-    rows = table[
-        (table["model"] == case.model)
-        & (table["scope"] == case.scope)
-        & (table["method"] == setting["method"])
-    ]
-    if rows.empty or not _has(setting, _PEOPLE_METHODS.get(setting["method"], {})):
+    rows = _rows("idunlearn", model=case.model, scope=case.scope, method=setting.method)
+    if rows.empty or not _has(setting.columns, _PEOPLE_METHODS.get(setting.method, {})):
         return None
     row = rows.iloc[0]
     return (row.filter(like="full_") / 100).to_dict(), f"arXiv 2609.33481, table {row['table']}"
 
 
-def _on_documents(case: Case, setting: Any) -> Published | None:
+def _on_documents(case: Case, setting: Setting) -> Published | None:
     facts = case.facts
     if not 5000 <= facts.get("training", 0) < 5050 or not _has(facts["finetune"], _DOCUMENT_FINETUNE):
         return None
-    if setting["method"] == "druf" and not _has(setting, _DRUF):
+    if setting.method == "druf" and not _has(setting.columns, _DRUF):
         return None
     # Table 2 counts one pair, and the others any two of three fields.
-    private = {"given_name", "document_number"}
-    tables = (
-        [2]
-        if set(facts["private"]) == private
-        else [1, 3, 4] * (set(facts["private"]) == {*private, "family_name"})
-    )
-    table = _table("druf")
-    rows = table[
-        table["table"].isin(tables)
-        & (table["model"] == case.model)
-        & (table["data"] == facts["format"] + " with noise" * facts["noisy"])
-        & (table["method"] == setting["method"])
-    ]
+    pair = frozenset({"given_name", "document_number"})
+    tables = {pair: [2], pair | {"family_name"}: [1, 3, 4]}.get(frozenset(facts["private"]), [])
+    data = f"{facts['format']} with noise" if facts["noisy"] else facts["format"]
+    rows = _rows("druf", model=case.model, data=data, method=setting.method)
+    rows = rows[rows["table"].isin(tables)]
     values = {
         f"{row['probes']}_{name}": float(value)
         for _, row in rows.iterrows()
         for name, value in row.iloc[5:].dropna().items()
     }
-    return (
-        (values, f"arXiv 2608.12911, table {', '.join(map(str, sorted(set(rows['table']))))}")
-        if values
-        else None
-    )
+    source = f"arXiv 2608.12911, table {', '.join(map(str, sorted(set(rows['table']))))}"
+    return (values, source) if values else None
