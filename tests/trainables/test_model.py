@@ -259,6 +259,14 @@ def test_a_checkpoints_own_generation_settings_are_ignored(load_model, model_fol
     assert Model.load(Source("x", "x", folder)).generate(probes, 10) == load_model().generate(probes, 10)
 
 
+def test_weights_are_never_loaded_from_a_pickle(model_folder, tmp_path):
+    folder = shutil.copytree(model_folder(), tmp_path / "pickled")
+    torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
+    (folder / "model.safetensors").unlink()
+    with pytest.raises(OSError, match="safetensors"):
+        Model.load(Source("x", "x", folder))
+
+
 def test_image_processor_options_apply_and_typos_are_named(load_model, mixed):
     unsplit = load_model("smolvlm", image_processor={"do_image_splitting": False})
     assert len(unsplit.collator.encode(mixed[0])[0]) < len(load_model("smolvlm").collator.encode(mixed[0])[0])

@@ -77,7 +77,8 @@ class Family:
         if remote_classes:
             loader = get_class_from_dynamic_module(remote_classes[0], folder)
             options = {"config": AutoConfig.from_pretrained(folder, trust_remote_code=True)}
-        return loader.from_pretrained(folder, dtype=dtype, **options), processor
+        # Without the safetensors files, transformers would fall back on a pickle.
+        return loader.from_pretrained(folder, dtype=dtype, use_safetensors=True, **options), processor
 
     @property
     def placeholder(self) -> str:
