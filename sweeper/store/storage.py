@@ -154,7 +154,7 @@ def drafted(target: Location) -> Iterator[Path]:
 
 
 def upload(source: Path, target: Location) -> None:
-    """Copy a file or folder from this node's mirror to the store."""
+    """Copy a file or folder to the store. `pyarrow.fs.copy_files` would add a marker object for each folder."""
     if isinstance(target, Remote) and source.is_file():
         write(target, source.read_bytes())
     elif isinstance(target, Remote):
