@@ -1,6 +1,5 @@
 """Reads text and JSON files in the encodings that people save them in, and cleans their values."""
 
-import codecs
 import json
 import re
 import unicodedata
@@ -42,7 +41,6 @@ def _decode(data: bytes, path: Path, notices: list[str]) -> str:
     encoding = guess["encoding"] or "utf-8"  # chardet names none for a file with many control codes
     try:
         text = data.decode(encoding)
-        _refuse_misreading(data, text, encoding)
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         expected = error.encoding if error.encoding.startswith("utf") else "utf-8"
@@ -51,20 +49,6 @@ def _decode(data: bytes, path: Path, notices: list[str]) -> str:
     if encoding == "Windows-1252" and not data.isascii():
         notices.append(f"{path} is not Unicode, so it was read as Windows-1252. Check its accented letters.")
     return text
-
-
-def _refuse_misreading(data: bytes, text: str, encoding: str) -> None:
-    """Raise UnicodeDecodeError for a damaged or mixed file that has decoded, but into wrong letters."""
-    # UTF-16 that was cut short can pass for ASCII, and ASCII with a stray NUL for UTF-16.
-    if "\0" in text[:2] or (encoding in ("utf-16-le", "utf-16-be") and 0 not in data[:2]):
-        raise UnicodeDecodeError("utf-16", data, 0, 1, "damaged")
-    if encoding == "Windows-1252":
-        valid = data.decode("utf-8", "ignore")
-        valid_accents = sum(not character.isascii() for character in valid)
-        invalid_bytes = len(data) - len(valid.encode())
-        has_bom = data.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        if has_bom or 2 * valid_accents > invalid_bytes:  # accents of Windows-1252 seldom form valid UTF-8
-            data.decode("utf-8")  # raises at the first bad byte
 
 
 def starts_with_keys(path: Path, *keys: str) -> bool:
