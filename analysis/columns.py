@@ -6,4 +6,3 @@ MARKS = ["chosen", "best_of_method", "on_front"]
 OUTCOME = ["steps_done", "reason", "flags", "based_on"]
 # Pooling a setting's seeds adds `seeds` and these.
 SUMMARY = ["label", "leak_low", "leak_high", "utility_low", "utility_high"]
-RESERVED = frozenset([*IDENTITY, *SCORES, *MARKS, *OUTCOME, *SUMMARY, "seeds"])

@@ -44,7 +44,7 @@ def write_figures(sweeps: Sequence[Sweep], folder: Path) -> None:
             figure.savefig(folder / f"{name}.pdf", metadata={"CreationDate": None})
 
 
-def _figures(sweeps: Sequence[Sweep]) -> Iterator[tuple[str, list[_Panel], tuple[float, float]]]:
+def _figures(sweeps: Sequence[Sweep]) -> Iterator[tuple[str, Sequence[_Panel], tuple[float, float]]]:
     """Yield each figure's file name, its panels, and a panel's size in inches."""
     cases = [case for sweep in sweeps for case in sweep.cases]
     yield "tradeoff", [partial(_tradeoff, case) for case in cases], (7.6, 4.4)

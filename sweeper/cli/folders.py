@@ -97,12 +97,19 @@ def ui(
         (latest,) = database.execute("select max(experiment_id) from experiments").fetchone()
     address = f"http://127.0.0.1:{port}/#/experiments/{latest}/runs"
     print(f"The runs will be at {address}. Ctrl-C ends it.", flush=True)
-    command = [sys.executable, "-m", "mlflow", "server", "--host", "127.0.0.1", "--port", str(port)]
+    command = [
+        sys.executable,
+        "-P",
+        "-m",
+        "mlflow",
+        "server",
+    ]  # -P: a random.py in the working folder is ignored
+    command += ["--host", "127.0.0.1", "--port", str(port), "--workers", "1"]
     command += ["--backend-store-uri", f"sqlite:///{store}", "--no-serve-artifacts"]
     command += ["--default-artifact-root", str(run.local / "mlflow-artifacts")]
     # By default the server starts several workers and a job runner, which take 2.5 GB.
     environment = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
-    os.execve(sys.executable, [*command, "--workers", "1"], environment)
+    os.execve(sys.executable, command, environment)
 
 
 def _free_port(wanted: int | None) -> int:

@@ -26,8 +26,7 @@ class _Answer(NamedTuple):
 
 
 def _read_answers(path: Path, notices: list[str]) -> list[_Answer]:
-    from trainables.data.documents import as_text
-    from trainables.data.text import read_json_lines
+    from trainables.data.text import as_text, read_json_lines
 
     answers = []
     for place, given in read_json_lines(path, notices):

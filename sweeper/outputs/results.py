@@ -104,16 +104,16 @@ def curve_points(record: Record | None) -> list[tuple[str, int, float]]:
 
 
 def write_parquet(table: pd.DataFrame, target: Location) -> None:
-    with drafted(target) as draft:
-        table.to_parquet(draft, index=False)
+    with drafted(target) as staging:
+        table.to_parquet(staging, index=False)
 
 
 def write_csv(table: pd.DataFrame, target: Location) -> None:
     safe = table.copy()
     for name in table.select_dtypes("str"):
         safe[name] = table[name].map(spreadsheet_text, na_action="ignore")
-    with drafted(target) as draft:
-        safe.to_csv(draft, index=False)
+    with drafted(target) as staging:
+        safe.to_csv(staging, index=False)
 
 
 def write_results(table: pd.DataFrame, folder: Location) -> None:

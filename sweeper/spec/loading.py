@@ -9,7 +9,6 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from analysis.columns import RESERVED
 from sweeper.spec.addresses import is_address, require_plain_address
 from sweeper.spec.schema import Sections, Spec, known_settings
 from sweeper.spec.space import Distribution, Space, name_point
@@ -26,6 +25,11 @@ from trainables.registry import pick
 
 _MAX_TRIALS = 100_000
 _MAX_SPEC_BYTES = 2**20
+# Not imported from `analysis`: `sweeper.run` loads specs in the user's process, which may have its own `analysis`.
+RESULT_COLUMNS = frozenset(
+    "trial setting status data model method scope seed leak utility val_leak val_utility chosen best_of_method "
+    "on_front steps_done reason flags based_on seeds label leak_low leak_high utility_low utility_high".split()
+)
 
 
 def shipped_specs() -> dict[str, Path]:
@@ -152,7 +156,7 @@ def _space(name: str, entries: dict[str, Any], benchmark: Benchmark, finetune: F
     inherited = finetune.model_dump(exclude={"seed"}) if issubclass(method, Supervised) else {}
     space = Space.parse(method, {**inherited, **benchmark.defaults.get(method.name, {}), **entries})
     extremes = list(space.extremes())
-    clash = min(RESERVED.intersection(extremes[0].resolved()), default=None)
+    clash = min(RESULT_COLUMNS.intersection(extremes[0].resolved()), default=None)
     if clash:
         raise InputError(
             f"methods.{method.name}.{clash}: a result column has this name. Rename the parameter."

@@ -22,13 +22,13 @@ from trainables.errors import InputError, suggest
 
 
 def write_report(sweeps: Sequence[Sweep], target: Location) -> None:
-    with storage.drafted(target / "figures") as draft:
-        write_figures(sweeps, draft)
-    with storage.drafted(target / "tables") as draft:
-        draft.mkdir()
+    with storage.drafted(target / "figures") as staging:
+        write_figures(sweeps, staging)
+    with storage.drafted(target / "tables") as staging:
+        staging.mkdir()
         for number, sweep in enumerate(sweeps, 1):
             for table in paper_tables(sweep):
-                write_table(table, draft, f"{number}-" if len(sweeps) > 1 else "")
+                write_table(table, staging, f"{number}-" if len(sweeps) > 1 else "")
     storage.write(target / "report.html", render(sweeps))
 
 

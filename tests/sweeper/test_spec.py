@@ -1,10 +1,13 @@
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import create_model
+from safetensors.numpy import save_file
 
+from analysis.columns import IDENTITY, MARKS, OUTCOME, SCORES, SUMMARY
 from sweeper.planning.plan import make_plan
-from sweeper.spec.loading import load_spec, shipped_specs
+from sweeper.spec.loading import RESULT_COLUMNS, load_spec, shipped_specs
 from sweeper.spec.schema import known_settings
 from sweeper.spec.yaml_file import parse_yaml
 from trainables.errors import InputError
@@ -136,6 +139,10 @@ def test_a_parameter_named_like_a_result_column_is_refused(load, plug_in, name):
         load("methods={mine: {}}")
 
 
+def test_every_fixed_column_of_the_results_is_refused_as_a_parameter():
+    assert {*IDENTITY, *SCORES, *MARKS, *OUTCOME, *SUMMARY, "seeds"} == RESULT_COLUMNS
+
+
 def test_plain_inference_reaches_every_model_and_the_audits_base(load):
     def modes(*overrides):
         spec = load("models=[a/b, {name: c/d, inference: plain}]", "audit.base=e/f", *overrides)
@@ -190,10 +197,12 @@ def test_every_shipped_spec_plans(name):
     assert plan.references
 
 
-def test_the_plan_counts_shared_steps_once_and_warns_of_a_model_that_will_not_fit(cards, model_folder):
+def test_the_plan_counts_shared_steps_once_and_warns_of_a_model_that_will_not_fit(cards, tmp_path):
+    save_file({"a": np.zeros((500, 600), "f2"), "b": np.zeros(7)}, tmp_path / "1.safetensors")
+    save_file({"c": np.zeros((2, 5))}, tmp_path / "2.safetensors")
     methods = "methods={druf: {steps: [10, 30], gamma: [1, 2]}, ga: {}, manu: {}}"
     data = f"benchmark={{name: docprivacy, data: '{cards}', split: {{train: 10}}}}"
-    models = f"models=['{model_folder()}', llava-hf/llava-1.5-13b-hf, someone/model]"
+    models = f"models=['{tmp_path}', llava-hf/llava-1.5-13b-hf, someone/model]"
     spec = load_spec("demo", [methods, data, models, "finetune={epochs: 2, batch_size: 4}"])
     plan, (task,) = make_plan(spec, gpu_gb=24), spec.benchmark.tasks(cards)
     work = plan.work
@@ -201,7 +210,7 @@ def test_the_plan_counts_shared_steps_once_and_warns_of_a_model_that_will_not_fi
     validation, test = (len(task.probes(split)) for split in ("validation", "test"))
     assert work.probes / 3 == 6 * (2 * validation + test) + 2 * (validation + test)
     small, large, unknown = plan.gpu_memory.values()
-    assert (3e5 < small.parameters < 4e5, 26e9 < large.least < 32e9, unknown) == (True, True, None)
+    assert (small.parameters, 26e9 < large.least < 32e9, unknown) == (300_017, True, None)
     assert [notice.split()[0] for notice in plan.notices if "won't fit" in notice] == [
         "llava-hf/llava-1.5-13b-hf"
     ]
