@@ -179,7 +179,7 @@ class Case:
     def _adopts(self, plain_id: str, inputs_key: str) -> bool:
         """Return whether the run folder has a trial from before ids included `extra_inputs` that still stands.
 
-        Nothing says what such a trial read. So the inputs that it is first found with are noted as its own.
+        Nothing records what such a trial read, so the manifest notes the inputs with which it is first found.
         """
         if not self.folder.trial(plain_id).path.exists():
             return False

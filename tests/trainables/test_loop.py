@@ -154,7 +154,7 @@ def test_validation_is_spread_over_a_run_and_ends_it(llava, task):
     ("name", "strategy"),
     [
         ("druf", Strategy()),
-        ("druf", Strategy(3, offload=True)),
+        pytest.param("druf", Strategy(3, offload=True), marks=pytest.mark.slow),
         ("mmun-both", Strategy(1, offload=True)),
         ("rf-entangle", Strategy(2)),
         ("finetune", Strategy(3)),
@@ -199,6 +199,7 @@ def test_deepspeed_gets_the_peft_model_and_makes_the_backward_passes(load_model,
     assert [(loss, bucket) for _, loss, bucket in passes] == [(step["loss"], 777) for step in values]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("zero_stage", [0, 2, 3])
 def test_the_settings_that_pass_through_leave_the_update_as_it_is(zero_stage, llava, load_model, task):
     def unusual(allowed):
@@ -274,6 +275,7 @@ def test_a_step_that_runs_out_of_memory_half_way_back_gives_the_same_update(
     assert not failures
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llava", "mllama"])
 def test_measures_and_likelihoods_take_fewer_rows_where_memory_runs_out(
     family, load_model, people_task, monkeypatch

@@ -127,7 +127,7 @@ def test_saliency_is_the_mean_squared_gradient_of_plain_peft(load_model, model_f
     torch.testing.assert_close(ours, expected, atol=1e-9, rtol=1e-3)
 
 
-@pytest.mark.parametrize("zero_stage", [0, 2, 3])
+@pytest.mark.parametrize("zero_stage", [0, 2, pytest.param(3, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     ("name", "towers"),
     [("mmun-lang", ["language"]), ("mmun-vis", ["vision"]), ("mmun-both", ["language", "vision"])],
@@ -156,7 +156,7 @@ def test_mmun_changes_the_salient_weights_of_its_towers_and_no_others(
     assert all(torch.equal(*both) for both in backbone)
 
 
-@pytest.mark.parametrize("zero_stage", [0, 2, 3])
+@pytest.mark.parametrize("zero_stage", [0, 2, pytest.param(3, marks=pytest.mark.slow)])
 def test_in_the_upstream_form_momentum_moves_no_masked_weight_in_a_forget_step(
     zero_stage, load_model, people_task
 ):
