@@ -79,7 +79,7 @@ def _config(folder, address, worker, min_workers):
     return (config | {f"{name}_commands": [] for name in commands}) | {
         "provider": provider,
         "max_workers": 2,
-        "idle_timeout_minutes": 0.25,
+        "idle_timeout_minutes": 0.5,
         "head_node_type": "ray.head.default",
         "available_node_types": kinds,
         "file_mounts": {},

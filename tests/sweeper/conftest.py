@@ -18,7 +18,7 @@ def demo(shared_tmp_path):
     with FileLock(shared_tmp_path / "demo.lock"):
         if not home.exists():
             home.mkdir()
-            command = sweeper("run", "demo", cwd=home, env={"HOME": str(home)}, cold=True)
+            command = sweeper("run", "demo", cwd=home, env={"HOME": str(home)})
             # Copies are made from a snapshot, since one test runs the demo again in its own folder.
             shutil.copytree(home / "runs/demo", snapshot, ignore=shutil.ignore_patterns("mlflow*"))
             output.write_text(json.dumps({"out": command.out, "err": command.err}))

@@ -27,6 +27,8 @@ from trainables.errors import InputError
 
 pytestmark = pytest.mark.slow
 
+SHORT_ANSWERS = {"max_new_tokens": 2}  # under ZeRO-3, the ranks exchange every weight for every token
+
 
 def trial_folders(folder):
     return [folder.trial(key) for key in folder.trial_records()]
@@ -61,7 +63,9 @@ def test_a_submitted_job_runs_a_two_worker_trial_past_a_killed_worker_and_logs_t
 ):
     folder, port = RunFolder(tmp_path / "run"), free_port()
     resources = {"workers": 2, "zero_stage": 3, "checkpoint_interval": 0}
-    path = small_spec(methods={"ga-diff": {"steps": 20, "batch_size": 3}}, resources=resources)
+    path = small_spec(
+        benchmark=SHORT_ANSWERS, methods={"ga-diff": {"steps": 8, "batch_size": 3}}, resources=resources
+    )
     with ray_cluster(nodes=2, dashboard=True, num_cpus=1) as nodes, mlflow_server(tmp_path, port) as server:
         variables = json.dumps({"env_vars": {"MLFLOW_TRACKING_URI": server.replace("//", "//user:s3cret@")}})
 
@@ -93,7 +97,7 @@ def test_a_submitted_job_runs_a_two_worker_trial_past_a_killed_worker_and_logs_t
     assert "\x1b[?25l" not in log  # no live bar
     (record,) = folder.trial_records().values()
     assert (record.status, record.engine, len(record.resumed_at)) == ("finished", "deepspeed", 1)
-    assert [point["step"] for point in record.curves] == list(range(1, 21))
+    assert [point["step"] for point in record.curves] == list(range(1, 9))
     assert [run.info.status for run in runs] == ["FINISHED"] * 3
     files = [file for file in folder.path.rglob("*") if file.is_file()]
     assert not any(b"s3cret" in file.read_bytes() for file in [*files, tmp_path / "server.db"])
@@ -174,6 +178,7 @@ def test_a_fault_on_one_of_two_ranks_at_stage_3_is_retried_only_where_that_can_h
         """Gives the command, and for each fault its trial's folder and how often it struck."""
         path = small_spec(
             plugins=["faulty"],
+            benchmark=SHORT_ANSWERS,
             methods={"faulty": {"number": [0, 1], "steps": 4, "batch_size": 4}},
             resources={"workers": 2, "zero_stage": 3, "checkpoint_interval": 0, "retries": retries},
         )

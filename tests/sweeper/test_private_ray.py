@@ -1,5 +1,6 @@
 """What only a Ray that the command starts for itself can show: its ports, its connections and its end."""
 
+import json
 import re
 import shutil
 import signal
@@ -10,27 +11,39 @@ import pytest
 
 from sweeper.store.folder import RunFolder
 from tests.sweeper.command import Command, in_process, ray_workers, sets, sweeper
-from tests.sweeper.folders import demo_runs, results, started
+from tests.sweeper.folders import demo_runs, results
+from tests.sweeper.servers import WITH_PLUGINS
 
 pytestmark = pytest.mark.slow
 
 
-def test_two_sweeps_at_once_add_only_a_new_point_and_repeat_the_numbers(demo, copy, tmp_path):
-    one_point = "methods.druf.gamma=3", "methods.druf.probe_size=100", "methods.ga.lr=1e-3"
-    fresh = Command("run", "demo", "--out", tmp_path / "fresh", *sets(*one_point))
-    before = started(copy)
-    sweeper("run", "demo", "--out", copy, *sets("methods.ga.lr=[1e-4, 1e-3, 1e30]"))
-    fresh.finish()
+def test_two_sweeps_of_a_plugins_method_family_and_benchmark_run_at_once_and_agree(
+    remote_code_model, tmp_path
+):
+    spec = {
+        "plugins": ["my_unlearning", "my_benchmark"],
+        "benchmark": {"name": "attributes-only", "data": {"generate": 3, "attributes": 1, "views": 2}},
+        "scopes": ["forget-1"],
+        "models": [{"name": f"./{remote_code_model.name}", "trust_remote_code": True}],
+        "finetune": {"epochs": 1, "batch_size": 16},
+        "methods": {"capped-ascent": {"cap": [4, 8], "steps": 2}},
+        "search": {"evaluations": 1},
+    }
+    (tmp_path / "spec.yaml").write_text(json.dumps(spec))
+    run = "run", "spec.yaml", *sets("benchmark.max_new_tokens=16")
+    commands = [Command(*run, *out, cwd=tmp_path, env=WITH_PLUGINS) for out in ([], ["--out", "twin"])]
+    for command in commands:
+        command.finish()
+    folder, twin = tmp_path / "runs/spec", tmp_path / "twin"
 
-    (added,) = started(copy).items() - before.items()
-    row = results(copy).set_index("trial").loc[added[0]]
-    assert (row.lr, row.status, row.chosen, pd.isna(row.leak)) == (1e30, "diverged", False, True)
-    repeated, first = (
-        results(folder).set_index("trial").filter(regex="leak|utility|_lc")
-        for folder in (tmp_path / "fresh", demo.snapshot)
-    )
-    assert len(repeated) == 5
-    pd.testing.assert_frame_equal(repeated, first.loc[repeated.index], check_exact=True)
+    table = results(folder)
+    assert list(table["method"]) == ["base", "vanilla", "capped-ascent", "capped-ascent"]
+    assert set(table["status"]) == {"finished"}
+    assert list(table["cap"].dropna()) == [4, 8]
+    pd.testing.assert_frame_equal(results(twin), table, check_exact=True)
+    adapters = [path.relative_to(folder) for path in folder.glob("*/*/adapter/*.safetensors")]
+    assert len(adapters) == 3
+    assert all((twin / path).read_bytes() == (folder / path).read_bytes() for path in adapters)
 
 
 def test_without_retries_a_killed_worker_fails_its_trial_and_ctrl_c_leaves_a_folder_that_resumes(copy):
@@ -71,7 +84,10 @@ def can_watch_the_network():
 @pytest.mark.skipif(
     not can_watch_the_network(), reason="needs strace, and the right to make a network namespace"
 )
-def test_a_two_worker_sweep_touches_loopback_alone(copy, tmp_path):
+def test_a_two_worker_sweep_touches_loopback_alone_and_keeps_quiet(copy, tmp_path):
+    """No process of this sweep is a fork, so it also shows what the libraries do on import."""
+    home = tmp_path / "home"
+    home.mkdir()
     overrides = (
         "resources.workers=2",
         "methods={druf: {steps: 6, probe_interval: 3}}",
@@ -79,8 +95,8 @@ def test_a_two_worker_sweep_touches_loopback_alone(copy, tmp_path):
     )
     trace = tmp_path / "trace"
     watch = f'ip link set lo up && exec strace -f --seccomp-bpf -qq -e trace=connect,bind -o {trace} "$@"'
-    env = {"HF_HUB_OFFLINE": "0"}
-    sweeper(
+    env = {"HF_HUB_OFFLINE": "0", "HOME": str(home)}
+    command = sweeper(
         "run",
         "demo",
         "--out",
@@ -88,9 +104,15 @@ def test_a_two_worker_sweep_touches_loopback_alone(copy, tmp_path):
         *sets(*overrides),
         prefix=["unshare", "-n", "sh", "-c", watch, "-"],
         env=env,
+        cwd=home,
         cold=True,
     )
     addresses = set(re.findall(r'inet_(?:addr\(|pton\(AF_INET6, )"([^"]+)"', trace.read_text()))
     assert {"127.0.0.1"} <= addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
     assert "htons(53)" not in trace.read_text()
     assert list(results(copy)["status"]) == ["finished"] * 3
+    assert command.err == ""
+    assert not re.search(r"INFO|WARNING|pid=", command.out)
+    assert not {".ray", "ray_results", "ray_bootstrap_config.yaml", "mlruns"} & {
+        p.name for p in home.iterdir()
+    }

@@ -143,14 +143,15 @@ def test_the_python_interface_runs_a_spec_and_gives_the_front(copy, capsys, monk
 
 def test_personal_values_are_only_in_the_data_and_the_raw_answers(demo):
     (data,) = (demo.folder / "data").iterdir()
-    numbers = re.compile(
-        "|".join(d.fields["document_number"] for d in read_documents(data).documents).encode()
-    )
-    holders = {
-        p.parent.name for p in demo.folder.rglob("*") if p.is_file() and numbers.search(p.read_bytes())
-    }
-    assert holders == {"answers", data.name}
-    assert not numbers.search(demo.out.encode())
+    numbers = {document.fields["document_number"].encode() for document in read_documents(data).documents}
+
+    def has_number(content):
+        return not numbers.isdisjoint(re.findall(rb"[A-Z]\d{5}", content))
+
+    assert all(map(has_number, numbers))
+    files = (path for path in demo.folder.rglob("*") if path.is_file())
+    assert {path.parent.name for path in files if has_number(path.read_bytes())} == {"answers", data.name}
+    assert not has_number(demo.out.encode())
 
 
 def test_the_same_command_again_trains_nothing_and_gives_the_same_table(demo):

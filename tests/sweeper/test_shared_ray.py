@@ -1,6 +1,5 @@
 """Sweeps and audits that join one Ray cluster. Most go on from a copy of the demo's folder."""
 
-import json
 import shutil
 from functools import partial
 
@@ -9,7 +8,7 @@ import pytest
 
 from tests.sweeper.command import sets, sweeper
 from tests.sweeper.folders import demo_runs, results, started
-from tests.sweeper.servers import WITH_PLUGINS, ray_cluster
+from tests.sweeper.servers import ray_cluster
 
 pytestmark = pytest.mark.slow
 
@@ -17,8 +16,28 @@ pytestmark = pytest.mark.slow
 @pytest.fixture(scope="module")
 def on_ray(demo):
     """A function that runs a command on the cluster. That starts after the demo, so as not to idle beside it."""
-    with ray_cluster(nodes=1, env=WITH_PLUGINS, num_cpus=2) as cluster:
+    with ray_cluster(nodes=1, num_cpus=2) as cluster:
         yield partial(sweeper, env=cluster.env)
+
+
+def test_a_rerun_trains_only_what_is_new_or_missing_and_repeats_the_numbers(on_ray, copy):
+    first = results(copy).set_index("trial")
+    missing = first.query(
+        "method == 'scrub' or (gamma == 3 and probe_size == 100) or (method == 'ga' and lr == 1e-3)"
+    ).index
+    for trial in missing:
+        shutil.rmtree(copy / "trials" / trial)
+    before = started(copy)
+    on_ray("run", "demo", "--out", copy, *sets("methods.ga.lr=[1e-4, 1e-3, 1e30]"))
+
+    table = results(copy).set_index("trial")
+    trained = {trial for trial, _ in started(copy).items() - before.items()}
+    (added,) = trained - set(missing)
+    row = table.loc[added]
+    assert (row.lr, row.status, row.chosen, pd.isna(row.leak)) == (1e30, "diverged", False, True)
+    assert (len(missing), len(trained)) == (3, 4)
+    scores = first.filter(regex="leak|utility|_lc")
+    pd.testing.assert_frame_equal(table.loc[scores.index, scores.columns], scores, check_exact=True)
 
 
 def test_optuna_with_asha_prunes_some_trials_and_chooses_none_of_them(on_ray, copy):
@@ -100,21 +119,3 @@ def test_an_audit_of_the_chosen_trial_joins_the_results_and_the_report_and_is_no
     assert started(copy) == before
     # Without the cluster, a command with work to do would say that it starts Ray.
     assert "Ray" not in sweeper("audit", copy, chosen.trial[:6]).out
-
-
-def test_a_sweep_runs_a_plugins_method_on_its_family_and_benchmark(on_ray, remote_code_model, tmp_path):
-    spec = {
-        "plugins": ["my_unlearning", "my_benchmark"],
-        "benchmark": {"name": "attributes-only", "data": {"generate": 3, "attributes": 1, "views": 2}},
-        "scopes": ["forget-1"],
-        "models": [{"name": f"./{remote_code_model.name}", "trust_remote_code": True}],
-        "finetune": {"epochs": 1, "batch_size": 16},
-        "methods": {"capped-ascent": {"cap": [4, 8], "steps": 2}},
-        "search": {"evaluations": 1},
-    }
-    (tmp_path / "spec.yaml").write_text(json.dumps(spec))
-    on_ray("run", "spec.yaml", *sets("benchmark.max_new_tokens=16"), cwd=tmp_path)
-    table = results(tmp_path / "runs/spec")
-    assert list(table["method"]) == ["base", "vanilla", "capped-ascent", "capped-ascent"]
-    assert set(table["status"]) == {"finished"}
-    assert list(table["cap"].dropna()) == [4, 8]

@@ -61,7 +61,7 @@ def tell(client, number):
 
 def take_over(request, streams):
     """Give this process the client's streams, environment, working folder and import path."""
-    os.setsid()  # Ray kills the whole process group of a worker
+    os.setpgid(0, 0)  # Ray kills the whole process group of a worker
     signal.signal(signal.SIGINT, signal.default_int_handler)
     for number, stream in enumerate(streams):
         os.dup2(stream, number)
