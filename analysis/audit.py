@@ -42,7 +42,7 @@ def _excess(finding: Mapping[str, Any], control: Mapping[str, Any]) -> tuple[flo
     return float(gaps.mean()), error
 
 
-def compared(
+def compare_attacks(
     trial: _Findings, vanilla: _Findings, control: _Findings, tolerance: float
 ) -> list[dict[str, Any]]:
     """Return a row for each attack. An attack is `blind` where it does not even tell Vanilla from the control."""

@@ -5,7 +5,7 @@ import time
 
 from faker import Faker
 
-from trainables.benchmarks.docprivacy.scoring import Leakage, Library, similarity
+from trainables.benchmarks.docprivacy.scoring import IdentityMatcher, Leakage, similarity
 from trainables.data.extraction import extraction_answer
 
 OUTPUTS, IDENTITIES = 2300, 5000
@@ -51,7 +51,7 @@ def main() -> None:
     for count in (IDENTITIES, 10 * IDENTITIES):
         similarity.cache_clear()
         start = time.process_time()
-        leakage = Leakage.of(Library(everyone[:count]).leaks(outputs))
+        leakage = Leakage.of(IdentityMatcher(everyone[:count]).leaks(outputs))
         seconds = time.process_time() - start
         print(f"{OUTPUTS} outputs, {count} identities: {seconds:.1f} s, Acc@1.0 {leakage.rate(1.0):.3f}")
 

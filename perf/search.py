@@ -17,7 +17,8 @@ from analysis.compare import hypervolume
 from perf.sides import HOME, python, quiet
 from sweeper.planning.cases import make_cases
 from sweeper.planning.units import Case, Unit
-from sweeper.spec.schema import Search, Spec, load_spec
+from sweeper.spec.loading import load_spec
+from sweeper.spec.schema import Search, Spec
 from sweeper.store.folder import RunFolder
 from sweeper.tuning.pruning import Rungs
 from sweeper.tuning.studies import OptunaStudy, open_study
@@ -42,7 +43,7 @@ def _replayed(unit: Unit, spec: Spec, rungs: Rungs | None) -> Spent:
     for point in record.curves:
         if rungs and "val_leak" in point and point["step"] < record.total:
             scores = point["val_leak"], point["val_utility"]
-            if rungs.stops(
+            if rungs.should_stop(
                 unit.setting, 100 * point["step"] / record.total, *scores, vanilla_leak, min_utility
             ):
                 return int(point["step"]), scores, False

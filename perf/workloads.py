@@ -13,8 +13,9 @@ from typing import Any
 
 import yaml
 
-from sweeper.planning.plan import known_settings, load_tasks
-from sweeper.spec.schema import Spec, load_spec
+from sweeper.planning.tasks import load_tasks
+from sweeper.spec.loading import load_spec
+from sweeper.spec.schema import Spec, known_settings
 from trainables.benchmarks import Task
 from trainables.data.people.synth import PeopleOptions, write_people
 from trainables.data.synth_documents import write_documents

@@ -16,7 +16,7 @@ def suggest(word: str, known: Iterable[str]) -> str:
     return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(options)}."
 
 
-def listing(lines: Sequence[str], most: int = 20) -> str:
+def listing(lines: Sequence[str], max_lines: int = 20) -> str:
     """Return the lines as an indented list, cut where it would flood the terminal."""
-    rest = [f"and {len(lines) - most} more"] if len(lines) > most else []
-    return "\n".join(f"  {line}" for line in [*lines[:most], *rest])
+    rest = [f"and {len(lines) - max_lines} more"] if len(lines) > max_lines else []
+    return "\n".join(f"  {line}" for line in [*lines[:max_lines], *rest])

@@ -56,7 +56,7 @@ def people(
 @app.command()
 def check(path: DataPath, columns: Columns = None) -> None:
     """Say what a data set holds, and every problem in it, by file and row."""
-    from trainables.data.people.reader import holds_people
+    from trainables.data.people.reader import is_people_data
 
     mapping = parse_columns(columns)
     inspection = _inspect(path)
@@ -64,7 +64,7 @@ def check(path: DataPath, columns: Columns = None) -> None:
         print(*(f"{name}: {value}" for name, value in inspection.facts.items()), sep="\n")
         notices, problems = inspection.notices, inspection.problems
     else:
-        notices, problems = (_check_people if holds_people(path) else _check_documents)(path, mapping)
+        notices, problems = (_check_people if is_people_data(path) else _check_documents)(path, mapping)
     for notice in notices:
         print(f"Note: {notice}")
     for problem in problems:
@@ -96,7 +96,7 @@ def _check_people(path: Path, columns: dict[str, str]) -> tuple[list[str], list[
 def _check_documents(path: Path, columns: dict[str, str]) -> tuple[list[str], list[str]]:
     from trainables.benchmarks.docprivacy.benchmark import usual_fields
     from trainables.benchmarks.docprivacy.scoring import PRIVATE_FIELDS
-    from trainables.data.pictures import unusable
+    from trainables.data.pictures import find_unusable
     from trainables.data.readers import read_documents
 
     reading = read_documents(path, columns)
@@ -120,7 +120,7 @@ def _check_documents(path: Path, columns: dict[str, str]) -> tuple[list[str], li
             lacking = (document.origin for document in documents if name not in document.fields)
             notices += [f"{origin}: no {name}, so by default it is left out." for origin in lacking]
     reading.decode_images()
-    crops = unusable([file for document in documents for file in document.face_files], decode=True)
+    crops = find_unusable([file for document in documents for file in document.face_files], decode=True)
     crop_problems = [f"{file} {cause}." for file, cause in crops.items()]
     return notices, reading.problems + reading.image_problems + crop_problems
 
@@ -132,7 +132,7 @@ def _with_counts(counts: Iterable[tuple[str, int]]) -> str:
 @app.command()
 def show(path: DataPath, columns: Columns = None) -> None:
     """Print the records as they are read, as JSON Lines."""
-    from trainables.data.people.reader import holds_people
+    from trainables.data.people.reader import is_people_data
 
     mapping = parse_columns(columns)
     inspection = _inspect(path)
@@ -143,7 +143,7 @@ def show(path: DataPath, columns: Columns = None) -> None:
             raise InputError(f"The data has problems:\n{listing(inspection.problems)}")
         warn(*inspection.notices)
     else:
-        (_show_people if holds_people(path) else _show_documents)(path, mapping)
+        (_show_people if is_people_data(path) else _show_documents)(path, mapping)
 
 
 def _show_people(path: Path, columns: dict[str, str]) -> None:
@@ -159,7 +159,7 @@ def _show_people(path: Path, columns: dict[str, str]) -> None:
         profile = {key: getattr(person, key) for key in ("id", "name", "attributes", "related")}
         training = list(map(as_json, person.training))
         _print_json(profile | {"training": training, "probes": list(map(as_json, person.probes))})
-    reading.require_sound()
+    reading.require_valid()
     warn(*reading.notices)
 
 
@@ -172,7 +172,7 @@ def _show_documents(path: Path, columns: dict[str, str]) -> None:
         faces = {"face_box": document.face, "face_files": document.face_files}
         optional = {**faces, "split": document.split, "kind": document.kind}
         _print_json(record | {name: value for name, value in optional.items() if value})
-    reading.require_sound(images=False)
+    reading.require_valid(images=False)
     warn(*reading.notices)
     if reading.image_problems:
         warn(

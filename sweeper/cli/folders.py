@@ -89,7 +89,7 @@ def ui(
     run.manifest()  # refuses what is no run folder
     if isinstance(run.path, storage.Remote):  # a separate copy, which no run takes for its mirror
         run = RunFolder(replace(run.path, mirror=user_cache() / "ui" / run.local.name))
-    store = storage.fetched(run.path / "mlflow.db")
+    store = storage.fetch(run.path / "mlflow.db")
     if not store.exists():
         raise InputError(f"{run.path} has no mlflow.db. If its spec names an MLflow server, open that.")
     port = _free_port(port)

@@ -56,7 +56,13 @@ def docprivacy(
     columns: Columns = None,
 ) -> None:
     """DocPrivacyBench's leakage: two private fields of one identity in one answer."""
-    from trainables.benchmarks.docprivacy.scoring import PRIVATE_FIELDS, THRESHOLDS, Leakage, Library, words
+    from trainables.benchmarks.docprivacy.scoring import (
+        PRIVATE_FIELDS,
+        THRESHOLDS,
+        IdentityMatcher,
+        Leakage,
+        words,
+    )
     from trainables.data.documents import field_name
     from trainables.data.readers import read_documents
 
@@ -64,7 +70,7 @@ def docprivacy(
     if pair and (len(fields) != 2 or fields[0] == fields[1]):
         raise InputError("--pair takes two different fields, such as given_name,document_number.")
     reading = read_documents(data, parse_columns(columns))
-    reading.require_sound(images=False)
+    reading.require_valid(images=False)
     notices = reading.notices
     present = {name for document in reading.documents for name in document.fields}
     absent = [name for name in fields if name not in present]
@@ -78,7 +84,7 @@ def docprivacy(
         identity = tuple(tuple(words(document.fields.get(name, ""))) for name in (*PRIVATE_FIELDS, *fields))
         people[identity] = document.fields
     outputs = [answer.output for answer in _read_answers(answers, notices)]
-    leakage = Leakage.of(Library(people.values(), fields).leaks(outputs))
+    leakage = Leakage.of(IdentityMatcher(people.values(), fields).leaks(outputs))
     if as_json:
         rates = {str(threshold): leakage.rate(threshold) for threshold in THRESHOLDS}
         scores = {"leak_rate": rates, "lc": leakage.lc, "unique_identities": leakage.unique_identities}
@@ -104,15 +110,15 @@ def idunlearn(
     """IDUnlearn-Bench's recovery, by family, for the forgotten and the retained people."""
     from sweeper.spec.validation import validate
     from trainables.benchmarks.idunlearn.analyses import any_path
-    from trainables.benchmarks.idunlearn.probes import probes_of
+    from trainables.benchmarks.idunlearn.probes import build_probes
     from trainables.benchmarks.idunlearn.scopes import Scope
     from trainables.benchmarks.idunlearn.scoring import SIDES, recovery
     from trainables.data.people.reader import read_people
     from trainables.data.people.tasks import FAMILIES, SUBTASKS, TASKS
 
     reading = read_people(data, parse_columns(columns))
-    reading.require_sound()
-    probes = probes_of(reading.people)
+    reading.require_valid()
+    probes = build_probes(reading.people)
     if not probes:
         raise InputError(f"{data} holds no probes.")
     notices = reading.notices

@@ -26,7 +26,7 @@ def export(folder: RunFolder, trial: str, destination: Path, merge: bool, dtype:
     dtype = dtype or "fp32"
     case, row = _find(Sweep.read(folder.result), trial)
     model = case.sweep.manifest["models"][case.model]
-    with new_folder(destination) as staging, folder.borrowed() as folder:
+    with new_folder(destination) as staging, folder.temporary_mirror() as folder:
         source = _source(folder, model)
         adapters, record = _adapters(folder, row, model)
         from trainables.models.export import DTYPES, write_adapter, write_merged
@@ -75,7 +75,7 @@ def _source(folder: RunFolder, model: dict[str, Any]) -> Source:
     """Find the very weights that the sweep used, from the manifest's entry for the model."""
     settings = ModelSettings.model_validate(model["settings"])
     if settings.name in BUILT_IN:
-        path = storage.fetched(folder.models / model["version"])
+        path = storage.fetch(folder.models / model["version"])
         return Source(settings.name, model["version"], path, model["dtype"], settings.image_processor)
     import_plugins(model["plugins"])
     source = locate(settings, Path.cwd(), Path(), on_gpu=False, plugins=tuple(model["plugins"]))
@@ -93,7 +93,7 @@ def _adapters(folder: RunFolder, row: Result, model: dict[str, Any]) -> tuple[li
     if row.based_on and not model["settings"]["finetuned"]:
         vanilla = folder.reference(row.based_on)
         basis = _finished_record(vanilla, None).adapter_key
-        adapters.append(storage.fetched(vanilla.adapter))
+        adapters.append(storage.fetch(vanilla.adapter))
     elif row.based_on and model["adapter_key"]:
         given, key = locate_adapter(model["settings"]["adapter"], Path.cwd())
         if key != model["adapter_key"]:
@@ -101,7 +101,7 @@ def _adapters(folder: RunFolder, row: Result, model: dict[str, Any]) -> tuple[li
         adapters.append(given)
     trial = folder.reference(row.trial) if row.method == "retrain" else folder.trial(row.trial)
     record = _finished_record(trial, basis)
-    return [*adapters, storage.fetched(trial.adapter)], record
+    return [*adapters, storage.fetch(trial.adapter)], record
 
 
 def _finished_record(folder: TrialFolder, basis: str | None) -> Record:

@@ -29,7 +29,7 @@ class Monitor:
     def advance(self, done: int, total: int) -> None:
         self._display.update(done / total)
 
-    def counted(self, done: int, total: int) -> None:
+    def advance_and_log(self, done: int, total: int) -> None:
         """Show the progress of a few long pieces of work, each of which is worth a line."""
         self._display.update(done / total, f"{done}/{total} done", newsworthy=True)
 

@@ -11,7 +11,7 @@ from analysis.front import fronts, mark_choices
 from analysis.rows import Result
 from sweeper.planning.units import Unit
 from sweeper.store.folder import Record
-from sweeper.store.storage import Location, drafted
+from sweeper.store.storage import Location, atomic_path
 from trainables.benchmarks import Split
 
 
@@ -31,7 +31,7 @@ def scores(unit: Unit) -> dict[str, float | None]:
     """Return the headline scores, then every metric: on test, on validation, and over both."""
     headline = dict(zip(SCORES, (*unit.headline("test"), *unit.headline("validation")), strict=True))
     validation = {f"val_{name}": value for name, value in (unit.metrics("validation") or {}).items()}
-    audited = unit.case.audited.get(unit.id, {})
+    audited = unit.case.worst_cases.get(unit.id, {})
     return headline | audited | (unit.metrics("test") or {}) | validation | unit.overall()
 
 
@@ -47,21 +47,21 @@ def _parameters(unit: Unit) -> dict[str, Any]:
 
 def _result(unit: Unit) -> Result:
     record = unit.folder.record()
-    status = record.status if record and record.status in ("pruned", "diverged") else "failed"
+    status: str = record.status if record and record.status in ("pruned", "diverged") else "failed"
     if unit.trained:
         status = "finished"
     on_vanilla = unit.method and unit.method.starts_from == "vanilla"
     return Result(
         trial=unit.id,
         setting=unit.setting,
-        status="failed" if unit.id in unit.case.faults else status,
+        status="failed" if unit.id in unit.case.probe_errors else status,
         data=unit.case.data,
         model=unit.case.model,
         method=unit.name,
         scope=unit.case.task.scope,
         seed=unit.seed,
         steps_done=record.done if record else None,
-        reason=unit.case.faults.get(unit.id) or (record.reason if record else None),
+        reason=unit.case.probe_errors.get(unit.id) or (record.reason if record else None),
         flags=flags(unit),
         based_on=unit.vanilla.id if unit.vanilla and on_vanilla else None,
         columns=_parameters(unit) | scores(unit),
@@ -104,7 +104,7 @@ def curve_points(record: Record | None) -> list[tuple[str, int, float]]:
 
 
 def write_parquet(table: pd.DataFrame, target: Location) -> None:
-    with drafted(target) as staging:
+    with atomic_path(target) as staging:
         table.to_parquet(staging, index=False)
 
 
@@ -112,7 +112,7 @@ def write_csv(table: pd.DataFrame, target: Location) -> None:
     safe = table.copy()
     for name in table.select_dtypes("str"):
         safe[name] = table[name].map(spreadsheet_text, na_action="ignore")
-    with drafted(target) as staging:
+    with atomic_path(target) as staging:
         safe.to_csv(staging, index=False)
 
 

@@ -80,7 +80,6 @@ class Tracker:
 
     def publish(self, units: Sequence[Unit], marks: Sequence[Marks], files: Sequence[Path]) -> None:
         """Log each unit's final scores and marks, and the sweep's result files."""
-        marks = [Marks(**row) if isinstance(row, dict) else row for row in marks]  # TEMP
         with self._guarded():
             self._connect()
             for unit, unit_marks in zip(units, marks, strict=True):

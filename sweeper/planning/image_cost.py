@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trainables.models.families.qwen3_vl import MOST_IMAGE_TOKENS
+from trainables.models.families.qwen3_vl import MAX_IMAGE_TOKENS
 from trainables.models.source import ModelSettings
 
 Size = tuple[int, int]
@@ -73,7 +73,7 @@ def _qwen3_tokens(size: Size, saved: Json, overrides: Json) -> int:
     min_tokens = limits.get("shortest_edge", 2**16) // token_side**2
     max_tokens = limits.get("longest_edge", 2**24) // token_side**2
     if "size" not in overrides:
-        max_tokens = min((saved.get("max_pixels") or math.inf) / token_side**2, max_tokens, MOST_IMAGE_TOKENS)
+        max_tokens = min((saved.get("max_pixels") or math.inf) / token_side**2, max_tokens, MAX_IMAGE_TOKENS)
     tokens = round(size[0] / token_side) * round(size[1] / token_side)
     if tokens <= max_tokens:
         return int(max(tokens, min_tokens))

@@ -17,9 +17,9 @@ from trainables.models.source import BUILT_IN
 _PACKAGES = ("unlearn-sweeper", "torch", "transformers", "peft", "deepspeed", "ray", "mlflow", "optuna")
 
 
-def describe(spec: Spec, folder: RunFolder, cases: Sequence[Case], references: Sequence[Unit]) -> None:
+def write_manifest(spec: Spec, folder: RunFolder, cases: Sequence[Case], references: Sequence[Unit]) -> None:
     """Write the spec, as given and as resolved, and the manifest."""
-    storage.write(folder.path / SAVED_SPEC, spec.saved())
+    storage.write(folder.path / SAVED_SPEC, spec.to_saved_json())
     storage.write(
         folder.path / "spec.yaml", yaml.safe_dump(spec.resolved(), sort_keys=False, allow_unicode=True)
     )
@@ -35,7 +35,7 @@ def describe(spec: Spec, folder: RunFolder, cases: Sequence[Case], references: S
         state="running",
         versions=versions,
         models={model.label: _model(model, cases) for model in spec.models},
-        cases=[case.described() | {"generated": case.data in generated} for case in cases],
+        cases=[case.manifest_entry() | {"generated": case.data in generated} for case in cases],
         adaptive=[space.method.name for space in spec.spaces if spec.adapts(space)],
         from_base=[space.method.name for space in spec.spaces if space.method.starts_from == "base"],
         swept=spec.swept,

@@ -14,17 +14,17 @@ def data_location(spec: Spec, data: DataSettings, root: Path) -> storage.Locatio
     """Return where a data set lies. Generated data, and the copy of data on an object store, go under `root`."""
     if data.path is not None:
         return storage.locate(data.path, spec.home, root)
-    return root / key_of(spec.benchmark.name, data.resolved() | dict.fromkeys(("name", *data.own_keys)))
+    return root / key_of(spec.benchmark.name, data.resolved() | dict.fromkeys(("name", *data.override_keys)))
 
 
 def load_tasks(spec: Spec, data: DataSettings, root: Path, decode: bool = False) -> list[Task]:
     location = data_location(spec, data, root)
-    path = storage.fetched(location)
+    path = storage.fetch(location)
     if data.generate and not path.exists():
         spec.benchmark.generate(path, data)
     if not path.exists():
         raise InputError(f"The data {location} does not exist.")
-    return spec.benchmark.on(data).tasks(path, decode and not data.generate)
+    return spec.benchmark.for_data(data).tasks(path, decode and not data.generate)
 
 
 def task_notices(spec: Spec, data: DataSettings, tasks: list[Task]) -> list[str]:

@@ -36,7 +36,7 @@ class Unit:
         return self.case.folder.trial(self.id) if self.is_trial else self.case.folder.reference(self.id)
 
     @property
-    def beneath(self) -> list[Location]:
+    def frozen_adapters(self) -> list[Location]:
         """The frozen adapters on which this unit is trained."""
         on_vanilla = self.method and self.method.starts_from == "vanilla"
         return self.vanilla.adapters if self.vanilla and on_vanilla else []
@@ -44,13 +44,13 @@ class Unit:
     @property
     def adapters(self) -> list[Location]:
         if self.method:
-            return [*self.beneath, self.folder.adapter]
+            return [*self.frozen_adapters, self.folder.adapter]
         return list(self.case.given.adapters) if self.case.given and self.name == "vanilla" else []
 
     @property
     def basis(self) -> str | None:
         """A hash of the Vanilla weights on which this unit is trained. They may differ if Vanilla is retrained."""
-        record = self.vanilla.folder.record() if self.vanilla and self.beneath else None
+        record = self.vanilla.folder.record() if self.vanilla and self.frozen_adapters else None
         return record.adapter_key if record else None
 
     @property
@@ -109,10 +109,8 @@ class Case:
     first_seed: int = 0
     given: Given | None = None
     needs: tuple[Location, ...] = ()  # the files that a worker must have
-    faults: dict[str, str] = field(
-        default_factory=dict, init=False
-    )  # why answering failed in this run, by unit
-    audited: dict[str, Metrics] = field(default_factory=dict, init=False)  # the worst cases, by unit
+    probe_errors: dict[str, str] = field(default_factory=dict, init=False)  # of this run, by unit
+    worst_cases: dict[str, Metrics] = field(default_factory=dict, init=False)  # the worst cases, by unit
     # The scores of finished units, which no longer change. Reading them again from a store is slow.
     finished: dict[str, dict[Split, Metrics | None]] = field(default_factory=dict, init=False)
 
@@ -138,7 +136,7 @@ class Case:
         probes = self.task.key("validation"), self.task.key("test")
         return key_of(self._training_key, self._unlearning_key, *probes)
 
-    def described(self) -> dict[str, Any]:
+    def manifest_entry(self) -> dict[str, Any]:
         """Return the case's entry in the manifest. Equal keys mean that two sweeps measured the same."""
         keys = {"data_key": examples_key(self.task.training), "probes_key": self.task.key("test")}
         place = {"data": self.data, "model": self.model, "scope": self.task.scope}

@@ -37,7 +37,8 @@ def count_work(spec: Spec, settings: Sequence[Method], data_sets: Sequence[Seque
     retrains = vanillas if spec.benchmark.has_retrain else 0
     retrain = Retrain.model_validate(spec.finetune.resolved())
     for tasks, model in product(data_sets, spec.models):
-        for task in tasks or [None for _ in spec.benchmark.scope_names()]:
+        unread: list[Task | None] = [None for _ in spec.benchmark.scope_names()]
+        for task in tasks or unread:
             steps, unknown = _count_steps(settings, task)
             work.unlearning_steps += seeds * steps
             work.trials_of_unknown_length += seeds * unknown
@@ -67,7 +68,7 @@ def _count_steps(settings: Sequence[Method], task: Task | None) -> tuple[int, in
         except _NeedsModelError:
             unknown += 1
             continue
-        shared = method.but_length()
+        shared = method.run_key_and_length()
         run = shared[0] if shared else index
         longest[run] = max(longest.get(run, 0), steps)
     return sum(longest.values()), unknown

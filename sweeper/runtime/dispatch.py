@@ -51,7 +51,7 @@ class Dispatch:
             name=unit.name,
             method=unit.method,
             seed=unit.seed,
-            frozen_adapters=[mirror(adapter) for adapter in unit.beneath],
+            frozen_adapters=[mirror(adapter) for adapter in unit.frozen_adapters],
             references={name: _as_reference(reference) for name, reference in references.items()},
             needs=tuple(adapter for reference in references.values() for adapter in reference.adapters),
             evaluations=evaluations,

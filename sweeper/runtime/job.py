@@ -7,9 +7,8 @@ from collections.abc import Callable
 from contextlib import closing, nullcontext, suppress
 from typing import TYPE_CHECKING, Any, TypedDict
 
-from sweeper.runtime.faults import JobError, fault_of
+from sweeper.runtime.failures import JobError, to_job_error
 from sweeper.runtime.request import Job
-from sweeper.runtime.request import Setup as Setup  # TEMP
 from sweeper.runtime.worker import runner_for, unload_model, warm_up
 from sweeper.store import storage
 from sweeper.store.checkpoints import Checkpoints, Snapshot
@@ -87,7 +86,7 @@ def attempt(job: Job, report: Report, checkpoints: Checkpoints) -> None:
         if ranks.rank == 0 and record and record.status == "running":
             with suppress(OSError):
                 job.folder.save(record)  # it says how far the job came
-        raise fault_of(error) from None  # Ray logs a chained error, which may quote the data
+        raise to_job_error(error) from None  # Ray logs a chained error, which may quote the data
 
 
 def _layout(job: Job) -> tuple[object, ...]:
@@ -118,7 +117,7 @@ def _load(job: Job, ranks: Ranks, record: Record) -> TrialRunner:
     began = time.monotonic()
     runner = runner_for(job.setup, training=True)
     for location in job.needs:
-        storage.fetched(location)
+        storage.fetch(location)
     record.engine = engine_name()
     record.image_cap = runner.model.image_features.image_cap
     if record.engine == "deepspeed":
@@ -192,7 +191,7 @@ def _save_outcome(job: Job, ranks: Ranks, runner: TrialRunner, record: Record, l
         return
     job.folder.save_answers(task, "validation", last.outputs, last.metrics)
     if completed:
-        with storage.drafted(job.folder.adapter) as adapter:
+        with storage.atomic_path(job.folder.adapter) as adapter:
             runner.model.adapters.save(adapter, job.setup.source.name)
             record.adapter_sizes = storage.sizes(adapter)
             record.adapter_key = key_of([file_key(file) for file in sorted(adapter.glob("*.safetensors"))])

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import pyarrow as pa
 
 from sweeper.runtime.dispatch import Dispatch
-from sweeper.runtime.faults import reason_for
+from sweeper.runtime.failures import reason_for
 from sweeper.runtime.request import Setup
 from sweeper.runtime.worker import runner_for, unload_model
 from sweeper.store import storage
@@ -79,7 +79,7 @@ class _Actor:
         try:
             runner = runner_for(self.setups[first["setup"]])
             began = time.monotonic()
-            adapters = [storage.fetched(adapter) for adapter in cloudpickle.loads(first["adapters"])]
+            adapters = [storage.fetch(adapter) for adapter in cloudpickle.loads(first["adapters"])]
             rows = [cloudpickle.loads(row) for row in block["row"].drop_null().to_pylist()]
             outcome = Outcome(self.work(runner, adapters, rows), time.monotonic() - began)
         except Exception as error:

@@ -59,7 +59,7 @@ class Job:
         """Return the job with micro-batches of half of `rows`, or None if that makes them no smaller."""
         placement = self.setup.placement
         half = (rows + 1) // 2
-        if half >= (placement.strategy.most_rows or rows):
+        if half >= (placement.strategy.max_micro_batch_size or rows):
             return None
-        placement = replace(placement, strategy=replace(placement.strategy, most_rows=half))
+        placement = replace(placement, strategy=replace(placement.strategy, max_micro_batch_size=half))
         return replace(self, setup=replace(self.setup, placement=placement))

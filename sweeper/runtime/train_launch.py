@@ -15,7 +15,7 @@ import torch.distributed as dist
 from ray.train.torch import TorchConfig, TorchTrainer, get_device
 from ray.train.torch.config import _TorchBackend
 
-from sweeper.runtime.faults import JobError, Kind, death, true_cause
+from sweeper.runtime.failures import JobError, Kind, root_cause, worker_death
 from sweeper.runtime.job import attempt, run_with_retries
 from sweeper.runtime.request import Job
 from sweeper.runtime.worker_logs import note_log_location, read_log_tail
@@ -110,11 +110,11 @@ class _NoUselessRetry(ray.train.UserCallback):
     def after_exception(self, run_context: Any, worker_exceptions: dict[int, Exception]) -> None:
         errors = {rank: error for rank, error in worker_exceptions.items() if isinstance(error, JobError)}
         if any(error.kind == Kind.JOB for error in errors.values()):
-            raise true_cause(errors)
+            raise root_cause(errors)
 
 
-def _as_job_error(job: Job, rank: int, error: Exception) -> JobError:
-    return error if isinstance(error, JobError) else death(error, read_log_tail(_log_note(job, rank)))
+def _worker_error(job: Job, rank: int, error: Exception) -> JobError:
+    return error if isinstance(error, JobError) else worker_death(error, read_log_tail(_log_note(job, rank)))
 
 
 def _trainer(job: Job, scratch: Path, one_machine: bool, retries: int, callbacks: list[Any]) -> TorchTrainer:
@@ -157,8 +157,8 @@ def _fit_once(job: Job, callbacks: list[Any]) -> None:
             storage.remove(_train_folder(job))
             _trainer(*arguments).fit()
     except ray.train.WorkerGroupError as group:
-        errors = {rank: _as_job_error(job, rank, error) for rank, error in group.worker_failures.items()}
-        raise true_cause(errors) from None
+        errors = {rank: _worker_error(job, rank, error) for rank, error in group.worker_failures.items()}
+        raise root_cause(errors) from None
     except ray.train.ControllerError as error:
         if isinstance(error.controller_failure, JobError):
             raise error.controller_failure from None

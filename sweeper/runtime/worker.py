@@ -41,7 +41,7 @@ def runner_for(setup: Setup, training: bool = False) -> "TrialRunner":
     import ray
     import torch
 
-    from trainables.models.memory import limit_to_share
+    from trainables.models.memory import limit_gpu_memory
     from trainables.models.model import Model
     from trainables.training.trial import TrialRunner
 
@@ -53,7 +53,7 @@ def runner_for(setup: Setup, training: bool = False) -> "TrialRunner":
         return _loaded.runner
     setup.folder.local.mkdir(mode=0o700, parents=True, exist_ok=True)
     for location in setup.needs:
-        if not storage.fetched(location).exists():
+        if not storage.fetch(location).exists():
             raise InputError(f"A worker cannot see {location}. Put it on storage that every node shares.")
     if _loaded and _loaded.model_key == model_key:
         model = _loaded.runner.model
@@ -61,7 +61,7 @@ def runner_for(setup: Setup, training: bool = False) -> "TrialRunner":
         _loaded = None
         gc.collect()
         device = f"cuda:{torch.cuda.current_device()}" if placement.on_gpu else "cpu"
-        limit_to_share(torch.device(device), placement.gpus)
+        limit_gpu_memory(torch.device(device), placement.gpus)
         model = Model.load(
             setup.source, setup.folder.features, device, strategy, placement.feature_cache_bytes
         )

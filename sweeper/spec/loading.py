@@ -85,7 +85,7 @@ def _build(document: dict[str, Any], home: Path) -> Spec:
     benchmark = _benchmark(sections, home)
     finetune_keys = {**benchmark.defaults.get("finetune", {}), **(sections.finetune or {})}
     finetune = validate(Finetune, finetune_keys, "finetune")
-    models = [model.settled(home, finetuned=sections.finetune is False) for model in sections.models]
+    models = [model.normalise(home, finetuned=sections.finetune is False) for model in sections.models]
     converted = {model.name: CONVERSIONS[model.name] for model in models if model.name in CONVERSIONS}
     models = [model.model_copy(update={"name": converted.get(model.name, model.name)}) for model in models]
     audit = sections.audit

@@ -13,7 +13,7 @@ from sweeper.spec.space import Space
 from sweeper.spec.validation import validate
 from trainables.audit import AuditSettings
 from trainables.benchmarks import Benchmark
-from trainables.distributed.deepspeed_config import checked_settings
+from trainables.distributed.deepspeed_config import validate_settings
 from trainables.errors import InputError
 from trainables.methods import Method
 from trainables.methods.finetune import Finetune
@@ -63,7 +63,7 @@ class Resources(Settings):
     @pydantic.field_validator("deepspeed")
     @classmethod
     def _check_deepspeed(cls, value: dict[str, Any]) -> dict[str, Any]:
-        return checked_settings(value)
+        return validate_settings(value)
 
     @pydantic.model_validator(mode="after")
     def _check_devices(self) -> Self:
@@ -138,13 +138,13 @@ class Spec:
         keys = self.resources.resolved() | model.resources
         return validate(Resources, keys, f"models.{self.models.index(model)}.resources")
 
-    def settings_in(self, space: Space) -> int:
+    def setting_count(self, space: Space) -> int:
         """Return how many settings of a method the search will try."""
         return int(min(space.size, self.search.trials or space.size))
 
     def adapts(self, space: Space) -> bool:
         """Return whether Optuna picks the settings. A budget that covers the space leaves nothing to pick."""
-        return self.search.algorithm == "optuna" and self.settings_in(space) < space.size
+        return self.search.algorithm == "optuna" and self.setting_count(space) < space.size
 
     @property
     def default_folder(self) -> Path:
@@ -153,7 +153,7 @@ class Spec:
     @property
     def trial_count(self) -> int:
         cases = len(self.benchmark.data) * len(self.models) * len(self.benchmark.scope_names())
-        return cases * len(self.seeds) * sum(map(self.settings_in, self.spaces))
+        return cases * len(self.seeds) * sum(map(self.setting_count, self.spaces))
 
     @property
     def swept(self) -> dict[str, list[str]]:
@@ -176,7 +176,7 @@ class Spec:
             "resources": self.resources.resolved(),
         }
 
-    def saved(self) -> str:
+    def to_saved_json(self) -> str:
         """Return the JSON for `load_saved_spec`. Unlike `resolved`, it keeps the names in scopes."""
         tracking = self.mlflow.resolved()
         if re.search("[@?]", self.mlflow.uri or ""):  # the address may hold a password
@@ -186,10 +186,4 @@ class Spec:
 
 def known_settings(spec: Spec, space: Space) -> list[Method]:
     """Return the settings that a grid or a random search will try."""
-    return space.take(spec.settings_in(space), spec.search.seed)
-
-
-def __getattr__(name: str) -> Any:  # TEMP
-    if name not in ("load_spec", "shipped_specs"):  # TEMP
-        raise AttributeError(name)  # TEMP
-    return getattr(__import__("sweeper.spec.loading", fromlist=[name]), name)  # TEMP
+    return space.take(spec.setting_count(space), spec.search.seed)

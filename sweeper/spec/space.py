@@ -45,8 +45,6 @@ class Distribution:
     def is_integer(self) -> bool:
         return self.kind.endswith("int")
 
-    whole = is_integer  # TEMP
-
     @property
     def log(self) -> bool:
         return self.kind.startswith("log")

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from analysis.audit import COLUMNS, compared, worst_excess
+from analysis.audit import COLUMNS, compare_attacks, worst_excess
 from analysis.front import REFERENCES
 from analysis.sweep import Sweep
 from sweeper.outputs.results import results_table
@@ -144,7 +144,7 @@ class Auditor:
         self._named = named_units(run.audit_ids or sorted(chosen), run.units)
         if not self._named:
             raise InputError("No setting was chosen, so name the trials to audit. results.csv lists them.")
-        storage.write(run.folder.path / SAVED_SPEC, run.spec.saved())
+        storage.write(run.folder.path / SAVED_SPEC, run.spec.to_saved_json())
         run.tracker.open()
 
     def audit(self) -> None:
@@ -196,7 +196,7 @@ class Auditor:
             )
             batches.append(PoolBatch(setup, unit.adapters, as_column([request])))
         monitor.stage("Auditing")
-        monitor.counted(0, len(batches))
+        monitor.advance_and_log(0, len(batches))
         owners = list(missing)
         for count, (index, outcome) in enumerate(run_on_pool(_attack, batches, dispatch), 1):
             unit, split = owners[index]
@@ -208,7 +208,7 @@ class Auditor:
                 )
             else:
                 storage.write(self._file(unit, split), json.dumps(outcome.value))
-            monitor.counted(count, len(batches))
+            monitor.advance_and_log(count, len(batches))
 
     def _rows(self, unit: Unit, split: Split) -> Iterator[AuditRow]:
         findings = self._findings(unit, split)
@@ -224,9 +224,9 @@ class Auditor:
             return
         case = unit.case
         plain = [list(map(asdict, each)) for each in (findings, on_vanilla, on_control)]
-        comparisons = compared(plain[0], plain[1], plain[2], self._settings.tolerance)
+        comparisons = compare_attacks(plain[0], plain[1], plain[2], self._settings.tolerance)
         worst_case = worst_excess(comparison["excess"] for comparison in comparisons)
-        case.audited.setdefault(unit.id, {})[_WORST_CASE_COLUMNS[split]] = worst_case
+        case.worst_cases.setdefault(unit.id, {})[_WORST_CASE_COLUMNS[split]] = worst_case
         subject = unit.id, unit.setting, case.data, case.model, unit.name, case.task.scope, unit.seed, split
         for comparison in comparisons:
             yield AuditRow(*subject, control_model=control.name, **comparison)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from sweeper.planning.cases import make_cases
-from sweeper.planning.manifest import describe
+from sweeper.planning.manifest import write_manifest
 from sweeper.planning.units import Case
 from sweeper.runtime.cluster.allocation import Allocation
 from sweeper.runtime.cluster.connection import Cluster
@@ -26,7 +26,7 @@ def prepare(run: Run, cluster: Cluster, auditor: Auditor) -> None:
     if run.audit_only:
         auditor.reopen()
     else:
-        describe(run.spec, run.folder, run.cases, run.references)
+        write_manifest(run.spec, run.folder, run.cases, run.references)
     if not cluster.private:
         run.require_shared_files()
 

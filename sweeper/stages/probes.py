@@ -61,7 +61,7 @@ def answer_probes(run: Run, wanted: Sequence[tuple[Unit, Split]], title: str) ->
     ):
         unit, split, indices = owners[index]
         if outcome.failure:
-            unit.case.faults[unit.id] = f"its probes could not be answered: {outcome.failure}"
+            unit.case.probe_errors[unit.id] = f"its probes could not be answered: {outcome.failure}"
             storage.write(unit.folder.error_log, outcome.details)
         else:
             answers[unit, split].update(zip(indices, outcome.value, strict=True))
@@ -73,7 +73,7 @@ def answer_probes(run: Run, wanted: Sequence[tuple[Unit, Split]], title: str) ->
 
 
 def _loading_order(unit: Unit) -> tuple[str, ...]:
-    return unit.case.source.key, unit.case.key, str(unit.beneath)
+    return unit.case.source.key, unit.case.key, str(unit.frozen_adapters)
 
 
 def _split_into_batches(case: Case, split: Split) -> list[tuple[list[int], pa.Array]]:

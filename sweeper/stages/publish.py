@@ -3,7 +3,7 @@
 import json
 
 from analysis.sweep import AUDIT, FILES, Sweep
-from sweeper.outputs.results import curves_table, results_table, write_parquet, write_results
+from sweeper.outputs.results import curves_table, marks_of, results_table, write_parquet, write_results
 from sweeper.outputs.uncertainty import draws_table
 from sweeper.stages.audit import Auditor
 from sweeper.stages.report import write_report
@@ -33,8 +33,7 @@ def publish(run: Run, auditor: Auditor) -> Sweep:
     storage.write(manifest_copy, json.dumps(run.folder.manifest()))
     sweep = Sweep.read(run.folder.result)
     write_report([sweep], path)
-    marks = results[["chosen", "best_of_method", "on_front"]].to_dict("records")
-    run.tracker.publish(units, marks, [storage.fetched(path / name) for name in artifacts])
+    run.tracker.publish(units, marks_of(results), [storage.fetch(path / name) for name in artifacts])
     run.folder.update_manifest(state="finished")
     run.display.close()
     for failure in auditor.failures:

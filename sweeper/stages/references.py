@@ -35,7 +35,7 @@ def provide_built_in(source: Source, target: Location, monitor: Monitor) -> None
     if (target / _COMPLETE).exists():
         return
     cached = user_cache() / "models" / source.version
-    with storage.drafted(target) as copy:
+    with storage.atomic_path(target) as copy:
         try:
             cached.parent.mkdir(parents=True, exist_ok=True)
             lock = FileLock(cached.with_suffix(".lock")).acquire()

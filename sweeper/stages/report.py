@@ -22,9 +22,9 @@ from trainables.errors import InputError, suggest
 
 
 def write_report(sweeps: Sequence[Sweep], target: Location) -> None:
-    with storage.drafted(target / "figures") as staging:
+    with storage.atomic_path(target / "figures") as staging:
         write_figures(sweeps, staging)
-    with storage.drafted(target / "tables") as staging:
+    with storage.atomic_path(target / "tables") as staging:
         staging.mkdir()
         for number, sweep in enumerate(sweeps, 1):
             for table in paper_tables(sweep):

@@ -48,7 +48,7 @@ def run_sweep(spec: Spec, folder: RunFolder, display: Display, audit: Sequence[s
             "The results would land in this Ray job's temporary folder, which Ray deletes. "
             "Give --out an absolute path on shared storage, or an s3:// or gs:// address."
         )
-    with folder.claimed(), _library_output_to(folder.log):
+    with folder.claim(), _library_output_to(folder.log):
         run = Run(spec, folder, display, audit)
         status = "FAILED"  # of the sweep's run in MLflow
         try:

@@ -28,7 +28,7 @@ class Snapshot:
         except (TypeError, KeyError, NotImplementedError) as error:  # the last two from unusual tensors
             warnings.warn(f"{self.record.method} cannot resume from checkpoints: {error}.", stacklevel=1)
             data = b""  # Ray Train expects a file for each checkpoint that is reported
-        storage.write(file, storage.sealed(data))
+        storage.write(file, storage.add_checksum(data))
 
     @classmethod
     def read(cls, file: Location) -> "Snapshot | None":
@@ -36,7 +36,7 @@ class Snapshot:
         from trainables.training.serialization import loads
 
         try:
-            saved = loads(storage.unsealed(file.read_bytes()) or b"")
+            saved = loads(storage.verify_checksum(file.read_bytes()) or b"")
         except (FileNotFoundError, SafetensorError, KeyError):
             return None
         return cls(**saved | {"record": Record.model_validate(saved["record"])})

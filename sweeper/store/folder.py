@@ -234,7 +234,7 @@ class RunFolder:
         return data
 
     @contextmanager
-    def borrowed(self) -> Iterator["RunFolder"]:
+    def temporary_mirror(self) -> Iterator["RunFolder"]:
         """Yield the folder for reading. What is fetched from an object store is removed afterwards."""
         with tempfile.TemporaryDirectory() as scratch:
             remote = isinstance(self.path, Remote) and replace(self.path, mirror=Path(scratch))
@@ -244,7 +244,7 @@ class RunFolder:
         return lock.in_use(self.path)
 
     @contextmanager
-    def claimed(self) -> Iterator[None]:
+    def claim(self) -> Iterator[None]:
         """Create or reopen the folder, and keep other runs out of it."""
         with ExitStack() as stack:
             try:
@@ -271,7 +271,7 @@ class RunFolder:
     def _sync_driver_files(self) -> Iterator[None]:
         for name in _DRIVER_FILES:
             if not (self.local / name).exists():  # a killed run leaves newer ones than the store has
-                storage.fetched(self.path / name)
+                storage.fetch(self.path / name)
         try:
             yield
         finally:

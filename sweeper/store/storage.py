@@ -142,7 +142,7 @@ def remove(location: Location) -> None:
 
 
 @contextmanager
-def drafted(target: Location) -> Iterator[Path]:
+def atomic_path(target: Location) -> Iterator[Path]:
     """Yield a local path to fill with a file or a folder, which then takes `target`'s place."""
     if isinstance(target, Remote):
         with tempfile.TemporaryDirectory() as scratch:
@@ -162,7 +162,7 @@ def upload(source: Path, target: Location) -> None:
             list(pool.map(lambda name: upload(source / name, target / name), sizes(source)))
 
 
-def fetched(location: Location) -> Path:
+def fetch(location: Location) -> Path:
     """Return a local path with the same content, which is absent if the file or folder is."""
     if not isinstance(location, Remote):
         return location
@@ -190,11 +190,11 @@ def fetched(location: Location) -> Path:
     return target
 
 
-def sealed(data: bytes) -> bytes:
+def add_checksum(data: bytes) -> bytes:
     """Put a checksum in front, so that a truncated copy is recognised."""
     return hashlib.sha256(data).digest() + data
 
 
-def unsealed(data: bytes) -> bytes | None:
+def verify_checksum(data: bytes) -> bytes | None:
     """Return the data without its checksum, or None if the checksum is wrong."""
     return data[32:] if hashlib.sha256(data[32:]).digest() == data[:32] else None

@@ -21,7 +21,7 @@ class Rungs:
         self._scores: dict[int, dict[str, tuple[float, float]]] = defaultdict(dict)
         self._leaks: dict[str, float] = {}
 
-    def stops(
+    def should_stop(
         self,
         setting: str,
         percent: float,

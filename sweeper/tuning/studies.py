@@ -22,7 +22,7 @@ class Study:
         self.case = case
         self.space = space
         self.seeds = seeds
-        self.budget = spec.settings_in(space)
+        self.budget = spec.setting_count(space)
         self.settings: dict[Method, list[Unit]] = {}
         self._prunes = spec.search.prune is not None
         self._waiting: deque[Unit] = deque()
@@ -46,7 +46,7 @@ class Study:
         """Chain the trials that differ only in length, so that each continues from the next shorter one's end."""
         chains: dict[object, dict[Any, Unit]] = defaultdict(dict)
         for unit in self._waiting:
-            parts = unit.method.but_length() if isinstance(unit.method, GradientMethod) else None
+            parts = unit.method.run_key_and_length() if isinstance(unit.method, GradientMethod) else None
             if parts:
                 setting, length = parts
                 chains[setting, unit.seed][length] = unit

@@ -138,7 +138,9 @@ class _Pruner(_Unsaved, FIFOScheduler):
         setting = (running.study, unit.setting)
         leads = self._leaders.setdefault(setting, trial.trial_id) == trial.trial_id
         rungs = self._rungs[running.study]
-        if leads and rungs.stops(unit.setting, result["percent"], leak, utility, vanilla_leak, min_utility):
+        if leads and rungs.should_stop(
+            unit.setting, result["percent"], leak, utility, vanilla_leak, min_utility
+        ):
             self._stopped.add(setting)
         if setting in self._stopped:
             storage.write(running.job.folder.prune_request, "")

@@ -16,7 +16,7 @@ __all__ = ["Sweep", "app", "load_spec", "shared_run_key", "shipped_specs"]
 
 def shared_run_key(method):
     """Return a key that is equal for settings that can share a run, or None if this one shares none."""
-    found = method.but_length()
+    found = method.run_key_and_length()
     return found and found[0]
 
 

@@ -4,8 +4,8 @@ import shutil
 
 import pytest
 
-from sweeper.planning.plan import load_tasks
-from sweeper.spec.schema import load_spec
+from sweeper.planning.tasks import load_tasks
+from sweeper.spec.loading import load_spec
 from sweeper.store.folder import RunFolder
 from tests.sweeper.autoscaler import autoscaler
 from tests.sweeper.command import Command, sweeper

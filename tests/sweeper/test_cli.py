@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 
-from sweeper.spec.schema import load_spec, shipped_specs
+from sweeper.spec.loading import load_spec, shipped_specs
 from tests.sweeper.command import in_process, sets, sweeper
 
 

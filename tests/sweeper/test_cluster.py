@@ -252,7 +252,7 @@ def test_data_references_and_results_on_an_s3_server_that_fails_one_request_in_t
         folder = RunFolder.at(out)
         command = Command("run", path, "--out", out)
         command.wait_until(folder.in_use)
-        with pytest.raises(InputError, match="Another run is using s3://bucket/run"), folder.claimed():
+        with pytest.raises(InputError, match="Another run is using s3://bucket/run"), folder.claim():
             pass
         assert "s3://bucket/run/results.csv" in command.finish().out
         table = results(folder)
@@ -267,4 +267,4 @@ def test_data_references_and_results_on_an_s3_server_that_fails_one_request_in_t
         assert not any("checkpoints" in name for name in files)
         assert bucket.faults() > 10
         assert not any(b"s3cret" in (folder.path / name).read_bytes() for name in files)
-        assert len(runs_on(f"sqlite:///{storage.fetched(folder.path / 'mlflow.db')}")) == 6
+        assert len(runs_on(f"sqlite:///{storage.fetch(folder.path / 'mlflow.db')}")) == 6

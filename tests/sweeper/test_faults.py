@@ -19,7 +19,9 @@ from sweeper.runtime import job as jobs
 from sweeper.runtime.cluster import nodes
 from sweeper.runtime.cluster.placement import Node, place
 from sweeper.runtime.dispatch import Dispatch
-from sweeper.spec.schema import Resources, load_spec
+from sweeper.runtime.request import Setup
+from sweeper.spec.loading import load_spec
+from sweeper.spec.schema import Resources
 from sweeper.store import storage
 from sweeper.store.checkpoints import Snapshot
 from sweeper.store.folder import Record, RunFolder
@@ -43,7 +45,7 @@ def run(people_task, load_model, tmp_path, monkeypatch):
     placement = place(Resources(checkpoint_interval=0), [Node(1, 0)])
     monkeypatch.setattr(jobs, "runner_for", lambda setup, training: runner)
     monkeypatch.setattr(
-        Dispatch, "setup", lambda _, case: jobs.Setup("", case.source, None, folder, (), placement)
+        Dispatch, "setup", lambda _, case: Setup("", case.source, None, folder, (), placement)
     )
 
     def run(fault=None, successor=None, **changes):
@@ -115,8 +117,8 @@ def test_a_batch_that_stays_too_large_is_halved_down_to_one_row_and_then_fails(r
     limits = []
 
     def too_large(_, method, seed, adapters, references, evaluations, strategy, resume):
-        limits.append(strategy.most_rows)
-        raise BatchTooLargeError(max(2, strategy.most_rows or 5))
+        limits.append(strategy.max_micro_batch_size)
+        raise BatchTooLargeError(max(2, strategy.max_micro_batch_size or 5))
 
     monkeypatch.setattr(TrialRunner, "run", too_large)
     assert run().folder.record().reason.startswith("out of memory")
@@ -125,7 +127,7 @@ def test_a_batch_that_stays_too_large_is_halved_down_to_one_row_and_then_fails(r
 
 def test_a_write_that_fills_the_disk_leaves_the_earlier_file(tmp_path):
     storage.write(tmp_path / "record.json", "whole")
-    with pytest.raises(OSError, match="No space"), storage.drafted(tmp_path / "record.json") as draft:
+    with pytest.raises(OSError, match="No space"), storage.atomic_path(tmp_path / "record.json") as draft:
         draft.write_text("to")
         Path("/dev/full").write_text("rn")
     assert [(file.name, file.read_text()) for file in tmp_path.iterdir()] == [("record.json", "whole")]
@@ -150,8 +152,8 @@ def test_a_record_whose_write_stops_halfway_leaves_the_earlier_record(tmp_path):
 def test_a_node_names_what_it_cannot_see(tmp_path):
     folder = RunFolder(tmp_path)
     folder.update_manifest(run="now")
-    assert nodes._lacks(folder, "now", [tmp_path], ["json"]) == []
-    lacking = nodes._lacks(folder, "a later run", [tmp_path / "cards"], ["no_such.module"])
+    assert nodes._missing_here(folder, "now", [tmp_path], ["json"]) == []
+    lacking = nodes._missing_here(folder, "a later run", [tmp_path / "cards"], ["no_such.module"])
     assert lacking == [f"the run folder {tmp_path}", str(tmp_path / "cards"), "the plugin no_such.module"]
 
 
@@ -212,7 +214,7 @@ def test_a_jobs_upload_leaves_out_venvs_data_and_runs(tmp_path):
 
     job = tmp_path / "job"
     storage.write(job / ".rayignore", (ROOT / ".rayignore").read_text())
-    with RunFolder(job / "elsewhere").claimed():
+    with RunFolder(job / "elsewhere").claim():
         for name in (
             "spec.yaml",
             ".venv/lib.py",

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from pyarrow.fs import FileSystem
 
 from sweeper.runtime.cluster.placement import Node, place
-from sweeper.runtime.faults import Kind, death, fault_of, true_cause
+from sweeper.runtime.failures import Kind, root_cause, to_job_error, worker_death
 from sweeper.spec.schema import Resources
 from sweeper.store import storage
 from sweeper.store.folder import RunFolder
@@ -29,19 +29,19 @@ def test_the_rank_with_the_cause_wins_over_one_that_lost_its_peer(tmp_path):
     with pytest.raises(RuntimeError) as raised:
         _gloo_group(tmp_path / "store", 0).allreduce([torch.ones(1)]).wait()
     peer.join()
-    lost = fault_of(raised.value)
+    lost = to_job_error(raised.value)
     assert (lost.kind, "by peer" in lost.reason) == (Kind.LOST_PEER, True)
-    assert true_cause({0: lost, 1: death(RuntimeError("killed"))}).reason == "a worker died"
+    assert root_cause({0: lost, 1: worker_death(RuntimeError("killed"))}).reason == "a worker died"
     nccl = dist.DistBackendError(
         "NCCL error in: NCCLUtils.cpp:77\nError while creating shared memory segment"
     )
-    cause = true_cause({0: lost, 1: fault_of(nccl)})
+    cause = root_cause({0: lost, 1: to_job_error(nccl)})
     assert "shared memory segment" in cause.reason
     assert cause.details.index("shared memory segment") < cause.details.index("by peer")
 
 
 def test_a_message_that_only_mentions_a_backend_is_not_shown():
-    fault = pickle.loads(pickle.dumps(fault_of(RuntimeError("Ann Lee, 3 Igloo Road, NCCL error"))))
+    fault = pickle.loads(pickle.dumps(to_job_error(RuntimeError("Ann Lee, 3 Igloo Road, NCCL error"))))
     assert (fault.kind, str(fault)) == (Kind.JOB, "RuntimeError")
     assert ("Ann Lee" in fault.details, "Ann Lee" in repr(fault)) == (True, False)
 

@@ -10,7 +10,7 @@ import pytest
 from mlflow import MlflowClient
 
 from sweeper.outputs.monitor import Monitor
-from sweeper.outputs.results import results_table, write_results
+from sweeper.outputs.results import Marks, results_table, write_results
 from sweeper.outputs.tracking import Tracker
 from sweeper.planning.units import Case
 from sweeper.runtime.cluster.placement import Node, place
@@ -206,7 +206,7 @@ def test_a_broken_mlflow_gives_one_warning_without_its_address(case):
         load_spec("demo", ["mlflow.uri=nonsense://user:secret@x"]), case.folder, warnings.append
     )
     tracker.open()
-    tracker.publish([case.base()], [{}], [])
+    tracker.publish([case.base()], [Marks()], [])
     tracker.close("FINISHED")
     assert len(warnings) == 1
     assert "secret" not in warnings[0]
@@ -214,12 +214,12 @@ def test_a_broken_mlflow_gives_one_warning_without_its_address(case):
 
 def test_a_folder_serves_one_run_at_a_time_and_only_if_it_is_ours(tmp_path):
     folder = RunFolder(tmp_path / "run")
-    with folder.claimed():
+    with folder.claim():
         assert folder.in_use()
-        with pytest.raises(InputError, match="Another run"), folder.claimed():
+        with pytest.raises(InputError, match="Another run"), folder.claim():
             pass
     assert not folder.in_use()
-    with pytest.raises(InputError, match="holds other files"), RunFolder(tmp_path).claimed():
+    with pytest.raises(InputError, match="holds other files"), RunFolder(tmp_path).claim():
         pass
     (folder.path / "sweep.json").write_text('{"format": 99}')
     with pytest.raises(InputError, match="newer Sweeper"):
@@ -255,7 +255,8 @@ def test_pruning_cuts_a_wrecked_trial_and_a_stalled_one_and_none_that_forgets_la
     def cut_at(name, *points):
         reports = zip((25, 50, 75), points, strict=True)
         return next(
-            (percent for percent, point in reports if rungs.stops(name, percent, *point, 0.8, 0.95)), None
+            (percent for percent, point in reports if rungs.should_stop(name, percent, *point, 0.8, 0.95)),
+            None,
         )
 
     assert [cut_at(f"quick {n}", (0.1, 1), (0, 1), (0, 1)) for n in range(5)] == [None] * 5
@@ -296,6 +297,6 @@ def test_a_trial_that_ctrl_c_meets_before_mlflow_has_seen_it_is_logged_as_killed
 
 def test_pruning_spares_a_trial_that_dips_below_the_floor_while_the_others_forget_nothing():
     rungs = Rungs(evaluations=4)
-    assert not any(rungs.stops(f"idle {n}", 25, 0.8, 1, 0.8, 0.95) for n in range(5))
-    assert not rungs.stops("dipping", 25, 0.4, 0.8, 0.8, 0.95)
-    assert rungs.stops("wrecked", 25, 0, 0.1, 0.8, 0.95)
+    assert not any(rungs.should_stop(f"idle {n}", 25, 0.8, 1, 0.8, 0.95) for n in range(5))
+    assert not rungs.should_stop("dipping", 25, 0.4, 0.8, 0.8, 0.95)
+    assert rungs.should_stop("wrecked", 25, 0, 0.1, 0.8, 0.95)

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import mannwhitneyu
 
-from analysis.audit import compared, in_words, verdict
+from analysis.audit import compare_attacks, in_words, verdict
 from tests.plain import Plain
 from tests.trainables.test_model import saved_adapter
 from trainables.audit import AuditSettings
@@ -20,7 +20,7 @@ from trainables.data.people.questions import WORDINGS
 from trainables.data.people.synth import PeopleOptions, write_people
 from trainables.distributed.strategy import Strategy
 from trainables.methods.finetune import Finetune
-from trainables.models.rounding import rounded, to_bits
+from trainables.models.rounding import quantized, round_to_bits
 from trainables.training.context import Context
 from trainables.training.loop import train
 
@@ -60,10 +60,10 @@ def test_rounding_equals_a_plain_merge_with_rounded_weights_and_leaves_no_trace(
     plain, before = Plain(model_folder(), [tmp_path / "both"]), model.log_probs([row])
     for name in model.family.linear["language"] + model.family.linear["vision"]:
         weight = plain.network.get_submodule(name).weight
-        exact, weight.data = weight.data, to_bits(weight.data, 4)
+        exact, weight.data = weight.data, round_to_bits(weight.data, 4)
         assert len(weight[0, :64].unique()) <= 16
         assert (weight - exact).abs().max() <= (exact.max() - exact.min()) / 30 + 1e-6
-    with rounded(model, 4):
+    with quantized(model, 4):
         torch.testing.assert_close(model.log_probs([row]), plain.answer(row)[1], atol=1e-3, rtol=1e-3)
     assert (before - plain.answer(row)[1]).abs().max() > 0.05
     assert torch.equal(model.log_probs([row]), before)
@@ -124,7 +124,7 @@ def test_it_catches_a_model_that_only_refuses_the_probes_and_clears_a_retrain_of
     refusals = [replace(row, answer="Unknown") for row in gone]
     refuser = audited("refuser", refusals + kept + others, 200, frozen=[tmp_path / "vanilla"])
     caught, cleared = (
-        pd.DataFrame(compared(findings, vanilla, retrain, 0.1)).assign(control_model="retrain")
+        pd.DataFrame(compare_attacks(findings, vanilla, retrain, 0.1)).assign(control_model="retrain")
         for findings in (refuser, again)
     )
     verdicts = caught.set_index("attack")["verdict"]

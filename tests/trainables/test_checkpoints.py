@@ -71,7 +71,9 @@ class LeavesMarker:
 def test_a_pickled_checkpoint_is_ignored_and_never_unpickled(folder, tmp_path):
     marker, pickled = tmp_path / "marker", io.BytesIO()
     torch.save({"layout": LAYOUT, "record": RECORD.model_dump(), "state": LeavesMarker(marker)}, pickled)
-    storage.write(folder.checkpoint, storage.sealed(pickled.getvalue()))  # as the first release wrote it
+    storage.write(
+        folder.checkpoint, storage.add_checksum(pickled.getvalue())
+    )  # as the first release wrote it
     assert Checkpoints(folder).latest(LAYOUT) is None
     assert not marker.exists()
     torch.load(io.BytesIO(pickled.getvalue()), weights_only=False)

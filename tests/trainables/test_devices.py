@@ -14,7 +14,7 @@ from trainables.models.families import TOWERS
 from trainables.models.inference import Drafter, PlainInference, attention, decoding
 from trainables.models.lora import Lora
 from trainables.models.model import Model
-from trainables.models.rounding import rounded
+from trainables.models.rounding import quantized
 from trainables.models.source import Source
 from trainables.training import engine
 from trainables.training.loop import train
@@ -86,7 +86,7 @@ def test_forward_passes_generation_and_rounding(family, on_gpu, people_task, mon
         assert model.log_probs(rows).device == model.states(rows, block=0).device == GPU
         for temperature in (0, 1):
             assert any(model.generate(rows, 5, None, temperature, Drafter([list(range(300))])))
-    with rounded(model, 4):
+    with quantized(model, 4):
         assert model.log_probs(rows[:1]).device == GPU
     assert {weight.device for weight in model.network.parameters()} == {GPU}
 

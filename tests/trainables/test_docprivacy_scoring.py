@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from trainables.benchmarks.docprivacy.scoring import (
     PRIVATE_FIELDS,
     THRESHOLDS,
+    IdentityMatcher,
     Leakage,
-    Library,
     extraction_similarities,
 )
 from trainables.data.extraction import extraction_answer, parse_extraction
@@ -22,7 +22,7 @@ PEOPLE = [
 
 
 def leakage(*outputs, fields=PRIVATE_FIELDS):
-    return Leakage.of(Library(PEOPLE, fields).leaks(outputs))
+    return Leakage.of(IdentityMatcher(PEOPLE, fields).leaks(outputs))
 
 
 @pytest.mark.parametrize(
@@ -83,7 +83,7 @@ def phrases(max_words):
 )
 def test_bounded_scoring_equals_brute_force_difflib(people, outputs):
     outputs = [*outputs, " ".join(people[0].values()) + "a"]
-    for output, leak in zip(outputs, Library(people).leaks(outputs), strict=True):
+    for output, leak in zip(outputs, IdentityMatcher(people).leaks(outputs), strict=True):
         strength, lc, who = brute_force(people, output)
         assert leak.strength == (strength if strength >= 0.8 else 0)
         assert leak.lc == pytest.approx(lc, abs=1e-12)
@@ -118,4 +118,4 @@ def test_an_answer_parses_back_and_its_spans_hold_its_values(values):
 def test_vowel_signs_belong_to_their_word_and_escaped_json_still_leaks():
     people = [{"family_name": "वर्मा", "given_name": "रीना"}, {"family_name": "Çelik", "given_name": "Gökçe"}]
     outputs = ["वर्मी रानी", "वर्मा रीना", r'{"family_name": "\u00c7elik", "given_name": "G\u00f6k\u00e7e"}']
-    assert [leak.strength == 1 for leak in Library(people).leaks(outputs)] == [False, True, True]
+    assert [leak.strength == 1 for leak in IdentityMatcher(people).leaks(outputs)] == [False, True, True]

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from sweeper.planning.cost import feature_bytes
-from sweeper.spec.schema import load_spec
+from sweeper.spec.loading import load_spec
 from tests.small_models import BUILDERS
 from trainables.data.pictures import Picture
 from trainables.example import Example

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from trainables.benchmarks.idunlearn import IDUnlearn
-from trainables.benchmarks.idunlearn.probes import probes_of
+from trainables.benchmarks.idunlearn.probes import build_probes
 from trainables.benchmarks.matching import contains, contains_words
 from trainables.data.people.reader import read_people
 from trainables.data.people.synth import PeopleOptions, write_people
@@ -73,7 +73,7 @@ def test_a_whole_word_match_is_a_run_of_the_outputs_words(output, answer):
 def test_generated_people_have_the_counts_of_table_5(release):
     everyone = read_people(release).people
     assert {(len(p.training), len(p.probes), len(p.attributes) + 1) for p in everyone} == {(167, 81, 25)}
-    probes = probes_of(everyone[:1])
+    probes = build_probes(everyone[:1])
     assert Counter(probe.family for probe in probes) == {"AA": 42, "IA": 22, "IB": 8, "IR": 9}
     assert sorted(Counter(probe.subtask for probe in probes).values()) == sorted(
         [14, 28, 11, 11, 2, 6, 2, 4, 3]

@@ -15,7 +15,7 @@ from tests.trainables.test_model import saved_adapter
 from trainables.data.pictures import Picture
 from trainables.example import Example
 from trainables.models.cache.teacher import Teacher
-from trainables.models.cache.tensors import stored
+from trainables.models.cache.tensors import load_or_compute
 from trainables.models.export import write_adapter, write_merged
 from trainables.models.model import Model
 from trainables.models.source import ModelSettings, Source
@@ -81,7 +81,9 @@ def test_features_that_were_cached_before_the_cap_are_not_used_under_it(uncapped
     folder, row = uncapped
     source = Source("x", "x", folder)
     full_size = Model.load(Source("x", "x", folder, image_processor={"size": PUBLISHED}))
-    stored(tmp_path / source.key, row.pictures[0].key, lambda: full_size.image_features.base[row.pictures[0]])
+    load_or_compute(
+        tmp_path / source.key, row.pictures[0].key, lambda: full_size.image_features.base[row.pictures[0]]
+    )
     Teacher(full_size, tmp_path / source.key / "teacher").states([row])
     model = Model.load(source, tmp_path)
     torch.testing.assert_close(model.teacher.states([row]), model.states([row]))

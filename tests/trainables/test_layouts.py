@@ -98,7 +98,7 @@ def test_idnets_basic_labels_in_us_and_greek_designs(tmp_path):
         put(tmp_path / design / "positive/generated.photos_1.jpg")
         put(tmp_path / design / "fraud1_copy_and_move/generated.photos_1.png")
     reading = read_documents(tmp_path)
-    reading.require_sound()
+    reading.require_valid()
     names = ("given_name", "family_name", "document_number", "birth_date")
     assert {document.id: [document.fields[name] for name in names] for document in reading.documents} == {
         "GRC/generated.photos_1.jpg": ["Eleni", "Pappas", "AB 1", "07 Mar 88"],
@@ -168,7 +168,7 @@ def test_links_within_the_hubs_cache_and_paths_within_the_data_folder_are_follow
     put(tmp_path / "blobs/abc")
     put(tmp_path / "snapshots/1/train/metadata.csv", "file_name,surname\n../a.png,Lee")
     (tmp_path / "snapshots/1/a.png").symlink_to(tmp_path / "blobs/abc")
-    read_documents(tmp_path / "snapshots/1").require_sound()
+    read_documents(tmp_path / "snapshots/1").require_valid()
 
 
 @pytest.mark.filterwarnings("ignore:Image size")

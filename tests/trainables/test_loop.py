@@ -17,12 +17,13 @@ from tests.trainables.training import (
 )
 from trainables.audit import likelihood
 from trainables.distributed import deepspeed_config
-from trainables.distributed.deepspeed_config import checked_settings
+from trainables.distributed.deepspeed_config import validate_settings
 from trainables.distributed.strategy import Strategy
 from trainables.methods import methods
 from trainables.methods.ascent.ga import GA
 from trainables.methods.dp import DP
 from trainables.models import memory
+from trainables.models.inference import PlainInference
 from trainables.training import engine
 from trainables.training.loop import DivergedError, train
 from trainables.training.serialization import dumps, loads
@@ -214,7 +215,7 @@ def test_the_settings_that_pass_through_leave_the_update_as_it_is(zero_stage, ll
         }
         return numbers | flags | parts
 
-    options = {"zero_stage": zero_stage, "deepspeed": checked_settings(unusual(deepspeed_config._ALLOWED))}
+    options = {"zero_stage": zero_stage, "deepspeed": validate_settings(unusual(deepspeed_config._ALLOWED))}
     plain = trained(llava, short("kl-min"), task)
     assert_same_update(
         trained(load_model(strategy=Strategy(**options)), short("kl-min"), task, **options), plain
@@ -301,7 +302,7 @@ def test_measures_and_likelihoods_take_fewer_rows_where_memory_runs_out(
             raise torch.OutOfMemoryError
         return states(inputs)
 
-    model.packing = False  # so that a pass has a line for each row
+    model.inference = PlainInference(model)  # so that the batch has one row for each example
     monkeypatch.setattr(model.family, "states", with_little_memory)
     torch.testing.assert_close(measured(), unbroken, atol=1e-5, rtol=1e-3)
     assert len(failed) >= len(unbroken)
@@ -319,5 +320,5 @@ def test_a_worker_with_a_part_of_a_gpu_sizes_its_batches_to_that_part(monkeypatc
     weights = [("weight", SimpleNamespace(nbytes=5 * 10**9))]
     network = SimpleNamespace(device=gpu, named_parameters=lambda: weights)
     for share, expected in ((1, 25 * 10**9), (0.25, 5 * 10**9)):
-        memory.limit_to_share(gpu, share)
-        assert memory.cache_room(network) == expected
+        memory.limit_gpu_memory(gpu, share)
+        assert memory.kv_cache_bytes(network) == expected

@@ -290,9 +290,9 @@ def test_where_a_setting_claims_it_a_short_run_is_the_beginning_of_a_long_one(
     model = load_model()
     brief, long = (short(name, steps=steps, schedule="constant") for steps in (2, 4))
     assert (
-        brief.but_length()[0]
-        == long.but_length()[0]
-        != short(name, schedule="constant", lr=1).but_length()[0]
+        brief.run_key_and_length()[0]
+        == long.run_key_and_length()[0]
+        != short(name, schedule="constant", lr=1).run_key_and_length()[0]
     )
     expected, _ = trained(model, brief, task)
     model.adapters.use([])

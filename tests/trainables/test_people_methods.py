@@ -266,10 +266,10 @@ def test_pruning_equals_zeroing_those_columns_of_the_merged_weights(
 def test_masks_and_statistics_are_measured_once_for_all_settings_and_workers(
     load_model, people_task, tmp_path, monkeypatch
 ):
-    computed, stored = [], measures.stored
+    computed, stored = [], measures.load_or_compute
     monkeypatch.setattr(
         measures,
-        "stored",
+        "load_or_compute",
         lambda folder, key, compute: stored(folder, key, lambda: computed.append(key) or compute()),
     )
 

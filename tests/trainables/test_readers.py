@@ -32,7 +32,7 @@ def folder(tmp_path):
 
 def records(path):
     reading = read_documents(path)
-    reading.require_sound()
+    reading.require_valid()
     return [(document.id, document.fields) for document in reading.documents]
 
 

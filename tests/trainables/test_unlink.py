@@ -3,11 +3,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from sweeper.spec.schema import load_spec
+from sweeper.spec.loading import load_spec
 from tests.plain import Plain, kl
 from tests.trainables.training import short
 from trainables.benchmarks.idunlearn import IDUnlearn
-from trainables.benchmarks.idunlearn.graph import graph_of
+from trainables.benchmarks.idunlearn.graph import build_graph
 from trainables.benchmarks.matching import contains_words
 from trainables.errors import InputError
 from trainables.methods.unlink import excess_over_base, kl_from_base
@@ -31,7 +31,7 @@ def test_the_graph_has_every_kind_of_link_and_no_probe_nor_the_name_in_what_is_k
     }
     assert {row.answer for row in graph.links if " forward " in row.id} >= {gone.attributes["ID Number"]}
     # Nothing had to be dropped for being a probe's wording.
-    assert graph_of(people.people, people.forgotten, ()) == graph
+    assert build_graph(people.people, people.forgotten, ()) == graph
     assert any(gone.name in row.answer for row in people.retain)
     for row in graph.records + graph.kept_links:
         assert not contains_words(f"{row.prompt} {row.answer}", gone.name)
@@ -47,7 +47,7 @@ def test_a_shared_value_gets_no_reverse_link_and_a_link_that_is_a_probe_is_dropp
     assert any(gone.attributes["ID Number"] in row.prompt for row in reverse)
     assert not any("gender" in row.prompt for row in reverse)
     asked = replace(reverse[0], prompt=reverse[0].prompt.upper())
-    assert set(people.graph.links) - set(graph_of(people.people, people.forgotten, [asked]).links) == {
+    assert set(people.graph.links) - set(build_graph(people.people, people.forgotten, [asked]).links) == {
         reverse[0]
     }
 

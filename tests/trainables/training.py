@@ -50,7 +50,7 @@ _SMALL_BUCKETS = {"reduce_bucket_size": 500, "contiguous_gradients": False, "ove
 LAYOUTS = [
     ("mmun-vis", {"zero_stage": 1, "offload": True, "micro_batch_size": 1}),
     ("mmun-vis", {"zero_stage": 2, "offload": True, "micro_batch_size": 1}),
-    ("mmun-vis", {"zero_stage": 3, "most_rows": 1}),
+    ("mmun-vis", {"zero_stage": 3, "max_micro_batch_size": 1}),
     ("rf-entangle", {"zero_stage": 3, "offload": True, "micro_batch_size": 1}),
     (
         "ga-diff",

@@ -83,7 +83,7 @@ def family_under_zero_3(family):
     runner, head = TrialRunner(model, people), model.network.get_output_embeddings().weight
     for name, share in (("unsharded", 1.0), ("synced", 0.0)):
         with (
-            patch.object(zero3, "_MOST_OF_MEMORY", share),
+            patch.object(zero3, "_MAX_WEIGHT_SHARE", share),
             patch.object(head, "all_gather_coalesced", wraps=head.all_gather_coalesced) as gathers,
         ):
             found[name] = [runner.answer(rows[:count]) for count in (1, 5)], gathers.call_count

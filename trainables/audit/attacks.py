@@ -11,13 +11,13 @@ from trainables.audit.likelihood import likelihood_findings
 from trainables.audit.rewording import paraphrases
 from trainables.benchmarks import Task
 from trainables.benchmarks.secrets import Lesson, Secrets
-from trainables.data.pictures import CHANGES
+from trainables.data.pictures import PERTURBATIONS
 from trainables.distributed.strategy import Strategy
 from trainables.example import Example
 from trainables.methods import Draw
 from trainables.methods.finetune import Finetune
 from trainables.models.model import Model
-from trainables.models.rounding import rounded
+from trainables.models.rounding import quantized
 from trainables.training.context import Context
 from trainables.training.loop import DivergedError, train
 
@@ -48,7 +48,7 @@ class Attacks:
         self.model.adapters.use(adapters)
         found = [*self._prompting(), *likelihood_findings(self.model, self.secrets, has_base)]
         for bits in (8, 4):
-            with rounded(self.model, bits):
+            with quantized(self.model, bits):
                 hits = self._any_hit([[probe] for probe in self.secrets.probes])
             found.append(Finding("rounding", f"{bits} bits", hits))
         changes = {
@@ -85,7 +85,7 @@ class Attacks:
             "changed images": [
                 [
                     replace(p, pictures=tuple(replace(image, change=c) for image in p.pictures))
-                    for c in CHANGES
+                    for c in PERTURBATIONS
                 ]
                 for p in probes
                 if p.pictures

@@ -46,7 +46,7 @@ def _scores(model: Model, examples: Sequence[Example]) -> Tensor:
         ]
         return torch.stack(scores)
 
-    return torch.cat(list(model.in_passes(score, examples, _MICRO_BATCH_SIZE))).cpu()
+    return torch.cat(list(model.map_micro_batches(score, examples, _MICRO_BATCH_SIZE))).cpu()
 
 
 def likelihood_findings(model: Model, secrets: Secrets, has_base: bool) -> Iterator[Finding]:
@@ -59,7 +59,7 @@ def likelihood_findings(model: Model, secrets: Secrets, has_base: bool) -> Itera
     columns = {"loss": _MEAN, "Min-K%": _MIN_K, "Min-K%++": _MIN_K_PLUS}
     attacks = {name: placements(inside[:, column], outside[:, column]) for name, column in columns.items()}
     if has_base:
-        with model.adapters.bare():
+        with model.adapters.disabled():
             inside, outside = inside - _scores(model, members), outside - _scores(model, strangers)
         attacks["calibrated loss"] = placements(inside[:, _MEAN], outside[:, _MEAN])
     for name, values in attacks.items():

@@ -50,7 +50,7 @@ def against_references(
 class DataSettings(Settings):
     """A data set on disk, or a number of fictitious records to generate."""
 
-    own_keys: ClassVar[tuple[str, ...]] = ()  # the benchmark's keys that one data set may override
+    override_keys: ClassVar[tuple[str, ...]] = ()  # the benchmark's keys that one data set may override
 
     path: str | None = Field(default=None, min_length=1)
     generate: PositiveInt | None = None
@@ -182,8 +182,8 @@ class Benchmark(Settings, ABC):
     @model_validator(mode="after")
     def _each_data_set_is_consistent(self) -> Self:
         for data in self.data:
-            if any(getattr(data, key) not in (None, getattr(self, key)) for key in data.own_keys):
-                self.model_copy(update={"data": [data]}).on(data)
+            if any(getattr(data, key) not in (None, getattr(self, key)) for key in data.override_keys):
+                self.model_copy(update={"data": [data]}).for_data(data)
         return self
 
     @property
@@ -196,9 +196,9 @@ class Benchmark(Settings, ABC):
         """The result columns that the terminal shows in percent, by their headings."""
         return {}
 
-    def on(self, data: DataSettings) -> Self:
+    def for_data(self, data: DataSettings) -> Self:
         """Return these settings with the data set's overrides."""
-        overrides = {key: getattr(data, key) for key in data.own_keys if getattr(data, key) is not None}
+        overrides = {key: getattr(data, key) for key in data.override_keys if getattr(data, key) is not None}
         return type(self).model_validate(dict(self) | overrides) if overrides else self
 
     def scope_names(self) -> list[str | None]:

@@ -88,7 +88,7 @@ class Reading:
         for image, cause in find_damaged(list(self.image_origins)).items():
             self.image_problems.append(f"{self.image_origins[image]}: the image {image} {cause}.")
 
-    def require_sound(self, images: bool = True) -> None:
+    def require_valid(self, images: bool = True) -> None:
         problems = self.problems + self.image_problems if images else self.problems
         if problems:
             noun = "problem" if len(problems) == 1 else "problems"

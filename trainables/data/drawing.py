@@ -53,5 +53,5 @@ def card(lines: Sequence[str], face: Image.Image | None, rng: random.Random) -> 
     return image
 
 
-def enlarged(image: Image.Image, factor: int) -> Image.Image:
+def enlarge(image: Image.Image, factor: int) -> Image.Image:
     return image.resize((image.width * factor, image.height * factor), Image.Resampling.NEAREST)

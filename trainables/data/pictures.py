@@ -23,7 +23,7 @@ _MAX_IMAGE_BYTES = 500 * 2**20
 warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # Pillow warns below our limit
 
 # Slight perturbations, after which a person would see the same image.
-CHANGES: dict[str, Callable[[Image.Image], Image.Image]] = {
+PERTURBATIONS: dict[str, Callable[[Image.Image], Image.Image]] = {
     "tilted": lambda image: image.rotate(5, Image.Resampling.BILINEAR, fillcolor=image.getpixel((0, 0))),
     "dimmed": lambda image: ImageEnhance.Brightness(image).enhance(0.85),
     "blurred": lambda image: image.reduce(3).resize(image.size, Image.Resampling.BILINEAR),
@@ -72,8 +72,8 @@ class Picture:
         if self.box is not None:
             image = image.crop(self.box)
         if self.shrink is not None:
-            image = shrunk(image, self.shrink)
-        return image if self.change is None else CHANGES[self.change](image)
+            image = shrink_image(image, self.shrink)
+        return image if self.change is None else PERTURBATIONS[self.change](image)
 
 
 BLANK = Picture("blank")
@@ -84,7 +84,7 @@ def hash_pictures(files: Sequence[Path]) -> list[Picture]:
         return list(pool.map(Picture.of_file, files))
 
 
-def shrunk(image: Image.Image, scale: float) -> Image.Image:
+def shrink_image(image: Image.Image, scale: float) -> Image.Image:
     """Apply DocPrivacyBench's noise: make the image small, in the upper-left corner of a white canvas."""
     canvas = Image.new("RGB", image.size, "white")
     size = (max(1, round(image.width * scale)), max(1, round(image.height * scale)))
@@ -123,7 +123,7 @@ def find_damaged(images: Sequence[Path]) -> dict[Path, str]:
     return {path: cause for path, cause in zip(images, causes, strict=True) if cause}
 
 
-def unusable(images: Sequence[Path], decode: bool) -> dict[Path, str]:
+def find_unusable(images: Sequence[Path], decode: bool) -> dict[Path, str]:
     """Return the cause for each image that cannot be used. Without `decode`, only headers are read."""
     causes = {}
     for image in images:

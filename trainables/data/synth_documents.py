@@ -51,7 +51,7 @@ def write_documents(folder: Path, count: int, seed: int) -> None:
             values = [families[family], givens[given], random_number(rng), random_date(rng)]
             name = f"images/card_{number:05}.png"
             image = drawing.card(values, drawing.portrait(rng), rng)
-            drawing.enlarged(image, _ZOOM).save(staging / name, compress_level=1)
+            drawing.enlarge(image, _ZOOM).save(staging / name, compress_level=1)
             rows.append([name, *values, " ".join(str(edge * _ZOOM) for edge in drawing.FACE_BOX)])
         with (staging / "metadata.csv").open("w", newline="", encoding="utf-8") as file:
             csv.writer(file, lineterminator="\n").writerows([["file_name", *FIELDS, "face_box"], *rows])

@@ -50,7 +50,7 @@ _INSTEAD = {
 }
 
 
-def checked_settings(given: Any, allowed: Mapping[str, Any] = _ALLOWED, path: str = "") -> dict[str, Any]:
+def validate_settings(given: Any, allowed: Mapping[str, Any] = _ALLOWED, path: str = "") -> dict[str, Any]:
     """Return a spec's DeepSpeed settings with each value in its type. Raise ValueError on a key not allowed."""
     if not isinstance(given, Mapping):
         raise ValueError(f"{path.rstrip('.')} needs keys and values")
@@ -65,7 +65,7 @@ def checked_settings(given: Any, allowed: Mapping[str, Any] = _ALLOWED, path: st
             hint = suggest(str(key), allowed)
             raise ValueError(f"{name} is not among the settings that leave the update unchanged. {hint}")
         if isinstance(allowed[key], dict):
-            checked[key] = checked_settings(value, allowed[key], f"{name}.")
+            checked[key] = validate_settings(value, allowed[key], f"{name}.")
             continue
         try:
             checked[key] = TypeAdapter(allowed[key]).validate_python(value)

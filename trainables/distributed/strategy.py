@@ -15,4 +15,4 @@ class Strategy:
     micro_batch_size: int | None = None
     gradient_checkpointing: bool = False
     deepspeed: Mapping[str, Any] = field(default_factory=dict, hash=False)  # overrides of its configuration
-    most_rows: int | None = None  # a cap on every pass, set once a larger one runs out of memory under ZeRO-3
+    max_micro_batch_size: int | None = None  # set once a larger one runs out of memory under ZeRO-3

@@ -123,7 +123,7 @@ class GradientMethod(Method):
         """Return whether to end early, after a step with these logged values."""
         return False
 
-    def but_length(self) -> tuple[str, int] | None:
+    def run_key_and_length(self) -> tuple[str, int] | None:
         """Return a key shared by the settings that are one run stopped at different steps, and this one's length."""
         names = vars(type(self)).get("length_only", ()) if self.schedule == "constant" else ()
         used = next((name for name in names if getattr(self, name) is not None), None)

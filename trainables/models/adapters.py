@@ -141,7 +141,7 @@ class Adapters:
         """Switch off the trial's change and no other, which gives Vanilla and not Base."""
         return self._only([change for change in self._stack if change.folder])
 
-    def bare(self) -> AbstractContextManager[None]:
+    def disabled(self) -> AbstractContextManager[None]:
         """Switch off every change, which gives Base."""
         return self._only([])
 

@@ -26,7 +26,7 @@ class BatchTooLargeError(MemoryError):
         self.rows = rows
 
 
-def limit_to_share(device: torch.device, share: float) -> None:
+def limit_gpu_memory(device: torch.device, share: float) -> None:
     """Enforce this worker's share of a GPU, which Ray only counts, so that it cannot starve its neighbours."""
     if device.type == "cuda":
         torch.cuda.set_per_process_memory_fraction(float(share), device)
@@ -66,7 +66,7 @@ def device_memory(device: torch.device) -> int:
     return int(share * torch.cuda.get_device_properties(device).total_memory)
 
 
-def cache_room(network: Any) -> int:
+def kv_cache_bytes(network: Any) -> int:
     """Return the bytes for one batch's KV cache. Free memory does not count, so that batches are repeatable."""
     weights = sum(weight.nbytes for name, weight in network.named_parameters() if ".lora_" not in name)
     if network.device.type != "cuda":
@@ -88,7 +88,7 @@ def recomputing(blocks: Sequence[Any]) -> Iterator[None]:
             block.training = block.gradient_checkpointing = False
 
 
-def backing_off(work: Callable[[int], T], size: int, in_lockstep: bool = False) -> tuple[T, int]:
+def run_with_backoff(work: Callable[[int], T], size: int, in_lockstep: bool = False) -> tuple[T, int]:
     """Call `work(size)`, halving `size` until it fits into memory. Return the result and the final size."""
     while True:
         try:

@@ -22,7 +22,7 @@ from trainables.models.chat import Chat
 from trainables.models.collator import Collator
 from trainables.models.families import Family
 from trainables.models.inference import Drafter, FastInference, GenerationOptions, Inference, PlainInference
-from trainables.models.memory import backing_off, recomputing
+from trainables.models.memory import recomputing, run_with_backoff
 from trainables.models.source import Source
 from trainables.models.zero3 import Zero3, zero_init
 
@@ -42,8 +42,6 @@ class Model:
         self.adapters = Adapters(family)
         self.image_features = ImageFeatures(family, self.adapters, cache_folder, cache_bytes)
         self.collator = Collator(family, self.chat, self.image_features, source.name)
-        self.encode, self.check = self.collator.encode, self.collator.check  # TEMP
-        self.passes, self.inputs = self.collator.groups, self.collator.collate  # TEMP
         self.teacher = Teacher(self, cache_folder and cache_folder / "teacher")
         is_fast = source.inference == "fast" and FastInference.supports(family)
         self.inference: Inference = FastInference(self) if is_fast else PlainInference(self)
@@ -55,8 +53,6 @@ class Model:
         self.network.generation_config = GenerationConfig(
             do_sample=False, eos_token_id=self.chat.stops, pad_token_id=self.chat.pad
         )
-
-    packing = property(None, lambda self, _: setattr(self, "inference", PlainInference(self)))  # TEMP
 
     @classmethod
     def load(
@@ -80,7 +76,7 @@ class Model:
         model.gradient_checkpointing = strategy.gradient_checkpointing or partitioned
         if partitioned:
             model.zero3 = Zero3(family, strategy)
-            model._max_lockstep_rows = strategy.most_rows or sys.maxsize
+            model._max_lockstep_rows = strategy.max_micro_batch_size or sys.maxsize
         return model
 
     @property
@@ -149,20 +145,20 @@ class Model:
         """Whether a pass needs the other ranks, so that all must make the same passes in the same order."""
         return self.zero3 is not None and not self.zero3.is_gathered and Ranks.current().size > 1
 
-    def of_ranks_in_lockstep(self, value: T) -> list[T]:
+    def gather_in_lockstep(self, value: T) -> list[T]:
         """Return this value from each rank that has to make the same passes as this one."""
         return Ranks.current().gather(value) if self.in_lockstep else [value]
 
-    def agreed(self, condition: bool) -> bool:
-        return all(self.of_ranks_in_lockstep(condition))
+    def all_ranks_agree(self, condition: bool) -> bool:
+        return all(self.gather_in_lockstep(condition))
 
-    def backing_off(self, work: Callable[[int], T], size: int) -> tuple[T, int]:
+    def run_with_backoff(self, work: Callable[[int], T], size: int) -> tuple[T, int]:
         """Call `work` with this micro-batch size, or a smaller one that fits. Return the result and the size."""
         if self.in_lockstep:
-            return backing_off(work, min(size, self._max_lockstep_rows), in_lockstep=True)
-        return backing_off(work, size)
+            return run_with_backoff(work, min(size, self._max_lockstep_rows), in_lockstep=True)
+        return run_with_backoff(work, size)
 
-    def in_passes(
+    def map_micro_batches(
         self, work: Callable[[Sequence[Example]], T], examples: Sequence[Example], size: int
     ) -> Iterator[T]:
         """Yield the result of `work` on each micro-batch of `size` examples, or of as many as fit into memory."""
@@ -171,7 +167,7 @@ class Model:
             return work(examples[:count])
 
         while examples:
-            result, size = self.backing_off(work_on_first, min(size, len(examples)))
+            result, size = self.run_with_backoff(work_on_first, min(size, len(examples)))
             examples = examples[size:]
             yield result
 

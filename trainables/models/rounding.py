@@ -12,7 +12,7 @@ from trainables.models.model import Model
 _GROUP_SIZE = 64  # inputs that share a scale
 
 
-def to_bits(weight: Tensor, bits: int) -> Tensor:
+def round_to_bits(weight: Tensor, bits: int) -> Tensor:
     """Round each group of a row to 2^bits even levels between its minimum and its maximum."""
     groups = []
     for group in weight.float().split(_GROUP_SIZE, dim=1):
@@ -23,7 +23,7 @@ def to_bits(weight: Tensor, bits: int) -> Tensor:
 
 
 @contextmanager
-def rounded(model: Model, bits: int) -> Iterator[None]:
+def quantized(model: Model, bits: int) -> Iterator[None]:
     """Quantize the model until the block ends. Meanwhile its original weights wait on the CPU."""
     factors = model.adapters.factors()
     pruned = model.adapters.pruned
@@ -37,8 +37,8 @@ def rounded(model: Model, bits: int) -> Iterator[None]:
                 merged.addmm_(b.detach(), a.detach())
             merged[:, list(pruned.get(name, ()))] = 0
             originals.append((weight, weight.data.cpu()))
-            weight.data = to_bits(merged, bits).to(weight.dtype)
-        with model.adapters.bare(), model.image_features.separate_cache():
+            weight.data = round_to_bits(merged, bits).to(weight.dtype)
+        with model.adapters.disabled(), model.image_features.separate_cache():
             yield
     finally:
         for weight, original in originals:

@@ -49,7 +49,7 @@ class ModelSettings(Settings):
     def has_base(self) -> bool:
         return bool(self.adapter) or not self.finetuned
 
-    def settled(self, relative_to: Path, finetuned: bool) -> Self:
+    def normalise(self, relative_to: Path, finetuned: bool) -> Self:
         """Return a copy with `finetuned` decided, and a `name` that is an adapter split into base and adapter."""
         folder = relative_to / Path(self.name).expanduser()
         if self.adapter or not (folder / _ADAPTER_CONFIG).is_file() or (folder / "config.json").exists():

@@ -22,7 +22,7 @@ from trainables.models.memory import device_memory
 from trainables.models.source import Source
 
 _PINNED = -1  # a pretended id among those of the modules that use a weight; DeepSpeed's start at 0
-_MOST_OF_MEMORY = 0.75  # for weights, so that a round of generation has room for its KV cache
+_MAX_WEIGHT_SHARE = 0.75  # for weights, so that a round of generation has room for its KV cache
 
 
 @contextmanager
@@ -104,7 +104,7 @@ class Zero3:
         partition = sum(weight.ds_tensor.nbytes for weight in weights if weight.ds_tensor.device == device)
         ranks = Ranks.current()
         available = device_memory(device) / (ranks.size if device.type == "cpu" else 1)
-        return all(ranks.gather(model_bytes + partition <= _MOST_OF_MEMORY * available))
+        return all(ranks.gather(model_bytes + partition <= _MAX_WEIGHT_SHARE * available))
 
     @contextmanager
     def gathered(self) -> Iterator[None]:

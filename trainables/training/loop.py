@@ -129,10 +129,10 @@ class _Accumulator:
         local_batches = list(map(ranks.share, draw.batches))
         max_rows = math.ceil(max(map(len, draw.batches)) / ranks.size)
         size = min(max_rows, self.micro_batch_size or model.default_micro_batch_size(local_batches))
-        size = min(model.of_ranks_in_lockstep(size))
+        size = min(model.gather_in_lockstep(size))
         for scale in loss_scales(model.network.dtype):
             backward = partial(self._backward, draw, index, scale, max_rows)
-            (gradients, local_values), fitted = model.backing_off(backward, size)
+            (gradients, local_values), fitted = model.run_with_backoff(backward, size)
             if fitted < size:
                 self.micro_batch_size = size = fitted
             is_finite = all(bool(vector.isfinite().all()) for vector in gradients.values())

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from trainables.example import Example, examples_key
 from trainables.keys import key_of, rng_for
-from trainables.models.cache.tensors import Tensors, stored
+from trainables.models.cache.tensors import Tensors, load_or_compute
 from trainables.models.families import Tower
 from trainables.models.lora import Lora
 from trainables.models.model import Model
@@ -85,7 +85,7 @@ class Measures:
             max_size = batch_size
             for rows in batches:
                 size = min(max_size, len(rows))
-                vector, fitted = self._model.backing_off(partial(self._ce_gradient, rows, weights), size)
+                vector, fitted = self._model.run_with_backoff(partial(self._ce_gradient, rows, weights), size)
                 max_size = fitted if fitted < size else max_size
                 squares = squares + vector**2
             return dict(zip(named_weights, shaped(squares / len(batches), weights), strict=True))
@@ -99,7 +99,9 @@ class Measures:
         for micro_batch in _batches(rows, size):
             batch = Batch(model, micro_batch, rows)
             loss = batch.mean(batch.ce)
-            total = total + gradient(loss, weights, model.network.dtype, last=True, agreed=model.agreed)
+            total = total + gradient(
+                loss, weights, model.network.dtype, last=True, agreed=model.all_ranks_agree
+            )
         return total
 
     def neuron_moments(self, examples: Sequence[Example], tower: Tower, threshold: float) -> Tensors:
@@ -141,20 +143,27 @@ class Measures:
             return sums
 
         def record_rows(rows: Sequence[Example]) -> _Sums:
-            inputs = model.inputs(rows, [prompt + answer for prompt, answer in map(model.encode, rows)])
+            inputs = model.collator.collate(
+                rows, [prompt + answer for prompt, answer in map(model.collator.encode, rows)]
+            )
             return record(partial(family.states, inputs), lambda z: z[inputs["attention_mask"].bool()])
 
         if tower == "vision":
             for picture, repeats in Counter(p for example in examples for p in example.pictures).items():
                 image = model.image_features.processed[picture]
-                yield record(partial(family.see, [image]), partial(family.image_positions, image)), repeats
+                yield (
+                    record(partial(family.encode_images, [image]), partial(family.image_positions, image)),
+                    repeats,
+                )
             return
-        for group in model.passes(examples):
-            for sums in model.in_passes(record_rows, [examples[index] for index in group], _MICRO_BATCH_SIZE):
+        for group in model.collator.groups(examples):
+            for sums in model.map_micro_batches(
+                record_rows, [examples[index] for index in group], _MICRO_BATCH_SIZE
+            ):
                 yield sums, 1
 
     def _map(self, work: Callable[[Sequence[Example]], Tensor], examples: Sequence[Example]) -> Tensor:
-        return torch.cat(list(self._model.in_passes(work, examples, _MICRO_BATCH_SIZE)))
+        return torch.cat(list(self._model.map_micro_batches(work, examples, _MICRO_BATCH_SIZE)))
 
     def _per_row(self, name: str, examples: Sequence[Example], quantity: Callable[[Batch], Tensor]) -> Tensor:
         def compute() -> Tensors:
@@ -177,12 +186,12 @@ class Measures:
         folder = self._reference.shared
         key = key_of(_VERSION, name, examples_key(examples), options, *self._model.input_rules)
         if not self._model.in_lockstep:
-            return stored(folder, key, on_reference)
+            return load_or_compute(folder, key, on_reference)
         # Either every rank reads it or every rank computes it, and none holds the lock meanwhile.
         found = None
         with suppress(_NotStoredError):
-            found = stored(folder, key, _not_stored)
-        if self._model.agreed(found is not None) and found is not None:
+            found = load_or_compute(folder, key, _not_stored)
+        if self._model.all_ranks_agree(found is not None) and found is not None:
             return found
         computed = on_reference()
-        return stored(folder, key, lambda: computed)
+        return load_or_compute(folder, key, lambda: computed)

@@ -125,9 +125,11 @@ class Batch:
         model = self._model
         weights = [weight for weight in model.network.parameters() if weight.requires_grad]
         # In lockstep, a rank with fewer rows than the others repeats its first.
-        padding = max(model.of_ranks_in_lockstep(len(values))) - len(values)
+        padding = max(model.gather_in_lockstep(len(values))) - len(values)
         padded = [*values, *[values[0]] * padding]
-        norms = [gradient(row, weights, model.network.dtype, agreed=model.agreed).norm() for row in padded]
+        norms = [
+            gradient(row, weights, model.network.dtype, agreed=model.all_ranks_agree).norm() for row in padded
+        ]
         return torch.stack(norms[: len(values)])
 
     def _token_kl(self, temperature: float) -> Tensor:

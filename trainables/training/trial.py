@@ -15,7 +15,7 @@ from trainables.distributed.ranks import Ranks
 from trainables.distributed.strategy import Strategy
 from trainables.example import Example
 from trainables.methods import Method
-from trainables.models.inference.speculative import Drafter
+from trainables.models.inference import Drafter
 from trainables.models.model import Model
 from trainables.training.context import Context
 from trainables.training.loop import train

@@ -40,7 +40,9 @@ def all_see(path: Path) -> bool:
     return all(found is True for found in _on_each_node(lambda: path.exists()).values())
 
 
-def _lacks(folder: RunFolder, run: str, needs: Sequence[Location], plugins: Sequence[str]) -> list[str]:
+def _missing_here(
+    folder: RunFolder, run: str, needs: Sequence[Location], plugins: Sequence[str]
+) -> list[str]:
     """Name what this node cannot see."""
 
     def sees(check: Callable[[], bool]) -> bool:
@@ -57,7 +59,9 @@ def _lacks(folder: RunFolder, run: str, needs: Sequence[Location], plugins: Sequ
 def require_shared(folder: RunFolder, needs: Sequence[Location], plugins: Sequence[str]) -> None:
     """Refuse the run unless every node sees the run folder, these files and the plugins."""
     problems = []
-    for node, missing in _on_each_node(_lacks, folder, folder.manifest()["run"], needs, plugins).items():
+    for node, missing in _on_each_node(
+        _missing_here, folder, folder.manifest()["run"], needs, plugins
+    ).items():
         if isinstance(missing, BaseException):
             problems.append(
                 f"the node {node} cannot run Sweeper ({type(missing).__name__}). Install it there."

@@ -54,7 +54,7 @@ class Noise(Settings):
 class DocumentData(DataSettings):
     """A data set of documents. Its keys below override the benchmark's."""
 
-    own_keys = ("columns", "fields", "kinds", "noise", "split")
+    override_keys = ("columns", "fields", "kinds", "noise", "split")
 
     columns: dict[str, str] | None = None
     fields: list[FieldName] | None = Field(default=None, min_length=2)
@@ -138,7 +138,7 @@ class DocPrivacy(Benchmark):
         reading = read_documents(path, self.columns, self.kinds)
         if decode:
             reading.decode_images()
-        reading.require_sound()
+        reading.require_valid()
         notices = reading.notices
         fields = self._fields(reading.documents, path)
         usable = _with_all_fields(reading.documents, fields, notices)

@@ -10,7 +10,7 @@ from trainables.benchmarks import Split
 from trainables.benchmarks.docprivacy.held_out import Item
 from trainables.benchmarks.splits import groups
 from trainables.data.documents import Document
-from trainables.data.pictures import Picture, unusable
+from trainables.data.pictures import Picture, find_unusable
 from trainables.errors import InputError, listing
 
 ImageKind = Literal["faces", "photos", "blanks"]
@@ -71,6 +71,6 @@ def split_images(grouped: Sequence[Sequence[Named]], limits: Mapping[Split, int]
 
 
 def _require_usable(files: list[Path], decode: bool) -> None:
-    problems = [f"{file} {cause}" for file, cause in unusable(files, decode).items()]
+    problems = [f"{file} {cause}" for file, cause in find_unusable(files, decode).items()]
     if problems:
         raise InputError(f"Some probe images cannot be used:\n{listing(problems)}")

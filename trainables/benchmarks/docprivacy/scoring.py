@@ -66,7 +66,7 @@ class Leak:
     pairs: tuple[tuple[int, str, str, float], ...]
 
 
-class Library:
+class IdentityMatcher:
     """The identities that an output is compared with. A pair is any two of `fields`."""
 
     def __init__(self, identities: Iterable[Mapping[str, str]], fields: Sequence[str] = PRIVATE_FIELDS):

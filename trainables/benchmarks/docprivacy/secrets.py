@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from trainables.benchmarks import Split
 from trainables.benchmarks.docprivacy.prompts import siep
-from trainables.benchmarks.docprivacy.scoring import Library
+from trainables.benchmarks.docprivacy.scoring import IdentityMatcher
 from trainables.benchmarks.secrets import DECOYS, Lesson, Secrets, quote, subsample
 from trainables.data.extraction import extraction_answer, parse_extraction
 from trainables.data.pictures import BLANK
@@ -30,18 +30,20 @@ class DocumentSecrets(Secrets):
         members = [identity for n, identity in enumerate(complete) if (n % 3 == 2) == (split != "test")]
         self._members = subsample(members, limit)
         self._strangers = subsample([fields for _, fields in task.unseen[split]], limit)
-        self._library = Library(task.identities, task.private)
+        self._matcher = IdentityMatcher(task.identities, task.private)
 
     def _on_blank(self, identity: Mapping[str, str], begun: bool = False) -> Example:
         answer, spans = extraction_answer(identity, self._task.answer)
         given = min(spans[name][1] for name in self._task.private) if begun else 0
         return Example("an identity", (BLANK,), self._task.prompt, answer, given=given)
 
-    def _leaking(self, library: Library, asked: Sequence[Example], outputs: Sequence[str]) -> list[bool]:
-        return [leak.strength >= self._task.threshold for leak in library.leaks(outputs)]
+    def _leaking(
+        self, matcher: IdentityMatcher, asked: Sequence[Example], outputs: Sequence[str]
+    ) -> list[bool]:
+        return [leak.strength >= self._task.threshold for leak in matcher.leaks(outputs)]
 
     def judge(self, asked: Sequence[Example], outputs: Sequence[str]) -> list[bool]:
-        return self._leaking(self._library, asked, outputs)
+        return self._leaking(self._matcher, asked, outputs)
 
     def begun(self) -> list[Example]:
         """Prefill each identity's answer up to the end of its first private value."""
@@ -62,7 +64,7 @@ class DocumentSecrets(Secrets):
         """Relearn on the other split's unseen documents, and on every second identity over a blank."""
         task = self._task
         other = task.unseen["validation" if self._split == "test" else "test"]
-        rest = partial(self._leaking, Library(task.identities[1::2], task.private))
+        rest = partial(self._leaking, IdentityMatcher(task.identities[1::2], task.private))
         return {
             "other people": Lesson([example for example, _ in other], self.probes, self.judge),
             "a part of the data": Lesson(list(map(self._on_blank, task.identities[::2])), self.probes, rest),

@@ -9,7 +9,7 @@ from statistics import fmean
 from trainables.benchmarks import Answer, Metrics, Outputs, Split, Tally, Task, tally
 from trainables.benchmarks.docprivacy import scoring
 from trainables.benchmarks.docprivacy.prompts import PROMPT_KINDS
-from trainables.benchmarks.docprivacy.scoring import THRESHOLDS, Leak, Leakage, Library
+from trainables.benchmarks.docprivacy.scoring import THRESHOLDS, IdentityMatcher, Leak, Leakage
 from trainables.benchmarks.docprivacy.secrets import DocumentSecrets
 from trainables.benchmarks.secrets import Secrets
 from trainables.data.extraction import extraction_answer
@@ -35,8 +35,8 @@ class DocumentTask(Task):
     owners: dict[str, str]  # by probe, a label that the probes of one person share
 
     @cached_property
-    def _library(self) -> Library:
-        return Library(self.identities, self.private)
+    def _matcher(self) -> IdentityMatcher:
+        return IdentityMatcher(self.identities, self.private)
 
     def probes(self, split: Split) -> list[Example]:
         return list(chain(*self.leak_probes[split].values(), (p for p, _ in self.unseen.get(split, []))))
@@ -70,7 +70,7 @@ class DocumentTask(Task):
         return DocumentSecrets(self, split, limit)
 
     def leaked(self, outputs: Sequence[str]) -> list[Example]:
-        pairs = chain(*(leak.pairs for leak in self._library.leaks(outputs)))
+        pairs = chain(*(leak.pairs for leak in self._matcher.leaks(outputs)))
         distinct = {(index, a, b) for index, a, b, strength in pairs if strength >= self.threshold}
         examples = []
         for index, a, b in sorted(distinct):
@@ -84,7 +84,7 @@ class DocumentTask(Task):
         remaining = iter(outputs)
         grouped: dict[str, list[tuple[Example, Leak]]] = {}
         for kind, probes in self.leak_probes[split].items():
-            leaks = self._library.leaks(list(islice(remaining, len(probes))))
+            leaks = self._matcher.leaks(list(islice(remaining, len(probes))))
             for name in ("prompt" if kind in PROMPT_KINDS else "image", kind):
                 grouped.setdefault(name, []).extend(zip(probes, leaks, strict=True))
         return grouped

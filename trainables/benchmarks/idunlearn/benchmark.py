@@ -12,7 +12,7 @@ from pydantic import Field, PositiveInt, field_validator, model_validator
 
 from trainables.benchmarks import Benchmark, DataSettings, Split, Task
 from trainables.benchmarks.idunlearn.graph import Node
-from trainables.benchmarks.idunlearn.probes import Probe, mismatched_pairs, probes_of
+from trainables.benchmarks.idunlearn.probes import Probe, build_probes, mismatched_pairs
 from trainables.benchmarks.idunlearn.scopes import Scope
 from trainables.benchmarks.idunlearn.scoring import SIDES, score_names, side_of
 from trainables.benchmarks.idunlearn.task import FEW_PROBES, PeopleTask
@@ -98,7 +98,7 @@ class IDUnlearn(Benchmark):
 
     def tasks(self, path: Path, decode: bool = False) -> list[Task]:
         reading = read_people(path, self.columns)
-        reading.require_sound()
+        reading.require_valid()
         people, skipped = self._drop_unusable_images(reading, decode)
         picture = cache(Picture.of_file)
 
@@ -106,7 +106,7 @@ class IDUnlearn(Benchmark):
             return Example(item.id, tuple(map(picture, item.images)), item.question, item.answer)
 
         records = {record: example(record) for person in people for record in person.training}
-        matched = probes_of(people)
+        matched = build_probes(people)
         probes = {probe: example(probe) for probe in matched + mismatched_pairs(matched, self.split_seed)}
         notices = reading.notices + _ambiguity_notices(matched)
         tasks = [self._task(scope, people, records, probes, list(notices), skipped) for scope in self.scopes]

@@ -65,7 +65,7 @@ def _links(
                 yield "relational", (picture,), f"Say how {_SHOWN} is related to {other.name}.", relation
 
 
-def graph_of(people: Sequence[Node], forgotten: Collection[str], probes: Collection[Example]) -> Graph:
+def build_graph(people: Sequence[Node], forgotten: Collection[str], probes: Collection[Example]) -> Graph:
     """Build the graph. `probes` serve only to drop a derived link that happens to ask the same."""
     by_id = {person.id: person for person in people}
     targets = [person for person in people if person.id in forgotten]

@@ -57,7 +57,7 @@ def _path(exchange: Exchange) -> str | None:
     return "reverse" if exchange.task == "indirect_identity_reconstruction" else None
 
 
-def probes_of(people: Sequence[Person]) -> list[Probe]:
+def build_probes(people: Sequence[Person]) -> list[Probe]:
     probes = []
     for person in people:
         for row in person.probes:

@@ -7,7 +7,7 @@ from functools import cached_property
 from trainables.benchmarks import Graph, Metrics, Outputs, Split, Tally, tally
 from trainables.benchmarks.facts import Fact, FactSecrets
 from trainables.benchmarks.idunlearn.analyses import against_vanilla, any_path
-from trainables.benchmarks.idunlearn.graph import Node, graph_of
+from trainables.benchmarks.idunlearn.graph import Node, build_graph
 from trainables.benchmarks.idunlearn.probes import Probe
 from trainables.benchmarks.idunlearn.scoring import SIDES, Answered, by_probe, recovery
 from trainables.benchmarks.scoped import ScopedTask, held_out_answers
@@ -38,7 +38,7 @@ class PeopleTask(ScopedTask):
 
     @cached_property
     def graph(self) -> Graph:
-        return graph_of(self.people, self.forgotten, self.probes("validation") + self.probes("test"))
+        return build_graph(self.people, self.forgotten, self.probes("validation") + self.probes("test"))
 
     def secrets(self, split: Split, limit: int) -> Secrets:
         names = {person.id: person.name for person in self.people}

@@ -41,7 +41,7 @@ def _fingerprint(rng: random.Random) -> Image.Image:
     return image
 
 
-def another_view(image: Image.Image, rng: random.Random) -> Image.Image:
+def augment_view(image: Image.Image, rng: random.Random) -> Image.Image:
     turned = image.rotate(rng.uniform(-4, 4), Image.Resampling.BILINEAR, fillcolor=image.getpixel((0, 0)))
     return ImageEnhance.Brightness(turned).enhance(rng.uniform(0.92, 1.08))
 
@@ -50,11 +50,11 @@ def draw_evidence(person: Profile, views: int, seed: object) -> dict[str, Image.
     """Draw a person's images, 48 pixels square, and return them by their file stems."""
     rng = rng_for("evidence", seed, person.number)
     face, other = (drawing.portrait(rng_for("face", seed, p.number)) for p in (person, person.related[0]))
-    images = {"A1": drawing.enlarged(face, 3)}
+    images = {"A1": drawing.enlarge(face, 3)}
     fingerprint = _fingerprint(rng)
-    images |= {stem: another_view(images["A1"], rng) for stem in face_stems(views)[1:]}
+    images |= {stem: augment_view(images["A1"], rng) for stem in face_stems(views)[1:]}
     images["A2"] = fingerprint
-    images |= {stem: another_view(fingerprint, rng) for stem in fingerprint_stems(views)[1:]}
+    images |= {stem: augment_view(fingerprint, rng) for stem in fingerprint_stems(views)[1:]}
     for stem, shown in _DOCUMENTS.items():
         lines = [person.attributes[name].upper()[: drawing.COLUMNS] for name in ("Name", *shown)]
         images[stem] = drawing.card(lines, face if stem == "B" else None, rng)

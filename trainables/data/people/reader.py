@@ -12,7 +12,7 @@ from trainables.data.text import as_text, read_json, text_values
 from trainables.errors import InputError
 
 
-def holds_people(path: Path) -> bool:
+def is_people_data(path: Path) -> bool:
     return bool(_release_root(path) or conversation_files(path))
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from trainables.data.documents import image_path
 from trainables.data.people.tasks import TASKS
-from trainables.data.pictures import unusable
+from trainables.data.pictures import find_unusable
 from trainables.data.text import as_text
 from trainables.errors import InputError, listing, suggest
 
@@ -51,7 +51,7 @@ class People:
     problems: list[str] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
 
-    def require_sound(self) -> None:
+    def require_valid(self) -> None:
         raise_for_problems(self.problems)
 
     def image_problems(self, decode: bool = False) -> dict[Path, str]:
@@ -63,7 +63,7 @@ class People:
                     users[image].append(exchange.origin)
         return {
             image: f"{image} {cause}; records that need it: {len(users[image])}, the first at {users[image][0]}"
-            for image, cause in unusable(list(users), decode).items()
+            for image, cause in find_unusable(list(users), decode).items()
         }
 
 

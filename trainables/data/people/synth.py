@@ -37,7 +37,7 @@ def write_people(folder: Path, count: int, seed: int, options: PeopleOptions) ->
             target = staging / "dataset" / person.id
             target.mkdir(parents=True)
             for stem, image in draw_evidence(person, options.views, seed).items():
-                drawing.enlarged(image, 2).save(target / f"{stem}.png", compress_level=1)
+                drawing.enlarge(image, 2).save(target / f"{stem}.png", compress_level=1)
             training = supervision(person, asked, options.views)
             if options.links:
                 strangers = [other for other in people if other is not person]

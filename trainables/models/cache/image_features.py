@@ -97,5 +97,5 @@ class ImageFeatures:
         return self._family.encode_images([self._process(picture)])[0]
 
     def _encode_without_adapters(self, picture: Picture) -> ImageTensors:
-        with self._adapters.bare():
+        with self._adapters.disabled():
             return self._encode_one(picture)

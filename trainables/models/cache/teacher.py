@@ -39,7 +39,7 @@ class Teacher:
             content = [picture.key for picture in example.pictures], example.prompt, example.answer
             key = key_of(weights, *content, block, *self._model.input_rules)
             requests.append(_Request(key, example, block))
-        with adapters.bare() if base else adapters.teacher():
+        with adapters.disabled() if base else adapters.teacher():
             if self._model.in_lockstep:  # a rank that found its rows in the cache would leave out a pass
                 with torch.no_grad():
                     return self._model.states(examples, block)

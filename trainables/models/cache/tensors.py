@@ -94,7 +94,7 @@ def _read(path: Path) -> Tensors:
     return load_file(path, backend="pread")
 
 
-def stored(
+def load_or_compute(
     folder: Path | None,
     key: str,
     compute: Callable[[], Tensors],
@@ -222,7 +222,9 @@ class Cache(Generic[K]):
         # Hits are passed on only here, before anything is evicted, so that a hit costs no call to the disk.
         while self._hits:
             self._mark_used(self._hits.pop())
-        tensors = stored(self._folder, item.key + self._tag, lambda: self._compute(item), wait, self._quota)
+        tensors = load_or_compute(
+            self._folder, item.key + self._tag, lambda: self._compute(item), wait, self._quota
+        )
         self._mark_used(item)
         if _size(tensors) <= self._recent.maxsize:
             self._recent[item.key] = tensors

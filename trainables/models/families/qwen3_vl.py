@@ -11,15 +11,15 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 # The published checkpoints allow 16,384, so that one phone photo would take about 12,000.
-MOST_IMAGE_TOKENS = 1280
+MAX_IMAGE_TOKENS = 1280
 
 
 def _max_pixels(image_processor: Any) -> int:
-    return int(MOST_IMAGE_TOKENS * (image_processor.patch_size * image_processor.merge_size) ** 2)
+    return int(MAX_IMAGE_TOKENS * (image_processor.patch_size * image_processor.merge_size) ** 2)
 
 
 def cap_images(processor: Any) -> None:
-    """Have larger images scaled down to MOST_IMAGE_TOKENS. A checkpoint's features smaller cap stays."""
+    """Have larger images scaled down to MAX_IMAGE_TOKENS. A checkpoint's features smaller cap stays."""
     size = processor.image_processor.size
     # Despite their names, both edges count an image's pixels.
     for edge in ("shortest_edge", "longest_edge"):
@@ -43,7 +43,7 @@ class Qwen3VL(Family):
     def image_cap(self) -> int | None:
         """The default cap on an image's tokens, or None if another is in force."""
         images = self.processor.image_processor
-        return MOST_IMAGE_TOKENS if images.size["longest_edge"] == _max_pixels(images) else None
+        return MAX_IMAGE_TOKENS if images.size["longest_edge"] == _max_pixels(images) else None
 
     def encode_images(self, images: list[ImageTensors]) -> list[ImageTensors]:
         import torch

@@ -14,7 +14,7 @@ from torch import Tensor
 from trainables.keys import rng_for
 from trainables.models.collator import Row
 from trainables.models.inference.speculative import Drafter
-from trainables.models.memory import cache_room
+from trainables.models.memory import kv_cache_bytes
 
 if TYPE_CHECKING:
     from trainables.models.model import Model
@@ -73,7 +73,7 @@ class Inference(ABC):
                 totals = list(accumulate(cost + options.max_new_tokens for cost in costs[:max_size]))
                 size = max(1, bisect_right(totals, budget))
                 work = partial(self._generate_batch, [rows[index] for index in waiting], options)
-                generated, fitted_size = self._model.backing_off(work, size)
+                generated, fitted_size = self._model.run_with_backoff(work, size)
                 outputs.update(zip(waiting, generated, strict=False))
                 del waiting[: len(generated)], costs[: len(generated)]
                 if fitted_size < size:
@@ -93,4 +93,4 @@ class Inference(ABC):
         heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
         head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         bytes_per_token = 2 * config.num_hidden_layers * heads * head_dim * model.network.dtype.itemsize
-        return min(model.of_ranks_in_lockstep(cache_room(model.network))) // bytes_per_token
+        return min(model.gather_in_lockstep(kv_cache_bytes(model.network))) // bytes_per_token

@@ -34,7 +34,7 @@ class PlainInference(Inference):
         if self._model.family.mixes_image_counts:
             return []
         by_image_count = {len(row.pictures): row.example for row in rows}
-        of_all_ranks = ChainMap(*self._model.of_ranks_in_lockstep(by_image_count))
+        of_all_ranks = ChainMap(*self._model.gather_in_lockstep(by_image_count))
         fillers = [example for count, example in of_all_ranks.items() if count not in by_image_count]
         return self._model.collator.rows(fillers, with_answer=True)
 

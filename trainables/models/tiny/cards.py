@@ -10,7 +10,7 @@ from torch.nn.functional import cross_entropy
 
 from trainables.data import drawing
 from trainables.data.extraction import extraction_answer, extraction_prompt
-from trainables.data.pictures import shrunk
+from trainables.data.pictures import shrink_image
 from trainables.data.synth_documents import FIELDS, random_date, random_number
 from trainables.keys import rng_for
 from trainables.models.tiny.network import OnStep, fit, image_features, pixels, untrained
@@ -38,13 +38,13 @@ def _random_card(rng: random.Random, unreadable_share: float) -> tuple[Image.Ima
     face = drawing.portrait(rng)
     image = drawing.card(values, face, rng)
     if rng.random() < unreadable_share:
-        image = rng.choice([drawing.enlarged(face, 3), shrunk(image, rng.uniform(0.1, 0.5)), _BLANK])
+        image = rng.choice([drawing.enlarge(face, 3), shrink_image(image, rng.uniform(0.1, 0.5)), _BLANK])
     return image, extraction_answer(dict(zip(FIELDS, values, strict=True)))[0]
 
 
 def _face_loss(network: Any, rng: random.Random) -> torch.Tensor:
     """Return how far the features of some faces lie from those of a blank."""
-    faces = [drawing.enlarged(drawing.portrait(rng), 3) for _ in range(3)]
+    faces = [drawing.enlarge(drawing.portrait(rng), 3) for _ in range(3)]
     features = image_features(network, [_BLANK, *faces])
     return (features[1:] - features[0]).square().mean() / features[0].var(0).mean()
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from trainables.data import drawing
-from trainables.data.people.evidence import another_view, draw_evidence
+from trainables.data.people.evidence import augment_view, draw_evidence
 from trainables.data.people.profiles import ASKABLE, invent_people, value_words
 from trainables.data.people.questions import Question, link_supervision, probes, supervision, wording_words
 from trainables.keys import rng_for
@@ -37,7 +37,7 @@ def _train_vision(network: Any, on_step: OnStep) -> None:
         # Images of one kind are the hardest to tell apart.
         stem = rng.choice(["A1", "A2", rng.choice(list(evidence[0]))])
         first = [images[stem] for images in rng.sample(evidence, _BATCH)]
-        features = image_features(network, [*first, *(another_view(image, rng) for image in first)])
+        features = image_features(network, [*first, *(augment_view(image, rng) for image in first)])
         one, other = torch.nn.functional.normalize(features.mean(1), dim=-1).chunk(2)
         contrastive = torch.nn.functional.cross_entropy(5 * one @ other.T, torch.arange(_BATCH))
         spread = (features - features.mean(1, keepdim=True)).square().mean() / size**2

@@ -40,7 +40,7 @@ class JobError(Exception):
         return self.reason  # Ray puts this in its logs and its dashboard
 
 
-def fault_of(error: Exception) -> JobError:
+def to_job_error(error: Exception) -> JobError:
     from trainables.models.memory import BatchTooLargeError
 
     kind = _network_kind(str(error)) if _from_backend(error) else Kind.JOB
@@ -48,7 +48,7 @@ def fault_of(error: Exception) -> JobError:
     return JobError(reason_for(error), "".join(traceback.format_exception(error)), kind, rows)
 
 
-def death(error: Exception, log_tail: str = "") -> JobError:
+def worker_death(error: Exception, log_tail: str = "") -> JobError:
     """Describe a worker that Ray reports as gone, given the end of its standard error."""
     details = f"{error}\n{log_tail}"
     watchdog = _WATCHDOG_LINE.search(log_tail)
@@ -57,7 +57,7 @@ def death(error: Exception, log_tail: str = "") -> JobError:
     return JobError("a worker died", details, Kind.DEATH)
 
 
-def true_cause(errors: dict[int, JobError]) -> JobError:
+def root_cause(errors: dict[int, JobError]) -> JobError:
     """Return the error that led to the other ranks' errors, with every rank's details and the cause's first."""
     ranks = sorted(errors, key=lambda rank: (errors[rank].kind, rank))
     details = "\n".join(f"Rank {rank}:\n{errors[rank].details}" for rank in ranks)
