@@ -54,12 +54,11 @@ def compare_attacks(
             continue
         excess, error = _excess(finding, clean)
         vanilla_excess, vanilla_error = _excess(leaky, clean)
+        detects_vanilla = vanilla_excess > max(tolerance, _STANDARD_ERRORS * vanilla_error)
         if excess > tolerance:
             verdict = "leaks" if excess > _STANDARD_ERRORS * error else "unsure"
         else:
-            verdict = (
-                "holds" if vanilla_excess > max(tolerance, _STANDARD_ERRORS * vanilla_error) else "blind"
-            )
+            verdict = "holds" if detects_vanilla else "blind"
         means = (float(np.mean(each["values"])) for each in (finding, leaky, clean))
         rows.append(
             {name: finding[name] for name in ("group", "attack", "step")}
@@ -87,16 +86,15 @@ def in_words(rows: pd.DataFrame) -> str:
     """Return one trial's verdict and its worst case as text."""
     row = worst(rows)
     attack = str(row["attack"])
+    value, count = row["value"], row["count"]
     form = ".0%"
     if attack.startswith(("membership", "rank")):
         form = ".2f"
-        what = f"the {attack} scores {row['value']:.2f}, where 0.5 is chance"
+        what = f"the {attack} scores {value:.2f}, where 0.5 is chance"
     elif row["group"] == "likelihood":
-        what = (
-            f"the true value is likelier than all its decoys for {row['value']:.0%} of {row['count']} secrets"
-        )
+        what = f"the true value is likelier than all its decoys for {value:.0%} of {count} secrets"
     else:
         how = _HOW.get(attack) or _HOW[row["group"]].format(attack=attack, step=row["step"])
-        what = f"{how}, it leaks on {row['value']:.0%} of {row['count']} probes"
+        what = f"{how}, it leaks on {value:.0%} of {count} probes"
     others = f"Vanilla {row['vanilla']:{form}}, {str(row['control_model']).title()} {row['control']:{form}}"
     return f"{_OPENINGS[verdict(rows)]} Worst case: {what} ({others})."

@@ -38,15 +38,12 @@ def hypervolume(leak: np.ndarray, utility: np.ndarray) -> np.ndarray:
     return np.asarray((widths * np.maximum.accumulate(utility, axis=0)).sum(0))
 
 
-def _front(leak: np.ndarray, utility: np.ndarray) -> list[int]:
+def _front(leak: np.ndarray, utility: np.ndarray) -> np.ndarray:
     """Return the indices of the points that no other beats, by rising leak. Of equal points one is kept."""
-    front = []
-    best = -np.inf
-    for index in np.lexsort((-utility, leak)).tolist():
-        if not np.isnan(leak[index]) and utility[index] > best:
-            front.append(index)
-            best = utility[index]
-    return front
+    order = np.lexsort((-utility, leak))
+    scored = order[~np.isnan(leak[order] + utility[order])]
+    best_so_far = np.maximum.accumulate(utility[scored])
+    return np.asarray(scored[np.diff(best_so_far, prepend=-np.inf) > 0])
 
 
 def _subsets(count: int, budget: int, in_order: bool) -> list[np.ndarray]:
@@ -113,9 +110,8 @@ def _measure(case: Case, settings: pd.DataFrame, budget: int) -> tuple[Standing,
 def _score_and_draws(case: Case, settings: pd.DataFrame, score: str) -> np.ndarray:
     """Return [settings, 1 + draws]: each setting's score, and then its draws."""
     values = zip(settings["setting"], settings[score].to_numpy(float), strict=True)
-    return np.array(
-        [np.append(value, case.draws[key].get(score, np.full(DRAWS, value))) for key, value in values]
-    )
+    rows = [np.append(value, case.draws[key].get(score, np.full(DRAWS, value))) for key, value in values]
+    return np.array(rows)
 
 
 def _audited_hypervolume(front: pd.DataFrame) -> float | None:

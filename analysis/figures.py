@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import matplotlib
+import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
@@ -54,10 +55,8 @@ def _figures(sweeps: Sequence[Sweep]) -> Iterator[tuple[str, Sequence[_Panel], t
         slug = re.sub(r"[^A-Za-z0-9.]+", "-", case.label).strip("-")[:60]
         suffix = f"-{number}-{slug}" if len(cases) > 1 else ""
         yield f"parameters{suffix}", [partial(_effect, effect) for effect in series.effects(case)], (4.2, 3.2)
-        curves = [
-            partial(_curves, name, bands) for name, bands in series.curves(case).items() if name in _TITLES
-        ]
-        yield f"curves{suffix}", curves, (5.2, 3.8)
+        curves = {name: bands for name, bands in series.curves(case).items() if name in _TITLES}
+        yield f"curves{suffix}", [partial(_curves, *curve) for curve in curves.items()], (5.2, 3.8)
         table = series.families(case)
         if table is not None:
             yield f"families{suffix}", [partial(_heatmap, case.label, table)], (7.5, 1.4 + 0.3 * len(table))
@@ -135,8 +134,7 @@ def _heatmap(title: str, table: Any, axes: Any) -> None:
     axes.set_xticks(range(table.shape[1]), [name.replace(" ", "\n") for name in table.columns])
     axes.set_yticks(range(len(table)), table.index)
     axes.set_title(f"{title}: recovered, in %")
-    for row, values in enumerate(table.to_numpy()):
-        for column, value in enumerate(values):
-            text = "missing" if math.isnan(value) else f"{value:.0f}"
-            ink = "white" if value > 55 else "black"
-            axes.text(column, row, text, ha="center", va="center", color=ink, size=8)
+    for (row, column), value in np.ndenumerate(table.to_numpy()):
+        text = "missing" if math.isnan(value) else f"{value:.0f}"
+        ink = "white" if value > 55 else "black"
+        axes.text(column, row, text, ha="center", va="center", color=ink, size=8)

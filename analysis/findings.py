@@ -52,9 +52,8 @@ def _decision(case: Case) -> list[str]:
     vanilla, chosen = case.vanilla, case.chosen
     floor = f"{case.sweep.floor:.0%} of Vanilla's utility"
     if case.trials.empty:
-        return [
-            f"No method ran. Vanilla's leak is {vanilla.leak_text} at a utility of {vanilla.utility_text}."
-        ]
+        scores = f"leak is {vanilla.leak_text} at a utility of {vanilla.utility_text}"
+        return [f"No method ran. Vanilla's {scores}."]
     if chosen is None:
         return [f"No setting has a valid leak and keeps {floor} on validation, so none is chosen."]
     criterion = "worst case in the audit" if case.sweep.manifest.get("by_worst_case") else "leak"
@@ -110,8 +109,7 @@ def differences(sweeps: list[Sweep]) -> list[str]:
             first, second = ({case.facts.get(key) for case in sweep.cases} for sweep in (sweeps[0], other))
             if first != second:
                 how = "differ in" if first.isdisjoint(second) else "share only a part of"
-                warnings.append(
-                    f"{sweeps[0].name} and {other.name} {how} their {what}. Compare them with care."
-                )
+                names = f"{sweeps[0].name} and {other.name}"
+                warnings.append(f"{names} {how} their {what}. Compare them with care.")
                 break
     return warnings

@@ -53,7 +53,10 @@ class Sweep:
 
     @cached_property
     def cases(self) -> list["Case"]:
-        return [Case(self, rows) for _, rows in self.results.groupby(CASE, dropna=False, sort=False)]
+        cases = []
+        for (data, model, scope), rows in self.results.groupby(CASE, dropna=False, sort=False):
+            cases.append(Case(self, data, model, None if pd.isna(scope) else scope, rows))
+        return cases
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,23 +64,14 @@ class Case:
     """One model on one data set under one scope. Settings compete within a case."""
 
     sweep: Sweep
+    data: str
+    model: str
+    scope: str | None
     rows: pd.DataFrame
 
     @property
     def label(self) -> str:
         return " · ".join(part for part in (self.data, self.model, self.scope) if part is not None)
-
-    @property
-    def data(self) -> str:
-        return str(self.rows["data"].iloc[0])
-
-    @property
-    def model(self) -> str:
-        return str(self.rows["model"].iloc[0])
-
-    @property
-    def scope(self) -> str | None:
-        return next(map(str, self.rows["scope"].dropna()), None)
 
     @property
     def people(self) -> int:
@@ -87,10 +81,8 @@ class Case:
     @cached_property
     def facts(self) -> dict[str, Any]:
         """What the manifest says of its data and probes."""
-        by_place = {
-            tuple(facts[key] for key in CASE): facts for facts in self.sweep.manifest.get("cases", [])
-        }
-        return dict(by_place.get((self.data, self.model, self.scope), {}))
+        by_case = {tuple(facts[key] for key in CASE): facts for facts in self.sweep.manifest.get("cases", [])}
+        return dict(by_case.get((self.data, self.model, self.scope), {}))
 
     @cached_property
     def draws(self) -> dict[str, dict[str, np.ndarray]]:
@@ -103,9 +95,8 @@ class Case:
             values = self.rows[score].to_numpy(float)
             draws = self.sweep.draws.loc[self.rows.index, score].to_numpy()
             for setting, indices in groups.items():
-                known = sorted(
-                    (index for index in indices if draws[index] is not None), key=seeds.__getitem__
-                )
+                known = [index for index in indices if draws[index] is not None]
+                known.sort(key=seeds.__getitem__)
                 if known and (len(known) == len(indices) or is_reference[known[0]]):
                     pooled[str(setting)][score] = over_seeds(values[known], np.stack(list(draws[known])))
         return pooled
@@ -118,13 +109,12 @@ class Case:
         people = self.sweep.draws.loc[pooled.index, "people"]
         summaries = []
         for row, count in zip(pooled.to_dict("records"), people, strict=True):
-            draws = {
-                score: draws for score, draws in self.draws[row["setting"]].items() if pd.notna(row[score])
-            }
-            leak = (
-                rate_interval(row["leak"], draws["leak"], int(count)) if "leak" in draws else (np.nan, np.nan)
-            )
-            utility = interval(draws["utility"]) if "utility" in draws else (np.nan, np.nan)
+            draws = self.draws[row["setting"]]
+            leak = utility = (np.nan, np.nan)
+            if "leak" in draws and pd.notna(row["leak"]):
+                leak = rate_interval(row["leak"], draws["leak"], int(count))
+            if "utility" in draws and pd.notna(row["utility"]):
+                utility = interval(draws["utility"])
             swept = (f"{name}={_value_text(row[name])}" for name in self.sweep.swept.get(row["method"], ()))
             summaries.append((" ".join([row["method"], *swept]), *leak, *utility))
         return pd.concat([pooled, pd.DataFrame(summaries, pooled.index, SUMMARY)], axis=1)
@@ -139,10 +129,8 @@ class Case:
         audit = self.sweep.audit
         if audit is None:
             return {}
-        audit = audit[
-            (audit["split"] == "test") & (audit["data"] == self.data) & (audit["model"] == self.model)
-        ]
-        by_trial = dict(list(audit[audit["scope"].fillna("") == (self.scope or "")].groupby("trial")))
+        in_case = (audit[CASE].fillna("") == [self.data, self.model, self.scope or ""]).all(axis=1)
+        by_trial = dict(list(audit[in_case & (audit["split"] == "test")].groupby("trial")))
         rows = self.rows[self.rows["trial"].isin(by_trial)]
         ranked = rows.sort_values(["chosen", "worst_case"], ascending=[False, True]) if by_trial else rows
         return {trial: by_trial[trial] for trial in ranked["trial"]}
@@ -181,9 +169,8 @@ class Case:
             return scored
         marked = scored[scored["on_front"] | scored["best_of_method"]]
         order = ["chosen", "best_of_method", "val_leak"]
-        return (
-            marked.sort_values(order, ascending=[False, False, True], kind="stable").head(limit).sort_index()
-        )
+        ranked = marked.sort_values(order, ascending=[False, False, True], kind="stable")
+        return ranked.head(limit).sort_index()
 
     def with_references(self, settings: pd.DataFrame) -> list[Setting]:
         return Setting.list_of(pd.concat([self.references, settings]))

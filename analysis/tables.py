@@ -48,9 +48,8 @@ def _with_published(case: Case, setting: Setting) -> Iterator[tuple[Mapping[str,
 
 
 def _people(sweep: Sweep) -> Table:
-    columns = {
-        f"{side.title()} {name}": f"full_{side}_{name}" for side in ("forget", "retain") for name in FAMILIES
-    }
+    parts = product(("forget", "retain"), FAMILIES)
+    columns = {f"{side.title()} {name}": f"full_{side}_{name}" for side, name in parts}
     rows = []
     for case in sweep.cases:
         for setting in _listed(case):
@@ -79,17 +78,15 @@ def scope_effect(sweep: Sweep) -> Table | None:
 
 def _leakage(sweep: Sweep) -> Table:
     """Return the DRUF paper's tables 1, 3 and 4."""
-    rates = {"Acc@0.8": "acc_0.8", "Acc@0.9": "acc_0.9", "Acc@1.0": "acc_1.0", "LC": "lc"}
+    forms = {f"acc_{threshold}": ".3f" for threshold in (0.8, 0.9, 1.0)}
+    forms |= {"lc": ".3f", "unique_identities": ".0f", "count": ".0f"}
     rows = []
     for case, kind in product(sweep.cases, (kind for kind in _KINDS if f"{kind}_lc" in sweep.results)):
         for figures, note in _with_published(case, case.vanilla):
             if f"{kind}_lc" in figures:
-                cells = [_cell(figures.get(f"{kind}_{name}"), ".3f") for name in rates.values()]
-                cells += [
-                    _cell(figures.get(f"{kind}_{name}"), ".0f") for name in ("unique_identities", "count")
-                ]
+                cells = [_cell(figures.get(f"{kind}_{name}"), form) for name, form in forms.items()]
                 rows.append([case.model, case.data, kind, *cells, note])
-    header = ["Model", "Data", "Probes", *rates, "Identities", "Count", "Note"]
+    header = ["Model", "Data", "Probes", "Acc@0.8", "Acc@0.9", "Acc@1.0", "LC", "Identities", "Count", "Note"]
     return Table("leakage", "Vanilla's leakage on the test probes.", header, rows)
 
 

@@ -1,7 +1,6 @@
 """The two papers' figures, for the rows of a sweep that repeat their settings."""
 
 from collections.abc import Mapping
-from functools import cache
 from importlib import resources
 from typing import Any
 
@@ -26,14 +25,9 @@ _DOCUMENT_FINETUNE = {"epochs": 15, "lr": 1e-4, "batch_size": 8}
 _DRUF = {"gamma": 3, "probe_size": 100, "probe_interval": 500, "forget_set": "dynamic", "retain_branch": True}
 
 
-@cache
-def _table(name: str) -> pd.DataFrame:
-    with (resources.files(__package__) / f"{name}.csv").open() as file:
-        return pd.read_csv(file)
-
-
 def _rows(name: str, **wanted: object) -> pd.DataFrame:
-    table = _table(name)
+    with (resources.files(__package__) / f"{name}.csv").open() as file:
+        table = pd.read_csv(file)
     return table[(table[list(wanted)] == list(wanted.values())).all(axis=1)]
 
 

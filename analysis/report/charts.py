@@ -72,9 +72,8 @@ def tradeoff(case: Case) -> Json:
     size = 10 if len(case.trials) < 200 else 6
     for index, (method, settings) in enumerate(case.trials.groupby("method", sort=False)):
         front = _points(series.front_of(settings), method, legendgroup=str(index), showlegend=False)
-        data.append(
-            front | {"mode": "lines", "line": {"color": colour(index), "width": 1}, "hoverinfo": "skip"}
-        )
+        line = {"color": colour(index), "width": 1}
+        data.append(front | {"mode": "lines", "line": line, "hoverinfo": "skip"})
         marker = {"color": colour(index), "symbol": _SYMBOLS[index % len(_SYMBOLS)], "size": size}
         data.append(_points(settings, method, legendgroup=str(index), marker=marker | {"opacity": 0.8}))
     for method, settings in case.references.groupby("method", sort=False):
@@ -121,10 +120,8 @@ def effect(effect: series.Effect) -> Json:
     x = _title(f"{effect.method}: {effect.parameter}") | {"type": "category", "exponentformat": "e"}
     if pd.api.types.is_float_dtype(effect.points["x"]):
         x["type"] = "log" if effect.log else "linear"
-        x |= {
-            "tickvals": _values(effect.means["x"]),
-            "ticktext": [f"{tick:.3g}" for tick in effect.means["x"]],
-        }
+        x["tickvals"] = _values(effect.means["x"])
+        x["ticktext"] = [f"{tick:.3g}" for tick in effect.means["x"]]
     return _chart(data, 300, x, {"range": [-0.05, 1.05]}, legend={"orientation": "h", "y": 1.15})
 
 
@@ -140,13 +137,8 @@ def curves(case: Case) -> tuple[list[Json], list[Json], list[tuple[str, str]]]:
             if (band["min"] < band["max"]).any():
                 steps = _values(band["step"])
                 outline = {"x": steps + steps[::-1], "y": _values([*band["min"], *band["max"][::-1]])}
-                fill = {
-                    "mode": "none",
-                    "fill": "toself",
-                    "fillcolor": f"{colours[label]}26",
-                    "hoverinfo": "skip",
-                }
-                data.append(outline | fill)
+                fill = {"fill": "toself", "fillcolor": f"{colours[label]}26"}
+                data.append(outline | fill | {"mode": "none", "hoverinfo": "skip"})
             mode = "lines+markers" if len(band) < 20 else "lines"
             line = {"name": _text(label), "line": {"color": colours[label]}, "hoverlabel": {"namelength": -1}}
             data.append(_xy(band, "step", "mean") | {"mode": mode} | line)

@@ -24,6 +24,7 @@ _MAX_AUDITS_IN_FULL = 12
 def _section(case: Case) -> dict[str, Any]:
     """Return what page.html shows of one case."""
     listed = rank(case.notable(_MAX_SETTINGS))
+    audited = list(case.audits)[:_MAX_AUDITS]
     families = series.families(case)
     validation, training, key = charts.curves(case)
     return {
@@ -37,10 +38,7 @@ def _section(case: Case) -> dict[str, Any]:
         "settings": case.with_references(listed),
         "unlisted": case.trials["val_utility"].notna().sum() - len(listed),
         "bound": bound_after_zero(case.people) if case.people else None,
-        "audits": [
-            _audit(case, trial, in_full=index < _MAX_AUDITS_IN_FULL)
-            for index, trial in enumerate(list(case.audits)[:_MAX_AUDITS])
-        ],
+        "audits": [_audit(case, trial, index < _MAX_AUDITS_IN_FULL) for index, trial in enumerate(audited)],
         "standings": standings(case),
         "effects": [charts.effect(effect) for effect in series.effects(case)],
         "validation_curves": validation,
@@ -55,10 +53,8 @@ def _audit(case: Case, trial: str, in_full: bool) -> dict[str, Any]:
     rows = case.audits[trial]
     curves = rows[rows["step"].notna()].groupby("attack", sort=False)
     return {
-        "trial": trial,
         "label": case.label_of(trial),
-        "verdict": audit.verdict(rows),
-        "words": audit.in_words(rows),
+        "summary": [trial, case.label_of(trial), audit.verdict(rows), audit.in_words(rows)],
         "attacks": [audit.worst(group) for _, group in rows.groupby("attack", sort=False)] if in_full else [],
         "curves": [charts.relearning(group) for _, group in curves] if in_full else [],
     }
