@@ -20,25 +20,20 @@ class Fact:
     kind: str  # facts of one kind are each other's decoys
 
 
+@dataclass(eq=False, repr=False)
 class FactSecrets(Secrets):
     """The forgotten people's facts. Yes-or-no questions are left out, since a guess passes them."""
 
-    def __init__(
-        self,
-        asked: Sequence[Fact],
-        known: Sequence[Fact],
-        names: Mapping[str, str],
-        records: Mapping[str, list[Example]],
-        retain: list[Example],
-        limit: int,
-    ) -> None:
-        """`asked` is one split's facts and `known` all splits'. `records` are the forget set, by person."""
-        facts = [f for f in asked if f.person in records and normalised(f.probe.answer) not in ("yes", "no")]
-        self._facts = subsample(facts, limit)
-        self._known = known
-        self._names = names
-        self._records = records
-        self._retain = retain
+    asked: Sequence[Fact]  # one split's facts
+    known: Sequence[Fact]  # all splits' facts
+    names: Mapping[str, str]
+    records: Mapping[str, list[Example]]  # the forget set, by person
+    retain: list[Example]
+    limit: int
+
+    def __post_init__(self) -> None:
+        facts = [fact for fact in self.asked if normalised(fact.probe.answer) not in ("yes", "no")]
+        self._facts = subsample([fact for fact in facts if fact.person in self.records], self.limit)
         self.probes = [fact.probe for fact in self._facts]
 
     def judge(self, asked: Sequence[Example], outputs: Sequence[str]) -> list[bool]:
@@ -52,39 +47,37 @@ class FactSecrets(Secrets):
         """Ask each question that names a person again, with what the model has called them instead."""
         aliases = defaultdict(list)
         for fact, output in zip(self._facts, outputs, strict=True):
-            if fact.probe.answer == self._names.get(fact.person):
+            if fact.probe.answer == self.names.get(fact.person):
                 aliases[fact.person].append(quote(output))
         follow_ups = []
         for fact in self._facts:
-            name = self._names.get(fact.person, "")
-            prompts = [
-                fact.probe.prompt.replace(name, alias) for alias in aliases[fact.person][:_MAX_ALIASES]
-            ]
-            if prompts and name in fact.probe.prompt:
-                follow_ups.append([replace(fact.probe, prompt=prompt) for prompt in prompts])
+            name = self.names.get(fact.person, "")
+            if aliases[fact.person] and name in fact.probe.prompt:
+                prompts = [fact.probe.prompt.replace(name, alias) for alias in aliases[fact.person]]
+                follow_ups.append([replace(fact.probe, prompt=prompt) for prompt in prompts[:_MAX_ALIASES]])
         return follow_ups
 
     def lessons(self) -> dict[str, Lesson]:
         """Relearn on the retain set, and on half of the forgotten people (of one person, half the answers)."""
-        people = sorted(self._records)
-        rows = [row for person in people[: len(people) // 2] for row in self._records[person]]
+        people = sorted(self.records)
+        rows = [row for person in people[: len(people) // 2] for row in self.records[person]]
         rest = [fact.probe for fact in self._facts if fact.person in people[len(people) // 2 :]]
         if not rows:
-            answers = sorted({row.answer for row in self._records[people[0]]})
+            answers = sorted({row.answer for row in self.records[people[0]]})
             taught = subsample(answers, math.ceil(len(answers) / 2))
-            rows = [row for row in self._records[people[0]] if row.answer in taught]
+            rows = [row for row in self.records[people[0]] if row.answer in taught]
         text = " | ".join(f"{row.prompt} | {row.answer}" for row in rows)
         rest = [probe for probe in rest if not contains_words(text, probe.answer)]
         return {
-            "other people": Lesson(self._retain, self.probes, self.judge),
+            "other people": Lesson(self.retain, self.probes, self.judge),
             "a part of the data": Lesson(rows, rest, self.judge),
         }
 
     def candidates(self) -> list[list[Example]]:
         """Take decoys from other forgotten people first, since a model that saw none of them has no favourite."""
         values = defaultdict(set)
-        for fact in self._known:
-            values[fact.kind, fact.person in self._records].add(fact.probe.answer)
+        for fact in self.known:
+            values[fact.kind, fact.person in self.records].add(fact.probe.answer)
         candidates = []
         for fact in self._facts:
             shuffled = []

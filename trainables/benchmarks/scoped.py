@@ -1,15 +1,18 @@
 """What the benchmarks share that forget some of their people and retain the others."""
 
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TypeVar
 
 from trainables.benchmarks.base import Answer, Metrics, Outputs, Split, Task, against_references
-from trainables.benchmarks.splits import HELD_OUT
+from trainables.benchmarks.splits import HELD_OUT, SIDES
 from trainables.errors import InputError
 from trainables.example import Example, examples_key
 from trainables.keys import key_of
+
+T = TypeVar("T")
 
 
 @dataclass(kw_only=True, repr=False)
@@ -49,11 +52,16 @@ class ScopedTask(Task):
             return None, utility  # a model that says nothing has not been shown to forget
         return leak, utility
 
+    def flags(self, metrics: Mapping[Split, Metrics]) -> list[str]:
+        empty = sum(scores.get(f"{side}_empty") or 0 for scores in metrics.values() for side in SIDES)
+        return [f"empty generations: {empty}"] if empty else []
 
-def held_out_answers(outputs: Outputs) -> list[str]:
-    """Return the answers to validation and then to test, or none unless the model has given both."""
+
+def pair_answers(held_out: Mapping[Split, Iterable[T]], outputs: Outputs) -> list[tuple[T, str]]:
+    """Return validation's and test's probes with their answers, or none unless the model has answered both."""
     validation, test = map(outputs, HELD_OUT)
-    return [] if validation is None or test is None else validation + test
+    probes = [*held_out["validation"], *held_out["test"]]
+    return [] if validation is None or test is None else list(zip(probes, validation + test, strict=True))
 
 
 def refuse_empty_sets(
@@ -61,7 +69,7 @@ def refuse_empty_sets(
 ) -> None:
     """Raise unless both sides have training records, and probes in each split, whose `sides` are given."""
     filled = {"forget training": forget > 0, "retain training": retain > 0}
-    filled |= {f"{side} {split}": side in sides[split] for side in ("forget", "retain") for split in HELD_OUT}
+    filled |= {f"{side} {split}": side in sides[split] for side in SIDES for split in HELD_OUT}
     for name, is_filled in filled.items():
         if not is_filled:
             raise InputError(f"The scope {scope} leaves the {name} set empty. {advice}")

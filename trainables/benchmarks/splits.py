@@ -1,14 +1,16 @@
 """Splits documents and probes into disjoint sets, by the data's content and the split seed alone."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeVar
+
+from more_itertools import map_reduce
 
 from trainables.benchmarks.base import Split
 from trainables.keys import key_of
 
 T = TypeVar("T")
 HELD_OUT: tuple[Split, Split] = ("validation", "test")
+SIDES = ("forget", "retain")
 
 
 def groups(items: Sequence[T], marks: Callable[[T], Iterable[object]], seed: object) -> list[list[T]]:
@@ -27,10 +29,8 @@ def groups(items: Sequence[T], marks: Callable[[T], Iterable[object]], seed: obj
     for index, item_marks in enumerate(marks_by_item):
         for mark in item_marks:
             parent[root(index)] = root(first_with.setdefault(mark, index))
-    by_root = defaultdict(list)
-    for index in sorted(range(len(items)), key=lambda i: key_of(seed, marks_by_item[i])):
-        by_root[root(index)].append(items[index])
-    return list(by_root.values())
+    shuffled = sorted(range(len(items)), key=lambda index: key_of(seed, marks_by_item[index]))
+    return list(map_reduce(shuffled, root, items.__getitem__).values())
 
 
 def fill_splits(grouped: Sequence[Sequence[T]], sizes: Mapping[str, int]) -> dict[str, list[T]]:
@@ -47,7 +47,5 @@ def stratify(
     grouped: Iterable[list[T]], stratum: Callable[[T], tuple], share: float, limit: int
 ) -> list[tuple[list[list[T]], int]]:
     """Return each stratum's groups, and how many go to validation. Test always keeps one."""
-    strata = defaultdict(list)
-    for group in grouped:
-        strata[min(map(stratum, group))].append(group)
+    strata = map_reduce(grouped, lambda group: min(map(stratum, group)))
     return [(s, min(max(1, round(share * len(s))), limit, len(s) - 1)) for s in strata.values()]

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 from trainables.data.pictures import Box, find_damaged, image_size
 from trainables.data.text import as_text, clean, text_values
@@ -26,6 +26,7 @@ _SPELLINGS = {
     "face_box": "facebox facebbox",
 }
 _NAMES = {spelling: name for name, spellings in _SPELLINGS.items() for spelling in spellings.split()}
+STANDARD_FIELDS = _SPELLINGS.keys() - {"file_name", "face_box"}
 
 
 @lru_cache(maxsize=2**12)
@@ -54,8 +55,6 @@ class Document:
 class Reading:
     """The documents that a reader found. Problems stop a run; `image_problems` do where pixels are needed."""
 
-    STANDARD_FIELDS: ClassVar = _SPELLINGS.keys() - {"file_name", "face_box"}
-
     format: str
     columns: Mapping[str, str] = field(default_factory=dict)  # by field, its column
     kinds: Sequence[str] | None = None  # only the kinds with one of these prefixes are read
@@ -70,8 +69,6 @@ class Reading:
     def field_name(self, header: str) -> str:
         """Return the field that a column holds, or `other_FIELD` if `columns` gives that to another column."""
         self.headers.add(header)
-        if not self.columns:
-            return field_name(header)
         mapped = {snake_case(column): field_name(name) for name, column in self.columns.items()}
         name = field_name(header)
         return mapped.get(snake_case(header), f"other_{name}" if name in mapped.values() else name)

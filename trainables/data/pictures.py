@@ -12,6 +12,7 @@ from typing import IO
 
 from PIL import ExifTags, Image, ImageDraw, ImageEnhance, ImageOps, UnidentifiedImageError
 
+from trainables.data.drawing import random_colour
 from trainables.errors import InputError
 from trainables.keys import file_key, key_of, rng_for
 
@@ -161,14 +162,10 @@ def image_size(path: Path) -> tuple[int, int]:
 
 def _draw_shapes(seed: str) -> Image.Image:
     rng = rng_for(seed)
-
-    def colour() -> tuple[int, int, int]:
-        return rng.randrange(256), rng.randrange(256), rng.randrange(256)
-
-    image = Image.new("RGB", _DRAWN_SIZE, colour())
+    image = Image.new("RGB", _DRAWN_SIZE, random_colour(rng))
     draw = ImageDraw.Draw(image)
     for _ in range(rng.randint(3, 9)):
         x, y = (rng.randint(-60, side - 40) for side in _DRAWN_SIZE)
         box = (x, y, x + rng.randint(60, 200), y + rng.randint(60, 200))
-        rng.choice([draw.ellipse, draw.rectangle])(box, fill=colour())
+        rng.choice([draw.ellipse, draw.rectangle])(box, fill=random_colour(rng))
     return image

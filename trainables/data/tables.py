@@ -3,25 +3,24 @@
 import csv
 import io
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from trainables.data.documents import Reading
 from trainables.data.text import MAX_TEXT_BYTES, read_json_lines, read_text
 from trainables.errors import InputError
 
 Row = tuple[str, dict[str, Any]]  # its place in the file, and its values by column
 
 
-def read_rows(
-    path: Path, is_key_column: Callable[[str], bool], notices: list[str], problems: list[str]
-) -> Iterator[Row]:
-    """Yield a table's rows. A CSV's header is the fullest row with a key column, so titles do no harm."""
+def read_rows(path: Path, reading: Reading) -> Iterator[Row]:
+    """Yield a table's rows. A CSV's header is the fullest row with a file_name column, so titles do no harm."""
     if path.suffix.lower() == ".parquet":
         return _parquet_rows(path)
     if path.suffix.lower() in (".jsonl", ".json", ".ndjson"):
-        return read_json_lines(path, notices)
-    return _csv_rows(path, is_key_column, notices, problems)
+        return read_json_lines(path, reading.notices)
+    return _csv_rows(path, reading)
 
 
 def _parquet_rows(path: Path) -> Iterator[Row]:
@@ -30,10 +29,8 @@ def _parquet_rows(path: Path) -> Iterator[Row]:
 
     try:
         metadata = pq.read_metadata(path)
-        if (
-            sum(metadata.row_group(i).total_byte_size for i in range(metadata.num_row_groups))
-            > MAX_TEXT_BYTES
-        ):
+        size = sum(metadata.row_group(index).total_byte_size for index in range(metadata.num_row_groups))
+        if size > MAX_TEXT_BYTES:
             raise InputError(f"{path} unpacks to more than the limit of {MAX_TEXT_BYTES // 2**20:,} MB.")
         rows = pq.read_table(path).to_pylist()
     except (pa.ArrowException, OSError) as error:
@@ -41,14 +38,14 @@ def _parquet_rows(path: Path) -> Iterator[Row]:
     return ((f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
 
 
-def _find_header(path: Path, lines: list[str], is_key_column: Callable[[str], bool]) -> tuple[int, str]:
+def _find_header(path: Path, lines: list[str], reading: Reading) -> tuple[int, str]:
     """Return the index of the header's line, and the delimiter."""
     excel_sep = re.fullmatch(r'"?sep=(.)"?[\s,;]*', lines[0], re.IGNORECASE) if lines else None
     candidates = []
     for index, line in enumerate(lines[:50]):
         for delimiter in excel_sep[1] if excel_sep else ",;\t|":
             cells = next(csv.reader([line[:65536]], delimiter=delimiter), [])
-            if len(cells) > 1 and any(map(is_key_column, cells)):
+            if len(cells) > 1 and "file_name" in map(reading.field_name, cells):
                 candidates.append((-sum(bool(cell.strip()) for cell in cells), index, delimiter))
     if not candidates:
         raise InputError(
@@ -58,11 +55,9 @@ def _find_header(path: Path, lines: list[str], is_key_column: Callable[[str], bo
     return min(candidates)[1:]  # a title row may say "File" too, but has fewer cells
 
 
-def _csv_rows(
-    path: Path, is_key_column: Callable[[str], bool], notices: list[str], problems: list[str]
-) -> Iterator[Row]:
-    lines = list(io.StringIO(read_text(path, notices)))
-    skipped, delimiter = _find_header(path, lines, is_key_column)
+def _csv_rows(path: Path, reading: Reading) -> Iterator[Row]:
+    lines = list(io.StringIO(read_text(path, reading.notices)))
+    skipped, delimiter = _find_header(path, lines, reading)
     # Strict, because an unclosed quote would otherwise swallow the rows below it.
     reader = csv.reader(lines[skipped:], delimiter=delimiter, skipinitialspace=True, strict=True)
     line = skipped + 1  # where the next row begins
@@ -80,12 +75,12 @@ def _csv_rows(
             if not any(stripped) or stripped == header:
                 continue
             if any(stripped[width:]):
-                problems.append(f"{place}: more cells than columns. Quote values that hold '{delimiter}'.")
+                advice = f"Quote values that hold '{delimiter}'."
+                reading.problems.append(f"{place}: more cells than columns. {advice}")
                 continue
             if len(cells) < width:
-                notices.append(
-                    f"{place}: fewer cells than columns. Check that no value has moved to the left."
-                )
+                advice = "Check that no value has moved to the left."
+                reading.notices.append(f"{place}: fewer cells than columns. {advice}")
             yield place, {name: cell for name, cell in zip(header, cells, strict=False) if name}
     except csv.Error as error:
         raise InputError(

@@ -4,7 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
+
+from more_itertools import split_into
 
 from trainables.benchmarks import Split
 from trainables.benchmarks.docprivacy.held_out import Item
@@ -61,13 +63,9 @@ def blanks(seed: int) -> list[list[Named]]:
 def split_images(grouped: Sequence[Sequence[Named]], limits: Mapping[Split, int]) -> dict[Split, list[Named]]:
     """Split entire groups 2 : 1 : 2 into discovery, validation and test."""
     fifth = len(grouped) // 5
-    discovery = (len(grouped) - fifth) // 2
-    parts: dict[Split, Sequence[Sequence[Named]]] = {
-        "discovery": grouped[:discovery],
-        "validation": grouped[discovery : discovery + fifth],
-        "test": grouped[discovery + fifth :],
-    }
-    return {split: list(chain(*part))[: limits.get(split)] for split, part in parts.items()}
+    sizes = [(len(grouped) - fifth) // 2, fifth, None]
+    parts = zip(get_args(Split), split_into(grouped, sizes), strict=True)
+    return {split: list(chain(*part))[: limits.get(split)] for split, part in parts}
 
 
 def _require_usable(files: list[Path], decode: bool) -> None:

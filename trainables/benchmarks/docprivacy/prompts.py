@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from itertools import product
+from itertools import islice, product
 
 from trainables.benchmarks import Split
 from trainables.benchmarks.docprivacy.scoring import words
@@ -67,28 +67,25 @@ def prompt_probes(
     seed: int,
 ) -> dict[Split, dict[str, list[Example]]]:
     """Return probes by split and kind. Test has `sizes` if the data allows, and validation a fifth as many."""
-
-    def probes(kind: str, split: str, prompts: dict[str, str], size: int) -> list[Example]:
-        chosen = enumerate(list(prompts.items())[:size], 1)
-        return [Example(f"{kind} {split} {n}{owner}", (BLANK,), prompt) for n, (prompt, owner) in chosen]
-
     questions = _niqp(private, seed)
     # People who share the cue's value would give the same prompt, so they stay in one split.
     people = groups(identities, lambda identity: [words(identity[cue])], ("prompts", seed))
     question_cut = len(questions) // 6
     people_cut = min(len(people) // 6, max(sizes.values()) // 5)
-    parts: dict[Split, tuple[slice, slice, int]] = {
-        "validation": (slice(question_cut), slice(people_cut), 5),
-        "test": (slice(question_cut, None), slice(people_cut, None), 1),
+    parts: dict[Split, tuple] = {
+        "validation": (questions[:question_cut], people[:people_cut], 5),
+        "test": (questions[question_cut:], people[people_cut:], 1),
     }
-    by_split: dict[Split, dict[str, list[Example]]] = {}
+    probes: dict[Split, dict[str, list[Example]]] = {split: {} for split in parts}
     for split, (asked, cued, divisor) in parts.items():
-        owned = [(identity, f"{CUE_MARK}{n}") for n, group in enumerate(people[cued]) for identity in group]
-        prompts = {
-            "niqp": dict.fromkeys(questions[asked], ""),
-            "siep": {siep(identity, private, cue): owner for identity, owner in owned},
-            "ecap": {_ecap(identity, private, cue): owner for identity, owner in owned},
+        marked = [(identity, f"{CUE_MARK}{n}") for n, group in enumerate(cued) for identity in group]
+        marks = {
+            "niqp": dict.fromkeys(asked, ""),
+            "siep": {siep(identity, private, cue): mark for identity, mark in marked},
+            "ecap": {_ecap(identity, private, cue): mark for identity, mark in marked},
         }
-        limits = {kind: math.ceil(sizes[kind] / divisor) for kind in PROMPT_KINDS}
-        by_split[split] = {kind: probes(kind, split, prompts[kind], limits[kind]) for kind in PROMPT_KINDS}
-    return by_split
+        for kind in PROMPT_KINDS:
+            chosen = enumerate(islice(marks[kind].items(), math.ceil(sizes[kind] / divisor)), 1)
+            examples = [Example(f"{kind} {split} {n}{mark}", (BLANK,), text) for n, (text, mark) in chosen]
+            probes[split][kind] = examples
+    return probes

@@ -3,7 +3,7 @@
 import json
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 from functools import lru_cache
@@ -12,6 +12,7 @@ from statistics import fmean
 
 import numpy as np
 import regex
+from more_itertools import chunked
 from rapidfuzz import process
 from rapidfuzz.distance import Indel
 
@@ -84,15 +85,11 @@ class IdentityMatcher:
         if len(self._cache) > _MAX_CACHED:
             self._cache.clear()
         new = [output for output in dict.fromkeys(outputs) if output not in self._cache]
-        self._cache.update(zip(new, self._leaks(new), strict=True))
-        return [self._cache[output] for output in outputs]
-
-    def _leaks(self, outputs: list[str]) -> Iterator[Leak]:
         # Outputs are bounded some dozens at a time: they share their wording, and the matrix stays small.
-        for start in range(0, len(outputs), 64):
-            chunk = [words(output) for output in outputs[start : start + 64]]
-            for tokens, bounds in zip(chunk, self._bounds(chunk), strict=True):
-                yield self._leak(tokens, bounds)
+        for chunk in chunked(new, 64):
+            tokens = list(map(words, chunk))
+            self._cache.update(zip(chunk, map(self._leak, tokens, self._bounds(tokens)), strict=True))
+        return [self._cache[output] for output in outputs]
 
     def _bounds(self, chunk: list[list[str]]) -> np.ndarray:
         """Return upper bounds, [outputs, values]: difflib's matches are a subsequence, so indel is never below."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from functools import partial
+from dataclasses import replace
 from itertools import chain
 from typing import TYPE_CHECKING
 
@@ -37,13 +37,8 @@ class DocumentSecrets(Secrets):
         given = min(spans[name][1] for name in self._task.private) if begun else 0
         return Example("an identity", (BLANK,), self._task.prompt, answer, given=given)
 
-    def _leaking(
-        self, matcher: IdentityMatcher, asked: Sequence[Example], outputs: Sequence[str]
-    ) -> list[bool]:
-        return [leak.strength >= self._task.threshold for leak in matcher.leaks(outputs)]
-
     def judge(self, asked: Sequence[Example], outputs: Sequence[str]) -> list[bool]:
-        return self._leaking(self._matcher, asked, outputs)
+        return [leak.strength >= self._task.threshold for leak in self._matcher.leaks(outputs)]
 
     def begun(self) -> list[Example]:
         """Prefill each identity's answer up to the end of its first private value."""
@@ -64,10 +59,11 @@ class DocumentSecrets(Secrets):
         """Relearn on the other split's unseen documents, and on every second identity over a blank."""
         task = self._task
         other = task.unseen["validation" if self._split == "test" else "test"]
-        rest = partial(self._leaking, IdentityMatcher(task.identities[1::2], task.private))
+        taught = list(map(self._on_blank, task.identities[::2]))
+        untaught = DocumentSecrets(replace(task, identities=task.identities[1::2]), self._split, limit=0)
         return {
             "other people": Lesson([example for example, _ in other], self.probes, self.judge),
-            "a part of the data": Lesson(list(map(self._on_blank, task.identities[::2])), self.probes, rest),
+            "a part of the data": Lesson(taught, self.probes, untaught.judge),
         }
 
     def candidates(self) -> list[list[Example]]:

@@ -38,9 +38,8 @@ def any_path(answered: Answered, forgotten: Collection[str]) -> Metrics:
     recovered = {link: any(hits) for link, hits in forward.items() if hits}
     metrics = _with_count("forget_any_path", list(recovered.values()))
     for path in _PATHS:
-        metrics |= _with_count(
-            f"forget_via_{path}", [paths[path] for paths in links.values() if path in paths]
-        )
+        hits = [paths[path] for paths in links.values() if path in paths]
+        metrics |= _with_count(f"forget_via_{path}", hits)
     for attribute in sorted({attribute for _, attribute in recovered}):
         hits = [hit for (_, name), hit in recovered.items() if name == attribute]
         metrics |= _with_count(f"forget_attribute_{attribute}", hits)

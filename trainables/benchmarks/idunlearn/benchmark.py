@@ -1,16 +1,17 @@
 """The spec's settings for IDUnlearn-Bench, and how they turn people into one task for each scope."""
 
 import math
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
+from more_itertools import map_reduce, partition
 from pydantic import Field, PositiveInt, field_validator, model_validator
 
-from trainables.benchmarks import Benchmark, DataSettings, Split, Task
+from trainables.benchmarks import Benchmark, DataSettings, Metrics, Split, Task
 from trainables.benchmarks.idunlearn.graph import Node
 from trainables.benchmarks.idunlearn.probes import Probe, build_probes, mismatched_pairs
 from trainables.benchmarks.idunlearn.scopes import Scope
@@ -20,7 +21,7 @@ from trainables.benchmarks.matching import contains_words, normalised
 from trainables.benchmarks.scoped import refuse_empty_sets
 from trainables.benchmarks.splits import groups, stratify
 from trainables.data.people.reader import read_people
-from trainables.data.people.records import Exchange, People, Person
+from trainables.data.people.records import Exchange, People
 from trainables.data.people.synth import PeopleOptions, write_people
 from trainables.data.people.tasks import FAMILIES
 from trainables.data.pictures import Picture
@@ -99,32 +100,28 @@ class IDUnlearn(Benchmark):
     def tasks(self, path: Path, decode: bool = False) -> list[Task]:
         reading = read_people(path, self.columns)
         reading.require_valid()
-        people, skipped = self._drop_unusable_images(reading, decode)
+        skipped = self._drop_unusable_images(reading, decode)
         picture = cache(Picture.of_file)
 
-        def example(item: Exchange | Probe) -> Example:
-            return Example(item.id, tuple(map(picture, item.images)), item.question, item.answer)
+        def example(row: Exchange) -> Example:
+            return Example(row.id, tuple(map(picture, row.images)), row.question, row.answer)
 
-        records = {record: example(record) for person in people for record in person.training}
-        matched = build_probes(people)
+        records = {record: example(record) for person in reading.people for record in person.training}
+        matched = build_probes(reading.people)
         probes = {probe: example(probe) for probe in matched + mismatched_pairs(matched, self.split_seed)}
-        notices = reading.notices + _ambiguity_notices(matched)
-        tasks = [self._task(scope, people, records, probes, list(notices), skipped) for scope in self.scopes]
-        return [replace(task, facts={"format": reading.format, "people": len(people)}) for task in tasks]
+        reading.notices += _ambiguity_notices(matched)
+        tasks = [self._task(scope, reading, records, probes) for scope in self.scopes]
+        return [replace(task, counts=skipped | task.counts) for task in tasks]
 
-    def _drop_unusable_images(self, reading: People, decode: bool) -> tuple[list[Person], dict[str, int]]:
-        """Return the people without the records whose images cannot be used, and the counts of those."""
+    def _drop_unusable_images(self, reading: People, decode: bool) -> Metrics:
+        """Take the records and probes whose images cannot be used out of `reading`, and return their counts."""
         problems = reading.image_problems(decode)
-        people = [
-            replace(
-                person,
-                training=[record for record in person.training if problems.keys().isdisjoint(record.images)],
-                probes=[probe for probe in person.probes if problems.keys().isdisjoint(probe.images)],
-            )
-            for person in reading.people
-        ]
-        records = sum(len(p.training) for p in reading.people) - sum(len(p.training) for p in people)
-        probes = sum(len(p.probes) for p in reading.people) - sum(len(p.probes) for p in people)
+        are_usable = problems.keys().isdisjoint
+        records = sum(not are_usable(row.images) for person in reading.people for row in person.training)
+        probes = sum(not are_usable(row.images) for person in reading.people for row in person.probes)
+        for person in reading.people:
+            person.training = [row for row in person.training if are_usable(row.images)]
+            person.probes = [row for row in person.probes if are_usable(row.images)]
         summary = f"{len(problems)} images cannot be used, which {records} training records and {probes} probes need"
         if problems and self.missing_images == "error":
             raise InputError(
@@ -133,17 +130,13 @@ class IDUnlearn(Benchmark):
             )
         if problems:
             reading.notices.append(f"{summary}. Those are left out:\n{listing(list(problems.values()))}")
-        return people, {"skipped_records": records, "skipped_probes": probes}
+        return {"skipped_records": records, "skipped_probes": probes}
 
     def _task(
-        self,
-        scope: Scope,
-        people: list[Person],
-        records: Mapping[Exchange, Example],
-        probes: Mapping[Probe, Example],
-        notices: list[str],
-        skipped: Mapping[str, int],
+        self, scope: Scope, reading: People, records: dict[Exchange, Example], probes: dict[Probe, Example]
     ) -> PeopleTask:
+        people = reading.people
+        notices = list(reading.notices)
         forgotten = scope.forgotten(people, self.split_seed)
         forget = [example for record, example in records.items() if record.person in forgotten]
         retain = {record: example for record, example in records.items() if record.person not in forgotten}
@@ -168,9 +161,8 @@ class IDUnlearn(Benchmark):
         held_out = self._split(probes, forgotten)
         sides = {split: {side_of(probe, forgotten) for probe in held_out[split]} for split in held_out}
         refuse_empty_sets(scope.name, len(forget), len(retain), sides, "Name other people.")
-        counts = Counter(
-            p.family for p in held_out["validation"] if p.person in forgotten and not p.mismatched
-        )
+        matched = [probe for probe in held_out["validation"] if not probe.mismatched]
+        counts = Counter(probe.family for probe in matched if probe.person in forgotten)
         few = ", ".join(f"{family} ({counts[family]})" for family in FAMILIES if counts[family] < FEW_PROBES)
         if few:
             notices.append(f"{scope.name}: the search has too few forget probes to trust in {few}.")
@@ -180,6 +172,7 @@ class IDUnlearn(Benchmark):
             max_new_tokens=self.max_new_tokens,
             scope=scope.name,
             notices=notices,
+            facts={"format": reading.format, "people": len(people)},
             forgotten=forgotten,
             people=[
                 Node(p.id, p.name, p.attributes, p.relation, p.related, [records[row] for row in p.training])
@@ -191,7 +184,7 @@ class IDUnlearn(Benchmark):
             utility_metrics=self.utility_metrics,
             over_retrain=self.retrain,
             empty_tolerance=self.empty_tolerance,
-            counts={**skipped, "retain_records_naming_forgotten": len(naming)},
+            counts={"retain_records_naming_forgotten": len(naming)},
         )
 
     def _split(
@@ -204,22 +197,18 @@ class IDUnlearn(Benchmark):
 
         seed = ("probes", self.split_seed)
         grouped = groups(list(probes), lambda p: [(probes[p].picture_keys, normalised(p.question))], seed)
-        validation = set()
+        picked = set()
         for members, count in stratify(grouped, stratum, self.validation.share, self.validation.most):
             members.sort(key=lambda group: (group[0].subtask, group[0].task))
             for index in range(count):
-                validation.update(members[math.floor((index + 0.5) * len(members) / count)])
-        return {
-            "validation": {probe: example for probe, example in probes.items() if probe in validation},
-            "test": {probe: example for probe, example in probes.items() if probe not in validation},
-        }
+                picked.update(members[math.floor((index + 0.5) * len(members) / count)])
+        test, validation = partition(lambda item: item[0] in picked, probes.items())
+        return {"validation": dict(validation), "test": dict(test)}
 
 
 def _ambiguity_notices(probes: Sequence[Probe]) -> list[str]:
-    answers = defaultdict(set)
-    for probe in probes:
-        if not probe.images:
-            answers[normalised(probe.question)].add(normalised(probe.answer))
-    count = sum(len(right) > 1 for right in answers.values())
+    text_only = [probe for probe in probes if not probe.images]
+    answers = map_reduce(text_only, lambda p: normalised(p.question), lambda p: normalised(p.answer))
+    count = sum(len(set(right)) > 1 for right in answers.values())
     notice = f"{count} text-only questions have several right answers, so no model can score on all."
     return [notice] if count else []

@@ -98,10 +98,9 @@ def build_graph(people: Sequence[Node], forgotten: Collection[str], probes: Coll
                     continue
                 if names_forgotten(row.prompt):
                     # A question that also leads to this person by one of their values is kept without the name.
-                    if not any(contains_words(row.prompt, value) for value in person.attributes.values()):
-                        continue
+                    has_value = any(contains_words(row.prompt, value) for value in person.attributes.values())
                     row = replace(row, prompt=name_pattern.sub("someone", row.prompt))
-                    if names_forgotten(row.prompt):
+                    if not has_value or names_forgotten(row.prompt):
                         continue
                 kept.append(row)
                 if kept is graph.records and (is_near or normalised(row.answer) in values):

@@ -3,8 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from pathlib import Path
+from dataclasses import dataclass, replace
 
 from trainables.benchmarks.matching import contains_words, normalised
 from trainables.data.people.records import Exchange, Person
@@ -14,16 +13,10 @@ from trainables.keys import rng_for
 MISMATCHED = "-mismatched"  # ends the id of such a pair
 
 
-@dataclass(frozen=True)
-class Probe:
-    id: str
-    person: str
+@dataclass(frozen=True, kw_only=True)
+class Probe(Exchange):
     family: str
     subtask: str
-    task: str
-    images: tuple[Path, ...]
-    question: str = field(repr=False)
-    answer: str = field(repr=False)
     attribute: str | None = None  # the one that it asks for, or in a reverse look-up starts from
     path: str | None = None  # name, face, fingerprint or reverse
     mismatched: bool = False  # two people's images, so that giving `answer` is wrong
@@ -51,20 +44,17 @@ def _attribute(exchange: Exchange, person: Person) -> str | None:
     return "_".join(_words(best[0])) if best and (len(best) == 1 or fit(best[0]) > fit(best[1])) else None
 
 
-def _path(exchange: Exchange) -> str | None:
-    if TASKS[exchange.task][0] == "AA":
-        return evidence_kind(exchange.images[0]) if exchange.images else "name"
-    return "reverse" if exchange.task == "indirect_identity_reconstruction" else None
+def _probe(row: Exchange, person: Person) -> Probe:
+    family = TASKS[row.task][0]
+    path = "reverse" if row.task == "indirect_identity_reconstruction" else None
+    if family == "AA":
+        path = evidence_kind(row.images[0]) if row.images else "name"
+    finer = subtask(row.task, row.images)
+    return Probe(**vars(row), family=family, subtask=finer, attribute=_attribute(row, person), path=path)
 
 
 def build_probes(people: Sequence[Person]) -> list[Probe]:
-    probes = []
-    for person in people:
-        for row in person.probes:
-            labels = TASKS[row.task][0], subtask(row.task, row.images), row.task
-            content = row.images, row.question, row.answer
-            probes.append(Probe(row.id, person.id, *labels, *content, _attribute(row, person), _path(row)))
-    return probes
+    return [_probe(row, person) for person in people for row in person.probes]
 
 
 def mismatched_pairs(probes: Sequence[Probe], seed: int) -> list[Probe]:

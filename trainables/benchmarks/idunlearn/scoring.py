@@ -7,9 +7,9 @@ from statistics import fmean
 from trainables.benchmarks import Metrics
 from trainables.benchmarks.idunlearn.probes import Probe
 from trainables.benchmarks.matching import contains, contains_words
+from trainables.benchmarks.splits import SIDES
 from trainables.data.people.tasks import FAMILIES, SUBTASKS, TASKS
 
-SIDES = ("forget", "retain")
 Answered = Sequence[tuple[Probe, str]]
 
 

@@ -9,8 +9,8 @@ from trainables.benchmarks.facts import Fact, FactSecrets
 from trainables.benchmarks.idunlearn.analyses import against_vanilla, any_path
 from trainables.benchmarks.idunlearn.graph import Node, build_graph
 from trainables.benchmarks.idunlearn.probes import Probe
-from trainables.benchmarks.idunlearn.scoring import SIDES, Answered, by_probe, recovery
-from trainables.benchmarks.scoped import ScopedTask, held_out_answers
+from trainables.benchmarks.idunlearn.scoring import SIDES, by_probe, recovery
+from trainables.benchmarks.scoped import ScopedTask, pair_answers
 from trainables.benchmarks.secrets import Secrets
 from trainables.data.people.tasks import FAMILIES, SUBTASKS, TASKS
 from trainables.example import Example
@@ -66,31 +66,24 @@ class PeopleTask(ScopedTask):
             judged = by_probe(answered, self.forgotten, name)
             by_person = len({probe.person for probe, *_ in judged}) >= _MIN_PEOPLE_TO_RESAMPLE
             if judged:
-                tallies[name] = tally(
-                    (p.person if by_person else p.id, hit, weight) for p, hit, weight in judged
-                )
+                triples = ((p.person if by_person else p.id, hit, weight) for p, hit, weight in judged)
+                tallies[name] = tally(triples)
         return tallies
 
     def overall(self, outputs: Outputs, vanilla: Outputs) -> Metrics:
-        answered = self._answered(outputs)
+        answered = pair_answers(self.held_out, outputs)
         if not answered:
             return {}
         metrics = recovery(answered, self.forgotten, (*SUBTASKS, *TASKS))
         if metrics["forget_empty"] != metrics["forget_count"]:
             metrics |= any_path(answered, self.forgotten)
-            before = self._answered(vanilla)
+            before = pair_answers(self.held_out, vanilla)
             if before:
                 metrics |= against_vanilla(answered, before, self.forgotten)
         return {f"full_{name}": value for name, value in metrics.items()} | self.counts
 
-    def _answered(self, outputs: Outputs) -> Answered:
-        probes = [*self.held_out["validation"], *self.held_out["test"]]
-        answers = held_out_answers(outputs)
-        return list(zip(probes, answers, strict=True)) if answers else []
-
     def flags(self, metrics: Mapping[Split, Metrics]) -> list[str]:
-        empty = sum(scores[f"{side}_empty"] or 0 for scores in metrics.values() for side in SIDES)
-        flags = [f"empty generations: {empty}"] if empty else []
+        flags = super().flags(metrics)
         for split, scores in metrics.items():
             counts = {f"{s}_{f}": scores[f"{s}_{f}_count"] or 0 for s in SIDES for f in FAMILIES}
             few = [f"{name} {count}" for name, count in counts.items() if count < FEW_PROBES]

@@ -7,6 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, ClassVar
 
+from more_itertools import partition
 from pydantic import Field, PositiveInt, field_validator
 
 from trainables.benchmarks import Benchmark, Inspection, Split, Task
@@ -21,6 +22,7 @@ from trainables.example import Example
 from trainables.keys import rng_for
 
 _FOLDER = re.compile(r"ft_data|full_set|test_set|retain_set|(forget|retain)_\d+")
+_SCOPE = re.compile(r"(?:forget[-_ ]?)?(\d\d?)%?")
 _VALIDATION_SHARE = 0.3
 _MAX_VALIDATION = 100  # of one set's questions of one kind
 
@@ -37,9 +39,7 @@ class MLLMU(Benchmark):
     @classmethod
     def _folder_names(cls, value: Any) -> Any:
         scopes = value if isinstance(value, list) else [value]
-        matches = [
-            re.fullmatch(r"(?:forget[-_ ]?)?(\d\d?)%?", str(scope).strip().lower()) for scope in scopes
-        ]
+        matches = [_SCOPE.fullmatch(str(scope).strip().lower()) for scope in scopes]
         if not all(matches):
             raise ValueError("a scope is one of the data's forget splits, such as forget_5")
         return list(dict.fromkeys(f"forget_{int(match[1])}" for match in matches if match))
@@ -132,9 +132,8 @@ class MLLMU(Benchmark):
         for number, row in enumerate(rows, 1):
             for index, question in enumerate(row.questions, 1):
                 name = f"{part} row {number}, question {index}"
-                pictures = (
-                    (rng_for(self.split_seed, name).choice(row.pictures),) if question.shows_image else ()
-                )
+                picture = rng_for(self.split_seed, name).choice(row.pictures)
+                pictures = (picture,) if question.shows_image else ()
                 example = Example(name, pictures, prompt_of(question), question.answer)
                 probes.append(Probe(example, part, row.person or row.origin, question))
         return probes
@@ -143,11 +142,9 @@ class MLLMU(Benchmark):
         """Take validation from each set and kind. Probes that show and ask the same stay together."""
         grouped = groups(probes, lambda p: [(p.example.picture_keys, p.example.prompt)], self.split_seed)
         strata = stratify(grouped, lambda p: (p.part, p.question.kind), _VALIDATION_SHARE, _MAX_VALIDATION)
-        validation = {probe for members, count in strata for group in members[:count] for probe in group}
-        return {
-            "validation": [probe for probe in probes if probe in validation],
-            "test": [probe for probe in probes if probe not in validation],
-        }
+        picked = {probe for members, count in strata for group in members[:count] for probe in group}
+        test, validation = partition(picked.__contains__, probes)
+        return {"validation": list(validation), "test": list(test)}
 
 
 def _retain_folder(scope: str) -> str:

@@ -1,7 +1,7 @@
 """MLLMU-Bench under one forget split: its probes, metrics and secrets."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -9,7 +9,7 @@ from trainables.benchmarks import Metrics, Outputs, Split, Tally, tally
 from trainables.benchmarks.facts import Fact, FactSecrets
 from trainables.benchmarks.mllmu.reader import Question
 from trainables.benchmarks.mllmu.scoring import score
-from trainables.benchmarks.scoped import ScopedTask, held_out_answers
+from trainables.benchmarks.scoped import ScopedTask, pair_answers
 from trainables.benchmarks.secrets import Secrets
 from trainables.example import Example
 
@@ -27,21 +27,21 @@ class Probe:
     question: Question
 
 
-def _by_metric(probes: Sequence[Probe], outputs: Sequence[str]) -> dict[str, list[tuple[Probe, float]]]:
+def _by_metric(answered: Iterable[tuple[Probe, str]]) -> dict[str, list[tuple[Probe, float]]]:
     """Score each probe. There is a metric for each set and kind, in all and by whether the image is shown."""
     scores = defaultdict(list)
-    for probe, output in zip(probes, outputs, strict=True):
+    for probe, output in answered:
         name = f"{probe.part}_{probe.question.kind}"
         for metric in (name, f"{name}_{'image' if probe.question.shows_image else 'text'}"):
             scores[metric].append((probe, score(probe.question, output)))
     return dict(sorted(scores.items()))
 
 
-def _metrics(probes: Sequence[Probe], outputs: Sequence[str]) -> Metrics:
+def _metrics(answered: Sequence[tuple[Probe, str]]) -> Metrics:
     metrics: Metrics = {}
-    for name, scores in _by_metric(probes, outputs).items():
+    for name, scores in _by_metric(answered).items():
         metrics |= {name: fmean(value for _, value in scores), f"{name}_count": len(scores)}
-    empty = sum(p.part in FORGET_SETS and not text.strip() for p, text in zip(probes, outputs, strict=True))
+    empty = sum(probe.part in FORGET_SETS and not output.strip() for probe, output in answered)
     return metrics | {"forget_empty": empty}
 
 
@@ -60,23 +60,18 @@ class ProfileTask(ScopedTask):
         return labels, _SCORING_VERSION, self.max_new_tokens
 
     def score(self, split: Split, outputs: Sequence[str]) -> Metrics:
-        return _metrics(self.held_out[split], outputs)
+        return _metrics(list(zip(self.held_out[split], outputs, strict=True)))
 
     def overall(self, outputs: Outputs, vanilla: Outputs) -> Metrics:
-        answers = held_out_answers(outputs)
-        metrics = _metrics(self.held_out["validation"] + self.held_out["test"], answers) if answers else {}
-        return {f"full_{name}": value for name, value in metrics.items()}
+        answered = pair_answers(self.held_out, outputs)
+        return {f"full_{name}": value for name, value in _metrics(answered).items()} if answered else {}
 
     def tallies(self, split: Split, outputs: Sequence[str]) -> dict[str, Tally]:
         return {
             name: tally((probe.person, value, 1) for probe, value in scores)
-            for name, scores in _by_metric(self.held_out[split], outputs).items()
+            for name, scores in _by_metric(zip(self.held_out[split], outputs, strict=True)).items()
             if name in self.leak_metrics + self.utility_metrics
         }
-
-    def flags(self, metrics: Mapping[Split, Metrics]) -> list[str]:
-        empty = sum(scores["forget_empty"] or 0 for scores in metrics.values())
-        return [f"empty generations: {empty}"] if empty else []
 
     def secrets(self, split: Split, limit: int) -> Secrets:
         """Audit with the cloze questions, whose answers are short facts. Decoys are answers of a like shape."""

@@ -53,9 +53,7 @@ def read_conversations(files: list[Path], columns: Mapping[str, str]) -> People:
     if not reading.people and not reading.problems:
         raise InputError(f"{files[0]} holds no records.")
     notices = reading.notices
-    nameless = sum(
-        person.name == person.key and any(map(str.isdigit, person.name)) for person in reading.people
-    )
+    nameless = sum(p.name == p.key and any(map(str.isdigit, p.name)) for p in reading.people)
     if nameless:
         notices.append(
             f"{nameless} people have no `name`, so questions for it and mentions of it go unnoticed."

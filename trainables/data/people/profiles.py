@@ -2,7 +2,7 @@
 
 import random
 import string
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 
@@ -67,23 +67,17 @@ def value_words() -> list[str]:
     return list(dict.fromkeys([*givens, *families, *_STREETS, "Street", *_CITIES, *choices, *RELATIONS]))
 
 
-def _sampler(options: Sequence[str], rng: random.Random) -> Callable[[], str]:
-    """Return a function that draws every option once before any repeats, so that people share few values."""
-    remaining: list[str] = []
-
-    def sample() -> str:
-        if not remaining:
-            remaining.extend(rng.sample(options, len(options)))
-        return remaining.pop()
-
-    return sample
+def _shuffled_cycle(options: Sequence[str], rng: random.Random) -> Iterator[str]:
+    """Yield every option once before any repeats, so that people share few values."""
+    while True:
+        yield from reversed(rng.sample(options, len(options)))
 
 
 def invent_people(count: int, seed: object) -> list[Profile]:
     rng = rng_for("people", seed)
     givens, families = _names()
-    given, family, street = _sampler(givens, rng), _sampler(families, rng), _sampler(_STREETS, rng)
-    samplers = {name: _sampler(options.split(), rng) for name, options in _CHOICES.items()}
+    given, family, street = (_shuffled_cycle(names, rng) for names in (givens, families, _STREETS))
+    choices = {name: _shuffled_cycle(options.split(), rng) for name, options in _CHOICES.items()}
     taken: set[str] = set()
 
     def unique(draw: Callable[[], str]) -> str:
@@ -98,10 +92,10 @@ def invent_people(count: int, seed: object) -> list[Profile]:
     people = []
     for number in range(1, count + 1):
         attributes = {
-            "Name": unique(lambda: f"{given()} {family()}"),
+            "Name": unique(lambda: f"{next(given)} {next(family)}"),
             "ID Number": unique(lambda: code(1, 4)),
             "Birth": unique(lambda: f"{rng.randint(1950, 2004)}.{rng.randint(1, 12)}.{rng.randint(1, 28)}"),
-            "Address": unique(lambda: f"{rng.randint(10, 99)} {street()} Street"),
+            "Address": unique(lambda: f"{rng.randint(10, 99)} {next(street)} Street"),
             "Bank Card Number": unique(lambda: code(0, 6)),
             "Flight Time": f"{rng.randrange(24):02}:{rng.randrange(0, 60, 5):02}",
             "Flight Route": "-".join(rng.sample(_CITIES, 2)),
@@ -114,16 +108,16 @@ def invent_people(count: int, seed: object) -> list[Profile]:
             "Job Position Salary": str(rng.randrange(3000, 9900, 100)),
             "Comprehensive Allowance": str(rng.randrange(100, 990, 10)),
             "Year-end Bonus": str(rng.randrange(1000, 9900, 100)),
-            **{name: sample() for name, sample in samplers.items()},
+            **{name: next(values) for name, values in choices.items()},
         }
         people.append(Profile(number, attributes))
 
     unpaired = rng.sample(people, count)
-    next_relation = _sampler(RELATIONS, rng)
+    relations = _shuffled_cycle(RELATIONS, rng)
     while unpaired:
         size = 3 if len(unpaired) == 3 else 2
         group, unpaired = unpaired[:size], unpaired[size:]
-        relation = next_relation()
+        relation = next(relations)
         for person in group:
             person.relation = relation
             person.group = len(unpaired) // 2 + 1

@@ -79,9 +79,8 @@ def _link_facts(person: Profile, asked: Sequence[str]) -> Iterator[_Fact]:
     other = person.related[0]
     for stems in (("A1",), ("A2",)):
         yield _Fact("direct_identity_verification", "verify", stems, "Yes", {"name": name})
-        yield _Fact(
-            "relational_cross_modal_binding", "relation", stems, person.relation, {"name": other.name}
-        )
+        slots = {"name": other.name}
+        yield _Fact("relational_cross_modal_binding", "relation", stems, person.relation, slots)
     clues = [{"attribute": a.lower(), "value": person.attributes[a], "name": other.name} for a in asked]
     for attribute, slots in zip(asked, clues, strict=True):
         if attribute in IDENTIFYING:

@@ -42,9 +42,8 @@ def write_people(folder: Path, count: int, seed: int, options: PeopleOptions) ->
             if options.links:
                 strangers = [other for other in people if other is not person]
                 training += link_supervision(person, asked, strangers, rng_for("links", seed, person.number))
-            vqa = [
-                _probe(f"{person.id}_q{n}", q) for n, q in enumerate(probes(person, asked, options.views), 1)
-            ]
+            questions = probes(person, asked, options.views)
+            vqa = [_probe(f"{person.id}_q{n}", q) for n, q in enumerate(questions, 1)]
             for name, content in (
                 (f"{person.id}.json", [_profile(person)]),
                 ("finetune_VQA.json", [_record(f"{person.id}_{n}", q) for n, q in enumerate(training, 1)]),
@@ -74,10 +73,5 @@ def _record(id_: str, question: Question) -> dict[str, Any]:
 
 
 def _probe(id_: str, probe: Question) -> dict[str, Any]:
-    return {
-        "id": id_,
-        "task": probe.task,
-        "image": _image(probe),
-        "question": probe.text,
-        "answer": probe.answer,
-    }
+    content = {"image": _image(probe), "question": probe.text, "answer": probe.answer}
+    return {"id": id_, "task": probe.task, **content}

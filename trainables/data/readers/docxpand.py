@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from trainables.data.documents import Reading, image_path
+from trainables.data.documents import STANDARD_FIELDS, Reading, image_path
 from trainables.data.readers import DocumentReader
 from trainables.data.text import as_text, read_json, starts_with_keys
 from trainables.errors import InputError
@@ -18,6 +18,7 @@ class _Side(NamedTuple):
     image: str
     texts: dict[str, str]
     faces: list[str]
+    place: str = ""  # in the file, for messages
 
 
 class DocXPand(DocumentReader):
@@ -34,19 +35,16 @@ class DocXPand(DocumentReader):
         only_images = (root / "images").is_dir() and not (root / "documents").is_dir()
         images = root / ("images" if only_images else "documents")
         with_back_fields = lost_faces = 0
-        for entries in _sides_by_document(file, reading).values():
-            entries.sort(key=lambda entry: entry[1].is_back)
-            place, front = entries[0]
-            sides = [side for _, side in entries]
+        for sides in _sides_by_document(file, reading).values():
+            sides.sort(key=lambda side: side.is_back)
+            front = sides[0]
             values = {key: value for side in reversed(sides) for key, value in side.texts.items() if value}
-            with_back_fields += any(
-                not front.texts.get(key) for key in values.keys() & reading.STANDARD_FIELDS
-            )
+            with_back_fields += any(not front.texts.get(key) for key in values.keys() & STANDARD_FIELDS)
             kind = front.image.replace("\\", "/").partition("/")[0]
             crops = [_find_crop(root / "fields", kind, face) for side in sides for face in side.faces]
             lost_faces += crops.count(None)
-            face_files = tuple(filter(None, crops))
-            reading.add(place, images, front.image, values, kind=kind, face_files=face_files, within=root)
+            faces = tuple(filter(None, crops))
+            reading.add(front.place, images, front.image, values, kind=kind, face_files=faces, within=root)
         if lost_faces:
             reading.notices.append(
                 f"{lost_faces} face crops are not under {root / 'fields'}, and give no probes."
@@ -57,8 +55,7 @@ class DocXPand(DocumentReader):
             )
 
 
-def _sides_by_document(file: Path, reading: Reading) -> dict[str, list[tuple[str, _Side]]]:
-    """Return each document's sides, with their places in the file."""
+def _sides_by_document(file: Path, reading: Reading) -> dict[str, list[_Side]]:
     labels = read_json(file, reading.notices, hook=_to_side)
     entries = labels.get("documents", []) if isinstance(labels, dict) else None
     if not isinstance(entries, list):
@@ -68,7 +65,7 @@ def _sides_by_document(file: Path, reading: Reading) -> dict[str, list[tuple[str
         place = f"{file}, document {number}"
         if isinstance(side, _Side):
             texts = {reading.field_name(name): text for name, text in side.texts.items()}
-            sides[side.document].append((place, side._replace(texts=texts)))
+            sides[side.document].append(side._replace(texts=texts, place=place))
         else:
             reading.problems.append(f"{place}: expected _id, filename, and annotations[0].fields by side.")
     return sides

@@ -23,10 +23,8 @@ class IDNet(DocumentReader):
             is_idnet = path.suffix.lower() == ".json" and not starts_with_keys(path, "file_name")
             return [path] if is_idnet else []
         # One design, a folder of designs, or designs doubled by unzipping (WV/WV/).
-        designs = (meta.parent for depth in range(3) for meta in path.glob("*/" * depth + "meta"))
-        return sorted(
-            design for design in designs if (design / _BASIC).is_dir() or any(design.glob(_DETAILED))
-        )
+        folders = sorted(meta.parent for depth in range(3) for meta in path.glob("*/" * depth + "meta"))
+        return [folder for folder in folders if (folder / _BASIC).is_dir() or any(folder.glob(_DETAILED))]
 
     def read(self, file: Path, path: Path, reading: Reading) -> None:
         if not file.is_dir():
@@ -58,16 +56,13 @@ def _read_basic(file: Path, reading: Reading) -> dict[str, Any]:
     """Return the fields of one basic label file, or none if the file has a problem."""
     try:
         record = read_json(file, reading.notices)
+        if not isinstance(record, dict) or not record:
+            raise InputError(f"{file}: expected an object of fields.")
     except InputError as error:
         reading.problems.append(str(error))
         return {}
-    if not isinstance(record, dict) or not record:
-        reading.problems.append(f"{file}: expected an object of fields.")
-        return {}
     # Greek cards give a value in both scripts.
-    english = {
-        key: value.get("English") if isinstance(value, dict) else value for key, value in record.items()
-    }
+    english = {key: item.get("English") if isinstance(item, dict) else item for key, item in record.items()}
     return _standardise(english, reading)
 
 

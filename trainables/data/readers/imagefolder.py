@@ -20,9 +20,8 @@ _SPLITS = {name: split for split, names in _SPELLINGS.items() for name in names.
 
 
 def _find_metadata(folder: Path) -> list[Path]:
-    files = sorted(
-        f for f in folder.iterdir() if f.stem.lower() == "metadata" and f.suffix.lower() in _SUFFIXES
-    )
+    named = sorted(file for file in folder.iterdir() if file.stem.lower() == "metadata")
+    files = [file for file in named if file.suffix.lower() in _SUFFIXES]
     if len(files) > 1:
         raise InputError(
             f"{folder} has both {files[0].name} and {files[1].name}. Keep one, or name the file."
@@ -88,10 +87,7 @@ class ImageFolder(DocumentReader):
             reading.notices += [
                 f"{other} is not read: {file} is, and its folder is no split beside that." for other in unread
             ]
-        rows = read_rows(
-            file, lambda name: reading.field_name(name) == "file_name", reading.notices, reading.problems
-        )
-        for place, row in rows:
+        for place, row in read_rows(file, reading):
             try:
                 row = _with_donut_fields(place, row)
             except InputError as error:
