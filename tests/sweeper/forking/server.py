@@ -17,7 +17,8 @@ LIBRARIES = """
     ray.data ray.train.torch ray.tune.integration.ray_train ray.util.state
     peft deepspeed transformers.models.llava.modeling_llava transformers.models.llava.processing_llava
     transformers.models.auto.processing_auto transformers.models.auto.image_processing_auto
-    mlflow.store.tracking.sqlalchemy_store matplotlib.figure optuna scipy.stats faker
+    mlflow.store.tracking.sqlalchemy_store optuna scipy.stats faker
+    matplotlib.figure matplotlib.backends.backend_agg matplotlib.backends.backend_pdf fontTools.subset
 """.split()
 
 

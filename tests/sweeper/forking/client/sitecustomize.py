@@ -7,7 +7,15 @@ import socket
 import sys
 
 MODULES = ("sweeper", "mlflow", "uvicorn")
-SCRIPTS = ("/setup_worker.py", "/default_worker.py", "/load_export.py")  # the first two start a Ray worker
+# Ray's two agents are not among these, since they end if their parent is not the raylet.
+SCRIPTS = (
+    "setup_worker.py",
+    "default_worker.py",
+    "monitor.py",
+    "log_monitor.py",
+    "dashboard.py",
+    "load_export.py",
+)
 
 
 def run_in_fork(arguments):
@@ -25,7 +33,7 @@ def run_in_fork(arguments):
 
 
 match sys.orig_argv[1:]:
-    case ["-m", module, *_] as arguments if module in MODULES:
-        run_in_fork(arguments)
-    case [script, *_] as arguments if script.endswith(SCRIPTS):
-        run_in_fork(arguments)
+    case ["-m", module, *rest] if module in MODULES:
+        run_in_fork(["-m", module, *rest])
+    case ["-u", script, *rest] | [script, *rest] if script.rpartition("/")[2] in SCRIPTS:
+        run_in_fork([script, *rest])
