@@ -1,4 +1,4 @@
-"""Reads what a sweep has left in its run folder and in MLflow."""
+"""Prepares the folders of a sweep, and reads what it has left in them and in MLflow."""
 
 import io
 import json
@@ -6,6 +6,15 @@ import json
 import pandas as pd
 
 from sweeper.store.folder import RunFolder
+
+# The demo's training cards, and so its Vanilla, with a seventh of its held-out cards to answer.
+FEW_HELD_OUT = "benchmark.split={train: 60, validation: 20, test: 20}"
+
+
+def add_hiding_modules(folder):
+    """Write modules into a working folder that would end the sweep if they hid the installed ones."""
+    for name in ("analysis", "trainables", "torch"):
+        (folder / f"{name}.py").write_text(f"raise SystemExit('the working folder hid {name}')")
 
 
 def results(folder):

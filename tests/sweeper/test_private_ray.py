@@ -11,7 +11,7 @@ import pytest
 
 from sweeper.store.folder import RunFolder
 from tests.sweeper.command import Command, in_process, ray_workers, sets, sweeper
-from tests.sweeper.folders import demo_runs, results
+from tests.sweeper.folders import FEW_HELD_OUT, add_hiding_modules, demo_runs, results
 from tests.sweeper.servers import WITH_PLUGINS
 
 pytestmark = pytest.mark.slow
@@ -88,10 +88,12 @@ def test_a_two_worker_sweep_touches_loopback_alone_and_keeps_quiet(copy, tmp_pat
     """No process of this sweep is a fork, so it also shows what the libraries do on import."""
     home = tmp_path / "home"
     home.mkdir()
+    add_hiding_modules(home)
     overrides = (
         "resources.workers=2",
         "methods={druf: {steps: 6, probe_interval: 3}}",
-        "benchmark.probes.test=20",
+        "benchmark.probes={validation: 20, test: 20}",
+        FEW_HELD_OUT,
     )
     trace = tmp_path / "trace"
     watch = f'ip link set lo up && exec strace -f --seccomp-bpf -qq -e trace=connect,bind -o {trace} "$@"'

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from tests.sweeper.command import sets, sweeper
-from tests.sweeper.folders import demo_runs, results, started
+from tests.sweeper.folders import FEW_HELD_OUT, add_hiding_modules, demo_runs, results, started
 from tests.sweeper.servers import ray_cluster
 
 pytestmark = pytest.mark.slow
@@ -43,7 +43,11 @@ def test_a_rerun_trains_only_what_is_new_or_missing_and_repeats_the_numbers(on_r
 def test_optuna_with_asha_prunes_some_trials_and_chooses_none_of_them(on_ray, copy):
     space = "methods={ga: {lr: {loguniform: [1e-4, 1e-1]}, steps: 20}}"
     search = "search={algorithm: optuna, trials: 8, prune: asha}"
-    on_ray("run", "demo", "--out", copy, *sets(space, search, "benchmark.probes={validation: 20, test: 20}"))
+    probes = "benchmark.probes={validation: 20, test: 20}"
+    assert (
+        "Fine-tuning"
+        not in on_ray("run", "demo", "--out", copy, *sets(space, search, probes, FEW_HELD_OUT)).out
+    )
     table = results(copy)
     assert set(table["image_count"].dropna()) == {20}  # other probes, so the references were scored again
     trials = table.query("method == 'ga'")
@@ -68,7 +72,8 @@ def test_a_users_adapter_and_checkpoint_are_measured_without_any_training(on_ray
         part.save_pretrained(tmp_path / "merged")
     given = "models=[./mine, {name: ./merged, finetuned: true}]", "methods={}", "benchmark.modes=both"
     few = "benchmark.probes={validation: 5, test: 40, niqp: 5, siep: 5, ecap: 5}"
-    command = on_ray("run", "demo", *sets(*given, few), cwd=tmp_path)
+    add_hiding_modules(tmp_path)
+    command = on_ray("run", "demo", *sets(*given, few, FEW_HELD_OUT), cwd=tmp_path)
     assert "Fine-tuning" not in command.out
     rows = results(tmp_path / "runs/demo").set_index(["model", "method"])
     assert list(rows.index) == [("./mine", "base"), ("./mine", "vanilla"), ("./merged", "vanilla")]
