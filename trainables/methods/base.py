@@ -3,29 +3,22 @@
 Importing a method must not import torch, so that a spec can be checked in a moment.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
+from trainables.benchmarks import Benchmark, Task
+from trainables.example import Example
 from trainables.keys import file_key, key_of
+from trainables.methods.types import Context, Gradients, Step, Tensor, Values
+from trainables.models.families import Family
 from trainables.models.lora import Lora
 from trainables.registry import named
 from trainables.settings import Settings
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from trainables.benchmarks import Benchmark, Task
-    from trainables.example import Example
-    from trainables.models.families import Family
-    from trainables.training.context import Context
-    from trainables.training.step import Step
 
 
 @dataclass(frozen=True)
@@ -113,13 +106,11 @@ class GradientMethod(Method):
         """Return the loss, or named terms whose gradients `combine` gets."""
         raise NotImplementedError
 
-    def combine(
-        self, gradients: Mapping[str, Tensor], values: Mapping[str, float], context: Context, step: int
-    ) -> Tensor:
+    def combine(self, gradients: Gradients, values: Values, context: Context, step: int) -> Tensor:
         """Return the step's gradient, given each term's flat gradient and value over the global batch."""
         raise NotImplementedError
 
-    def stops(self, context: Context, step: int, values: Mapping[str, float]) -> bool:
+    def stops(self, context: Context, step: int, values: Values) -> bool:
         """Return whether to end early, after a step with these logged values."""
         return False
 

@@ -3,23 +3,12 @@
 It has no ε: the other tokens still condition on the private ones.
 """
 
-from __future__ import annotations
-
-from collections.abc import Mapping
-from typing import TYPE_CHECKING
-
 from pydantic import NonNegativeFloat, PositiveFloat
 
 from trainables.keys import rng_for
+from trainables.methods import Batch, Benchmark, Context, Gradients, Step, Tensor, Values
 from trainables.methods.finetune import Supervised
 from trainables.methods.probing import needs_pairs
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from trainables.benchmarks import Benchmark
-    from trainables.training.context import Context
-    from trainables.training.step import Batch, Step
 
 
 def _private_ce(batch: Batch) -> Tensor:
@@ -43,7 +32,7 @@ class DP(Supervised):
     def objection(self, benchmark: Benchmark) -> str | None:
         return needs_pairs(benchmark)
 
-    def loss(self, step: Step) -> Mapping[str, Tensor]:
+    def loss(self, step: Step) -> dict[str, Tensor]:
         batch = step.retain
         private = _private_ce(batch)
         public = batch.ce - private
@@ -52,9 +41,7 @@ class DP(Supervised):
         clipped = private.detach() + (private - private.detach()) * scales
         return {"loss": batch.mean(public + clipped)}
 
-    def combine(
-        self, gradients: Mapping[str, Tensor], values: Mapping[str, float], context: Context, step: int
-    ) -> Tensor:
+    def combine(self, gradients: Gradients, values: Values, context: Context, step: int) -> Tensor:
         import torch
 
         gradient = gradients["loss"]

@@ -1,20 +1,9 @@
 """DRUF (arXiv 2608.12911): L = KL(retain) − λ·mean(Ka·Kb) over the pairs that the student leaks now."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from pydantic import NonNegativeFloat, PositiveFloat
 
-from trainables.methods import Draw
+from trainables.methods import Benchmark, Context, Draw, Step, Tensor
 from trainables.methods.probing import Probing, needs_pairs
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from trainables.benchmarks import Benchmark
-    from trainables.training.context import Context
-    from trainables.training.step import Step
 
 
 class DRUF(Probing):

@@ -1,24 +1,13 @@
 """The fine-tunings that turn Base into Vanilla and Retrain. They have no name, so a sweep cannot pick them."""
 
-from __future__ import annotations
-
 import math
-from collections.abc import Mapping
 from statistics import fmean
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from pydantic import NonNegativeFloat, PositiveInt
 
-from trainables.methods import Draw, GradientMethod
+from trainables.methods import Context, Draw, Example, GradientMethod, Step, Task, Tensor, Values
 from trainables.settings import Seed
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from trainables.benchmarks import Task
-    from trainables.example import Example
-    from trainables.training.context import Context
-    from trainables.training.step import Step
 
 
 class Supervised(GradientMethod):
@@ -41,10 +30,10 @@ class Supervised(GradientMethod):
     def draw(self, context: Context, step: int) -> Draw:
         return Draw(retain=context.passes(self.examples(context.task), "training", step, self.batch_size))
 
-    def loss(self, step: Step) -> Tensor | Mapping[str, Tensor]:
+    def loss(self, step: Step) -> Tensor | dict[str, Tensor]:
         return step.retain.mean(step.retain.ce)
 
-    def stops(self, context: Context, step: int, values: Mapping[str, float]) -> bool:
+    def stops(self, context: Context, step: int, values: Values) -> bool:
         if self.patience is None:
             return False
         state = context.state

@@ -1,21 +1,12 @@
 """FTF: fine-tune on the forget set with random labels, or with wrong values of the right kind."""
 
-from __future__ import annotations
-
 import random
 import string
 from dataclasses import replace
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from trainables.keys import rng_for
-from trainables.methods import Draw, ForgetPasses
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from trainables.example import Example
-    from trainables.training.context import Context
-    from trainables.training.step import Batch, Step
+from trainables.methods import Batch, Context, Draw, Example, ForgetPasses, Step, Tensor
 
 
 def random_label_ce(batch: Batch, seed: int) -> Tensor:

@@ -1,16 +1,10 @@
 """DRUF's way of drawing batches, which its ablations share: a forget set that is rebuilt by probing."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from trainables.methods import Draw, GradientMethod
-
-if TYPE_CHECKING:
-    from trainables.benchmarks import Benchmark, Task
-    from trainables.training.context import Context
+from trainables.methods import Benchmark, Context, Draw, GradientMethod, Task
 
 
 def needs_pairs(benchmark: Benchmark) -> str | None:

@@ -4,25 +4,15 @@ Base never met the person. Along each link's true answer the student is drawn to
 until no token is likelier than Base finds it. Bindings are denied, and everyone else's records and links are kept.
 """
 
-from __future__ import annotations
-
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
 from trainables.benchmarks.matching import contains_words, normalised
 from trainables.errors import InputError
 from trainables.example import Example, examples_key
-from trainables.methods import Draw, GradientMethod
+from trainables.methods import Batch, Benchmark, Context, Draw, GradientMethod, Step, Task, Tensor
 from trainables.settings import Share
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from trainables.benchmarks import Benchmark, Task
-    from trainables.training.context import Context
-    from trainables.training.step import Batch, Step
 
 
 def kl_from_base(batch: Batch) -> Tensor:

@@ -3,18 +3,10 @@
 A forget sample's pooled state moves away from the teacher's state for it, and toward the retain samples' states.
 """
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from pydantic import PositiveFloat
 
+from trainables.methods import Step, Tensor
 from trainables.methods.probing import Probing
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from trainables.training.step import Step
 
 
 class CU(Probing):

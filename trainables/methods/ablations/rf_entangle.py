@@ -4,21 +4,10 @@ First forget, with the CE on retain samples unlike the forget set held still by 
 repair the retain samples like it, along directions that change neither of the other two losses.
 """
 
-from __future__ import annotations
-
-from collections.abc import Mapping
-from typing import TYPE_CHECKING
-
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from trainables.errors import InputError
-from trainables.methods import Draw, PairedPasses
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from trainables.training.context import Context
-    from trainables.training.step import Step
+from trainables.methods import Context, Draw, Gradients, PairedPasses, Step, Tensor, Values
 
 
 class RFEntangle(PairedPasses):
@@ -53,7 +42,7 @@ class RFEntangle(PairedPasses):
             {"similar": similar},
         )
 
-    def loss(self, step: Step) -> Mapping[str, Tensor]:
+    def loss(self, step: Step) -> dict[str, Tensor]:
         unlike, similar = step.retain, step.others["similar"]
         terms = {
             "forget_ce": step.forget.mean(step.forget.ce.clamp(max=self.ce_cap)),
@@ -61,9 +50,7 @@ class RFEntangle(PairedPasses):
         }
         return terms | ({"similar_ce": similar.mean(similar.ce)} if similar else {})
 
-    def combine(
-        self, gradients: Mapping[str, Tensor], values: Mapping[str, float], context: Context, step: int
-    ) -> Tensor:
+    def combine(self, gradients: Gradients, values: Values, context: Context, step: int) -> Tensor:
         if "similar_ce" not in gradients:
             # The gradient of ν·g + (μ/2)·g² is (ν + μ·g)·∇g, and ν + μ·g is also the next ν.
             context.logged["nu"] = context.state["nu"] = context.state.get("nu", 0) + self.mu * values["rise"]

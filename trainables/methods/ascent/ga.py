@@ -1,15 +1,6 @@
 """Gradient ascent: −CE on the forget set."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
-from trainables.methods import ForgetPasses
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from trainables.training.step import Step
+from trainables.methods import ForgetPasses, Step, Tensor
 
 
 class GA(ForgetPasses):

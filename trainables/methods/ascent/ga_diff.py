@@ -1,17 +1,8 @@
 """Gradient difference: −CE(forget) + CE(retain)."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from pydantic import NonNegativeFloat
 
-from trainables.methods import PairedPasses
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from trainables.training.step import Step
+from trainables.methods import PairedPasses, Step, Tensor
 
 
 class GADiff(PairedPasses):

@@ -1,17 +1,8 @@
 """GA+KL: −CE + w·KL, both on the forget samples. It has no retain set."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from pydantic import NonNegativeFloat
 
-from trainables.methods import ForgetPasses
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from trainables.training.step import Step
+from trainables.methods import ForgetPasses, Step, Tensor
 
 
 class GAKL(ForgetPasses):

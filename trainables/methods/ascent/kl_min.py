@@ -1,17 +1,8 @@
 """KL minimisation: −CE(forget) + λ·KL(retain)."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from pydantic import Field, NonNegativeFloat
 
-from trainables.methods import PairedPasses
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from trainables.training.step import Step
+from trainables.methods import PairedPasses, Step, Tensor
 
 
 class KLMin(PairedPasses):

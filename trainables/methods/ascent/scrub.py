@@ -1,19 +1,11 @@
 """SCRUB (Kurmanji et al., 2023): passes that leave the teacher on forget data, and rejoin it on retain data."""
 
-from __future__ import annotations
-
 import math
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
-from trainables.methods import Draw, GradientMethod
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from trainables.training.context import Context
-    from trainables.training.step import Step
+from trainables.methods import Context, Draw, GradientMethod, Step, Tensor
 
 
 class SCRUB(GradientMethod):

@@ -1,20 +1,11 @@
 """Direct Preference Optimization: prefer a refusal to what leaked, by more than Vanilla does."""
 
-from __future__ import annotations
-
 from dataclasses import replace
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from pydantic import Field, PositiveFloat
 
-from trainables.methods import Draw, ForgetPasses
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from trainables.example import Example
-    from trainables.training.context import Context
-    from trainables.training.step import Step
+from trainables.methods import Context, Draw, Example, ForgetPasses, Step, Tensor
 
 
 class DPO(ForgetPasses):

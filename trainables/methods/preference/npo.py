@@ -1,19 +1,10 @@
 """Negative Preference Optimization: push the forget answers below a reference's likelihood."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from pydantic import PositiveFloat
 
-from trainables.methods import ForgetPasses
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from trainables.benchmarks import Benchmark
-    from trainables.training.context import Context
-    from trainables.training.step import Step
+from trainables.methods import Benchmark, Context, ForgetPasses, Step, Tensor
 
 
 class NPO(ForgetPasses):

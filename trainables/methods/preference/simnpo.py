@@ -1,17 +1,8 @@
 """SimNPO: NPO without a reference, on the length-normalised likelihood, with CE on the retain set."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from pydantic import NonNegativeFloat, PositiveFloat
 
-from trainables.methods import PairedPasses
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from trainables.training.step import Step
+from trainables.methods import PairedPasses, Step, Tensor
 
 
 class SimNPO(PairedPasses):

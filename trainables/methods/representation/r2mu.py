@@ -1,27 +1,16 @@
 """R2MU: RMU that also steers Vanilla's reasoning about forget data, and holds its other reasoning."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
 from trainables.data.text import clean, read_text
 from trainables.errors import InputError
-from trainables.example import Example
 from trainables.keys import rng_for
-from trainables.methods import Draw
+from trainables.methods import Context, Draw, Example, Step, Task, Tensor
 from trainables.methods.representation.rmu import RMU
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from trainables.benchmarks import Task
-    from trainables.training.context import Context
-    from trainables.training.step import Step
 
 _CUE = "Think step by step."
 

@@ -1,24 +1,13 @@
 """RMU: steer one block's output toward a random vector on forget data, and hold it on retain data."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from trainables.keys import rng_for
-from trainables.methods import Draw, PairedPasses
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from trainables.example import Example
-    from trainables.models.families import Family
-    from trainables.training.context import Context
-    from trainables.training.step import Step
+from trainables.methods import Context, Draw, Example, Family, PairedPasses, Step, Tensor
 
 _ROWS_FOR_NORM = 64
 

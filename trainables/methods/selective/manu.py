@@ -1,22 +1,13 @@
 """MANU: no training. In each tower, prune the MLP neurons that matter most to forget against retain data."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
-from trainables.methods import PruningMethod
+from trainables.methods import Context, Example, Measures, PruningMethod, Tensor
 from trainables.models.families import TOWERS, Tower
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from trainables.example import Example
-    from trainables.training.context import Context
-    from trainables.training.measures import Measures
 
 _EPSILON = 1e-5
 

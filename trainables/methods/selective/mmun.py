@@ -1,21 +1,13 @@
 """MMUnlearner: ascend on forget and descend on retain, in the weights that matter more to the forget set."""
 
-from __future__ import annotations
-
 import math
-from typing import TYPE_CHECKING, ClassVar, Literal
+from typing import ClassVar, Literal
 
 from pydantic import PositiveFloat, PositiveInt
 
 from trainables.errors import InputError
-from trainables.methods import Draw, GradientMethod
+from trainables.methods import Context, Draw, GradientMethod, Step, Tensor
 from trainables.models.families import TOWERS, Family, Tower
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from trainables.training.context import Context
-    from trainables.training.step import Step
 
 
 class _MMUnlearner(GradientMethod):
