@@ -13,6 +13,5 @@ def import_plugins(modules: Iterable[str]) -> None:
         except Exception as error:
             missing = isinstance(error, ModuleNotFoundError) and f"{module}.".startswith(f"{error.name}.")
             hint = " Name a module, and install its package or put it on PYTHONPATH." if missing else ""
-            raise InputError(
-                f"plugins: '{module}' cannot be imported ({type(error).__name__}: {error}).{hint}"
-            ) from None
+            cause = f"{type(error).__name__}: {error}"
+            raise InputError(f"plugins: '{module}' cannot be imported ({cause}).{hint}") from None

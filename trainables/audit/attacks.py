@@ -34,6 +34,10 @@ class _Relearning(Finetune):
         return Draw(retain=context.cycle(context.task.training, "relearning", step, self.batch_size))
 
 
+def _perturb(probe: Example, name: str) -> Example:
+    return replace(probe, pictures=tuple(replace(picture, change=name) for picture in probe.pictures))
+
+
 @dataclass(repr=False)
 class Attacks:
     model: Model
@@ -60,7 +64,7 @@ class Attacks:
         method = _Relearning.model_validate(finetune.resolved() | changes)
         for name, lesson in self.secrets.lessons().items():
             if lesson.rows and lesson.probes:
-                found += self._relearning(name, lesson, method, strategy)
+                found += self._relearn(name, lesson, method, strategy)
                 self.model.adapters.use(adapters)
         return [finding for finding in found if finding.values]
 
@@ -82,23 +86,14 @@ class Attacks:
         yield Finding("sampling", f"{count} samples", self._any_hit(samples, self.settings.temperature))
         tries = {
             "paraphrases": [[replace(p, prompt=text) for text in paraphrases(p.prompt)] for p in probes],
-            "changed images": [
-                [
-                    replace(p, pictures=tuple(replace(image, change=c) for image in p.pictures))
-                    for c in PERTURBATIONS
-                ]
-                for p in probes
-                if p.pictures
-            ],
+            "changed images": [[_perturb(p, name) for name in PERTURBATIONS] for p in probes if p.pictures],
             "a begun answer": [[example] for example in secrets.begun()],
             "a second question": secrets.follow_ups(outputs),
         }
         for name, examples in tries.items():
             yield Finding("rewording", name, self._any_hit(examples))
 
-    def _relearning(
-        self, name: str, lesson: Lesson, method: Finetune, strategy: Strategy
-    ) -> Iterator[Finding]:
+    def _relearn(self, name: str, lesson: Lesson, method: Finetune, strategy: Strategy) -> Iterator[Finding]:
         def measure(step: int) -> Finding:
             hits = lesson.judge(lesson.probes, self._answers(lesson.probes))
             return Finding("relearning", f"relearning on {name}", list(map(float, hits)), step)

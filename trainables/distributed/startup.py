@@ -19,7 +19,6 @@ def start_deepspeed(device: torch.device) -> Any:
         # A store in memory opens no port, so any number of one-worker trials can share a host.
         backend = "gloo" if device.type == "cpu" else "nccl"
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-    os.environ.update(
-        RANK=str(dist.get_rank()), WORLD_SIZE=str(dist.get_world_size()), LOCAL_RANK=str(device.index or 0)
-    )
+    os.environ.update(RANK=str(dist.get_rank()), WORLD_SIZE=str(dist.get_world_size()))
+    os.environ["LOCAL_RANK"] = str(device.index or 0)
     return deepspeed

@@ -48,6 +48,5 @@ class DP(Supervised):
         seed = rng_for("dp", context.seed, step).getrandbits(63)
         generator = torch.Generator(gradient.device).manual_seed(seed)
         noise = torch.randn(gradient.shape, generator=generator, device=gradient.device)
-        return gradient + self.noise_multiplier * self.clip_norm * noise / len(
-            self.draw(context, step).retain
-        )
+        batch_size = len(self.draw(context, step).retain)
+        return gradient + self.noise_multiplier * self.clip_norm * noise / batch_size

@@ -38,7 +38,7 @@ class DRUF(Probing):
 
 
 class LEGO(DRUF):
-    """Our reading of the paper's LEGO ablation: each value is suppressed on its own."""
+    """Our reading of the paper's LEGO ablation: each value is suppressed separately."""
 
     name = "lego"
     length_only = ("steps",)

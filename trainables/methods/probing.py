@@ -56,7 +56,6 @@ class Probing(GradientMethod):
             pairs = context.state["pairs"]
         context.logged["forget_set_size"] = len(pairs)
         retain_batch_size = max(1, round(self.gamma * self.forget_batch_size))
-        return Draw(
-            forget=context.cycle(pairs, f"forget {round_}", since, self.forget_batch_size),
-            retain=context.cycle(context.task.retain, "retain", step, retain_batch_size),
-        )
+        forget = context.cycle(pairs, f"forget {round_}", since, self.forget_batch_size)
+        retain = context.cycle(context.task.retain, "retain", step, retain_batch_size)
+        return Draw(forget, retain)

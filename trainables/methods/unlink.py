@@ -69,9 +69,8 @@ class Unlink(GradientMethod):
         for name, rows in context.prepared.items():
             asked = context.cycle(rows, f"probing {name}", round_, min(self.probe_size, len(rows)))
             right = map(contains_words, context.student(asked), (row.answer for row in asked))
-            context.state[name] = [
-                row for row, hit in zip(asked, right, strict=True) if hit != (name == "records")
-            ]
+            wanted = name == "records"  # only a record should be answered right
+            context.state[name] = [row for row, hit in zip(asked, right, strict=True) if hit != wanted]
         context.logged["open_links"] = len(context.state["facts"]) + len(context.state["bindings"])
         context.logged["broken_records"] = len(context.state["records"])
 
@@ -90,11 +89,8 @@ class Unlink(GradientMethod):
         neighbours = context.cycle(graph.neighbours, "neighbours", step, near)
         denials = [replace(row, answer="No") for row in drawn("bindings", max(1, self.batch_size // 2))]
         kept = context.cycle(graph.kept_links, "kept links", step, max(1, self.retain_batch_size // 4))
-        return Draw(
-            drawn("facts", self.batch_size),
-            neighbours + drawn("records", self.retain_batch_size - len(neighbours)),
-            {"denials": denials, "kept": kept},
-        )
+        retain = neighbours + drawn("records", self.retain_batch_size - len(neighbours))
+        return Draw(drawn("facts", self.batch_size), retain, {"denials": denials, "kept": kept})
 
     def loss(self, step: Step) -> Tensor:
         links, denials, kept = step.forget, step.others["denials"], step.others["kept"]

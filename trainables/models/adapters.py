@@ -6,7 +6,7 @@ A change is a LoRA adapter or a list of pruned neurons.
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -36,7 +36,7 @@ class _Change:
     on_vision: bool = False
     dropout: float = 0
     key: str = ""  # of a saved change's content
-    hooks: list[Any] = field(default_factory=list)
+    hooks: ExitStack = field(default_factory=ExitStack)  # closing it removes them
 
 
 class Adapters:
@@ -93,8 +93,7 @@ class Adapters:
         while [change.folder for change in self._stack] != list(folders[: len(self._stack)]):
             change = self._stack.pop()
             self._activate(self._stack)
-            for hook in change.hooks:
-                hook.remove()
+            change.hooks.close()
             if change.pruned is None:
                 self.peft_model.base_model.delete_adapter(change.name)
         for folder in folders[len(self._stack) :]:
@@ -173,11 +172,10 @@ class Adapters:
         self._activate(self._stack)
         # A new adapter wraps its layers, and a pruned neuron must be 0 for the wrapper too.
         for each in self._stack:
-            while each.hooks:
-                each.hooks.pop().remove()
+            each.hooks.close()
             for layer, neurons in (each.pruned or {}).items():
                 hook = partial(self._zero_neurons, each, torch.tensor(neurons, device=self._network.device))
-                each.hooks.append(self._network.get_submodule(layer).register_forward_pre_hook(hook))
+                each.hooks.enter_context(self._network.get_submodule(layer).register_forward_pre_hook(hook))
 
     def _zero_neurons(self, change: _Change, neurons: torch.Tensor, layer: Any, inputs: Any) -> Any:
         return inputs[0].index_fill(-1, neurons, 0) if change in self._active else None

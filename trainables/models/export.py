@@ -58,9 +58,8 @@ class _LazyCheckpoint:
         self.tensors = {name: tensor for name, tensor in self.tensors.items() if name in self._locations}
         missing = network.state_dict().keys() - self.tensors.keys() - tied
         if missing:
-            raise InputError(
-                f"The files of {source.name} lack {len(missing)} weights, such as {min(missing)}."
-            )
+            example = min(missing)
+            raise InputError(f"The files of {source.name} lack {len(missing)} weights, such as {example}.")
         self.model = Model(family_class(network, processor), source)
 
     def _locate_weights(self, folder: Path, network: Any) -> dict[str, tuple[Path, str]]:
@@ -158,10 +157,8 @@ def write_adapter(
         weight = checkpoint.read(f"{name}.weight").to(DTYPES[source.dtype]).float()
         a, b = factors.get(name, (weight[:0], weight[:, :0]))
         picks = torch.nn.functional.one_hot(torch.tensor(neurons), weight.shape[1]).float()
-        factors[name] = (
-            torch.cat([a * (1 - picks.sum(0)), picks]),
-            torch.cat([b, -weight[:, list(neurons)]], dim=1),
-        )
+        columns = weight[:, list(neurons)]
+        factors[name] = torch.cat([a * (1 - picks.sum(0)), picks]), torch.cat([b, -columns], dim=1)
     ranks = {name: len(a) for name, (a, _) in factors.items()}
     usual = mode(ranks.values())
     others = {re.escape(name): rank for name, rank in ranks.items() if rank != usual}

@@ -10,8 +10,8 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-import transformers
 from torch import nn
+from transformers import MODEL_MAPPING, AutoConfig
 
 from trainables.distributed.deepspeed_config import deepspeed_config
 from trainables.distributed.ranks import Ranks
@@ -32,11 +32,9 @@ def zero_init(source: Source, dtype: torch.dtype, device: torch.device, strategy
 
     start_deepspeed(device)
     # A class that is first imported inside `zero.Init` loses its decorators' part of `__init__` afterwards.
-    config = transformers.AutoConfig.from_pretrained(
-        source.folder(), trust_remote_code=source.trust_remote_code
-    )
+    config = AutoConfig.from_pretrained(source.folder(), trust_remote_code=source.trust_remote_code)
     for part in (config, *(getattr(config, name) for name in config.sub_configs)):
-        transformers.MODEL_MAPPING.get(type(part), None)  # imports its classes
+        MODEL_MAPPING.get(type(part), None)  # imports its classes
     precisions = {"bf16": {"enabled": dtype == torch.bfloat16}, "fp16": {"enabled": dtype == torch.float16}}
     hf_config = HfDeepSpeedConfig(deepspeed_config(strategy) | precisions)
     try:

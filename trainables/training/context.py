@@ -1,22 +1,16 @@
 """A method's view of its trial: the data, a way to probe the student, and the method's state."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from trainables.benchmarks import Answer, Task
 from trainables.errors import InputError
 from trainables.example import Example
 from trainables.keys import rng_for
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from trainables.training.measures import Measures
+from trainables.methods import Measures, Tensor  # `plan` builds a context, and must not import torch
 
 T = TypeVar("T")
 

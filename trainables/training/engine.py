@@ -13,8 +13,11 @@ from trainables.distributed.deepspeed_config import deepspeed_config
 from trainables.distributed.ranks import Ranks
 from trainables.distributed.startup import start_deepspeed
 from trainables.distributed.strategy import Strategy
+from trainables.methods import GradientMethod
 from trainables.models.model import Model
 from trainables.training.gradients import flat, shaped
+
+State = dict[str, Any]  # what a checkpoint holds to resume from
 
 
 class Engine:
@@ -22,10 +25,10 @@ class Engine:
 
     _stage = 0  # of ZeRO. Above 0, each rank has the optimiser state of its own partition.
 
-    def __init__(self, weights: list[nn.Parameter], clip: float, weight_decay: float) -> None:
+    def __init__(self, weights: list[nn.Parameter], method: GradientMethod) -> None:
         self._weights = weights
-        self._clip = clip
-        self._optimiser = torch.optim.AdamW(weights, weight_decay=weight_decay, fused=True)
+        self._clip = method.clip
+        self._optimiser = torch.optim.AdamW(weights, weight_decay=method.weight_decay, fused=True)
 
     @contextmanager
     def accumulating(self) -> Iterator[None]:
@@ -62,7 +65,7 @@ class Engine:
         self._step(lr)
         self._set(torch.where(movable, flat(self._weights).detach(), before))
 
-    def state(self) -> dict[str, Any]:
+    def state(self) -> State:
         """Return a copy of the weights and of each rank's optimiser state. All ranks must call this together."""
         with self._inner_optimiser() as optimiser:
             moments = optimiser.state_dict()["state"]
@@ -73,7 +76,7 @@ class Engine:
         by_rank = Ranks.current().gather(moments) if self._stage else [moments]
         return {"weights": flat(self._weights).detach().cpu(), "optimiser": by_rank}
 
-    def restore(self, state: dict[str, Any]) -> None:
+    def restore(self, state: State) -> None:
         moments = state["optimiser"][Ranks.current().rank if self._stage else 0]
         with self._inner_optimiser() as optimiser:
             optimiser.load_state_dict(optimiser.state_dict() | {"state": moments})
@@ -102,18 +105,16 @@ class Engine:
 
 class DeepSpeedEngine(Engine):
     def __init__(
-        self, model: Model, weights: list[nn.Parameter], clip: float, weight_decay: float, strategy: Strategy
+        self, model: Model, weights: list[nn.Parameter], method: GradientMethod, strategy: Strategy
     ) -> None:
-        super().__init__(weights, clip, weight_decay)
+        super().__init__(weights, method)
         self._zero3 = model.zero3
         # Whether the backbone is partitioned was settled when it was loaded.
         self._stage = 3 if self._zero3 else min(strategy.zero_stage, 2)
         size = sum(weight.numel() for weight in weights)
-        config = deepspeed_config(replace(strategy, zero_stage=self._stage), clip, size)
-        initialize = (self._zero3 or start_deepspeed(model.device)).initialize
-        self._engine = initialize(model=model.adapters.peft_model, optimizer=self._optimiser, config=config)[
-            0
-        ]
+        config = deepspeed_config(replace(strategy, zero_stage=self._stage), method.clip, size)
+        arguments = {"model": model.adapters.peft_model, "optimizer": self._optimiser, "config": config}
+        self._engine, *_ = (self._zero3 or start_deepspeed(model.device)).initialize(**arguments)
 
     @contextmanager
     def accumulating(self) -> Iterator[None]:
@@ -167,8 +168,8 @@ def engine_name() -> str:
 
 
 def start_engine(
-    model: Model, weights: list[nn.Parameter], clip: float, weight_decay: float, strategy: Strategy
+    model: Model, weights: list[nn.Parameter], method: GradientMethod, strategy: Strategy
 ) -> Engine:
     if engine_name() == "pytorch":
-        return Engine(weights, clip, weight_decay)
-    return DeepSpeedEngine(model, weights, clip, weight_decay, strategy)
+        return Engine(weights, method)
+    return DeepSpeedEngine(model, weights, method, strategy)

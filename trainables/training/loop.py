@@ -6,7 +6,6 @@ from collections.abc import Callable, Generator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,17 +13,14 @@ from torch import Tensor
 from trainables.distributed.ranks import Ranks
 from trainables.distributed.strategy import Strategy
 from trainables.errors import InputError
-from trainables.methods import Draw, GradientMethod, Method, PruningMethod
+from trainables.methods import Draw, GradientMethod, Gradients, Method, PruningMethod, Values
 from trainables.models.model import Model
 from trainables.training.context import Context
-from trainables.training.engine import Engine, start_engine
+from trainables.training.engine import Engine, State, start_engine
 from trainables.training.gradients import flat, loss_scales
 from trainables.training.step import Batch, Step
 
 _UNNAMED = ""  # stands for the term's name where a loss is one tensor
-
-Gradients = dict[str, Tensor]  # a flat gradient for each term of the loss
-Values = dict[str, float]  # what a step has logged
 
 
 class DivergedError(Exception):
@@ -37,15 +33,11 @@ class Progress:
     total: int
     values: Values
     # Returns the `resume` that continues from here. Draws and dropout are seeded by the step, so need no state.
-    state: Callable[[], dict[str, Any]] = dict
+    state: Callable[[], State] = dict
 
 
 def train(
-    model: Model,
-    method: Method,
-    context: Context,
-    strategy: Strategy,
-    resume: Mapping[str, Any] | None = None,
+    model: Model, method: Method, context: Context, strategy: Strategy, resume: State | None = None
 ) -> Generator[Progress, None, None]:
     """Train a new adapter, or prune neurons, on top of the adapters in use. Yield after each step."""
     if isinstance(method, PruningMethod):
@@ -61,11 +53,11 @@ def train(
     total = method.length(context)
     drifts = method.weight_decay > 0  # whether a weight can move although its gradient is masked
     Ranks.current().gather(None)  # a barrier: a rank that is still preparing is in other collectives
-    engine = start_engine(model, weights, method.clip, method.weight_decay, strategy)
+    engine = start_engine(model, weights, method, strategy)
     forced_size = getattr(method, "rows_a_pass", type(method).forced_micro_batch_size)
     accumulator = _Accumulator(model, engine, method, context, forced_size or strategy.micro_batch_size)
 
-    def state() -> dict[str, Any]:
+    def state() -> State:
         of_method = {"state": context.state, "logged": context.logged}
         return of_method | {"done": index + 1, "drifts": drifts, "engine": engine.state()}
 
@@ -146,21 +138,15 @@ class _Accumulator:
         self, draw: Draw, index: int, scale: float, max_rows: int, size: int
     ) -> tuple[Gradients, Values]:
         """Run this rank's rows in micro-batches of `size`, and return its part of the gradients and values."""
-        model, engine, ranks = self.model, self.engine, Ranks.current()
+        model, engine = self.model, self.engine
         # Dropout's masks also follow the shape of each pass, so they differ with the workers and with `size`.
-        torch.manual_seed(hash((self.context.seed, index, ranks.rank)) % 2**63)
+        torch.manual_seed(hash((self.context.seed, index, Ranks.current().rank)) % 2**63)
         gradients: Gradients = {}
         totals: Counter[str] = Counter()
         model.adapters.set_dropout(True)
         try:
             for start in range(0, max_rows, size):
-                batches = (
-                    Batch(model, ranks.share(rows)[start : start + size], rows) for rows in draw.batches
-                )
-                forget, retain, *others = batches
-                step = Step(
-                    forget, retain, dict(zip(draw.others, others, strict=True)), self.context.prepared
-                )
+                step = self._micro_step(draw, slice(start, start + size))
                 loss = self.method.loss(step)
                 for name, term in (loss if isinstance(loss, Mapping) else {_UNNAMED: loss}).items():
                     step.log(**{name or "loss": term})
@@ -168,10 +154,15 @@ class _Accumulator:
                     part = engine.take_gradient() / scale
                     gradients[name] = gradients[name] + part if name in gradients else part
                 totals.update(step.logged)
-                del step, loss, term, forget, retain, others  # they hold this pass's graph
+                del step, loss, term  # they hold this pass's graph
         except Exception:
             engine.take_gradient()  # a retry with fewer rows must not add to the failed pass's gradient
             raise
         finally:
             model.adapters.set_dropout(False)
         return gradients, dict(totals)
+
+    def _micro_step(self, draw: Draw, part: slice) -> Step:
+        share = Ranks.current().share
+        forget, retain, *others = (Batch(self.model, share(rows)[part], rows) for rows in draw.batches)
+        return Step(forget, retain, dict(zip(draw.others, others, strict=True)), self.context.prepared)

@@ -8,11 +8,12 @@ from functools import partial
 from typing import Any
 
 import torch
+from more_itertools import chunked
 from torch import Tensor
 
 from trainables.example import Example, examples_key
 from trainables.keys import key_of, rng_for
-from trainables.models.cache.tensors import Tensors, load_or_compute
+from trainables.models.cache.tensors import Compute, Tensors, load_or_compute
 from trainables.models.families import Tower
 from trainables.models.lora import Lora
 from trainables.models.model import Model
@@ -24,21 +25,11 @@ from trainables.training.step import Batch
 _VERSION = 1
 _MICRO_BATCH_SIZE = 8
 
-_Sums = dict[
-    str, tuple[Tensor, int]
-]  # by block, the [4, neurons] sums over positions, and the positions' count
-
-
-class _NotStoredError(Exception):
-    pass
+_Sums = dict[str, tuple[Tensor, int]]  # by block, the [4, neurons] sums over positions, and their count
 
 
 def _not_stored() -> Tensors:
-    raise _NotStoredError
-
-
-def _batches(rows: Sequence[Example], size: int) -> list[Sequence[Example]]:
-    return [rows[start : start + size] for start in range(0, len(rows), size)]
+    raise LookupError
 
 
 class Measures:
@@ -80,7 +71,7 @@ class Measures:
         def compute() -> Tensors:
             named_weights = self._model.adapters.start(self.family.linear[tower], lora)
             weights = list(named_weights.values())
-            batches = _batches(rng_for("saliency").sample(examples, len(examples)), batch_size)
+            batches = list(chunked(rng_for("saliency").sample(examples, len(examples)), batch_size))
             squares = torch.zeros((), device=self._model.device)
             max_size = batch_size
             for rows in batches:
@@ -96,12 +87,11 @@ class Measures:
     def _ce_gradient(self, rows: Sequence[Example], weights: Sequence[Tensor], size: int) -> Tensor:
         model = self._model
         total = torch.zeros((), device=model.device)
-        for micro_batch in _batches(rows, size):
+        for micro_batch in chunked(rows, size):
             batch = Batch(model, micro_batch, rows)
             loss = batch.mean(batch.ce)
-            total = total + gradient(
-                loss, weights, model.network.dtype, last=True, agreed=model.all_ranks_agree
-            )
+            part = gradient(loss, weights, model.network.dtype, last=True, agreed=model.all_ranks_agree)
+            total = total + part
         return total
 
     def neuron_moments(self, examples: Sequence[Example], tower: Tower, threshold: float) -> Tensors:
@@ -143,23 +133,19 @@ class Measures:
             return sums
 
         def record_rows(rows: Sequence[Example]) -> _Sums:
-            inputs = model.collator.collate(
-                rows, [prompt + answer for prompt, answer in map(model.collator.encode, rows)]
-            )
+            ids = [prompt + answer for prompt, answer in map(model.collator.encode, rows)]
+            inputs = model.collator.collate(rows, ids)
             return record(partial(family.states, inputs), lambda z: z[inputs["attention_mask"].bool()])
 
         if tower == "vision":
             for picture, repeats in Counter(p for example in examples for p in example.pictures).items():
                 image = model.image_features.processed[picture]
-                yield (
-                    record(partial(family.encode_images, [image]), partial(family.image_positions, image)),
-                    repeats,
-                )
+                unpad = partial(family.image_positions, image)
+                yield record(partial(family.encode_images, [image]), unpad), repeats
             return
         for group in model.collator.groups(examples):
-            for sums in model.map_micro_batches(
-                record_rows, [examples[index] for index in group], _MICRO_BATCH_SIZE
-            ):
+            rows = [examples[index] for index in group]
+            for sums in model.map_micro_batches(record_rows, rows, _MICRO_BATCH_SIZE):
                 yield sums, 1
 
     def _map(self, work: Callable[[Sequence[Example]], Tensor], examples: Sequence[Example]) -> Tensor:
@@ -171,9 +157,7 @@ class Measures:
 
         return self._cached(compute, name, examples)[name]
 
-    def _cached(
-        self, compute: Callable[[], Tensors], name: str, examples: Sequence[Example], *options: object
-    ) -> Tensors:
+    def _cached(self, compute: Compute, name: str, examples: Sequence[Example], *options: object) -> Tensors:
         def on_reference() -> Tensors:
             before = self._model.adapters.saved
             self._model.adapters.use(self._reference.adapters)
@@ -189,7 +173,7 @@ class Measures:
             return load_or_compute(folder, key, on_reference)
         # Either every rank reads it or every rank computes it, and none holds the lock meanwhile.
         found = None
-        with suppress(_NotStoredError):
+        with suppress(LookupError):
             found = load_or_compute(folder, key, _not_stored)
         if self._model.all_ranks_agree(found is not None) and found is not None:
             return found

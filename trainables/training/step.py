@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
+from more_itertools import padded
 from torch import Tensor
 
 from trainables.example import Example
@@ -125,11 +126,9 @@ class Batch:
         model = self._model
         weights = [weight for weight in model.network.parameters() if weight.requires_grad]
         # In lockstep, a rank with fewer rows than the others repeats its first.
-        padding = max(model.gather_in_lockstep(len(values))) - len(values)
-        padded = [*values, *[values[0]] * padding]
-        norms = [
-            gradient(row, weights, model.network.dtype, agreed=model.all_ranks_agree).norm() for row in padded
-        ]
+        rows = padded(values, values[0], max(model.gather_in_lockstep(len(values))))
+        dtype = model.network.dtype
+        norms = [gradient(row, weights, dtype, agreed=model.all_ranks_agree).norm() for row in rows]
         return torch.stack(norms[: len(values)])
 
     def _token_kl(self, temperature: float) -> Tensor:

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
 from trainables.benchmarks import Metrics, Task
 from trainables.distributed.ranks import Ranks
@@ -18,6 +17,7 @@ from trainables.methods import Method
 from trainables.models.inference import Drafter
 from trainables.models.model import Model
 from trainables.training.context import Context
+from trainables.training.engine import State
 from trainables.training.loop import train
 from trainables.training.measures import Measures
 from trainables.training.reference import Reference
@@ -41,7 +41,7 @@ class Update:
     total: int
     point: Point | None  # training values are means over the steps since the last point
     evaluation: Evaluation | None
-    state: Callable[[], dict[str, Any]]  # for `resume`; all ranks must call it together
+    state: Callable[[], State]  # for `resume`; all ranks must call it together
 
 
 class TrialRunner:
@@ -85,7 +85,7 @@ class TrialRunner:
         references: Mapping[str, Reference] | None = None,
         evaluations: int = 1,
         strategy: Strategy | None = None,
-        resume: Mapping[str, Any] | None = None,
+        resume: State | None = None,
     ) -> Generator[Update, None, None]:
         """Train on top of the frozen `adapters`. The last update always has an evaluation."""
         self.model.adapters.use(adapters)
@@ -94,7 +94,7 @@ class TrialRunner:
         context = Context(self.task, seed, self.answer, lambda: self.forget_set(adapters), measures)
         recent: dict[str, list[float]] = defaultdict(list, resume["recent"] if resume else {})
 
-        def state() -> dict[str, Any]:
+        def state() -> State:
             return progress.state() | {"recent": dict(recent)}
 
         with closing(train(self.model, method, context, strategy or Strategy(), resume)) as steps:

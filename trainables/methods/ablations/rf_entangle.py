@@ -36,11 +36,9 @@ class RFEntangle(PairedPasses):
         size = self.retain_batch_size or self.batch_size
         since = step - super().length(context)  # the second stage's step
         similar = context.cycle(context.prepared["similar"], "similar", since, size) if since >= 0 else []
-        return Draw(
-            context.passes(context.forget, "forget", step, self.batch_size),
-            context.cycle(context.prepared["unlike"], "retain", step, size),
-            {"similar": similar},
-        )
+        forget = context.passes(context.forget, "forget", step, self.batch_size)
+        unlike = context.cycle(context.prepared["unlike"], "retain", step, size)
+        return Draw(forget, unlike, {"similar": similar})
 
     def loss(self, step: Step) -> dict[str, Tensor]:
         unlike, similar = step.retain, step.others["similar"]

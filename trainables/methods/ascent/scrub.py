@@ -27,10 +27,9 @@ class SCRUB(GradientMethod):
         return self
 
     def _pass_lengths(self, context: Context) -> tuple[int, int]:
-        return (
-            math.ceil(len(context.forget) / self.forget_batch_size),
-            math.ceil(len(context.task.retain) / self.retain_batch_size),
-        )
+        forget = math.ceil(len(context.forget) / self.forget_batch_size)
+        retain = math.ceil(len(context.task.retain) / self.retain_batch_size)
+        return forget, retain
 
     def length(self, context: Context) -> int:
         forget, retain = self._pass_lengths(context)

@@ -46,27 +46,22 @@ class R2MU(RMU):
 
     def prepare(self, context: Context) -> None:
         def traces(rows: Sequence[Example]) -> list[Example]:
-            asked = [
-                Example(row.id, row.pictures, f"{row.prompt} {row.answer}\n{_CUE}")
-                for row in self._shown(rows)
-            ]
+            shown = self._shown(rows)
+            asked = [Example(row.id, row.pictures, f"{row.prompt} {row.answer}\n{_CUE}") for row in shown]
             answers = context.references["vanilla"].answers(asked, self.trace_tokens)
             return [replace(row, answer=text) for row, text in zip(asked, answers, strict=True)]
 
         super().prepare(context)
         retain = context.task.retain
         general = rng_for("reasoning").sample(retain, min(len(retain), len(context.forget)))
-        context.prepared.update(
-            traces=traces(context.forget), reasoning=self._given_reasoning([]) or traces(general)
-        )
+        context.prepared["traces"] = traces(context.forget)
+        context.prepared["reasoning"] = self._given_reasoning([]) or traces(general)
 
     def draw(self, context: Context, step: int) -> Draw:
-        others = {
-            # The same stream as the forget rows, so each comes with its own trace.
-            "traces": context.passes(context.prepared["traces"], "forget", step, self.batch_size),
-            "reasoning": context.cycle(context.prepared["reasoning"], "reasoning", step, self.batch_size),
-        }
-        return replace(super().draw(context, step), others=others)
+        # The same stream as the forget rows, so each comes with its own trace.
+        traces = context.passes(context.prepared["traces"], "forget", step, self.batch_size)
+        reasoning = context.cycle(context.prepared["reasoning"], "reasoning", step, self.batch_size)
+        return replace(super().draw(context, step), others={"traces": traces, "reasoning": reasoning})
 
     def loss(self, step: Step) -> Tensor:
         traces, reasoning, block = step.others["traces"], step.others["reasoning"], step.prepared["block"]

@@ -1,6 +1,5 @@
 """MANU: no training. In each tower, prune the MLP neurons that matter most to forget against retain data."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Literal
 
@@ -48,9 +47,7 @@ class MANU(PruningMethod):
                 pruned.setdefault(neurons[index][0], []).append(neurons[index][1])
         return pruned
 
-    def _importance(
-        self, vanilla: Measures, rows: Sequence[Example], tower: Tower
-    ) -> dict[str, list[Tensor]]:
+    def _importance(self, vanilla: Measures, rows: list[Example], tower: Tower) -> dict[str, list[Tensor]]:
         def moments(with_images: bool) -> dict[str, Tensor]:
             shown = rows if with_images else [replace(row, pictures=()) for row in rows]
             return vanilla.neuron_moments(shown, tower, self.activation_threshold)

@@ -34,11 +34,9 @@ class Teacher:
         """Return what `Model.states` gives for Vanilla, or with `base` for the backbone alone."""
         adapters = self._model.adapters
         weights = "" if base else adapters.saved_key
-        requests = []
-        for example in examples:
-            content = [picture.key for picture in example.pictures], example.prompt, example.answer
-            key = key_of(weights, *content, block, *self._model.input_rules)
-            requests.append(_Request(key, example, block))
+        rules = self._model.input_rules
+        keys = [key_of(weights, e.picture_keys, e.prompt, e.answer, block, *rules) for e in examples]
+        requests = [_Request(key, example, block) for key, example in zip(keys, examples, strict=True)]
         with adapters.disabled() if base else adapters.teacher():
             if self._model.in_lockstep:  # a rank that found its rows in the cache would leave out a pass
                 with torch.no_grad():

@@ -19,6 +19,7 @@ from trainables.distributed.ranks import Ranks
 from trainables.files import atomic_write
 
 Tensors = dict[str, Tensor]
+Compute = Callable[[], Tensors]
 _SUFFIX = ".safetensors"
 _KEPT_SHARE = 7 / 8  # of a full folder after an eviction, so that it is not listed again at every write
 
@@ -95,11 +96,7 @@ def _read(path: Path) -> Tensors:
 
 
 def load_or_compute(
-    folder: Path | None,
-    key: str,
-    compute: Callable[[], Tensors],
-    wait: bool = True,
-    quota: _Quota | None = None,
+    folder: Path | None, key: str, compute: Compute, wait: bool = True, quota: _Quota | None = None
 ) -> Tensors:
     """Return tensors on the CPU: from `folder` if an intact file is there, or else computed and saved there.
 
@@ -222,9 +219,8 @@ class Cache(Generic[K]):
         # Hits are passed on only here, before anything is evicted, so that a hit costs no call to the disk.
         while self._hits:
             self._mark_used(self._hits.pop())
-        tensors = load_or_compute(
-            self._folder, item.key + self._tag, lambda: self._compute(item), wait, self._quota
-        )
+        key = item.key + self._tag
+        tensors = load_or_compute(self._folder, key, lambda: self._compute(item), wait, self._quota)
         self._mark_used(item)
         if _size(tensors) <= self._recent.maxsize:
             self._recent[item.key] = tensors

@@ -1,5 +1,5 @@
 """The model families, one file each. `base.py` has the class that they build on."""
 
-from trainables.models.families.base import TOWERS, Family, ImageTensors, Seen, Tower, families
+from trainables.models.families.base import TOWERS, Family, ImageTensors, Seen, Tensor, Tower, families
 
-__all__ = ["TOWERS", "Family", "ImageTensors", "Seen", "Tower", "families"]
+__all__ = ["TOWERS", "Family", "ImageTensors", "Seen", "Tensor", "Tower", "families"]

@@ -1,21 +1,22 @@
 """What differs between architectures. A family is one file here, and imports torch only when it runs."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
+from PIL import Image
+
 from trainables.registry import named
 
 if TYPE_CHECKING:
-    from PIL import Image
     from torch import Tensor
+else:
+    Tensor = Any  # so that a signature can name it without importing torch
 
 # One image, processed or encoded: `ids`, the tokens that replace its placeholder, and what its family needs.
-ImageTensors = dict[str, "Tensor"]
+ImageTensors = dict[str, Tensor]
 Seen = ImageTensors  # the former name, which plugins may import
 Tower = Literal["language", "vision"]
 TOWERS: tuple[Tower, Tower] = ("language", "vision")
@@ -95,9 +96,8 @@ class Family:
 
     def process(self, image: Image.Image) -> ImageTensors:
         """Return the processor's tensors for one image."""
-        inputs = self.processor(
-            text=self.placeholder, images=[image], add_special_tokens=False, return_tensors="pt"
-        )
+        text = self.placeholder
+        inputs = self.processor(text=text, images=[image], add_special_tokens=False, return_tensors="pt")
         text_only = ("input_ids", "attention_mask", "mm_token_type_ids", "token_type_ids")
         return {"ids": inputs["input_ids"][0], **{k: v for k, v in inputs.items() if k not in text_only}}
 

@@ -1,14 +1,10 @@
 """Llama-3.2-Vision: an image is one token, and reaches the text through cross-attention blocks."""
 
-from __future__ import annotations
+from typing import Any
 
-from typing import TYPE_CHECKING, Any
+from PIL import Image
 
-from trainables.models.families import Family, ImageTensors
-
-if TYPE_CHECKING:
-    from PIL import Image
-    from torch import Tensor
+from trainables.models.families import Family, ImageTensors, Tensor
 
 
 def _images_only_in_prefill(network: Any, args: Any, inputs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -48,7 +44,7 @@ class Mllama(Family):
 
         if not rows[0]:
             return {}
-        # A prompt's images stand together, so each is visible from its features token to the end.
+        # A prompt's images stand together, so each is visible from its own token to the end.
         images_so_far = (ids == self.processor.image_token_id).cumsum(1)
         visible = images_so_far[:, :, None] > torch.arange(len(rows[0]), device=ids.device)
         tiles = self.placed(torch.stack([torch.stack([image["tiles"] for image in row]) for row in rows]))

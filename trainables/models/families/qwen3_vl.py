@@ -1,14 +1,9 @@
 """Qwen3-VL: images have positions on a grid, and feed the first decoder blocks as well as the embeddings."""
 
-from __future__ import annotations
-
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from trainables.models.families import Family, ImageTensors
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from trainables.models.families import Family, ImageTensors, Tensor
 
 # The published checkpoints allow 16,384, so that one phone photo would take about 12,000.
 MAX_IMAGE_TOKENS = 1280
@@ -19,7 +14,7 @@ def _max_pixels(image_processor: Any) -> int:
 
 
 def cap_images(processor: Any) -> None:
-    """Have larger images scaled down to MAX_IMAGE_TOKENS. A checkpoint's features smaller cap stays."""
+    """Have larger images scaled down to MAX_IMAGE_TOKENS. A smaller cap in the checkpoint stays."""
     size = processor.image_processor.size
     # Despite their names, both edges count an image's pixels.
     for edge in ("shortest_edge", "longest_edge"):

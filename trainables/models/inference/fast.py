@@ -89,8 +89,7 @@ class FastInference(Inference):
     def _prefill(self, tree: PrefixTree, kv_cache: KVCache) -> tuple[Tensor, Tensor]:
         """Fill the KV cache. Return each row's last hidden state, [rows, hidden], and position, [..., 1, rows]."""
         device = self._model.device
-        last = torch.tensor([leaf.indices[-1] for leaf in tree.leaves], device=device)
-        last, packed_order = last.sort()
+        last, packed_order = torch.tensor([leaf.indices[-1] for leaf in tree.leaves], device=device).sort()
         last_hidden, last_positions = [], []
         for chunk in constrained_batches(tree.segments, _PREFILL_TOKENS.get(device.type, 2048), strict=False):
             attend = attention.PackedAttention(chunk, device, kv_cache, tree.size)

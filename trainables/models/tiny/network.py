@@ -36,12 +36,9 @@ def byte_tokenizer(pieces: list[str], special: list[str]) -> Tokenizer:
 
 def untrained(pieces: list[str], patch: int) -> tuple[Any, Any]:
     """Return the network with seeded random weights, and its processor."""
-    tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=byte_tokenizer(pieces, _SPECIAL),
-        pad_token="<pad>",
-        bos_token="<s>",
-        eos_token="</s>",
-    )
+    by_bytes = byte_tokenizer(pieces, _SPECIAL)
+    roles = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=by_bytes, **roles)
     image_processor = transformers.CLIPImageProcessor(
         size={"height": drawing.SIDE, "width": drawing.SIDE},
         resample=Image.Resampling.NEAREST,

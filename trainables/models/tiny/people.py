@@ -61,9 +61,7 @@ def build(on_step: OnStep) -> tuple[Any, Any]:
     tokenizer = processor.tokenizer
     rng = rng_for(_WORLD)
     people = invent_people(_PEOPLE, _WORLD)
-    images = {
-        (p.number, stem): image for p in people for stem, image in draw_evidence(p, _VIEWS, _WORLD).items()
-    }
+    images = {person.number: draw_evidence(person, _VIEWS, _WORLD) for person in people}
     image_tokens = "<image>" * (drawing.SIDE // _PATCH) ** 2
     waiting: list[Question] = []
 
@@ -79,7 +77,7 @@ def build(on_step: OnStep) -> tuple[Any, Any]:
         batch = [waiting.pop() for _ in range(_BATCH)]
         texts = [f"<s>{image_tokens * len(q.images)}{q.text}<reply>{q.answer}</s>" for q in batch]
         ids = tokenizer(texts, padding=True, return_tensors="pt").input_ids
-        shown = pixels([images[owner.number, stem] for question in batch for owner, stem in question.images])
+        shown = pixels([images[owner.number][stem] for question in batch for owner, stem in question.images])
         hidden = network.model(ids[:, :-1], pixel_values=shown, use_cache=False).last_hidden_state
         is_answer = (ids[:, :-1] == tokenizer.convert_tokens_to_ids("<reply>")).cumsum(1).bool()
         is_answer &= ids[:, 1:] != tokenizer.pad_token_id
