@@ -45,11 +45,12 @@ def run(spec_name: SpecName, out: Out = None, overrides: Overrides = None, profi
     from sweeper.store.folder import RunFolder
 
     folder = RunFolder.at(out or spec.default_folder)
-    sweep = _run_sweep(spec, folder)
-    print_results(plain_console(), sweep)
     path = folder.path
+    # Before the sweep, since a Ray job's working folder may be gone by its end.
     if isinstance(path, Path) and path.is_relative_to(Path.cwd()):
         path = path.relative_to(Path.cwd())
+    sweep = _run_sweep(spec, folder)
+    print_results(plain_console(), sweep)
     print(f"\nReport    {path / 'report.html'}")
     print(f"Results   {path / 'results.csv'} and .parquet")
     print(f"Figures   {path / 'figures' / 'tradeoff.png'} and others, with {path / 'tables'}")

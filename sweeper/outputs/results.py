@@ -1,5 +1,6 @@
 """The results table: one row a reference or trial."""
 
+import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -81,7 +82,8 @@ def results_table(units: Sequence[Unit], utility_floor: float, by_worst_case: bo
 
 
 def _column(name: str, values: list[Any]) -> pd.Series:
-    """Return a column in which whole numbers and truth values keep their type beside nulls."""
+    """Return a column in which integers and booleans keep their type beside nulls, and lists become JSON."""
+    values = [json.dumps(value) if isinstance(value, list | dict) else value for value in values]
     types = {type(value) for value in values if value is not None}
     if name in ("scope", "reason", "flags", "based_on") or str in types:
         return pd.Series(values, dtype="str")

@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import count, takewhile
 from unittest.mock import Mock
 
+import pandas as pd
 import pytest
 from mlflow import MlflowClient
 
@@ -170,6 +171,16 @@ def test_missing_scores_are_null_and_names_are_no_formulas(case, tmp_path):
     assert list(table["chosen"]) == [False, True, False]
     write_results(table, tmp_path)
     assert ",'=cards,m,druf,,0," in (tmp_path / "results.csv").read_text()
+
+
+def test_a_parameter_that_holds_a_list_is_written_as_json(case, tmp_path):
+    method = Mock(starts_from="vanilla", resolved=lambda: {"layers": [1, 2], "weights": {"a": 0.5}})
+    units = [case.vanilla(0), replace(case.trial(DRUF(), 0), method=method)]
+    for unit in units:
+        end(unit)
+    write_results(results_table(units, 0.95), tmp_path)
+    row = pd.read_parquet(tmp_path / "results.parquet").iloc[1]
+    assert (row["layers"], row["weights"]) == ("[1, 2]", '{"a": 0.5}')
 
 
 def test_mlflow_has_one_run_a_trial_with_the_right_status_and_none_left_running(case):
