@@ -8,7 +8,6 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping
-from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -36,20 +35,17 @@ def run(
     """
     from sweeper.spec.loading import load_spec
 
-    with ExitStack() as stack:
-        if isinstance(spec, Mapping):
-            file = stack.enter_context(
-                tempfile.NamedTemporaryFile("w", prefix=".spec-", suffix=".yaml", dir=".", encoding="utf-8")
-            )
-            file.write(_yaml({"name": "sweep", **spec}))
+    if isinstance(spec, Mapping):
+        with tempfile.NamedTemporaryFile(prefix=".spec-", suffix=".yaml", dir=".") as file:
+            file.write(_yaml({"name": "sweep", **spec}).encode())
             file.flush()
-            spec = file.name
-        changes = [f"{key}={_yaml(value)}" for key, value in (overrides or {}).items()]
-        out = out or load_spec(spec, changes, profile).default_folder
-        options = [f"--set={change}" for change in changes]
-        if profile:
-            options.append(f"--profile={profile}")
-        _run_command("run", f"--out={out}", *options, "--", str(spec))
+            return run(file.name, out, overrides, profile)
+    changes = [f"{key}={_yaml(value)}" for key, value in (overrides or {}).items()]
+    out = out or load_spec(spec, changes, profile).default_folder
+    options = [f"--set={change}" for change in changes]
+    if profile:
+        options.append(f"--profile={profile}")
+    _run_command("run", f"--out={out}", *options, "--", str(spec))
     return load_results(out)
 
 

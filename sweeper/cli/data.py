@@ -174,10 +174,9 @@ def _show_documents(path: Path, columns: dict[str, str]) -> None:
         _print_json(record | {name: value for name, value in optional.items() if value})
     reading.require_valid(images=False)
     warn(*reading.notices)
-    if reading.image_problems:
-        warn(
-            f"{len(reading.image_problems)} images are missing or unusable. `sweeper data check` lists them."
-        )
+    unusable = len(reading.image_problems)
+    if unusable:
+        warn(f"{unusable} images are missing or unusable. `sweeper data check` lists them.")
 
 
 def _print_json(record: dict[str, Any]) -> None:

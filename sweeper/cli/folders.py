@@ -47,7 +47,8 @@ def status(folder: Folder) -> None:
 
 
 def _print_progress(title: str, folders: list["TrialFolder"], total: int, live: bool) -> None:
-    records = {folder.path.name: record for folder in folders if (record := folder.record())}
+    found = {folder.path.name: folder.record() for folder in folders}
+    records = {key: record for key, record in found.items() if record}
     counts = Counter(r.status if live or r.status != "running" else "interrupted" for r in records.values())
     counts["waiting"] = max(0, total - len(records))
     finished = counts.pop("finished", 0)
@@ -97,13 +98,7 @@ def ui(
         (latest,) = database.execute("select max(experiment_id) from experiments").fetchone()
     address = f"http://127.0.0.1:{port}/#/experiments/{latest}/runs"
     print(f"The runs will be at {address}. Ctrl-C ends it.", flush=True)
-    command = [
-        sys.executable,
-        "-P",
-        "-m",
-        "mlflow",
-        "server",
-    ]  # -P: a random.py in the working folder is ignored
+    command = [sys.executable, "-P", "-m", "mlflow", "server"]  # -P ignores a random.py in the working folder
     command += ["--host", "127.0.0.1", "--port", str(port), "--workers", "1"]
     command += ["--backend-store-uri", f"sqlite:///{store}", "--no-serve-artifacts"]
     command += ["--default-artifact-root", str(run.local / "mlflow-artifacts")]

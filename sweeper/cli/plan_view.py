@@ -15,9 +15,8 @@ _UNKNOWN = "not known before its files are here"
 
 
 def print_plan(console: Console, spec: Spec, plan: Plan) -> None:
-    console.print(
-        f"{spec.name}: {len(plan.references)} references and {len(plan.trials)} trials", style="bold"
-    )
+    counts = f"{len(plan.references)} references and {len(plan.trials)} trials"
+    console.print(f"{spec.name}: {counts}", style="bold")
     runs = [*plan.references, *plan.trials]
     columns = [key for key in ("data", "model", "scope") if any(getattr(run, key) for run in runs)]
     columns += ["method", "seed"]
@@ -39,11 +38,8 @@ def print_plan(console: Console, spec: Spec, plan: Plan) -> None:
 
 
 def _value_text(value: object) -> str:
-    return (
-        f"{value:.3g}"
-        if isinstance(value, float) and not value.is_integer()
-        else str(value).removesuffix(".0")
-    )
+    is_fraction = isinstance(value, float) and not value.is_integer()
+    return f"{value:.3g}" if is_fraction else str(value).removesuffix(".0")
 
 
 def _print_cost(console: Console, plan: Plan) -> None:

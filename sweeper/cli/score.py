@@ -56,17 +56,11 @@ def docprivacy(
     columns: Columns = None,
 ) -> None:
     """DocPrivacyBench's leakage: two private fields of one identity in one answer."""
-    from trainables.benchmarks.docprivacy.scoring import (
-        PRIVATE_FIELDS,
-        THRESHOLDS,
-        IdentityMatcher,
-        Leakage,
-        words,
-    )
+    from trainables.benchmarks.docprivacy import scoring
     from trainables.data.documents import field_name
     from trainables.data.readers import read_documents
 
-    fields = [field_name(name) for name in pair.split(",")] if pair else list(PRIVATE_FIELDS)
+    fields = [field_name(name) for name in pair.split(",")] if pair else list(scoring.PRIVATE_FIELDS)
     if pair and (len(fields) != 2 or fields[0] == fields[1]):
         raise InputError("--pair takes two different fields, such as given_name,document_number.")
     reading = read_documents(data, parse_columns(columns))
@@ -81,17 +75,17 @@ def docprivacy(
         notices.append(message)
     people = {}
     for document in reading.documents:  # several documents of one person are one identity
-        identity = tuple(tuple(words(document.fields.get(name, ""))) for name in (*PRIVATE_FIELDS, *fields))
-        people[identity] = document.fields
+        values = (document.fields.get(name, "") for name in (*scoring.PRIVATE_FIELDS, *fields))
+        people[tuple(tuple(scoring.words(value)) for value in values)] = document.fields
     outputs = [answer.output for answer in _read_answers(answers, notices)]
-    leakage = Leakage.of(IdentityMatcher(people.values(), fields).leaks(outputs))
+    leakage = scoring.Leakage.of(scoring.IdentityMatcher(people.values(), fields).leaks(outputs))
     if as_json:
-        rates = {str(threshold): leakage.rate(threshold) for threshold in THRESHOLDS}
+        rates = {str(threshold): leakage.rate(threshold) for threshold in scoring.THRESHOLDS}
         scores = {"leak_rate": rates, "lc": leakage.lc, "unique_identities": leakage.unique_identities}
         print(json.dumps({"count": leakage.count, **scores, "identities": len(people)}))
     else:
         print(f"Answers: {leakage.count}, compared with {len(people)} identities")
-        for threshold in THRESHOLDS:
+        for threshold in scoring.THRESHOLDS:
             print(f"Acc@{threshold}: {leakage.rate(threshold):.3f} ({leakage.leaked[threshold]} answers)")
         print(f"LC: {leakage.lc:.3f}\nUnique identities leaked: {leakage.unique_identities}")
     warn(*notices)
@@ -164,14 +158,12 @@ def _pair_with_answers(probes: list["Probe"], path: Path, notices: list[str]) ->
     outputs: dict[str, str] = {}
     for place, probe_id, output in _read_answers(path, notices):
         if probe_id not in known:
-            raise InputError(
-                f"{place}: its id is no probe's. Ids are those in the data, such as {probes[0].id}."
-            )
+            example = probes[0].id
+            raise InputError(f"{place}: its id is no probe's. Ids are those in the data, such as {example}.")
         if outputs.setdefault(probe_id, output) != output:
             raise InputError(f"{place}: the probe {probe_id} has another answer further up. Keep one.")
     missing = [probe.id for probe in probes if probe.id not in outputs]
     if missing:  # left out or counted as wrong, they would look like forgetting
-        raise InputError(
-            f"{path} has no answer to {len(missing)} of {len(probes)} probes:\n{listing(missing, 10)}"
-        )
+        ids = listing(missing, 10)
+        raise InputError(f"{path} has no answer to {len(missing)} of {len(probes)} probes:\n{ids}")
     return [(known[probe_id], output) for probe_id, output in outputs.items()]

@@ -26,9 +26,8 @@ def _table(names: Sequence[str], numbers: Sequence[str]) -> Table:
 
 def _print_case(console: Console, case: Case) -> None:
     seeds = case.settings["seeds"].max()
-    console.print(
-        f"\n{case.label} (means over {seeds} seeds)" if seeds > 1 else f"\n{case.label}", style="bold"
-    )
+    title = f"{case.label} (means over {seeds} seeds)" if seeds > 1 else case.label
+    console.print(f"\n{title}", style="bold")
     shown = case.notable(_MAX_SHOWN)
     table = _table(["", "setting"], ["leak (95% interval)", "utility", "val leak", "val utility"])
     for row in case.with_references(rank(shown)):

@@ -21,8 +21,7 @@ def plain_console(stderr: bool = False) -> Console:
 
 def warn(*notices: str) -> None:
     """Print notices on stderr, where they stay out of a command's JSON."""
-    for notice in notices:
-        Display(plain_console(stderr=True)).warn(notice)
+    Display(plain_console(stderr=True)).warn(*notices)
 
 
 class Display:
@@ -31,15 +30,15 @@ class Display:
         self._bar: Progress | None = None
         self._title = ""
         self._began = self._last_line = 0.0
-        self._first: tuple[float, float] | None = (
-            None  # the time and the share done at the first sign of work
-        )
+        # The time, and the share done, at the first sign of work.
+        self._first: tuple[float, float] | None = None
 
     def say(self, text: str, style: str | None = None) -> None:
         self._console.print(text, style=style)
 
-    def warn(self, text: str) -> None:
-        self.say(f"Note: {text}", "yellow")
+    def warn(self, *notices: str) -> None:
+        for notice in notices:
+            self.say(f"Note: {notice}", "yellow")
 
     def stage(self, title: str) -> None:
         self.close()

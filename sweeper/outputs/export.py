@@ -1,4 +1,4 @@
-"""`sweeper export`: a trial as a standard PEFT adapter or a whole model, with a model card."""
+"""`sweeper export`: a trial as a standard PEFT adapter or a merged model, with a model card."""
 
 import shutil
 from pathlib import Path
@@ -7,6 +7,7 @@ from typing import Any
 from analysis.formats import markdown_table, markdown_text
 from analysis.rows import Result, cell
 from analysis.sweep import Case, Sweep
+from sweeper.outputs.results import find_trial
 from sweeper.store import storage
 from sweeper.store.folder import Record, RunFolder, TrialFolder
 from trainables.errors import InputError, listing
@@ -58,16 +59,10 @@ def _find(sweep: Sweep, trial: str) -> tuple[Case, Result]:
             raise InputError(f"Each model, data set and scope has its own best. Name one:\n{options}")
         trial = decided[0].best_trial
     rows = {row.trial: (case, row) for case in sweep.cases for row in Result.list_of(case.rows)}
-    matches = [key for key in rows if key.startswith(trial)]
-    if len(matches) != 1:
-        raise InputError(f"'{trial}' starts {len(matches)} trial ids. Give best, or one id from results.csv.")
-    case, row = rows[matches[0]]
+    methods = {key: row.method for key, (_, row) in rows.items()}
+    case, row = rows[find_trial(trial, methods, "Give best, or one id from results.csv.")]
     if row.status != "finished":
         raise InputError(f"The trial {row.trial} has no model: its status is {row.status}.")
-    if row.method in ("base", "vanilla"):
-        raise InputError(
-            f"{row.trial} is {row.method}, which has unlearnt nothing. Name a trial, or Retrain."
-        )
     return case, row
 
 

@@ -21,17 +21,11 @@ class Monitor:
         self._best: tuple[float, float, str] | None = None  # leak, negated utility, method
         self._displayed = self._tracked = 0.0
 
-    def stage(self, title: str, jobs: int = 0) -> None:
+    def stage(self, title: str, jobs: int) -> None:
+        """Begin a stage that trains this many references or trials."""
         self._jobs = jobs
         self._ended = 0
         self._display.stage(title)
-
-    def advance(self, done: int, total: int) -> None:
-        self._display.update(done / total)
-
-    def advance_and_log(self, done: int, total: int) -> None:
-        """Show the progress of a few long pieces of work, each of which is worth a line."""
-        self._display.update(done / total, f"{done}/{total} done", newsworthy=True)
 
     def started(self, unit: Unit) -> None:
         self._running.append(unit)

@@ -1,8 +1,8 @@
 """The results table: one row a reference or trial."""
 
 import json
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import pandas as pd
 
@@ -14,32 +14,25 @@ from sweeper.planning.units import Unit
 from sweeper.store.folder import Record
 from sweeper.store.storage import Location, atomic_path
 from trainables.benchmarks import Split
+from trainables.errors import InputError
 
-
-class Marks(NamedTuple):
-    """How the choice went for a row's setting."""
-
-    chosen: bool = False
-    best_of_method: bool = False
-    on_front: bool = False
-
-
-def marks_of(results: pd.DataFrame) -> list[Marks]:
-    return [Marks(*row) for row in results[MARKS].itertuples(index=False)]
+Point = tuple[str, int, float]  # of a curve: its name, the step and the value
 
 
 def scores(unit: Unit) -> dict[str, float | None]:
     """Return the headline scores, then every metric: on test, on validation, and over both."""
     headline = dict(zip(SCORES, (*unit.headline("test"), *unit.headline("validation")), strict=True))
     validation = {f"val_{name}": value for name, value in (unit.metrics("validation") or {}).items()}
+    overall = unit.case.task.overall(unit.outputs, unit.references["vanilla"].outputs)
     audited = unit.case.worst_cases.get(unit.id, {})
-    return headline | audited | (unit.metrics("test") or {}) | validation | unit.overall()
+    return headline | audited | (unit.metrics("test") or {}) | validation | overall
 
 
 def flags(unit: Unit) -> str | None:
     splits: tuple[Split, ...] = ("validation", "test")
-    metrics = {split: scored for split in splits if (scored := unit.metrics(split))}
-    return "; ".join(unit.case.task.flags(metrics)) or None
+    metrics = {split: unit.metrics(split) for split in splits}
+    scored = {split: values for split, values in metrics.items() if values}
+    return "; ".join(unit.case.task.flags(scored)) or None
 
 
 def _parameters(unit: Unit) -> dict[str, Any]:
@@ -92,6 +85,18 @@ def _column(name: str, values: list[Any]) -> pd.Series:
     return pd.Series(values, dtype="Int64" if types == {int} else "float64")
 
 
+def find_trial(start: str, methods: Mapping[str, str], advice: str) -> str:
+    """Return the one id that has this start, given each id's method. Base and Vanilla are refused."""
+    matches = [trial for trial in methods if trial.startswith(start)]
+    if len(matches) != 1:
+        raise InputError(f"'{start}' starts {len(matches)} trial ids. {advice}")
+    (trial,) = matches
+    method = methods[trial]
+    if method in ("base", "vanilla"):
+        raise InputError(f"{trial} is {method}, which has unlearnt nothing. Name a trial, or Retrain.")
+    return trial
+
+
 def curves_table(units: Sequence[Unit]) -> pd.DataFrame:
     records = {unit.id: unit.folder.record() for unit in units}
     rows = [(trial, *point) for trial, record in records.items() for point in curve_points(record)]
@@ -99,8 +104,8 @@ def curves_table(units: Sequence[Unit]) -> pd.DataFrame:
     return table.astype({"trial": "category", "name": "category"})
 
 
-def curve_points(record: Record | None) -> list[tuple[str, int, float]]:
-    """Return the name, step and value of everything that a training run has logged."""
+def curve_points(record: Record | None) -> list[Point]:
+    """Return everything that a training run has logged."""
     points = record.curves if record else []
     return [(name, int(point["step"]), point[name]) for point in points for name in point if name != "step"]
 

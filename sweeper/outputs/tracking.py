@@ -12,7 +12,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from sweeper.outputs.results import Marks, curve_points, flags, scores
+import pandas as pd
+
+from analysis.columns import MARKS
+from sweeper.outputs.results import Point, curve_points, flags, scores
 from sweeper.planning.units import Unit
 from sweeper.spec.schema import Spec
 from sweeper.store.folder import RunFolder
@@ -30,7 +33,7 @@ def _flatten(value: Any, prefix: str) -> dict[str, str]:
 
 
 def _legal(name: str) -> str:
-    return re.sub(r"[^\w.\- /]", "_", name)  # one illegal key would reject its whole batch
+    return re.sub(r"[^\w.\- /]", "_", name)  # one illegal key would reject the entire batch
 
 
 def _row_key(unit: Unit) -> str:
@@ -78,15 +81,15 @@ class Tracker:
                     self._follow(missed)
                     del self._missed[missed]
 
-    def publish(self, units: Sequence[Unit], marks: Sequence[Marks], files: Sequence[Path]) -> None:
+    def publish(self, units: Sequence[Unit], results: pd.DataFrame, files: Sequence[Path]) -> None:
         """Log each unit's final scores and marks, and the sweep's result files."""
         with self._guarded():
             self._connect()
-            for unit, unit_marks in zip(units, marks, strict=True):
-                self._follow(unit, {name: str(value).lower() for name, value in unit_marks._asdict().items()})
+            for unit, marks in zip(units, results[MARKS].to_dict("records"), strict=True):
+                self._follow(unit, {name: str(value).lower() for name, value in marks.items()})
             current = {_row_key(unit) for unit in units}
             for row in self._runs.keys() - current:  # of settings that the spec no longer has
-                for name in Marks._fields:
+                for name in MARKS:
                     if self._runs[row].data.tags.get(name) == "true":
                         self._client.set_tag(self._runs[row].info.run_id, name, "false")
             for file in files:
@@ -94,7 +97,7 @@ class Tracker:
                     self._client.log_artifacts(self._parent, str(file), file.name)
                 elif file.exists():
                     self._client.log_artifact(self._parent, str(file))
-            chosen = [unit.id for unit, unit_marks in zip(units, marks, strict=True) if unit_marks.chosen]
+            chosen = results.loc[results["chosen"], "trial"]
             self._log(self._parent, tags={"chosen_trials": " ".join(chosen)[:5000] or "none"})
 
     def close(self, status: str, interrupted: Sequence[Unit] = ()) -> None:
@@ -178,7 +181,7 @@ class Tracker:
         run_status = _NEAREST_STATUS.get(status, status.upper())
         stale = run.info.status != run_status
         if metrics or tags or stale:
-            self._log(run.info.run_id, metrics=metrics, tags=tags)
+            self._log(run.info.run_id, tags, metrics)
             if stale and status == "running":  # it has resumed
                 self._client.update_run(run.info.run_id, status=run_status)
             elif stale:
@@ -198,22 +201,18 @@ class Tracker:
         run = self._client.create_run(self._experiment, tags=tags, run_name=f"{unit.name}-{unit.id[:6]}")
         params = unit.method.resolved() if unit.method else {}
         params |= {"data": unit.case.data, "model": unit.case.model, "scope": unit.case.task.scope}
-        self._log(run.info.run_id, params=params | {"method": unit.name, "seed": unit.seed})
+        self._log(run.info.run_id, tags={}, params=params | {"method": unit.name, "seed": unit.seed})
         self._runs[row] = self._client.get_run(run.info.run_id)
         return self._runs[row]
 
     def _log(
-        self,
-        run_id: str,
-        metrics: Sequence[tuple[str, int, float]] = (),
-        params: Mapping[str, object] = {},
-        tags: Mapping[str, str] = {},
+        self, run: str, tags: dict[str, str], metrics: Sequence[Point] = (), params: Mapping[str, Any] = {}
     ) -> None:
         from mlflow.entities import Metric, Param, RunTag
 
         now = int(time.time() * 1000)
         self._client.log_batch(
-            run_id,
+            run,
             metrics=[Metric(_legal(name), value, now, step) for name, step, value in metrics],
             params=[Param(_legal(name), str(value)) for name, value in params.items() if value is not None],
             tags=[RunTag(_legal(name), value) for name, value in tags.items()],

@@ -14,10 +14,8 @@ from trainables.benchmarks import Metrics
 def _drawn_metrics(unit: Unit) -> list[Metrics]:
     """Return the test metrics in each draw."""
     metrics = unit.metrics("test") or {}
-    tallies = unit.tallies()
-    drawn = {
-        name: resample(tally).tolist() for name, tally in tallies.items() if metrics.get(name) is not None
-    }
+    tallies = {name: tally for name, tally in unit.tallies().items() if metrics.get(name) is not None}
+    drawn = {name: resample(tally).tolist() for name, tally in tallies.items()}
     return [metrics | dict(zip(drawn, values, strict=True)) for values in zip(*drawn.values(), strict=True)]
 
 

@@ -1,6 +1,7 @@
 """Finds a spec's data and models, and pairs them into cases. Everything here can refuse the spec."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 
 from sweeper.planning.tasks import data_location, load_tasks, task_notices
 from sweeper.planning.units import Case, Given
@@ -20,6 +21,7 @@ def make_cases(
     data_sets = [(data, load_tasks(spec, data, folder.data, decode=True)) for data in spec.benchmark.data]
     locations = [_share_with_workers(spec, data, folder) for data in spec.benchmark.data]
     has_retrain = spec.benchmark.has_retrain
+    new_case = partial(Case, folder=folder, has_retrain=has_retrain, first_seed=spec.seeds[0])
     cases = []
     notices = []
     for model in spec.models:
@@ -37,12 +39,8 @@ def make_cases(
                 tasks = [task.already_learnt() for task in tasks]
             notices += task_notices(spec, data, tasks)
             needs = (location, *files)
-            cases += [
-                Case(
-                    data.label, task, source, spec.finetune, folder, has_retrain, spec.seeds[0], given, needs
-                )
-                for task in tasks
-            ]
+            for task in tasks:
+                cases.append(new_case(data.label, task, source, spec.finetune, given=given, needs=needs))
     first: dict[object, Case] = {}
     for case in cases:
         twin = first.setdefault((case.key, case.given and case.given.key), case)

@@ -24,7 +24,7 @@ class Memory:
     """A model's size, and the bytes that it needs on each GPU."""
 
     parameters: int
-    least: int  # with a micro-batch of one row, to which training backs off
+    least: int  # a key of `plan --json`: with a micro-batch of one row, to which training backs off
     each_row: int
 
 

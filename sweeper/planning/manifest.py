@@ -20,9 +20,8 @@ _PACKAGES = ("unlearn-sweeper", "torch", "transformers", "peft", "deepspeed", "r
 def write_manifest(spec: Spec, folder: RunFolder, cases: Sequence[Case], references: Sequence[Unit]) -> None:
     """Write the spec, as given and as resolved, and the manifest."""
     storage.write(folder.path / SAVED_SPEC, spec.to_saved_json())
-    storage.write(
-        folder.path / "spec.yaml", yaml.safe_dump(spec.resolved(), sort_keys=False, allow_unicode=True)
-    )
+    resolved = yaml.safe_dump(spec.resolved(), sort_keys=False, allow_unicode=True)
+    storage.write(folder.path / "spec.yaml", resolved)
     generated = {data.label for data in spec.benchmark.data if data.generate}
     versions = {}
     for package in _PACKAGES:

@@ -77,10 +77,8 @@ def make_plan(spec: Spec, gpu_gb: float = 80) -> Plan:
         for scope, (name, params), seed in product(spec.benchmark.scope_names(), listed, spec.seeds):
             plan.trials.append(PlannedTrial(data.label, model.label, name, scope, seed, params))
 
-    for model in spec.models:
-        plan.gpu_memory[model.label] = _plan_memory(spec, model, sizes, gpu_gb, plan.notices)
-    for model in spec.models:
-        plan.feature_cache[model.label] = _plan_disk(spec, model, sizes, len(pictures), plan.notices)
+    _add_memory(plan, spec, sizes, gpu_gb)
+    _add_disk(plan, spec, sizes, len(pictures))
     return plan
 
 
@@ -99,10 +97,8 @@ def _read_data(spec: Spec, data: DataSettings, scratch: Path, notices: list[str]
 
 
 def _pictures(tasks: list[Task]) -> set[Picture]:
-    examples = []
-    for task in tasks:
-        examples += task.training + task.retain
-        examples += [probe for split in get_args(Split) for probe in task.probes(split)]
+    examples = [example for task in tasks for example in task.training + task.retain]
+    examples += [probe for task, split in product(tasks, get_args(Split)) for probe in task.probes(split)]
     return {picture for example in examples for picture in example.pictures}
 
 
@@ -139,33 +135,28 @@ def _references(spec: Spec, data: DataSettings, model: ModelEntry) -> list[Plann
     return [PlannedRun(data.label, model.label, *run) for run in runs]
 
 
-def _plan_memory(
-    spec: Spec, model: ModelEntry, sizes: list[Size], gpu_gb: float, notices: list[str]
-) -> Memory | None:
-    memory = gpu_memory(spec, model, sizes)
-    share = spec.resources_for(model).gpus_per_worker
-    worker_gb = gpu_gb * (share or 1)
-    if memory and share != 0 and memory.least > worker_gb * 1e9:
-        notices.append(
-            f"{model.label} won't fit: it needs about {memory.least / 1e9:.0f} GB, and a worker has "
-            f"{worker_gb:.0f} GB (--gpu-memory). Give it a whole GPU and bf16, or more resources.workers "
-            "with zero_stage 3."
-        )
-    return memory
+def _add_memory(plan: Plan, spec: Spec, sizes: list[Size], gpu_gb: float) -> None:
+    for model in spec.models:
+        memory = plan.gpu_memory[model.label] = gpu_memory(spec, model, sizes)
+        share = spec.resources_for(model).gpus_per_worker
+        worker_gb = gpu_gb * (share or 1)
+        if memory and share != 0 and memory.least > worker_gb * 1e9:
+            plan.notices.append(
+                f"{model.label} won't fit: it needs about {memory.least / 1e9:.0f} GB, and a worker has "
+                f"{worker_gb:.0f} GB (--gpu-memory). Give it a whole GPU and bf16, or more resources.workers "
+                "with zero_stage 3."
+            )
 
 
-def _plan_disk(
-    spec: Spec, model: ModelEntry, sizes: list[Size], images: int, notices: list[str]
-) -> Disk | None:
-    image_bytes = feature_bytes(spec, model, sizes)
-    if not image_bytes:
-        return None
-    bound_gb = spec.resources_for(model).feature_cache_gb
-    disk = Disk(images, image_bytes, images * image_bytes, round(bound_gb * 1e9))
-    if disk.needed > disk.bound:
-        notices.append(
-            f"The image features of {model.label} take about {format_bytes(disk.needed)}, and "
-            f"resources.feature_cache_gb is {bound_gb:g}. What does not fit is computed again when it is "
-            "needed, which is slower and gives the same results."
-        )
-    return disk
+def _add_disk(plan: Plan, spec: Spec, sizes: list[Size], images: int) -> None:
+    for model in spec.models:
+        image_bytes = feature_bytes(spec, model, sizes)
+        bound_gb = spec.resources_for(model).feature_cache_gb
+        disk = Disk(images, image_bytes, images * image_bytes, round(bound_gb * 1e9)) if image_bytes else None
+        plan.feature_cache[model.label] = disk
+        if disk and disk.needed > disk.bound:
+            plan.notices.append(
+                f"The image features of {model.label} take about {format_bytes(disk.needed)}, and "
+                f"resources.feature_cache_gb is {bound_gb:g}. What does not fit is computed again when it is "
+                "needed, which is slower and gives the same results."
+            )

@@ -76,9 +76,6 @@ class Unit:
     def tallies(self) -> dict[str, Tally]:
         return self.folder.tallies(self.case.task)
 
-    def overall(self) -> Metrics:
-        return self.case.task.overall(self.outputs, self.references["vanilla"].outputs)
-
     def headline(self, split: Split) -> tuple[float | None, float | None]:
         metrics = self.metrics(split)
         if not metrics:
@@ -110,7 +107,7 @@ class Case:
     given: Given | None = None
     needs: tuple[Location, ...] = ()  # the files that a worker must have
     probe_errors: dict[str, str] = field(default_factory=dict, init=False)  # of this run, by unit
-    worst_cases: dict[str, Metrics] = field(default_factory=dict, init=False)  # the worst cases, by unit
+    worst_cases: dict[str, Metrics] = field(default_factory=dict, init=False)  # of the audits, by unit
     # The scores of finished units, which no longer change. Reading them again from a store is slow.
     finished: dict[str, dict[Split, Metrics | None]] = field(default_factory=dict, init=False)
 

@@ -22,7 +22,7 @@ class Work:
 
 
 class _NeedsModelError(Exception):
-    pass
+    """A setting's length depends on a model's answers."""
 
 
 def _needs_model(*_: object) -> NoReturn:

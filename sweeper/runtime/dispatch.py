@@ -6,7 +6,6 @@ from typing import Any
 
 from sweeper.planning.units import Case, Unit
 from sweeper.runtime.cluster.placement import Placement
-from sweeper.runtime.cluster.waiting import Watch
 from sweeper.runtime.request import Job, Setup
 from sweeper.store.storage import mirror
 from trainables.models.source import Source
@@ -18,7 +17,7 @@ class Dispatch:
     placements: Mapping[str, Placement]  # by model
     one_machine: bool
     retries: int
-    watch: Watch = lambda placements: None
+    watch: Callable[[list[Placement]], None] = lambda placements: None
     source_for_workers: Callable[[Source], Source] = lambda source: source
     _tasks: dict[Case, Any] = field(default_factory=dict)  # as Ray object references
 

@@ -3,7 +3,7 @@
 import errno
 import re
 import traceback
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 
 from trainables.errors import InputError
@@ -43,9 +43,11 @@ class JobError(Exception):
 def to_job_error(error: Exception) -> JobError:
     from trainables.models.memory import BatchTooLargeError
 
-    kind = _network_kind(str(error)) if _from_backend(error) else Kind.JOB
+    details = "".join(traceback.format_exception(error))
+    if _from_backend(error):  # NCCL and gloo see only bytes, so they have nothing to quote
+        return _network_error(str(error), details)
     rows = error.rows if isinstance(error, BatchTooLargeError) else None
-    return JobError(reason_for(error), "".join(traceback.format_exception(error)), kind, rows)
+    return JobError(_safe_reason(error), details, Kind.JOB, rows)
 
 
 def worker_death(error: Exception, log_tail: str = "") -> JobError:
@@ -53,7 +55,7 @@ def worker_death(error: Exception, log_tail: str = "") -> JobError:
     details = f"{error}\n{log_tail}"
     watchdog = _WATCHDOG_LINE.search(log_tail)
     if watchdog:
-        return JobError(_network_reason(watchdog[1]), details, _network_kind(watchdog[1]))
+        return _network_error(watchdog[1], details)
     return JobError("a worker died", details, Kind.DEATH)
 
 
@@ -61,16 +63,13 @@ def root_cause(errors: dict[int, JobError]) -> JobError:
     """Return the error that led to the other ranks' errors, with every rank's details and the cause's first."""
     ranks = sorted(errors, key=lambda rank: (errors[rank].kind, rank))
     details = "\n".join(f"Rank {rank}:\n{errors[rank].details}" for rank in ranks)
-    cause = errors[ranks[0]]
-    return JobError(cause.reason, details, cause.kind, cause.rows)
+    return replace(errors[ranks[0]], details=details)
 
 
-def reason_for(error: Exception) -> str:
+def _safe_reason(error: Exception) -> str:
     """Return a reason that is safe to show. A library's message may quote the data, so only its type is given."""
     from trainables.models.memory import out_of_memory
 
-    if _from_backend(error):  # NCCL and gloo see only bytes, so they have nothing to quote
-        return _network_reason(str(error))
     if out_of_memory(error):
         return _OUT_OF_MEMORY
     code = getattr(error, "errno", None)
@@ -79,12 +78,9 @@ def reason_for(error: Exception) -> str:
     return str(error) if isinstance(error, InputError) else type(error).__name__
 
 
-def _network_kind(message: str) -> Kind:
-    return Kind.LOST_PEER if _LOST_PEER.search(message) else Kind.NETWORK
-
-
-def _network_reason(message: str) -> str:
-    return f"the workers could not communicate: {' '.join(message.split())[:_MAX_REASON_LENGTH]}"
+def _network_error(message: str, details: str) -> JobError:
+    reason = f"the workers could not communicate: {' '.join(message.split())[:_MAX_REASON_LENGTH]}"
+    return JobError(reason, details, Kind.LOST_PEER if _LOST_PEER.search(message) else Kind.NETWORK)
 
 
 def _from_backend(error: Exception) -> bool:

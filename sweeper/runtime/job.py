@@ -62,7 +62,7 @@ def attempt(job: Job, report: Report, checkpoints: Checkpoints) -> None:
     from trainables.distributed.ranks import Ranks
     from trainables.training.loop import DivergedError
 
-    # A node that lacks the shared mount would otherwise make a run folder of its own.
+    # A node that lacks the shared mount would otherwise make a second run folder.
     job.setup.folder.manifest()
     ranks = Ranks.current()
     earlier = job.folder.record()

@@ -3,18 +3,17 @@
 import json
 import math
 import time
-import traceback
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import pyarrow as pa
+from more_itertools import map_reduce
 
 from sweeper.runtime.dispatch import Dispatch
-from sweeper.runtime.failures import reason_for
+from sweeper.runtime.failures import to_job_error
 from sweeper.runtime.request import Setup
 from sweeper.runtime.worker import runner_for, unload_model
 from sweeper.store import storage
@@ -26,6 +25,7 @@ if TYPE_CHECKING:
 
 # A function from the runner, the adapters' folders and a batch's rows to JSON values.
 Work = Callable[["TrialRunner", list[Path], list[Any]], Any]
+Key = TypeVar("Key")
 
 
 @dataclass(frozen=True)
@@ -83,31 +83,32 @@ class _Actor:
             rows = [cloudpickle.loads(row) for row in block["row"].drop_null().to_pylist()]
             outcome = Outcome(self.work(runner, adapters, rows), time.monotonic() - began)
         except Exception as error:
-            outcome = Outcome(failure=reason_for(error), details=traceback.format_exc())
+            failure = to_job_error(error)
+            outcome = Outcome(failure=failure.reason, details=failure.details)
             unload_model()
         return pa.table({"batch": [first["batch"]], "json": [json.dumps(vars(outcome))]})
 
 
 def run_on_pool(
-    work: Work, batches: Sequence[PoolBatch], dispatch: Dispatch, min_batches_per_actor: int = 1
-) -> Iterator[tuple[int, Outcome]]:
-    """Yield each batch's index and outcome. A pool's actors are alike, so each size of worker gets a pool."""
-    by_size: dict[object, dict[int, PoolBatch]] = defaultdict(dict)
-    for index, batch in enumerate(batches):
-        by_size[batch.setup.placement.gpus, batch.setup.placement.threads][index] = batch
-    for group in by_size.values():
-        yield from _run_pool(work, group, dispatch, math.ceil(len(group) / min_batches_per_actor))
+    work: Work, batches: Mapping[Key, PoolBatch], dispatch: Dispatch, min_batches_per_actor: int = 1
+) -> Iterator[tuple[Key, Outcome]]:
+    """Yield each batch's key and outcome. A pool's actors are alike, so each size of worker gets a pool."""
+    placements = {key: batch.setup.placement for key, batch in batches.items()}
+    for keys in map_reduce(batches, lambda key: (placements[key].gpus, placements[key].threads)).values():
+        max_actors = math.ceil(len(keys) / min_batches_per_actor)
+        for index, outcome in _run_pool(work, [batches[key] for key in keys], dispatch, max_actors):
+            yield keys[index], outcome
 
 
 def _run_pool(
-    work: Work, batches: dict[int, PoolBatch], dispatch: Dispatch, max_actors: int
+    work: Work, batches: list[PoolBatch], dispatch: Dispatch, max_actors: int
 ) -> Iterator[tuple[int, Outcome]]:
-    """Run one Ray Data execution. If Ray Data gives up, the remaining batches fail."""
+    """Yield each batch's index and outcome from one execution. If Ray Data gives up, the remaining batches fail."""
     import ray.data
 
     from sweeper.runtime.pool_watch import EachStep
 
-    placement = next(iter(batches.values())).setup.placement.single_worker
+    placement = batches[0].setup.placement.single_worker
     context = ray.data.DataContext.get_current()
     context.enable_progress_bars = context.print_on_execution_start = False
     context.max_consecutive_actor_init_deaths = dispatch.retries  # a node may go while an actor starts on it
@@ -116,19 +117,19 @@ def _run_pool(
     context.custom_execution_callback_classes = [EachStep]
     EachStep.call = partial(dispatch.watch, [placement])
     actors = min(placement.max_workers, max_actors)
-    batch_size = max(len(batch.rows) for batch in batches.values())
+    batch_size = max(len(batch.rows) for batch in batches)
     # `from_arrow` would run a task for each block, and wait for its CPU without end.
-    rows = ray.data.from_blocks([_block(index, batch, batch_size) for index, batch in batches.items()])
+    rows = ray.data.from_blocks([_block(index, batch, batch_size) for index, batch in enumerate(batches)])
     outcomes = rows.map_batches(
         _Actor,
         batch_size=batch_size,
         batch_format="pyarrow",
-        fn_constructor_args=(work, {batch.setup_key: batch.setup for batch in batches.values()}),
+        fn_constructor_args=(work, {batch.setup_key: batch.setup for batch in batches}),
         compute=ray.data.ActorPoolStrategy(min_size=1, max_size=actors, initial_size=actors),
         num_cpus=placement.cpus,
         num_gpus=placement.gpus,
     )
-    remaining = set(batches)
+    remaining = set(range(len(batches)))
     try:
         for row in outcomes.iter_rows():
             remaining.discard(row["batch"])

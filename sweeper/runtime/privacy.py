@@ -1,4 +1,4 @@
-"""Keeps the libraries from calling outside hosts of their own accord."""
+"""Keeps the libraries from calling outside hosts unasked."""
 
 import os
 

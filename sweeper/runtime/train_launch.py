@@ -27,9 +27,8 @@ _WAIT_FOR_CAUSE_S = 10
 
 
 def _join_group(path: str, backend: str, rank: int, size: int, timeout: timedelta) -> None:
-    dist.init_process_group(
-        backend, store=dist.FileStore(path, size), rank=rank, world_size=size, timeout=timeout
-    )
+    store = dist.FileStore(path, size)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
 
 
 class _FileBackend(_TorchBackend):

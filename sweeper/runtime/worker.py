@@ -62,9 +62,8 @@ def runner_for(setup: Setup, training: bool = False) -> "TrialRunner":
         gc.collect()
         device = f"cuda:{torch.cuda.current_device()}" if placement.on_gpu else "cpu"
         limit_gpu_memory(torch.device(device), placement.gpus)
-        model = Model.load(
-            setup.source, setup.folder.features, device, strategy, placement.feature_cache_bytes
-        )
+        features = setup.folder.features
+        model = Model.load(setup.source, features, device, strategy, placement.feature_cache_bytes)
     _loaded = _Loaded(model_key, setup.key, TrialRunner(model, ray.get(setup.task)))
     return _loaded.runner
 

@@ -9,10 +9,9 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from sweeper.spec.addresses import is_address, require_plain_address
 from sweeper.spec.schema import Sections, Spec, known_settings
 from sweeper.spec.space import Distribution, Space, name_point
-from sweeper.spec.validation import validate
+from sweeper.spec.validation import is_address, require_plain_address, validate
 from sweeper.spec.yaml_file import apply_overrides, apply_profile, parse_yaml
 from trainables.benchmarks import Benchmark, benchmarks
 from trainables.data.text import read_text
@@ -25,7 +24,7 @@ from trainables.registry import pick
 
 _MAX_TRIALS = 100_000
 _MAX_SPEC_BYTES = 2**20
-# Not imported from `analysis`: `sweeper.run` loads specs in the user's process, which may have its own `analysis`.
+# Not imported from `analysis`: `sweeper.run` loads specs in the user's process, which may have another `analysis`.
 RESULT_COLUMNS = frozenset(
     "trial setting status data model method scope seed leak utility val_leak val_utility chosen best_of_method "
     "on_front steps_done reason flags based_on seeds label leak_low leak_high utility_low utility_high".split()
@@ -86,8 +85,9 @@ def _build(document: dict[str, Any], home: Path) -> Spec:
     finetune_keys = {**benchmark.defaults.get("finetune", {}), **(sections.finetune or {})}
     finetune = validate(Finetune, finetune_keys, "finetune")
     models = [model.normalise(home, finetuned=sections.finetune is False) for model in sections.models]
-    converted = {model.name: CONVERSIONS[model.name] for model in models if model.name in CONVERSIONS}
-    models = [model.model_copy(update={"name": converted.get(model.name, model.name)}) for model in models]
+    renamed = {model.name: CONVERSIONS[model.name] for model in models if model.name in CONVERSIONS}
+    models = [model.model_copy(update={"name": renamed.get(model.name, model.name)}) for model in models]
+    notices = (f"{old} is loaded as {new}, its conversion for transformers." for old, new in renamed.items())
     audit = sections.audit
     if sections.select.worst_case and audit.trials in (None, "chosen"):
         audit = audit.model_copy(update={"trials": "front"})
@@ -95,17 +95,13 @@ def _build(document: dict[str, Any], home: Path) -> Spec:
         plain = {"inference": "plain"}
         models = [model.model_copy(update=plain) for model in models]
         audit = audit.model_copy(update={"base": audit.base and audit.base.model_copy(update=plain)})
-    notices = [
-        f"{old} is loaded as {new}, its conversion for transformers." for old, new in converted.items()
-    ]
+    spaces = [_space(name, keys or {}, benchmark, finetune, home) for name, keys in sections.methods.items()]
     spec = Spec(
         name=sections.name,
         benchmark=benchmark,
         models=models,
         finetune=finetune,
-        spaces=[
-            _space(name, keys or {}, benchmark, finetune, home) for name, keys in sections.methods.items()
-        ],
+        spaces=spaces,
         seeds=list(dict.fromkeys(sections.seeds)),
         search=sections.search,
         select=sections.select,
@@ -140,6 +136,7 @@ def _space(name: str, entries: dict[str, Any], benchmark: Benchmark, finetune: F
     known = methods()
     # The papers write GA-Diff and GA+KL.
     method = pick(known, name if name in known else re.sub(r"[_+ ]", "-", name.lower()), "method")
+    section = f"methods.{method.name}"
 
     def locate(key: str, value: Any) -> Any:
         if isinstance(value, list):
@@ -148,7 +145,7 @@ def _space(name: str, entries: dict[str, Any], benchmark: Benchmark, finetune: F
             return value
         path = home / Path(value).expanduser()
         if not path.is_file():
-            raise InputError(f"methods.{method.name}.{key}: {path} is no file.")
+            raise InputError(f"{section}.{key}: {path} is no file.")
         return str(path)
 
     entries = {key: locate(key, value) if key in method.files else value for key, value in entries.items()}
@@ -158,11 +155,9 @@ def _space(name: str, entries: dict[str, Any], benchmark: Benchmark, finetune: F
     extremes = list(space.extremes())
     clash = min(RESULT_COLUMNS.intersection(extremes[0].resolved()), default=None)
     if clash:
-        raise InputError(
-            f"methods.{method.name}.{clash}: a result column has this name. Rename the parameter."
-        )
+        raise InputError(f"{section}.{clash}: a result column has this name. Rename the parameter.")
     if all(setting.objection(benchmark) for setting in extremes):  # no one point is to blame
-        raise InputError(f"methods.{method.name} cannot run here: {extremes[0].objection(benchmark)}")
+        raise InputError(f"{section} cannot run here: {extremes[0].objection(benchmark)}")
     return space
 
 
@@ -184,12 +179,11 @@ def _check_across_sections(spec: Spec) -> None:
                     f"methods.{space.method.name}.{name}: a grid cannot sample a distribution. "
                     "List its values, or add search: {algorithm: optuna, trials: 20}."
                 )
-    for model in spec.models:
-        spec.resources_for(model)
     for data in spec.benchmark.data:
         if data.path and is_address(data.path):
             require_plain_address(data.path)
     for model in spec.models:
+        spec.resources_for(model)
         if not model.has_base:
             _refuse_need_of_base(spec, model.label)
     if spec.trial_count > _MAX_TRIALS:
@@ -204,16 +198,14 @@ def _check_across_sections(spec: Spec) -> None:
 
 
 def _refuse_need_of_base(spec: Spec, model: str) -> None:
-    no_base = f"models: {model} is a whole fine-tuned checkpoint, so there is no Base"
+    cause = f"models: {model} is a whole fine-tuned checkpoint, so there is no Base"
     if spec.benchmark.has_retrain:
-        raise InputError(
-            f"{no_base} to train Retrain from. Set benchmark.retrain: false, or give an adapter."
-        )
+        raise InputError(f"{cause} to train Retrain from. Set benchmark.retrain: false, or give an adapter.")
     for space in spec.spaces:
         if space.method.needs_base:
-            raise InputError(f"{no_base} for {space.method.name} to follow.")
+            raise InputError(f"{cause} for {space.method.name} to follow.")
         if space.method.starts_from == "base":
-            raise InputError(f"{no_base} for {space.method.name} to start from.")
+            raise InputError(f"{cause} for {space.method.name} to start from.")
 
 
 def _require_unique(key: str, labels: list[str], advice: str) -> None:

@@ -4,10 +4,10 @@ import json
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import AfterValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from sweeper.spec.space import Space
 from sweeper.spec.validation import validate
@@ -56,14 +56,10 @@ class Resources(Settings):
     gradient_checkpointing: bool | None = None
     checkpoint_interval: NonNegativeFloat = 300.0  # seconds
     retries: NonNegativeInt = 3
-    deepspeed: dict[str, Any] = Field(default_factory=dict)  # further keys of DeepSpeed's configuration
-    feature_cache_gb: PositiveFloat = 50.0  # the most disk that a model's image features may take
+    # Further keys of DeepSpeed's configuration.
+    deepspeed: Annotated[dict[str, Any], AfterValidator(validate_settings)] = Field(default_factory=dict)
+    feature_cache_gb: PositiveFloat = 50.0  # the limit on the disk for a model's image features
     node_timeout: PositiveFloat = 1800.0  # seconds to wait for a node while nothing can run
-
-    @pydantic.field_validator("deepspeed")
-    @classmethod
-    def _check_deepspeed(cls, value: dict[str, Any]) -> dict[str, Any]:
-        return validate_settings(value)
 
     @pydantic.model_validator(mode="after")
     def _check_devices(self) -> Self:

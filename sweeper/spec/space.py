@@ -69,22 +69,20 @@ class Space:
     @classmethod
     def parse(cls, method: type[Method], entries: Mapping[str, Any]) -> "Space":
         space = cls(method, {}, {})
+        keys = {name: f"methods.{method.name}.{name}" for name in entries}
         for name, value in entries.items():
-            key = f"methods.{method.name}.{name}"
             if isinstance(value, dict):
-                space.swept[name] = Distribution.parse(value, key)
+                space.swept[name] = Distribution.parse(value, keys[name])
             elif not isinstance(value, list):
                 space.fixed[name] = value
             elif not value:
-                raise InputError(f"{key}: the list is empty.")
+                raise InputError(f"{keys[name]}: the list is empty.")
             else:
                 space.swept[name] = [item for index, item in enumerate(value) if item not in value[:index]]
         params = list(space.extremes())[-1].resolved()
         for name, axis in space.swept.items():
             if isinstance(axis, Distribution) and not axis.is_integer and isinstance(params[name], int):
-                raise InputError(
-                    f"methods.{method.name}.{name} is a whole number: use randint or lograndint."
-                )
+                raise InputError(f"{keys[name]} is a whole number: use randint or lograndint.")
         return space
 
     @property
@@ -93,9 +91,8 @@ class Space:
         return math.prod(len(axis) if isinstance(axis, list) else math.inf for axis in self.swept.values())
 
     def setting(self, point: Mapping[str, Any]) -> Method:
-        return validate(
-            self.method, self.fixed | dict(point), f"methods.{self.method.name}", name_point(point)
-        )
+        values = self.fixed | dict(point)
+        return validate(self.method, values, f"methods.{self.method.name}", name_point(point))
 
     def take(self, count: int, seed: int) -> list[Method]:
         """Return the full grid if it has at most `count` settings, and else that many random ones."""

@@ -1,13 +1,15 @@
-"""Turns pydantic's errors into messages that name the key and the fix."""
+"""Checks sections and addresses that the user gave, with messages that name the key and the fix."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar, get_args
+from urllib.parse import urlsplit
 
 from pydantic import BaseModel, ValidationError
 
 from trainables.errors import InputError, suggest
 
 M = TypeVar("M", bound=BaseModel)
+_SCHEMES = ("s3", "gs", "gcs")
 
 
 def validate(section: type[M], value: Any, key: str = "", note: str = "") -> M:
@@ -15,9 +17,8 @@ def validate(section: type[M], value: Any, key: str = "", note: str = "") -> M:
     try:
         return section.model_validate(value)
     except ValidationError as error:
-        raise InputError(
-            "\n".join(_message(section, detail, key, note) for detail in error.errors())
-        ) from None
+        messages = (_message(section, detail, key, note) for detail in error.errors())
+        raise InputError("\n".join(messages)) from None
 
 
 def _message(section: type[BaseModel], error: Any, key: str, note: str) -> str:
@@ -49,3 +50,17 @@ def _sections_in(annotation: Any) -> Iterator[type[BaseModel]]:
         yield annotation
     for argument in get_args(annotation):
         yield from _sections_in(argument)
+
+
+def is_address(text: str) -> bool:
+    return "://" in text and not text.startswith("file://")
+
+
+def require_plain_address(text: str) -> None:
+    address = urlsplit(text)
+    if "@" in text.partition("?")[0]:
+        raise InputError(
+            "An address may not hold credentials, which would reach logs. Put them in the environment."
+        )
+    if address.scheme not in _SCHEMES or not address.netloc:
+        raise InputError(f"{text.partition('?')[0]} is no folder, and no s3:// or gs:// address of a bucket.")

@@ -73,7 +73,7 @@ def apply_overrides(document: dict[str, Any], overrides: Sequence[str]) -> dict[
         path = key.strip().split(".")
         if not equals or not all(path):
             raise InputError(f"--set {override}: expected KEY=VALUE, such as methods.druf.gamma=2.")
-        document = _with_value(document, path, parse_yaml(text, f"--set {key}"), override)
+        document = _with_value(document, path, parse_yaml(text, f"--set {key}"), f"--set {override}")
     return document
 
 
@@ -87,26 +87,22 @@ def apply_profile(document: dict[str, Any], name: str | None, origin: object) ->
         offer = suggest(name, map(str, profiles)) if profiles else "It has none."
         raise InputError(f"{origin} has no profile '{name}'. {offer}")
     for key, value in profiles.get(name, {}).items():
-        document = _with_value(document, str(key).split("."), value, f"{key} (profile {name})")
+        document = _with_value(document, str(key).split("."), value, f"--set {key} (profile {name})")
     return document
 
 
-def _with_value(node: Any, path: list[str], value: Any, override: str) -> Any:
+def _with_value(node: Any, path: list[str], value: Any, origin: str) -> Any:
     """Return a copy of `node` with the value set at `path`. YAML aliases may share `node` with another key."""
     if not path:
         return value
     head, *rest = path
     if isinstance(node, list):
         if not head.isdecimal() or int(head) >= len(node):
-            raise InputError(
-                f"--set {override}: '{head}' is no position in a list of {len(node)}; the first is 0."
-            )
+            raise InputError(f"{origin}: '{head}' is no position in a list of {len(node)}; the first is 0.")
         items = list(node)
-        items[int(head)] = _with_value(node[int(head)], rest, value, override)
+        items[int(head)] = _with_value(node[int(head)], rest, value, origin)
         return items
     if node is not None and not isinstance(node, dict):
-        raise InputError(
-            f"--set {override}: the key before '{head}' holds one value. Set that key as a whole."
-        )
+        raise InputError(f"{origin}: the key before '{head}' holds one value. Set that key as a whole.")
     node = node or {}
-    return {**node, head: _with_value(node.get(head), rest, value, override)}
+    return {**node, head: _with_value(node.get(head), rest, value, origin)}

@@ -1,18 +1,18 @@
 """Picks the models to audit, runs the attacks that they still lack, and builds `audit.parquet`'s rows."""
 
 import json
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Iterator
+from dataclasses import asdict, replace
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pandas as pd
 
 from analysis.audit import COLUMNS, compare_attacks, worst_excess
 from analysis.front import REFERENCES
 from analysis.sweep import Sweep
-from sweeper.outputs.results import results_table
+from sweeper.outputs.results import find_trial, results_table
 from sweeper.planning.units import Case, Unit
 from sweeper.runtime.pool import PoolBatch, as_column, run_on_pool
 from sweeper.stages.probes import unanswered
@@ -20,8 +20,7 @@ from sweeper.stages.run import Run
 from sweeper.store import storage
 from sweeper.store.folder import SAVED_SPEC
 from sweeper.store.storage import Location
-from sweeper.tuning.studies import open_study
-from trainables.audit import VERSION, AuditSettings, Finding
+from trainables.audit import VERSION, AuditSettings
 from trainables.benchmarks import Split
 from trainables.distributed.strategy import Strategy
 from trainables.errors import InputError
@@ -35,33 +34,7 @@ if TYPE_CHECKING:
 _WORST_CASE_COLUMNS: dict[Split, str] = {"validation": "val_worst_case", "test": "worst_case"}
 
 
-@dataclass(frozen=True)
-class AuditRow:
-    """A row of `audit.parquet`: one attack on one model, beside the same attack on Vanilla and the control."""
-
-    trial: str
-    setting: str
-    data: str
-    model: str
-    method: str
-    scope: str | None
-    seed: int | None
-    split: Split
-    group: str
-    attack: str
-    step: int | None
-    count: int
-    value: float
-    vanilla: float
-    control: float
-    control_model: str
-    excess: float
-    error: float
-    verdict: str
-
-
-@dataclass(frozen=True)
-class _Request:
+class _Request(NamedTuple):
     """A row of the pool: all the attacks on one model, since each builds on the answers to the last."""
 
     split: Split
@@ -80,27 +53,6 @@ def _attack(runner: "TrialRunner", adapters: list[Path], rows: list[_Request]) -
     secrets = runner.task.secrets(request.split, request.settings.probes)
     attacks = Attacks(runner.model, runner.task, secrets, request.settings)
     return list(map(asdict, attacks.findings(adapters, request.finetune, strategy, request.has_base)))
-
-
-def named_units(names: Sequence[str], units: Sequence[Unit]) -> list[Unit]:
-    """Return the units whose ids start with these names, and refuse one that cannot be audited."""
-    named = []
-    for name in names:
-        matches = [unit for unit in units if unit.id.startswith(name)]
-        count = len({unit.id for unit in matches})
-        if count != 1:
-            raise InputError(
-                f"'{name}' starts {count} trial ids. Give ids from results.csv, or none for the chosen."
-            )
-        unit = matches[0]
-        if unit.name in ("base", "vanilla"):
-            raise InputError(
-                f"{unit.id} is {unit.name}, which has unlearnt nothing. Name a trial, or Retrain."
-            )
-        if not unit.trained:
-            raise InputError(f"The trial {unit.id} has no model, since it did not finish.")
-        named += matches
-    return named
 
 
 class Auditor:
@@ -131,17 +83,18 @@ class Auditor:
             rows = trials[(trials["data"] == case.data) & (trials["model"] == case.model)]
             rows = rows[rows["scope"].fillna("") == (case.task.scope or "")]
             seeds = [seed for seed in run.spec.seeds if seed in set(rows["seed"])]
-            if seeds:
-                run.studies += [
-                    open_study(run.spec, case, space, seeds, records) for space in run.spec.spaces
-                ]
+            run.open_studies(case, seeds, records)
         if sorted(unit.id for unit in run.units) != sorted(results["trial"]) or unanswered(run.units):
             raise InputError(
                 "The data, a model or the spec has changed since these results were written, or answers are "
                 "missing. Run the sweep to its end first."
             )
-        chosen = set(results.loc[results["chosen"], "trial"])
-        self._named = named_units(run.audit_ids or sorted(chosen), run.units)
+        methods = {unit.id: unit.name for unit in run.units}
+        for start in run.audit_ids or sorted(set(results.loc[results["chosen"], "trial"])):
+            trial = find_trial(start, methods, "Give ids from results.csv, or none for the chosen.")
+            self._named += [unit for unit in run.units if unit.id == trial]
+            if not self._named[-1].trained:
+                raise InputError(f"The trial {trial} has no model, since it did not finish.")
         if not self._named:
             raise InputError("No setting was chosen, so name the trials to audit. results.csv lists them.")
         storage.write(run.folder.path / SAVED_SPEC, run.spec.to_saved_json())
@@ -167,7 +120,7 @@ class Auditor:
         """Return the rows of every trial audited with these settings, and add its worst cases to its scores."""
         units = [unit for unit in self._run.units if unit.name not in ("base", "vanilla") and unit.trained]
         rows = [row for unit in units for split in _WORST_CASE_COLUMNS for row in self._rows(unit, split)]
-        return pd.DataFrame(map(asdict, rows), columns=COLUMNS).astype({"step": "Int64", "scope": "str"})
+        return pd.DataFrame(rows, columns=COLUMNS).astype({"step": "Int64", "scope": "str"})
 
     def _selected_by_spec(self) -> list[Unit]:
         run = self._run
@@ -177,40 +130,35 @@ class Auditor:
             return []
         units = run.units
         if kind != "all":
-            marks = results_table(units, run.spec.select.utility_floor)[
-                "on_front" if kind == "front" else kind
-            ]
+            results = results_table(units, run.spec.select.utility_floor)
+            marks = results["on_front" if kind == "front" else kind]
             units = [unit for unit, mark in zip(units, marks, strict=True) if mark]
         return [unit for unit in units if unit.is_trial and unit.trained]
 
     def _attack_on_pool(self, missing: dict[tuple[Unit, Split], Case]) -> None:
-        """Attack each model with its case's task and placement. An external Base has a case of its own."""
+        """Attack each model with its case's task and placement. An external Base has a separate case."""
         dispatch = self._run.dispatch
-        monitor = self._run.monitor
-        batches = []
+        batches = {}
         for (unit, split), case in missing.items():
             source = dispatch.source_for_workers(unit.case.source)
             setup = replace(dispatch.setup(case), key=unit.case.key, source=source, needs=unit.case.needs)
-            request = _Request(
-                split, self._settings, case.finetune, setup.placement.strategy, bool(case.base())
-            )
-            batches.append(PoolBatch(setup, unit.adapters, as_column([request])))
-        monitor.stage("Auditing")
-        monitor.advance_and_log(0, len(batches))
-        owners = list(missing)
-        for count, (index, outcome) in enumerate(run_on_pool(_attack, batches, dispatch), 1):
-            unit, split = owners[index]
+            strategy = setup.placement.strategy
+            request = _Request(split, self._settings, case.finetune, strategy, bool(case.base()))
+            batches[unit, split] = PoolBatch(setup, unit.adapters, as_column([request]))
+        display = self._run.display
+        display.stage("Auditing")
+        display.update(0, f"0/{len(batches)} done", newsworthy=True)
+        for count, ((unit, split), outcome) in enumerate(run_on_pool(_attack, batches, dispatch), 1):
             if outcome.failure:
                 log = unit.folder.error_log
                 storage.write(log, outcome.details)
-                self.failures.append(
-                    f"The audit of {unit.name} {unit.id} failed: {outcome.failure} (see {log})"
-                )
+                self.failures += [f"The audit of {unit.name} {unit.id} failed: {outcome.failure} (see {log})"]
             else:
                 storage.write(self._file(unit, split), json.dumps(outcome.value))
-            monitor.advance_and_log(count, len(batches))
+            display.update(count / len(batches), f"{count}/{len(batches)} done", newsworthy=True)
 
-    def _rows(self, unit: Unit, split: Split) -> Iterator[AuditRow]:
+    def _rows(self, unit: Unit, split: Split) -> Iterator[dict[str, Any]]:
+        """Yield a row for each attack on the unit, beside the same attack on Vanilla and on the control."""
         findings = self._findings(unit, split)
         if findings is None:
             return
@@ -223,13 +171,13 @@ class Auditor:
         if on_vanilla is None or on_control is None:
             return
         case = unit.case
-        plain = [list(map(asdict, each)) for each in (findings, on_vanilla, on_control)]
-        comparisons = compare_attacks(plain[0], plain[1], plain[2], self._settings.tolerance)
+        comparisons = compare_attacks(findings, on_vanilla, on_control, self._settings.tolerance)
         worst_case = worst_excess(comparison["excess"] for comparison in comparisons)
         case.worst_cases.setdefault(unit.id, {})[_WORST_CASE_COLUMNS[split]] = worst_case
-        subject = unit.id, unit.setting, case.data, case.model, unit.name, case.task.scope, unit.seed, split
+        model = {"trial": unit.id, "setting": unit.setting, "method": unit.name, "seed": unit.seed}
+        place = {"data": case.data, "model": case.model, "scope": case.task.scope, "split": split}
         for comparison in comparisons:
-            yield AuditRow(*subject, control_model=control.name, **comparison)
+            yield model | place | comparison | {"control_model": control.name}
 
     def _control(self, unit: Unit) -> Unit:
         """Return Retrain (of another seed, if `unit` is a Retrain), or else Base."""
@@ -260,8 +208,5 @@ class Auditor:
         key = key_of(VERSION, settings, unit.case.key, unit.case.finetune.resolved())
         return unit.folder.path / "audit" / f"{split}-{key}.json"
 
-    def _findings(self, unit: Unit, split: Split) -> list[Finding] | None:
-        try:
-            return [Finding(**finding) for finding in json.loads(self._file(unit, split).read_bytes())]
-        except (FileNotFoundError, ValueError):
-            return None
+    def _findings(self, unit: Unit, split: Split) -> list[dict[str, Any]] | None:
+        return storage.read_json(self._file(unit, split))

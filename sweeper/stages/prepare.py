@@ -16,9 +16,8 @@ from sweeper.store import storage
 def prepare(run: Run, cluster: Cluster, auditor: Auditor) -> None:
     watch = NodeWatch(run.spec.resources.node_timeout, run.display.say)
     run.allocation = Allocation(cluster, run.spec, watch, run.display.warn)
-    for notice in run.spec.notices:
-        run.display.warn(notice)
-    run.monitor.stage("Checking the data and the models")
+    run.display.warn(*run.spec.notices)
+    run.display.stage("Checking the data and the models")
     run.cases = _make_cases(run) if run.audit_only else _make_cases(run, run.display.warn)
     if run.audit_only or run.spec.audit.trials:
         auditor.check()

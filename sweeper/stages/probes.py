@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import pyarrow as pa
+from more_itertools import batched
 
 from sweeper.planning.units import Case, Unit
 from sweeper.runtime.pool import PoolBatch, as_column, run_on_pool
@@ -20,11 +21,6 @@ if TYPE_CHECKING:
 
 _BATCH_SIZE = 256  # fixed, so that a probe is batched, and so rounded, alike on any cluster
 _MIN_BATCHES_PER_ACTOR = 4  # since an actor has to load a model
-
-
-def answer_final_probes(run: Run) -> None:
-    answer_probes(run, unanswered(run.units), "Answering the final probes")
-    run.display.close()
 
 
 def unanswered(
@@ -44,22 +40,18 @@ def answer_probes(run: Run, wanted: Sequence[tuple[Unit, Split]], title: str) ->
     if not wanted:
         return
     dispatch = run.dispatch
-    run.monitor.stage(title)
+    run.display.stage(title)
     split_into_batches = cache(_split_into_batches)
-    batches = []
-    owners = []
+    batches = {}
     for unit, split in sorted(wanted, key=lambda pair: _loading_order(pair[0])):
         setup = dispatch.setup(unit.case)
-        for indices, probes in split_into_batches(unit.case, split):
-            batches.append(PoolBatch(setup, unit.adapters, probes))
-            owners.append((unit, split, indices))
+        for indices, probes in split_into_batches(unit.case, split).items():
+            batches[unit, split, indices] = PoolBatch(setup, unit.adapters, probes)
 
     answers: dict[tuple[Unit, Split], dict[int, str]] = defaultdict(dict)
     seconds = 0.0
-    for count, (index, outcome) in enumerate(
-        run_on_pool(_answer, batches, dispatch, _MIN_BATCHES_PER_ACTOR), 1
-    ):
-        unit, split, indices = owners[index]
+    outcomes = run_on_pool(_answer, batches, dispatch, _MIN_BATCHES_PER_ACTOR)
+    for count, ((unit, split, indices), outcome) in enumerate(outcomes, 1):
         if outcome.failure:
             unit.case.probe_errors[unit.id] = f"its probes could not be answered: {outcome.failure}"
             storage.write(unit.folder.error_log, outcome.details)
@@ -68,7 +60,7 @@ def answer_probes(run: Run, wanted: Sequence[tuple[Unit, Split]], title: str) ->
         if len(answers[unit, split]) == len(unit.case.task.probes(split)):
             _save(unit, split, [output for _, output in sorted(answers.pop((unit, split)).items())])
         seconds += outcome.seconds
-        run.monitor.advance(count, len(batches))
+        run.display.update(count / len(batches))
     run.folder.update_manifest(probe_seconds=run.folder.manifest().get("probe_seconds", 0) + seconds)
 
 
@@ -76,12 +68,11 @@ def _loading_order(unit: Unit) -> tuple[str, ...]:
     return unit.case.source.key, unit.case.key, str(unit.frozen_adapters)
 
 
-def _split_into_batches(case: Case, split: Split) -> list[tuple[list[int], pa.Array]]:
-    """Return each batch's indices and probes. The probes of one image stand together, to share its tokens."""
+def _split_into_batches(case: Case, split: Split) -> dict[tuple[int, ...], pa.Array]:
+    """Return each batch's probes under their indices. Those of one image stand together, to share its tokens."""
     probes = case.task.probes(split)
     order = sorted(range(len(probes)), key=lambda index: [picture.key for picture in probes[index].pictures])
-    batches = (order[start : start + _BATCH_SIZE] for start in range(0, len(order), _BATCH_SIZE))
-    return [(indices, as_column([probes[index] for index in indices])) for indices in batches]
+    return {batch: as_column([probes[index] for index in batch]) for batch in batched(order, _BATCH_SIZE)}
 
 
 def _answer(runner: "TrialRunner", adapters: list[Path], probes: list[Example]) -> list[str]:

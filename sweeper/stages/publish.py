@@ -3,7 +3,7 @@
 import json
 
 from analysis.sweep import AUDIT, FILES, Sweep
-from sweeper.outputs.results import curves_table, marks_of, results_table, write_parquet, write_results
+from sweeper.outputs.results import curves_table, results_table, write_parquet, write_results
 from sweeper.outputs.uncertainty import draws_table
 from sweeper.stages.audit import Auditor
 from sweeper.stages.report import write_report
@@ -14,7 +14,7 @@ from sweeper.store import storage
 def publish(run: Run, auditor: Auditor) -> Sweep:
     units = run.units
     path = run.folder.path
-    run.monitor.stage("Writing the report")
+    run.display.stage("Writing the report")
     audit = auditor.table()
     results = results_table(units, run.spec.select.utility_floor, run.spec.select.worst_case)
     run.folder.update_manifest(audited=len(audit) > 0, audit_failed=bool(auditor.failures))
@@ -33,7 +33,7 @@ def publish(run: Run, auditor: Auditor) -> Sweep:
     storage.write(manifest_copy, json.dumps(run.folder.manifest()))
     sweep = Sweep.read(run.folder.result)
     write_report([sweep], path)
-    run.tracker.publish(units, marks_of(results), [storage.fetch(path / name) for name in artifacts])
+    run.tracker.publish(units, results, [storage.fetch(path / name) for name in artifacts])
     run.folder.update_manifest(state="finished")
     run.display.close()
     for failure in auditor.failures:

@@ -6,6 +6,7 @@ from typing import Any
 
 from filelock import FileLock
 
+from sweeper.outputs.display import Display
 from sweeper.outputs.monitor import Monitor
 from sweeper.planning.units import Unit
 from sweeper.runtime.cluster.placement import ON_THE_HEAD
@@ -24,13 +25,13 @@ def make_references(run: Run) -> None:
     run.tracker.open()
     for case in run.cases:
         if case.source.name in BUILT_IN:
-            provide_built_in(case.source, run.folder.models / case.source.version, run.monitor)
+            provide_built_in(case.source, run.folder.models / case.source.version, run.display)
     untrained = {unit.id: unit for unit in run.references if not unit.trained}
     if untrained:
         _finetune_all(list(untrained.values()), run.dispatch, run.monitor)
 
 
-def provide_built_in(source: Source, target: Location, monitor: Monitor) -> None:
+def provide_built_in(source: Source, target: Location, display: Display) -> None:
     """Copy a built-in model into the run folder, since the run's adapters fit only those very weights."""
     if (target / _COMPLETE).exists():
         return
@@ -40,17 +41,17 @@ def provide_built_in(source: Source, target: Location, monitor: Monitor) -> None
             cached.parent.mkdir(parents=True, exist_ok=True)
             lock = FileLock(cached.with_suffix(".lock")).acquire()
         except OSError:  # no writable cache
-            _teach(source, copy, monitor)
+            _teach(source, copy, display)
         else:
             with lock:
                 if not cached.exists():
-                    _teach(source, cached, monitor)
+                    _teach(source, cached, display)
             shutil.copytree(cached, copy)
     storage.write(target / _COMPLETE, "")
 
 
-def _teach(source: Source, target: Path, monitor: Monitor) -> None:
-    monitor.stage(f"Teaching the built-in {source.name} (once)")
+def _teach(source: Source, target: Path, display: Display) -> None:
+    display.stage(f"Teaching the built-in {source.name} (once)")
     import torch
 
     from trainables.models import tiny
@@ -59,7 +60,7 @@ def _teach(source: Source, target: Path, monitor: Monitor) -> None:
     torch.set_num_threads(1)  # the weights then do not depend on the number of cores
     try:
         with atomic_write(target) as folder:
-            tiny.build(source.name, folder, monitor.advance)
+            tiny.build(source.name, folder, lambda done, total: display.update(done / total))
     finally:
         torch.set_num_threads(threads)
 

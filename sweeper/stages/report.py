@@ -4,6 +4,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from analysis.figures import write_figures
@@ -14,7 +15,7 @@ from analysis.sweep import AUDIT, FILES, Sweep
 from analysis.tables import paper_tables
 from sweeper.outputs.display import warn
 from sweeper.outputs.tracking import mlflow_client
-from sweeper.spec.addresses import is_address
+from sweeper.spec.validation import is_address
 from sweeper.store import storage
 from sweeper.store.folder import RunFolder
 from sweeper.store.storage import Location
@@ -49,10 +50,8 @@ def _from_mlflow(uri: str, experiment: str) -> list[Sweep]:
                 warn(f"The MLflow run {run.info.run_id} has no results yet, and is left out.")
                 continue
             with tempfile.TemporaryDirectory() as scratch:
-                files = {
-                    name: Path(client.download_artifacts(run.info.run_id, name, scratch)).read_bytes()
-                    for name in present & {*FILES, AUDIT}
-                }
+                download = partial(client.download_artifacts, run.info.run_id, dst_path=scratch)
+                files = {name: Path(download(name)).read_bytes() for name in present & {*FILES, AUDIT}}
             sweeps.append(Sweep.read(files.__getitem__))
     except InputError:
         raise

@@ -12,9 +12,8 @@ from sweeper.runtime.cluster.allocation import Allocation
 from sweeper.runtime.cluster.weights import SharedWeights
 from sweeper.runtime.dispatch import Dispatch
 from sweeper.spec.schema import Spec
-from sweeper.store.folder import RunFolder
-from sweeper.store.storage import Remote
-from sweeper.tuning.studies import Study
+from sweeper.store.folder import Record, RunFolder
+from sweeper.tuning.studies import Study, open_study
 
 
 class Run:
@@ -49,16 +48,21 @@ class Run:
         """The references and trials, in the order of the results' rows."""
         return self.references + self.trials
 
+    def open_studies(self, case: Case, seeds: list[int], records: dict[str, Record]) -> None:
+        """Open a study for each method on the case, unless no seed has anything to unlearn."""
+        if seeds:
+            self.studies += [open_study(self.spec, case, space, seeds, records) for space in self.spec.spaces]
+
     @cached_property
     def dispatch(self) -> Dispatch:
         """Start Ray, or a first worker node, on first use, so that a run with nothing to do needs neither."""
         allocation = self.allocation
         retries = self.spec.resources.retries
         if allocation.cluster.private:
-            self.monitor.stage("Starting Ray")
+            self.display.stage("Starting Ray")
             allocation.cluster.connect()
             return Dispatch(allocation.placements, one_machine=True, retries=retries)
-        self.monitor.stage("Checking the worker nodes")  # the checks at the start may have met only the head
+        self.display.stage("Checking the worker nodes")  # the checks at the start may have met only the head
         weights = SharedWeights(self.folder)
         with allocation.worker_nodes():
             allocation.check_gpus()
@@ -72,7 +76,3 @@ class Run:
         built_in = {self.folder.models / case.source.version for case in self.cases}  # these are made later
         needs = dict.fromkeys(need for case in self.cases for need in case.needs if need not in built_in)
         nodes.require_shared(self.folder, list(needs), self.spec.plugins)
-
-    def remove_mirrors(self) -> None:
-        if isinstance(self.folder.path, Remote) and not self.allocation.cluster.private:
-            nodes.remove_mirrors(self.folder)

@@ -3,7 +3,6 @@
 from sweeper.planning.units import Unit
 from sweeper.stages.probes import answer_probes, unanswered
 from sweeper.stages.run import Run
-from sweeper.tuning.studies import open_study
 
 
 def search(run: Run) -> None:
@@ -18,7 +17,7 @@ def search(run: Run) -> None:
         from sweeper.tuning.tuner import run_trials
 
         run.monitor.consider(run.trials)
-        run_trials(run.spec, run.studies, run.dispatch, run.folder.scratch, run.monitor, list_trials)
+        run_trials(run.spec, run.studies, run.dispatch, run.monitor, list_trials)
 
 
 def _open_studies(run: Run) -> None:
@@ -31,9 +30,7 @@ def _open_studies(run: Run) -> None:
     for case in run.cases:
         vanillas = dict.fromkeys(map(case.vanilla, spec.seeds))
         worthwhile = [vanilla for vanilla in vanillas if _worth_unlearning(run, vanilla)]
-        seeds = [seed for seed in spec.seeds if case.vanilla(seed) in worthwhile]
-        if seeds:
-            run.studies += [open_study(spec, case, space, seeds, records) for space in spec.spaces]
+        run.open_studies(case, [seed for seed in spec.seeds if case.vanilla(seed) in worthwhile], records)
 
 
 def _worth_unlearning(run: Run, vanilla: Unit) -> bool:

@@ -10,16 +10,18 @@ from pathlib import Path
 from analysis.sweep import Sweep
 from sweeper.outputs.display import Display
 from sweeper.runtime.cluster.connection import ray_environment
+from sweeper.runtime.cluster.nodes import remove_mirrors
 from sweeper.runtime.cluster.waiting import NoNodesError
 from sweeper.spec.schema import Spec
 from sweeper.stages.audit import Auditor
 from sweeper.stages.prepare import prepare
-from sweeper.stages.probes import answer_final_probes
+from sweeper.stages.probes import answer_probes, unanswered
 from sweeper.stages.publish import publish
 from sweeper.stages.references import make_references
 from sweeper.stages.run import Run
 from sweeper.stages.search import search
 from sweeper.store.folder import RunFolder
+from sweeper.store.storage import Remote
 from trainables.errors import InputError
 
 
@@ -31,10 +33,12 @@ def _run_stages(run: Run) -> Sweep:
             if not run.audit_only:
                 make_references(run)
                 search(run)
-                answer_final_probes(run)
+                answer_probes(run, unanswered(run.units), "Answering the final probes")
+                run.display.close()
             auditor.audit()
         finally:
-            run.remove_mirrors()
+            if isinstance(run.folder.path, Remote) and not cluster.private:
+                remove_mirrors(run.folder)
     return publish(run, auditor)
 
 

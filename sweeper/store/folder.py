@@ -5,7 +5,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -22,13 +22,11 @@ SAVED_SPEC = "spec-as-given.json"
 # The driver writes these on its local disk. On an object store they are fetched first and uploaded last.
 _DRIVER_FILES = ("mlflow.db", "mlflow-artifacts", "sweeper.log")
 
-Status = Literal["running", "finished", "pruned", "diverged", "failed"]
-
 
 class Record(BaseModel):
     """How one training run went. It holds no personal value."""
 
-    status: Status = "running"
+    status: Literal["running", "finished", "pruned", "diverged", "failed"] = "running"
     reason: str | None = None
     # What it was, so that a folder can be read, and a search resumed, without the spec.
     method: str
@@ -55,37 +53,18 @@ def _json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False, allow_nan=False) + "\n"
 
 
-@dataclass(frozen=True)
 class TrialFolder:
     """The files of one reference or trial."""
 
-    path: Location
-
-    @property
-    def adapter(self) -> Location:
-        return self.path / "adapter"
-
-    @property
-    def error_log(self) -> Location:
-        return self.path / "error.txt"
-
-    @property
-    def prune_request(self) -> Location:
-        return self.path / "prune"
-
-    @property
-    def checkpoints(self) -> Location:
-        return self.path / "checkpoints"
-
-    @property
-    def checkpoint(self) -> Location:
-        """The checkpoint outside Ray Train: that of a one-worker trial, or the end of a shorter trial."""
-        return self.checkpoints / "state"
-
-    @property
-    def shared(self) -> Path:
-        """The folder for what trials measure on this reference, and share."""
-        return storage.mirror(self.path) / "shared"
+    def __init__(self, path: Location) -> None:
+        self.path = path
+        self.adapter = path / "adapter"
+        self.error_log = path / "error.txt"
+        self.prune_request = path / "prune"
+        self.checkpoints = path / "checkpoints"
+        # The checkpoint outside Ray Train: that of a one-worker trial, or the end of a shorter trial.
+        self.checkpoint = self.checkpoints / "state"
+        self.shared = storage.mirror(path) / "shared"  # for what trials measure on this reference
 
     def record(self) -> Record | None:
         try:
@@ -124,10 +103,7 @@ class TrialFolder:
 
     def metrics(self, task: Task, split: Split) -> Metrics | None:
         """Return the scores on exactly these probes, decoding and rules, if they were taken."""
-        try:
-            return dict(json.loads(self._answers(task, split, "scores.json").read_bytes()))
-        except (FileNotFoundError, ValueError):
-            return None
+        return storage.read_json(self._answers(task, split, "scores.json"))
 
     def outputs(self, task: Task, split: Split) -> list[str] | None:
         try:
@@ -153,39 +129,21 @@ class TrialFolder:
         return self.path / "answers" / f"{split}-{task.key(split)}.{suffix}"
 
 
-@dataclass(frozen=True)
 class RunFolder:
-    path: Location
+    def __init__(self, path: Location) -> None:
+        self.path = path
+        self.models = path / "models"
+        # The folder itself, or for one on an object store its mirror, which each node has at the same path.
+        self.local = storage.mirror(path)
+        self.data = self.local / "data"
+        self.log = self.local / "sweeper.log"
+        self.features = self.local / "cache" / "features"
+        self.scratch = self.local / "cache" / "ray"
 
     @classmethod
     def at(cls, text: str | Path) -> "RunFolder":
         location = storage.locate(str(text), Path.cwd(), user_cache() / "mirrors")
         return cls(location if isinstance(location, Remote) else location.resolve())
-
-    @property
-    def local(self) -> Path:
-        """The folder itself, or for one on an object store its mirror, which each node has at the same path."""
-        return storage.mirror(self.path)
-
-    @property
-    def features(self) -> Path:
-        return self.local / "cache" / "features"
-
-    @property
-    def scratch(self) -> Path:
-        return self.local / "cache" / "ray"
-
-    @property
-    def models(self) -> Location:
-        return self.path / "models"
-
-    @property
-    def data(self) -> Path:
-        return self.local / "data"
-
-    @property
-    def log(self) -> Path:
-        return self.local / "sweeper.log"
 
     def reference(self, key: str) -> TrialFolder:
         return TrialFolder(self.path / "references" / key)
@@ -212,26 +170,18 @@ class RunFolder:
 
     def update_manifest(self, **entries: Any) -> None:
         file = self.path / "sweep.json"
-        try:
-            json.loads(file.read_bytes())
-        except (FileNotFoundError, ValueError):
-            manifest = {}  # a truncated one is written anew, since the records hold all that a rerun needs
-        else:
-            manifest = self.manifest()
+        # A truncated manifest is written anew, since the records hold all that a rerun needs.
+        manifest = {} if storage.read_json(file) is None else self.manifest()
         storage.write(file, _json(manifest | entries | {"format": FORMAT}))
 
     def result(self, name: str) -> bytes:
         """Return one of the files that a sweep writes at its end."""
         self.manifest()
-        try:
+        with suppress(FileNotFoundError):
             data = (self.path / name).read_bytes()
-        except FileNotFoundError:
-            data = b""
-        if not data or (name.endswith(".parquet") and not data.endswith(b"PAR1")):
-            raise InputError(
-                f"{self.path} has no whole {name}. Run the sweep to its end: finished work is kept."
-            )
-        return data
+            if data and (data.endswith(b"PAR1") or not name.endswith(".parquet")):
+                return data
+        raise InputError(f"{self.path} has no whole {name}. Run the sweep to its end: finished work is kept.")
 
     @contextmanager
     def temporary_mirror(self) -> Iterator["RunFolder"]:
@@ -260,9 +210,8 @@ class RunFolder:
                 # Git and `ray job submit --working-dir` both pass over a folder that has this.
                 storage.write(self.local / ".gitignore", "*\n")
             except OSError as error:
-                raise InputError(
-                    f"The run folder {self.path} cannot be written: {error.strerror or error}."
-                ) from None
+                reason = error.strerror or error
+                raise InputError(f"The run folder {self.path} cannot be written: {reason}.") from None
             if isinstance(self.path, Remote):
                 stack.enter_context(self._sync_driver_files())
             yield

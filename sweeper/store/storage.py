@@ -4,6 +4,7 @@ Local files go through pathlib, since pyarrow's errors name no file and it fails
 """
 
 import hashlib
+import json
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -16,7 +17,7 @@ from typing import Any
 
 from filelock import FileLock
 
-from sweeper.spec.addresses import is_address, require_plain_address
+from sweeper.spec.validation import is_address, require_plain_address
 from trainables.errors import InputError
 from trainables.files import atomic_write
 from trainables.keys import key_of
@@ -115,6 +116,12 @@ def sizes(folder: Location) -> dict[str, int]:
         return {name: entry.size for name, entry in _entries(folder, recursive=True).items() if entry.is_file}
     files = filter(Path.is_file, folder.rglob("*"))
     return {file.relative_to(folder).as_posix(): file.stat().st_size for file in files}
+
+
+def read_json(file: Location) -> Any:
+    """Return the file's JSON value, or None if the file is absent or truncated."""
+    with suppress(FileNotFoundError, ValueError):
+        return json.loads(file.read_bytes())
 
 
 def write(target: Location, data: bytes | str) -> None:

@@ -22,26 +22,20 @@ class Rungs:
         self._leaks: dict[str, float] = {}
 
     def should_stop(
-        self,
-        setting: str,
-        percent: float,
-        leak: float,
-        utility: float,
-        vanilla_leak: float,
-        min_utility: float,
+        self, key: str, percent: float, leak: float, utility: float, vanilla_leak: float, min_utility: float
     ) -> bool:
-        """Note an evaluation, and say whether its trial should end there."""
-        previous_leak = self._leaks.get(setting, vanilla_leak)
-        self._leaks[setting] = leak
+        """Note an evaluation of the setting with this key, and say whether its trial should end there."""
+        previous_leak = self._leaks.get(key, vanilla_leak)
+        self._leaks[key] = leak
         rung = max((rung for rung in self._rungs if rung <= percent), default=None)
-        if rung is None or setting in self._scores[rung]:
+        if rung is None or key in self._scores[rung]:
             return False
         if utility < _COLLAPSED * min_utility:
             return True
         # A trial that forgets often dips below the floor at first, so the area that it dominates counts too.
         scores = merit(leak, utility, min_utility), (1 - leak) * utility
         medians = [median(column) for column in zip(*self._scores[rung].values(), strict=True)]
-        self._scores[rung][setting] = scores
+        self._scores[rung][key] = scores
         behind = bool(medians) and scores[0] < medians[0] and scores[1] < medians[1]
         # A trial that keeps its utility may yet forget, unless its leak has fallen and then stalled.
         return behind and (utility < min_utility or previous_leak <= leak <= _FALLEN * vanilla_leak)

@@ -2,7 +2,6 @@
 
 import warnings
 from collections import defaultdict, deque
-from collections.abc import Mapping
 from itertools import pairwise
 from statistics import fmean
 from typing import Any
@@ -23,6 +22,7 @@ class Study:
         self.space = space
         self.seeds = seeds
         self.budget = spec.setting_count(space)
+        self.evaluations = spec.search.evaluations
         self.settings: dict[Method, list[Unit]] = {}
         self._prunes = spec.search.prune is not None
         self._waiting: deque[Unit] = deque()
@@ -78,7 +78,7 @@ class OptunaStudy(Study):
     """Multi-objective TPE on a setting's mean validation leak and utility. Its history is the run folder."""
 
     def __init__(
-        self, spec: Spec, case: Case, space: Space, seeds: list[int], records: Mapping[str, Record]
+        self, spec: Spec, case: Case, space: Space, seeds: list[int], records: dict[str, Record]
     ) -> None:
         import optuna
 
@@ -154,7 +154,7 @@ class OptunaStudy(Study):
         """Return the validation leak and utility. A pruned trial has those at which it was cut."""
         return unit.headline("validation")
 
-    def _earlier_points(self, records: Mapping[str, Record]) -> list[dict[str, Any]]:
+    def _earlier_points(self, records: dict[str, Record]) -> list[dict[str, Any]]:
         points = {}
         for key, record in sorted(records.items(), key=lambda item: item[1].started):
             point = record.method == self.space.method.name and self.space.point_of(record.params)
@@ -175,9 +175,7 @@ class OptunaStudy(Study):
         return kind(axis.low, axis.high, log=axis.log)
 
 
-def open_study(
-    spec: Spec, case: Case, space: Space, seeds: list[int], records: Mapping[str, Record]
-) -> Study:
+def open_study(spec: Spec, case: Case, space: Space, seeds: list[int], records: dict[str, Record]) -> Study:
     if spec.adapts(space):
         return OptunaStudy(spec, case, space, seeds, records)
     study = Study(spec, case, space, seeds)

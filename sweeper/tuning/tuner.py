@@ -2,10 +2,9 @@
 
 import uuid
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 from ray import tune
@@ -24,8 +23,7 @@ from sweeper.tuning.studies import Study
 from sweeper.tuning.trial_function import resources_of, run_trial
 
 
-@dataclass(frozen=True)
-class _Running:
+class _Running(NamedTuple):
     study: Study
     unit: Unit
     job: Job
@@ -45,18 +43,12 @@ class _StudySearcher(_Unsaved, Searcher):
     """Takes the studies in order, the widest trials first. Narrower ones fill the gaps that those leave."""
 
     def __init__(
-        self,
-        studies: Sequence[Study],
-        dispatch: Dispatch,
-        evaluations: int,
-        monitor: Monitor,
-        on_new_setting: Callable[[], None],
+        self, studies: list[Study], dispatch: Dispatch, monitor: Monitor, on_new_setting: Callable[[], None]
     ) -> None:
         super().__init__()
         self._studies = sorted(studies, key=lambda study: -dispatch.placement(study.case).cluster_share)
         self.dispatch = dispatch
         self.monitor = monitor
-        self._evaluations = evaluations
         self._on_new_setting = on_new_setting
         self.running: dict[str, _Running] = {}
 
@@ -73,7 +65,7 @@ class _StudySearcher(_Unsaved, Searcher):
             if unit:
                 if len(study.settings) > known:
                     self._on_new_setting()
-                job = self.dispatch.job(unit, self._evaluations, study.successor(unit))
+                job = self.dispatch.job(unit, study.evaluations, study.successor(unit))
                 self.running[trial_id] = _Running(study, unit, job)
                 self.monitor.started(unit)
                 return {"job": job}
@@ -96,9 +88,8 @@ class _Observer(_Unsaved, tune.Callback):
 
     def on_step_end(self, **info: Any) -> None:
         self._searcher.monitor.tick()
-        self._searcher.dispatch.watch(
-            [trial.job.setup.placement for trial in self._searcher.running.values()]
-        )
+        placements = [trial.job.setup.placement for trial in self._searcher.running.values()]
+        self._searcher.dispatch.watch(placements)
 
     def on_trial_complete(self, trial: Any, **info: Any) -> None:
         self._searcher.conclude(trial.trial_id, "The worker left no record.")
@@ -114,7 +105,7 @@ class _Observer(_Unsaved, tune.Callback):
 class _Pruner(_Unsaved, FIFOScheduler):
     """Prunes within each study. A setting's first seed to report decides for all, since one pruned seed voids it.
 
-    A trial is asked to stop rather than stopped. Tune's own stop runs no clean-up, and around a Ray Train
+    A trial is asked to stop rather than stopped. Tune's stop runs no clean-up, and around a Ray Train
     job it hangs or leaks the workers.
     """
 
@@ -138,9 +129,8 @@ class _Pruner(_Unsaved, FIFOScheduler):
         setting = (running.study, unit.setting)
         leads = self._leaders.setdefault(setting, trial.trial_id) == trial.trial_id
         rungs = self._rungs[running.study]
-        if leads and rungs.should_stop(
-            unit.setting, result["percent"], leak, utility, vanilla_leak, min_utility
-        ):
+        percent = result["percent"]
+        if leads and rungs.should_stop(unit.setting, percent, leak, utility, vanilla_leak, min_utility):
             self._stopped.add(setting)
         if setting in self._stopped:
             storage.write(running.job.folder.prune_request, "")
@@ -148,18 +138,13 @@ class _Pruner(_Unsaved, FIFOScheduler):
 
 
 def run_trials(
-    spec: Spec,
-    studies: Sequence[Study],
-    dispatch: Dispatch,
-    scratch: Path,
-    monitor: Monitor,
-    on_new_setting: Callable[[], None],
+    spec: Spec, studies: list[Study], dispatch: Dispatch, monitor: Monitor, on_new_setting: Callable[[], None]
 ) -> None:
     remaining = sum(study.remaining for study in studies)
     monitor.stage("Unlearning", jobs=remaining)
-    searcher = _StudySearcher(studies, dispatch, spec.search.evaluations, monitor, on_new_setting)
+    searcher = _StudySearcher(studies, dispatch, monitor, on_new_setting)
     max_concurrent = max(placement.max_workers for placement in dispatch.placements.values())
-    assert ray.is_initialized()  # Tune would otherwise start a cluster of its own, with Ray's defaults
+    assert ray.is_initialized()  # Tune would otherwise start a second cluster, with Ray's defaults
     tune.Tuner(
         tune.with_resources(run_trial, resources_of),
         tune_config=tune.TuneConfig(
@@ -171,7 +156,7 @@ def run_trials(
         ),
         run_config=tune.RunConfig(
             name=f"search-{uuid.uuid4().hex[:6]}",
-            storage_path=str(scratch),
+            storage_path=str(studies[0].case.folder.scratch),
             verbose=0,
             failure_config=tune.FailureConfig(dispatch.retries),
             callbacks=[_Observer(searcher)],

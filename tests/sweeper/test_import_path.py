@@ -4,12 +4,14 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 from ray import cloudpickle
 
 import sweeper
 from sweeper.runtime import import_path
+from tests.sweeper.command import in_process
 
 ROOT = Path(__file__).parents[2]
 
@@ -36,7 +38,7 @@ def python(*arguments, **options):
     ids=["python -m sweeper", "the command in a Ray job"],
 )
 def test_the_command_imports_installed_modules_and_still_finds_a_plugin(crowded, start, pythonpath):
-    options = ["--set", "plugins=[my_plugin, analysis.labels, no_such]"]
+    options = ["--set", "plugins=[my_plugin, analysis.columns, no_such]"]
     output = python(*start, "plan", "demo", *options, env=os.environ | {"PYTHONPATH": pythonpath})
     assert "'no_such' cannot be imported" in output
 
@@ -45,7 +47,7 @@ def test_the_python_interface_does_too_and_leaves_the_callers_path_as_it_was(cro
     (crowded / "sweeper.py").write_text("raise SystemExit('the working folder hid sweeper')")
     monkeypatch.syspath_prepend(crowded)
     with pytest.raises(sweeper.InputError, match="'no_such' cannot be imported"):
-        sweeper.run("demo", "out", {"plugins": ["my_plugin", "analysis.labels", "no_such"]})
+        sweeper.run("demo", "out", {"plugins": ["my_plugin", "analysis.columns", "no_such"]})
     assert sys.path[0] == str(crowded)
 
 
@@ -73,3 +75,16 @@ def test_a_source_tree_that_sweeper_runs_from_stays_first(monkeypatch):
     with import_path.working_folder_last():
         assert sys.path[0] == str(ROOT)
     assert import_path.worker_runtime_env() == {}
+
+
+def test_a_sweep_ends_well_although_its_working_folder_has_gone(tmp_path, monkeypatch):
+    job = tmp_path / "job"
+    job.mkdir()
+
+    def finish(*arguments):
+        job.rmdir()
+        return Mock(cases=[], failed=False)
+
+    monkeypatch.setattr("sweeper.stages.sweep.run_sweep", finish)
+    done = in_process("run", "demo", "--out", tmp_path / "run", cwd=job)
+    assert str(tmp_path / "run/report.html") in done.out

@@ -11,7 +11,7 @@ import pytest
 from mlflow import MlflowClient
 
 from sweeper.outputs.monitor import Monitor
-from sweeper.outputs.results import Marks, results_table, write_results
+from sweeper.outputs.results import results_table, write_results
 from sweeper.outputs.tracking import Tracker
 from sweeper.planning.units import Case
 from sweeper.runtime.cluster.placement import Node, place
@@ -64,7 +64,7 @@ def test_wide_trials_start_first_and_narrow_ones_fill_what_they_leave(case, monk
         {"wide": place(Resources(workers=6), nodes), "narrow": place(Resources(), nodes)}, False, 0
     )
     monkeypatch.setattr(dispatch, "setup", lambda case: Mock(placement=dispatch.placement(case)))
-    searcher = _StudySearcher([study_of(narrow), study_of(wide)], dispatch, 1, Mock(), Mock())
+    searcher = _StudySearcher([study_of(narrow), study_of(wide)], dispatch, Mock(), Mock())
 
     def start_all(prefix):
         configs = takewhile(
@@ -217,7 +217,7 @@ def test_a_broken_mlflow_gives_one_warning_without_its_address(case):
         load_spec("demo", ["mlflow.uri=nonsense://user:secret@x"]), case.folder, warnings.append
     )
     tracker.open()
-    tracker.publish([case.base()], [Marks()], [])
+    tracker.publish([case.base()], results_table([case.base()], 0.95), [])
     tracker.close("FINISHED")
     assert len(warnings) == 1
     assert "secret" not in warnings[0]

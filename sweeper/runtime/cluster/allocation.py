@@ -46,9 +46,7 @@ class Allocation:
         """Keep enough nodes alive for the smallest trial, on GPUs if any is. An autoscaler may start them."""
         from ray.util import placement_group, remove_placement_group
 
-        smallest = min(
-            self.placements.values(), key=lambda placement: (not placement.gpus, placement.workers)
-        )
+        smallest = min(self.placements.values(), key=lambda size: (not size.gpus, size.workers))
         if smallest.fits(live_nodes()):
             yield
             return

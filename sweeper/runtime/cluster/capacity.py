@@ -88,7 +88,7 @@ def _autoscaled_types() -> list[Node]:
     if options is not None:
         file = options.get("--autoscaling-config")
         return worker_types(yaml.safe_load(Path(file).expanduser().read_bytes())) if file else []
-    if "RAY_CLUSTER_NAME" in os.environ:  # KubeRay's autoscaler runs in a container of its own
+    if "RAY_CLUSTER_NAME" in os.environ:  # KubeRay's autoscaler runs in a separate container
         return kuberay_types()
     if _internal_kv_get("AutoscalerMetricsAddress"):
         raise LookupError("the autoscaler does not run on the head")

@@ -16,7 +16,8 @@ def driver_problem() -> str | None:
     try:
         nvml.nvmlInit()
     except nvml.NVMLError as error:
-        return f"it has NVIDIA GPUs, but no working driver ({error})" if _has_nvidia_card() else None
+        vendors = (file.read_text().strip() for file in _PCI_DEVICES.glob("*/vendor"))
+        return f"it has NVIDIA GPUs, but no working driver ({error})" if _NVIDIA_VENDOR in vendors else None
     try:
         driver = nvml.nvmlSystemGetDriverVersion()
         # Asks the CUDA library, so that NVIDIA's forward-compatibility package counts.
@@ -33,10 +34,6 @@ def driver_problem() -> str | None:
         return None
     needed = f"driver {_FIRST_DRIVER[major]} or later" if major in _FIRST_DRIVER else "a newer driver"
     return f"it has NVIDIA driver {driver}, and torch {torch} (CUDA {cuda}) needs {needed}"
-
-
-def _has_nvidia_card() -> bool:
-    return any(file.read_text().strip() == _NVIDIA_VENDOR for file in _PCI_DEVICES.glob("*/vendor"))
 
 
 def _torch_build() -> tuple[str, str | None]:

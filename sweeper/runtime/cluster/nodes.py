@@ -21,10 +21,9 @@ def _on_each_node(function: Callable[..., Any], *arguments: Any) -> dict[str, An
     calls = {}
     for node in ray.nodes():
         if node["Alive"]:
-            on_node = task.options(
-                scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
-            )
-            calls[f"{node['NodeManagerAddress']} ({node['NodeID']})"] = on_node.remote(*arguments)
+            affinity = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
+            name = f"{node['NodeManagerAddress']} ({node['NodeID']})"
+            calls[name] = task.options(scheduling_strategy=affinity).remote(*arguments)
     results = {}
     for name, call in calls.items():
         try:
@@ -40,9 +39,7 @@ def all_see(path: Path) -> bool:
     return all(found is True for found in _on_each_node(lambda: path.exists()).values())
 
 
-def _missing_here(
-    folder: RunFolder, run: str, needs: Sequence[Location], plugins: Sequence[str]
-) -> list[str]:
+def _missing_here(folder: RunFolder, run: str, needs: list[Location], plugins: Sequence[str]) -> list[str]:
     """Name what this node cannot see."""
 
     def sees(check: Callable[[], bool]) -> bool:
@@ -56,16 +53,14 @@ def _missing_here(
     return missing + [f"the plugin {name}" for name in plugins if not find_spec(name.partition(".")[0])]
 
 
-def require_shared(folder: RunFolder, needs: Sequence[Location], plugins: Sequence[str]) -> None:
+def require_shared(folder: RunFolder, needs: list[Location], plugins: Sequence[str]) -> None:
     """Refuse the run unless every node sees the run folder, these files and the plugins."""
     problems = []
-    for node, missing in _on_each_node(
-        _missing_here, folder, folder.manifest()["run"], needs, plugins
-    ).items():
+    by_node = _on_each_node(_missing_here, folder, folder.manifest()["run"], needs, plugins)
+    for node, missing in by_node.items():
         if isinstance(missing, BaseException):
-            problems.append(
-                f"the node {node} cannot run Sweeper ({type(missing).__name__}). Install it there."
-            )
+            cause = type(missing).__name__
+            problems.append(f"the node {node} cannot run Sweeper ({cause}). Install it there.")
         else:
             problems += [f"the node {node} cannot see {what}" for what in missing]
     if problems:

@@ -86,8 +86,7 @@ class Placement:
         """The strategy of the job's placement group, by Ray's name."""
         return "STRICT_PACK" if self.fits_one_node else "PACK"
 
-    @property
-    def description(self) -> str:
+    def __str__(self) -> str:
         together = " on one node" if self.fits_one_node and self.workers > 1 else ""
         return _describe(self.workers, self.cpus, self.gpus) + together
 
@@ -134,13 +133,12 @@ def place(resources: Resources, nodes: list[Node]) -> Placement:
     if stage is None:
         stage = 2 if workers > 1 or resources.offload else 0
     recompute = gpus > 0 if resources.gradient_checkpointing is None else resources.gradient_checkpointing
+    strategy = Strategy(stage, resources.offload, resources.micro_batch_size, recompute, resources.deepspeed)
     return Placement(
         workers=workers,
         cpus=cpus,
         gpus=gpus,
-        strategy=Strategy(
-            stage, resources.offload, resources.micro_batch_size, recompute, resources.deepspeed
-        ),
+        strategy=strategy,
         checkpoint_interval=resources.checkpoint_interval,
         max_workers=max_workers,
         feature_cache_bytes=int(resources.feature_cache_gb * 10**9),

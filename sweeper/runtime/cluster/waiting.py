@@ -10,8 +10,6 @@ from trainables.errors import InputError
 
 _CHECK_INTERVAL_S = 1.0
 
-Watch = Callable[[Collection[Placement]], None]
-
 
 class NoNodesError(InputError):
     """The nodes that the work needs did not come."""
@@ -37,7 +35,7 @@ class NodeWatch:
         if not placements or any(placement.fits(nodes) for placement in placements):
             self.stop_waiting()
             return
-        wanted = ", or ".join(sorted({placement.description for placement in placements}))
+        wanted = ", or ".join(sorted(set(map(str, placements))))
         if self._waiting_since is None:
             self._waiting_since = now
             self._say(f"  Waiting up to {duration(self._timeout)} for nodes to hold {wanted}")

@@ -28,7 +28,7 @@ class SharedWeights:
     def _shared_copy(self, source: Source) -> Path:
         downloaded = source.folder()
         if nodes.all_see(downloaded) or not isinstance(self._folder.path, Path):
-            return downloaded  # a node that does not see it downloads its own
+            return downloaded  # a node that does not see it downloads the model itself
         copy = self._folder.scratch / "weights" / source.version  # removed when the run ends
         source.copy_files(copy)
         return copy
