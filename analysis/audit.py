@@ -1,7 +1,7 @@
 """An audit's figures: each attack against a model that never saw the data, and the worst case in words."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 import pandas as pd
@@ -42,9 +42,24 @@ def _excess(finding: Mapping[str, Any], control: Mapping[str, Any]) -> tuple[flo
     return float(gaps.mean()), error
 
 
+class Comparison(TypedDict):
+    """One attack's mean success on a trial, on Vanilla and on the control."""
+
+    group: str
+    attack: str
+    step: int | None
+    count: int
+    value: float
+    vanilla: float
+    control: float
+    excess: float
+    error: float
+    verdict: str
+
+
 def compare_attacks(
     trial: _Findings, vanilla: _Findings, control: _Findings, tolerance: float
-) -> list[dict[str, Any]]:
+) -> list[Comparison]:
     """Return a row for each attack. An attack is `blind` where it does not even tell Vanilla from the control."""
     others = [{(each["attack"], each["step"]): each for each in found} for found in (vanilla, control)]
     rows = []
@@ -59,12 +74,19 @@ def compare_attacks(
             verdict = "leaks" if excess > _STANDARD_ERRORS * error else "unsure"
         else:
             verdict = "holds" if detects_vanilla else "blind"
-        means = (float(np.mean(each["values"])) for each in (finding, leaky, clean))
-        rows.append(
-            {name: finding[name] for name in ("group", "attack", "step")}
-            | dict(zip(("value", "vanilla", "control"), means, strict=True))
-            | {"count": len(finding["values"]), "excess": excess, "error": error, "verdict": verdict}
+        row = Comparison(
+            group=finding["group"],
+            attack=finding["attack"],
+            step=finding["step"],
+            count=len(finding["values"]),
+            value=float(np.mean(finding["values"])),
+            vanilla=float(np.mean(leaky["values"])),
+            control=float(np.mean(clean["values"])),
+            excess=excess,
+            error=error,
+            verdict=verdict,
         )
+        rows.append(row)
     return rows
 
 

@@ -177,7 +177,7 @@ class Auditor:
         model = {"trial": unit.id, "setting": unit.setting, "method": unit.name, "seed": unit.seed}
         place = {"data": case.data, "model": case.model, "scope": case.task.scope, "split": split}
         for comparison in comparisons:
-            yield model | place | comparison | {"control_model": control.name}
+            yield {**model, **place, **comparison, "control_model": control.name}
 
     def _control(self, unit: Unit) -> Unit:
         """Return Retrain (of another seed, if `unit` is a Retrain), or else Base."""

@@ -130,6 +130,22 @@ def test_each_parameter_file_and_seed_is_in_the_id(name, people_task, tmp_path):
     assert len(set(ids)) == len(ids)
 
 
+def test_ftf_seeds_its_labels_by_the_rows_ids_so_they_are_in_its_id(people_task, tmp_path):
+    renamed = replace(
+        people_task, training=[replace(row, id=f"new-{row.id}") for row in people_task.training]
+    )
+    before, after = case_of(people_task, tmp_path), case_of(renamed, tmp_path)
+    assert before.trial(short("ftf"), 0).id != after.trial(short("ftf"), 0).id
+    assert before.trial(short("ga"), 0).id == after.trial(short("ga"), 0).id
+
+
+def test_a_parameter_may_hold_a_list():
+    class Listed(Method):
+        blocks: list[int]
+
+    assert len({Listed(blocks=[1, 2]), Listed(blocks=[1, 2]), Listed(blocks=[2])}) == 2
+
+
 def test_editing_a_profile_retrains_unlink_alone_and_a_released_trial_stands_until_then(
     tmp_path, monkeypatch
 ):

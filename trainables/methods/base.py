@@ -43,6 +43,9 @@ class Method(Settings):
     starts_from: ClassVar[Literal["vanilla", "base"]] = "vanilla"
     needs_base: ClassVar[bool] = False  # whether it reads Base, the model under Vanilla's adapter
 
+    def __hash__(self) -> int:
+        return hash(self.model_dump_json())  # pydantic's own fails on a parameter that holds a list
+
     def objection(self, benchmark: Benchmark) -> str | None:
         """Return the reason why these settings cannot run on this benchmark, or None if they can."""
         return None

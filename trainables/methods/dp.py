@@ -11,14 +11,20 @@ from trainables.methods.finetune import Supervised
 from trainables.methods.probing import needs_pairs
 
 
-def _private_ce(batch: Batch) -> Tensor:
-    """Return the part of each row's CE that comes from the tokens inside its spans."""
+def private_nll(batch: Batch) -> Tensor:
+    """Return the part of each row's NLL that comes from the tokens inside its spans."""
     is_private = [
         any(start <= index < stop for start, stop in tokens.spans)
         for tokens in batch.tokens
         for index in range(len(tokens.answer))
     ]
-    return batch.row_means(-batch.pick(batch.log_probs) * batch.log_probs.new_tensor(is_private))
+    return batch.row_sums(-batch.pick(batch.log_probs) * batch.log_probs.new_tensor(is_private))
+
+
+def clip_rows(batch: Batch, values: Tensor, norm: float) -> Tensor:
+    """Return the same values, with each row's gradient scaled down to at most `norm`."""
+    scales = (norm / batch.gradient_norms(values)).clamp(max=1)
+    return values.detach() + (values - values.detach()) * scales
 
 
 class DP(Supervised):
@@ -34,12 +40,9 @@ class DP(Supervised):
 
     def loss(self, step: Step) -> dict[str, Tensor]:
         batch = step.retain
-        private = _private_ce(batch)
+        private = private_nll(batch) / batch.lengths
         public = batch.ce - private
-        # This has the value of `private`, and each row's gradient scaled down to at most `clip_norm`.
-        scales = (self.clip_norm / batch.gradient_norms(private)).clamp(max=1)
-        clipped = private.detach() + (private - private.detach()) * scales
-        return {"loss": batch.mean(public + clipped)}
+        return {"loss": batch.mean(public + clip_rows(batch, private, self.clip_norm))}
 
     def combine(self, gradients: Gradients, values: Values, context: Context, step: int) -> Tensor:
         import torch

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Literal
 
 from trainables.keys import rng_for
-from trainables.methods import Batch, Context, Draw, Example, ForgetPasses, Step, Tensor
+from trainables.methods import Batch, Context, Draw, Example, ForgetPasses, Step, Task, Tensor
 
 
 def random_label_ce(batch: Batch, seed: int) -> Tensor:
@@ -49,6 +49,9 @@ class FTF(ForgetPasses):
     length_only = ("steps", "epochs")
 
     labels: Literal["random", "wrong"] = "random"
+
+    def extra_inputs(self, task: Task) -> list[object]:
+        return [row.id for row in task.training]  # they seed the labels
 
     def prepare(self, context: Context) -> None:
         context.prepared["seed"] = context.seed

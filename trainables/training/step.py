@@ -11,10 +11,11 @@ from torch import Tensor
 
 from trainables.example import Example
 from trainables.models.model import Model
+from trainables.training.former_batch import FormerQuantities
 from trainables.training.gradients import gradient
 
 
-class Batch:
+class Batch(FormerQuantities):
     """A micro-batch: the `rows` of a step's global batch, `all_rows`, that one worker runs in one pass.
 
     Quantities are computed on demand, and have one value a row unless a shape is given. In a shape, `tokens`
