@@ -3,6 +3,7 @@
 import torch
 import transformers
 
+from trainables.models.families import families as family_classes
 from trainables.models.tiny import cards, network
 
 TEXT = {
@@ -162,3 +163,5 @@ def mllama():
 
 
 BUILDERS = {"llava": llava, "smolvlm": smolvlm, "idefics2": idefics2, "qwen3_vl": qwen3_vl, "mllama": mllama}
+MODEL_TYPES = {name: name for name in BUILDERS} | {"smolvlm": "idefics3"}
+PACKING = [name for name in BUILDERS if vars(family_classes()[MODEL_TYPES[name]]).get("packs")]

@@ -56,7 +56,7 @@ def _print_cost(console: Console, plan: Plan) -> None:
     for label, memory in plan.gpu_memory.items():
         need = _UNKNOWN
         if memory:
-            need = f"about {memory.least / 1e9:.0f} GB, and {memory.each_row / 1e9:.1f} more for each row in a pass"
+            need = f"about {memory.least / 1e9:.0f} GB, and {memory.each_row / 1e9:.1f} GB more for each row"
         console.print(f"GPU memory for {label}: {need}")
     for label, disk in plan.feature_cache.items():
         need = _UNKNOWN

@@ -12,6 +12,7 @@ import torch
 from peft import PeftModel
 
 from tests.plain import Plain
+from tests.small_models import PACKING
 from tests.trainables.test_model import families, saved_adapter
 from tests.trainables.test_packing import questions, tokens_read  # noqa: F401
 from trainables.models.inference import Drafter, PlainInference, fast
@@ -132,7 +133,7 @@ def test_batched_generation_and_draft_tokens(family, load_model, vanilla_of, row
     monkeypatch.setitem(fast._CHEAP_TOKENS, "cpu", 0)
     outputs, speculative = [], []
     passes = len(tokens_read(model, lambda: outputs.extend(model.generate(rows, 6))))
-    if family != "mllama":
+    if family in PACKING:
         monkeypatch.setitem(fast._CHEAP_TOKENS, "cpu", 200)
         drafter = Drafter(map(list, outputs))
         read = tokens_read(model, lambda: speculative.extend(model.generate(rows, 6, drafter=drafter)))

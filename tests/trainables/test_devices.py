@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from tests.small_models import PACKING
 from tests.trainables.pretend_gpu import GPU, PretendGpu, stand_in_for_cuda
 from tests.trainables.test_model import families, saved_adapter
 from tests.trainables.training import ON_DOCUMENTS_ALONE, SHORT, leaking, short
@@ -81,7 +82,7 @@ def test_forward_passes_generation_and_rounding(family, on_gpu, people_task, mon
     rows = people_task.forget_records
     rows = [*rows, replace(rows[0], prompt=f"{rows[0].prompt} Now?")]
     model.chat.stops += range(10, 300, 5)  # so that rows retire
-    implementations = [model.inference] if family == "mllama" else [model.inference, PlainInference(model)]
+    implementations = [model.inference, PlainInference(model)] if family in PACKING else [model.inference]
     for model.inference in implementations:
         assert model.log_probs(rows).device == model.states(rows, block=0).device == GPU
         for temperature in (0, 1):

@@ -4,6 +4,7 @@ import pytest
 import torch
 from peft import PeftModel
 
+from tests.small_models import BUILDERS, MODEL_TYPES
 from tests.trainables.training import (
     ON_DOCUMENTS_ALONE,
     ON_PEOPLE_ALONE,
@@ -23,6 +24,7 @@ from trainables.methods import methods
 from trainables.methods.ascent.ga import GA
 from trainables.methods.dp import DP
 from trainables.models import memory
+from trainables.models.families import families
 from trainables.models.inference import PlainInference
 from trainables.training import engine
 from trainables.training.loop import DivergedError, train
@@ -33,7 +35,12 @@ every_method = pytest.mark.parametrize("name", [name for name in SHORT if name !
 
 
 def test_these_tests_cover_every_method():
-    assert set(methods()) <= set(SHORT)
+    assert set(methods()) <= set(SHORT), "Give the new method an entry in SHORT, in training.py."
+
+
+def test_these_tests_cover_every_family():
+    built_in = {name for name, family in families().items() if family.__module__.startswith("trainables.")}
+    assert built_in <= set(MODEL_TYPES.values()), "Give the new family a builder in tests/small_models.py."
 
 
 @every_method
@@ -88,13 +95,9 @@ def test_a_trial_gives_the_same_weights_after_another_as_alone(load_model, task)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("family", "dtype"),
-    [("llava", "fp16"), ("smolvlm", "fp32"), ("idefics2", "fp32"), ("qwen3_vl", "bf16"), ("mllama", "bf16")],
-)
-def test_every_method_changes_every_family_and_is_read_back(
-    family, dtype, load_model, people_task, task, tmp_path
-):
+@pytest.mark.parametrize("family", BUILDERS)
+def test_every_method_changes_every_family_and_is_read_back(family, load_model, people_task, task, tmp_path):
+    dtype = {"llava": "fp16", "qwen3_vl": "bf16", "mllama": "bf16"}.get(family, "fp32")
     model = load_model(family, dtype=dtype)
     model.gradient_checkpointing = True
     rows = people_task.forget_records[::2]  # with two images, none and one

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from transformers import AttentionInterface
 
 from tests.plain import Plain
-from tests.small_models import BUILDERS
+from tests.small_models import PACKING
 from tests.trainables.test_model import families, saved_adapter
 from tests.trainables.training import ON_PEOPLE_ALONE, SHORT, assert_same_update, leaking, short, trained
 from trainables.data.pictures import BLANK, Picture
@@ -26,8 +26,6 @@ from trainables.models.lora import Lora
 from trainables.models.source import ModelSettings, locate
 from trainables.training.gradients import gradient
 from trainables.training.loop import train
-
-PACKING = [family for family in BUILDERS if family != "mllama"]
 
 
 @pytest.fixture
