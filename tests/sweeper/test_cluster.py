@@ -2,7 +2,6 @@
 
 import json
 import subprocess
-import time
 import urllib.request
 from contextlib import suppress
 
@@ -222,15 +221,16 @@ def test_one_gpu_and_four_gpu_trials_fill_sixteen_gpus_and_end_with_pruning(
         # A trial on Ray Train may hear that it is pruned only some evaluations later.
         search={"prune": "asha", "evaluations": 16},
     )
-    folder, fewest_free = RunFolder(tmp_path / "run"), 16
-    with ray_cluster(nodes=2, env=WITH_PLUGINS, num_cpus=9, num_gpus=8) as nodes:
-        command = Command("run", path, "--out", folder.path, env=nodes.env)
-        while command.process.poll() is None:
-            fewest_free = min(fewest_free, nodes.order("count")["GPU"])
-            time.sleep(0.5)
+    folder, hold = RunFolder(tmp_path / "run"), tmp_path / "hold"
+    hold.touch()  # or the first trials would be pruned before the last have started
+    on_workers = WITH_PLUGINS | {"HOLD_FILE": str(hold)}
+    with ray_cluster(nodes=2, env=on_workers, num_cpus=9, num_gpus=8) as nodes:
+        driver = {name: value for name, value in nodes.env.items() if name != "HOLD_FILE"}
+        command = Command("run", path, "--out", folder.path, env=driver)
+        command.wait_until(lambda: nodes.order("count")["GPU"] == 0)
+        hold.unlink()
         assert "GPUs that its nodes do not have" in command.finish().out
         until(lambda: nodes.order("count") == {"CPU": 18, "GPU": 16})
-    assert fewest_free == 0
     trials = results(folder).query("method == 'ga'")
     assert len(trials) == 10
     assert set(zip(trials["lr"], trials["status"], strict=True)) == {(1e-12, "finished"), (1e-1, "pruned")}
