@@ -39,6 +39,10 @@ class JobError(Exception):
     def __str__(self) -> str:
         return self.reason  # Ray puts this in its logs and its dashboard
 
+    def __reduce__(self) -> tuple[object, ...]:
+        # Ray pickles errors, and an exception's own pickle holds only its positional arguments.
+        return JobError, (self.reason, self.details, self.kind, self.rows)
+
 
 def to_job_error(error: Exception) -> JobError:
     from trainables.models.memory import BatchTooLargeError

@@ -18,6 +18,11 @@ from sweeper.store.folder import RunFolder
 from tests.sweeper.servers import flaky_bucket
 
 
+def test_the_root_cause_survives_the_pickling_by_which_ray_sends_it():
+    cause = root_cause({0: to_job_error(ValueError("Ann Lee")), 1: worker_death(RuntimeError("killed"))})
+    assert vars(pickle.loads(pickle.dumps(cause))) == vars(cause)
+
+
 def _gloo_group(path, rank):
     return dist.ProcessGroupGloo(dist.FileStore(str(path), 2), rank, 2, timedelta(seconds=120))
 
