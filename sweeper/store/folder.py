@@ -116,8 +116,9 @@ class TrialFolder:
     def tallies(self, task: Task) -> dict[str, Tally]:
         """Return the tallies of the test answers. They are cached in a file, since scoring is slow."""
         file = self._answers(task, "test", "tallies.json")
-        with suppress(FileNotFoundError, ValueError):
-            return dict(json.loads(file.read_bytes()))
+        cached = storage.read_json(file)
+        if cached is not None:
+            return dict(cached)
         outputs = self.outputs(task, "test")
         if outputs is None:
             return {}
