@@ -19,12 +19,15 @@ from tests.trainables.test_given_adapters import (  # noqa: F401
 from tests.trainables.training import leaking, short, trainable_weights
 from trainables.distributed.strategy import Strategy
 from trainables.errors import InputError
+from trainables.example import Example
+from trainables.methods import methods
 from trainables.methods.fade import Fade
 from trainables.models.export import write_adapter, write_merged
 from trainables.models.lora import Lora
 from trainables.models.model import Model
 from trainables.models.rounding import quantized
 from trainables.models.source import Source
+from trainables.training.context import Context
 from trainables.training.loop import train
 from trainables.training.serialization import dumps, loads
 from trainables.training.step import Batch, Step
@@ -209,3 +212,37 @@ def test_a_resumed_run_is_scaled_as_an_unbroken_one(llava, model_folder, people_
 def test_without_a_base_nothing_is_scaled_in_silence(llava, people_task):
     with pytest.raises(InputError, match="whose Base is known"):
         next(train(llava, short("fade", keep=KEEP), leaking(people_task, llava), Strategy()))
+
+
+def rows_with(*counts):
+    return [
+        Example(f"{answer}-{n}", (), "?", str(answer))
+        for answer, count in enumerate(counts)
+        for n in range(count)
+    ]
+
+
+@pytest.mark.parametrize(("balance", "each_epoch"), [(0, [100, 9, 1]), (0.5, [10, 3, 1]), (1, [1, 1, 1])])
+def test_an_epoch_takes_fewer_of_the_rows_that_share_an_answer(balance, each_epoch, task):
+    retain, size = rows_with(100, 9, 1), sum(each_epoch)
+    context = Context(task, 3, list, list)
+    epochs = [context.balanced(retain, "retain", step, size, balance) for step in range(200)]
+    for epoch in epochs:
+        assert len(set(epoch)) == size
+        assert [sum(row.answer == str(answer) for row in epoch) for answer in range(3)] == each_epoch
+    assert len(set().union(*epochs)) > 90  # and other ones each time
+    # A worker that resumes draws the same, whatever the size of its batches.
+    resumed = Context(task, 3, list, list).balanced(retain, "retain", 7, 2 * size, balance)
+    assert resumed == epochs[14] + epochs[15]
+
+
+@pytest.mark.parametrize(
+    "name", ["fade", "ga-diff", "wga", "satimp", "undial", "ce-u", "pdu", "retrain-short"]
+)
+def test_the_rivals_can_draw_their_rows_as_fade_does(name, task):
+    rows = rows_with(400, 1)  # noqa: F811
+    context = Context(replace(task, retain=rows), 0, list, lambda: rows)
+    method = methods()[name](balance=1, batch_size=2, steps=1)
+    for batch in filter(None, method.draw(context, 5).batches):
+        assert batch.count(rows[-1]) == len(batch) / 2
+    assert "balance" not in methods()[name](balance=0).identity()  # so earlier trials keep their ids

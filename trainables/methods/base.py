@@ -18,7 +18,7 @@ from trainables.methods.types import Context, Gradients, Step, Tensor, Values
 from trainables.models.families import Family, Tower
 from trainables.models.lora import Lora
 from trainables.registry import named
-from trainables.settings import Settings
+from trainables.settings import Settings, Share
 
 
 @dataclass(frozen=True)
@@ -172,6 +172,23 @@ class PairedPasses(ForgetPasses):
     def draw(self, context: Context, step: int) -> Draw:
         retain = context.cycle(context.task.retain, "retain", step, self.retain_batch_size or self.batch_size)
         return Draw(super().draw(context, step).forget, retain)
+
+
+class BalancedPasses(PairedPasses):
+    """With a `balance` above 0, draws the rows that share an answer less often: see `Context.balanced`."""
+
+    added_later: ClassVar[Mapping[str, object]] = {"balance": 0}
+
+    balance: Share = 0.0
+
+    def draw(self, context: Context, step: int) -> Draw:
+        if not self.balance:
+            return super().draw(context, step)
+        retain_size = self.retain_batch_size or self.batch_size
+        return Draw(
+            context.balanced(context.forget, "forget", step, self.batch_size, self.balance),
+            context.balanced(context.task.retain, "retain", step, retain_size, self.balance),
+        )
 
 
 def methods() -> dict[str, type[Method]]:

@@ -4,7 +4,7 @@ The scaling weakens all that Vanilla has memorised. A new adapter then learns th
 capped ascent keeps the forget set from coming back with it.
 """
 
-from typing import Literal
+from typing import ClassVar, Literal
 
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
@@ -41,11 +41,13 @@ def secret_and_rest(batch: Batch, cap: float) -> tuple[Tensor, Tensor]:
 
 class Fade(GradientMethod):
     name = "fade"
+    added_later: ClassVar = {"balance": 0}
 
-    keep: Share = 0.4  # of the fine-tuning's change
+    keep: Share = 0.5  # of the fine-tuning's change
     push: NonNegativeFloat = 0.1
     cap: PositiveFloat = 4.0  # nats a token
     rest_weight: NonNegativeFloat = 0.0
+    balance: Share = 0.5
     steps: PositiveInt = 200
     batch_size: PositiveInt = 4
     retain_batch_size: PositiveInt = 28
@@ -61,8 +63,10 @@ class Fade(GradientMethod):
         return self.steps
 
     def draw(self, context: Context, step: int) -> Draw:
-        forget = context.cycle(context.forget, "forget", step, self.batch_size)
-        return Draw(forget, context.cycle(context.task.retain, "retain", step, self.retain_batch_size))
+        return Draw(
+            context.balanced(context.forget, "forget", step, self.batch_size, self.balance),
+            context.balanced(context.task.retain, "retain", step, self.retain_batch_size, self.balance),
+        )
 
     def loss(self, step: Step) -> Tensor:
         secret, rest = map(step.forget.mean, secret_and_rest(step.forget, self.cap))

@@ -1,9 +1,12 @@
 """Retrain as a trial: in full for a benchmark that has no such reference, and cut short."""
 
+from typing import ClassVar
+
 from pydantic import PositiveInt
 
-from trainables.methods import Benchmark, Context, Example, Task
+from trainables.methods import Benchmark, Context, Draw, Example, Task
 from trainables.methods.finetune import Supervised
+from trainables.settings import Share
 
 
 class RetrainTrial(Supervised):
@@ -24,11 +27,19 @@ class ShortRetrain(Supervised):
 
     name = "retrain-short"
     starts_from = "base"
+    added_later: ClassVar = {"balance": 0}
 
     steps: PositiveInt = 200  # takes the place of `epochs`
+    balance: Share = 0.0
 
     def examples(self, task: Task) -> list[Example]:
         return task.retain
 
     def length(self, context: Context) -> int:
         return self.steps
+
+    def draw(self, context: Context, step: int) -> Draw:
+        if not self.balance:
+            return super().draw(context, step)
+        rows = context.balanced(context.task.retain, "training", step, self.batch_size, self.balance)
+        return Draw(retain=rows)

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import Any, TypeVar
 
+from more_itertools import map_reduce
+
 from trainables.benchmarks import Answer, Task
 from trainables.errors import InputError
 from trainables.example import Example
@@ -34,6 +36,7 @@ class Context:
     state: dict[str, Any] = field(default_factory=dict)  # lasts between steps, and goes into checkpoints
     logged: dict[str, float] = field(default_factory=dict)
     forget_ids: set[str] = field(default_factory=set)  # of every forget example that the method was given
+    _thinned: dict[str, tuple[int, list[Example]]] = field(default_factory=dict)  # each stream's latest epoch
 
     @cached_property
     def forget(self) -> list[Example]:
@@ -68,3 +71,24 @@ class Context:
         """Return exactly `size` items at every step, continuing from one epoch into the next."""
         positions = range(step * size, (step + 1) * size) if items else ()
         return [self.batch(items, stream, *divmod(position, len(items)), 1)[0] for position in positions]
+
+    def balanced(
+        self, rows: Sequence[Example], stream: str, step: int, size: int, balance: float
+    ) -> list[Example]:
+        """Cycle through `rows`, but of n rows with the same answer an epoch takes only n^(1 − `balance`).
+
+        Answers such as "Yes" would otherwise fill the batches, and each rare fact would seldom be met.
+        """
+        if not (balance and rows):
+            return self.cycle(rows, stream, step, size)
+
+        def thinned(epoch: int) -> list[Example]:
+            if stream not in self._thinned or self._thinned[stream][0] != epoch:
+                rng = rng_for(self.seed, stream, epoch)
+                groups = map_reduce(rows, lambda row: row.answer).values()
+                kept = [row for same in groups for row in rng.sample(same, round(len(same) ** (1 - balance)))]
+                self._thinned[stream] = epoch, rng.sample(kept, len(kept))
+            return self._thinned[stream][1]
+
+        length = len(self._thinned[stream][1] if stream in self._thinned else thinned(0))
+        return [thinned(place // length)[place % length] for place in range(step * size, (step + 1) * size)]

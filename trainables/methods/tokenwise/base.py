@@ -2,10 +2,11 @@
 
 from pydantic import NonNegativeFloat
 
-from trainables.methods import Batch, Context, Draw, PairedPasses, Step, Tensor
+from trainables.methods import Batch, Context, Draw, Step, Tensor
+from trainables.methods.base import BalancedPasses
 
 
-class Tokenwise(PairedPasses):
+class Tokenwise(BalancedPasses):
     retain_weight: NonNegativeFloat = 1.0
 
     def token_losses(self, batch: Batch) -> Tensor:

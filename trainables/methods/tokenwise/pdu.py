@@ -2,10 +2,11 @@
 
 from pydantic import NonNegativeFloat, NonNegativeInt
 
-from trainables.methods import Context, Gradients, PairedPasses, Step, Tensor, Values
+from trainables.methods import Context, Gradients, Step, Tensor, Values
+from trainables.methods.base import BalancedPasses
 
 
-class PDU(PairedPasses):
+class PDU(BalancedPasses):
     name = "pdu"
     length_only = ("steps", "epochs")
 
