@@ -163,10 +163,13 @@ def _start_private(files: Mapping[str, list[str]]) -> Iterator[None]:
 
 
 def _local_node() -> Node:
-    """Return this machine as a private Ray will see it, container limits and CUDA_VISIBLE_DEVICES included."""
+    """Return this machine as a private Ray may use it, container limits and CUDA_VISIBLE_DEVICES included."""
     from ray._private.accelerators import NvidiaGPUAcceleratorManager as Gpus
     from ray._private.utils import get_num_cpus
 
     visible = Gpus.get_current_process_visible_accelerator_ids()
     installed = Gpus.get_current_node_num_accelerators()
-    return Node(get_num_cpus(), installed if visible is None else min(installed, len(visible)))
+    cpus = get_num_cpus()
+    if hasattr(os, "sched_getaffinity"):  # Ray overlooks what taskset or Slurm allows
+        cpus = min(cpus, len(os.sched_getaffinity(0)))
+    return Node(cpus, installed if visible is None else min(installed, len(visible)))
