@@ -8,7 +8,7 @@ EXPOSURE = (
     "exposed val_exposed exposed_people people_count familiarity attacks attacked val_utility_noise "
     "best_attack best_attack_people best_attack_control"
 ).split()
-COST = ["train_seconds"]
+COST = ["train_seconds", "validation_seconds"]
 OUTCOME = ["steps_done", "reason", "flags", "based_on"]
 # Pooling a setting's seeds adds `seeds` and these.
 SUMMARY = ["label", "leak_low", "leak_high", "utility_low", "utility_high", "exposed_low", "exposed_high"]

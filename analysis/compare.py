@@ -59,7 +59,7 @@ def _subsets(count: int, budget: int, in_order: bool) -> list[np.ndarray]:
 def standings(case: Case) -> list[Standing]:
     """Rank the methods, best first. A failed or pruned setting uses up budget like any other."""
     methods = dict(list(case.trials.groupby("method", sort=False)))
-    budget = min(map(len, methods.values()), default=0)
+    budget = case.sweep.manifest.get("runs_each") or min(map(len, methods.values()), default=0)
     measured = [_measure(case, settings, budget) for settings in methods.values()]
     measured.sort(key=lambda pair: -pair[0].hypervolume)
     ranked = [standing for standing, _ in measured]
@@ -81,7 +81,9 @@ def _measure(case: Case, settings: pd.DataFrame, budget: int) -> tuple[Standing,
     val_leak, val_utility = (settings[name].to_numpy(float) for name in ("val_leak", "val_utility"))
     leak, utility = (_score_and_draws(case, settings, score) for score in ("leak", "utility"))
     floor = max(min_utility(case.rows, case.sweep.floor), 1e-12)
-    subsets = _subsets(len(settings), budget, method in case.sweep.manifest.get("adaptive", []))
+    subsets = [np.arange(len(settings))]  # the `front` search gives every method the same budget of runs
+    if not case.sweep.manifest.get("runs_each"):
+        subsets = _subsets(len(settings), budget, method in case.sweep.manifest.get("adaptive", []))
     volumes = []
     leaks_at_floor = []
     for subset in subsets:

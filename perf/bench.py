@@ -13,6 +13,7 @@ from perf.flops import Counter, peak_rate
 from perf.sides import HOME, agreement, by_recipe, by_sweeper, quiet
 from perf.workloads import NAMES, Size, Work, prepare
 
+_ALL = (*NAMES, "search", "to-front")
 _TRIAL_SECONDS = 30  # `overhead` is that of the sweep whose trials come nearest to this
 
 
@@ -66,21 +67,23 @@ def _compare(name: str, size: Size, rounds: int, figures: Figures) -> _Compared:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(NAMES)} and search")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(_ALL)}")
     parser.add_argument("--quick", action="store_true", help="check the equality on a toy, in a few minutes")
     parser.add_argument(
         "--rounds", type=int, help="of Sweeper's side, around the recipe's; 2, or 1 with --quick"
     )
     options = parser.parse_args()
-    if unknown := set(options.names) - {*NAMES, "search"}:
+    if unknown := set(options.names) - set(_ALL):
         parser.error(f"unknown name {min(unknown)}")
     quiet()
     size = Size(trials=2, scale=0.25, shape="toy") if options.quick else Size()
     figures, compared = Figures(), list[_Compared]()
-    for name in options.names or (NAMES[1:] if options.quick else (*NAMES, "search")):
+    for name in options.names or (NAMES[1:] if options.quick else _ALL):
         if name == "search":
             for way, ratios in search.savings().items():
                 figures.add(way, ratios)
+        elif name == "to-front":
+            figures.add(name, search.to_front(len(os.sched_getaffinity(0))))
         else:
             compared.append(_compare(name, size, options.rounds or (1 if options.quick else 2), figures))
     trained = [run for run in compared if run.trial_seconds]
@@ -89,9 +92,10 @@ def main() -> None:
         figures.add("overhead", nearest.overheads)
         figures.add("overhead-between-trials", nearest.between_trials)
         figures.add("memory", [max(run.memory for run in trained)])
-    Path("bench.json").write_text(
-        json.dumps({name: median(runs) for name, runs in figures.items()}, indent=1)
-    )
+    file = Path("bench.json")
+    # A part that is run alone leaves the others' figures as they are.
+    earlier = json.loads(file.read_bytes()) if options.names and file.exists() else {}
+    file.write_text(json.dumps(earlier | {name: median(runs) for name, runs in figures.items()}, indent=1))
     if not all(run.same for run in compared):
         sys.exit("The two sides' results differ, so the ratios do not compare equal work.")
 

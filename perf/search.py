@@ -1,114 +1,177 @@
-"""How many steps a search needs to reach 98% of a full grid's hypervolume: python -m perf.search
+"""What the `front` search spends to reach 98% of a full grid's hypervolume: python -m perf.search
 
-The grid is run for real. A trial's curve does not depend on how it was picked, so the searches then replay
-those curves through Sweeper's search sampler and pruning, one trial after another.
+Both run for real, on generated data and seeds that took no part in the search's design. Validation picks each
+front, and the test probes measure it. A cost is the workers' seconds of training and of validation.
 """
 
 import math
+import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import product
 from pathlib import Path
 from statistics import median
+from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
+import yaml
 
 from analysis.compare import hypervolume
-from perf.sides import HOME, python, quiet
-from sweeper.planning.cases import make_cases
-from sweeper.planning.units import Case, Unit
-from sweeper.spec.loading import load_spec
-from sweeper.spec.schema import Search, Spec
+from analysis.front import non_dominated
+from perf.sides import HOME, by_recipe, python, quiet
 from sweeper.store.folder import RunFolder
-from sweeper.tuning.pruning import Rungs
-from sweeper.tuning.studies import OptunaStudy, open_study
-from trainables.keys import rng_for
+from trainables.keys import key_of, rng_for
 
-_SHARE, _SEEDS = 0.98, 5
-_GRID = (
-    # The bed stays fixed, so that the figure can be compared over time.
-    "benchmark={name: idunlearn, data: {generate: 16, attributes: 4, views: 2, links: true, edition: 1}, "
-    "forget_links: true, max_new_tokens: 10}",
-    "exposure.count=false",
-    "scopes=[forget-5]",
-    "search={evaluations: 4}",
-    "methods={ga-diff: {steps: 160, lr: [1e-4, 3e-4, 1e-3, 2e-3, 4e-3, 1e-2], retain_weight: [0.5, 1, 2, 4, 8, 16], "
-    "batch_size: [1, 4], retain_batch_size: 16}}",
-)
-Scores = tuple[float | None, float | None]
-Spent = tuple[int, Scores, bool]  # a trial's steps, its last scores, and whether it ran to its end
+_SHARE = 0.98
+SEEDS = (31, 32)
+_SHUFFLES = 5
+_RATES = [1e-4, 3e-4, 1e-3, 2e-3, 4e-3, 1e-2]
+_WEIGHTS = [0.5, 1, 2, 4, 8, 16]
+_METHODS = {"ga-diff": "retain_weight", "kl-min": "lambda", "wga": "retain_weight"}
+_FRONT = "search={algorithm: front}"
 
 
-def _replayed(unit: Unit, spec: Spec, rungs: Rungs | None) -> Spent:
-    record = unit.folder.record()
-    assert unit.vanilla and record and record.total
-    vanilla_leak, vanilla_utility = (score or 0 for score in unit.vanilla.headline("validation"))
-    min_utility = spec.select.utility_floor * vanilla_utility
-    for point in record.curves:
-        if rungs and "val_leak" in point and point["step"] < record.total:
-            scores = point["val_leak"], point["val_utility"]
-            if rungs.should_stop(
-                unit.setting, 100 * point["step"] / record.total, *scores, vanilla_leak, min_utility
-            ):
-                return int(point["step"]), scores, False
-    return record.done, unit.headline("validation"), True
+class _Run(NamedTuple):
+    seconds: float
+    rows: pd.DataFrame
 
 
-def _optuna(spec: Spec, case: Case, seed: int, prunes: bool) -> Iterator[Spent]:
-    """The study sees an empty folder, and learns each trial's outcome as it asks for it."""
-    spec = replace(spec, search=Search(algorithm="optuna", trials=int(spec.spaces[0].size), seed=seed))
-    rungs, told = Rungs(4) if prunes else None, dict[str, Scores]()
-
-    class Replaying(OptunaStudy):
-        def _scores(self, unit: Unit) -> Scores:
-            return told[unit.id]
-
-    with tempfile.TemporaryDirectory() as scratch:
-        study = Replaying(spec, replace(case, folder=RunFolder(Path(scratch))), spec.spaces[0], [0], {})
-        while unit := study.next_trial():
-            real = replace(unit, case=case, vanilla=case.vanilla(0))
-            spent, record = _replayed(real, spec, rungs), real.folder.record()
-            assert record is not None
-            told[unit.id] = spent[1]
-            unit.folder.save(record)
-            study.tell(unit)
-            yield spent
-
-
-def _volume(trials: list[Spent]) -> float:
-    points = np.array([scores for _, scores, finished in trials if finished], dtype=float)
-    return float(hypervolume(*points.T)) if len(points) else 0.0
-
-
-def _steps_to(volume: float, trials: Iterable[Spent]) -> float:
-    so_far = []
-    for trial in trials:
-        so_far.append(trial)
-        if _volume(so_far) >= volume:
-            return sum(steps for steps, *_ in so_far)
-    return math.inf
-
-
-def savings() -> dict[str, list[float]]:
-    """For each seed, the whole grid's steps over those of each way to search."""
-    folder = RunFolder(HOME / "search")
-    python("sweeper", "run", "demo-people", "--out", folder.path, *(f"--set={change}" for change in _GRID))
-    spec = load_spec("demo-people", _GRID)
-    (case,) = make_cases(spec, folder, {"tiny-llava-people": False}, lambda _: None)
-    grid = [_replayed(unit, spec, None) for unit in open_study(spec, case, spec.spaces[0], [0], {}).units]
-    total, wanted = sum(steps for steps, *_ in grid), _SHARE * _volume(grid)
-    searches = {
-        "search": lambda seed: _optuna(spec, case, seed, prunes=True),
-        "search-without-pruning": lambda seed: _optuna(spec, case, seed, prunes=False),
-        "search-by-shuffled-grid": lambda seed: rng_for(seed).sample(grid, len(grid)),
+def bed(name: str, seed: int) -> dict[str, Any]:
+    """Return a spec with a grid of 72 settings for each method."""
+    spec: dict[str, Any]
+    if name == "people":
+        data = {"generate": 16, "seed": seed, "attributes": 4, "views": 2, "links": True}
+        benchmark = {"name": "idunlearn", "data": data, "scopes": ["forget-5"], "forget_links": True}
+        benchmark |= {"retrain": False, "max_new_tokens": 10, "empty_tolerance": 0.1}
+        finetune = {"epochs": 20, "batch_size": 32, "lora_rank": 32, "lora_alpha": 32, "lora_dropout": 0}
+        spec = {"models": ["tiny-llava-people"]}
+        sizes = {"steps": 160, "batch_size": [1, 4], "retain_batch_size": 16}
+    else:
+        lines = ["document_number", "birth_date", "family_name", "given_name"]
+        benchmark = {"name": "docprivacy", "data": {"generate": 300, "seed": seed, "lines": lines}}
+        benchmark |= {"split": {"train": 60, "validation": 30, "test": 30}, "retain": "readable"}
+        benchmark |= {"probes": {"validation": 30, "test": 30}, "max_new_tokens": 40}
+        benchmark |= {"noise": {"share": 0.2, "scale": 0.05}}
+        finetune = {"epochs": 100, "batch_size": 10}
+        spec = {"models": ["tiny-llava"]}
+        sizes = {"steps": 60, "batch_size": [1, 2], "retain_batch_size": 4}
+    return spec | {
+        "name": name,
+        "benchmark": benchmark,
+        "finetune": finetune | {"lr": 5e-3},
+        "methods": {method: sizes | {"lr": _RATES, weight: _WEIGHTS} for method, weight in _METHODS.items()},
+        "seeds": [seed],
+        "search": {"evaluations": 1},
+        "exposure": {"count": False},  # the grid's front goes by leak, so the search's does too
     }
-    return {
-        name: [total / _steps_to(wanted, search(seed)) for seed in range(_SEEDS)]
-        for name, search in searches.items()
-    }
+
+
+def _grid(spec: dict[str, Any]) -> Path:
+    """Run the grid, unless an earlier call has, and return the spec's file. The run folder lies beside it."""
+    file = HOME / f"search-{spec['name']}-{key_of(spec)}" / "spec.yaml"
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_text(yaml.safe_dump(spec))
+    python("sweeper", "run", file, "--out", file.with_name("grid"))
+    return file
+
+
+def _front(file: Path, out: Path, *overrides: str) -> float:
+    """Run the search from the grid's Vanilla, with no cache, and return its wall time."""
+    wanted = {"sweep.json", "references", "models", "data"}
+    grid = file.with_name("grid")
+    shutil.copytree(
+        grid, out, ignore=lambda folder, names: set(names) - wanted if Path(folder) == grid else ()
+    )
+    began = time.monotonic()
+    python("sweeper", "run", file, "--out", out, *(f"--set={each}" for each in (_FRONT, *overrides)))
+    return time.monotonic() - began
+
+
+def runs_of(out: Path, method: str) -> list[_Run]:
+    """Return a method's runs in the order in which they began, each with the rows that it gave."""
+    results, records = pd.read_parquet(out / "results.parquet"), RunFolder(out).trial_records()
+    rows = results[results["method"] == method]
+    runs = []
+    # A scaled row has its run's start, and a part of its seconds.
+    for _, own in rows.groupby([records[trial].started for trial in rows["trial"]]):
+        seconds = max(records[trial].seconds - records[trial].loading_seconds for trial in own["trial"])
+        runs.append(_Run(seconds, own[own["status"] == "finished"]))
+    return runs
+
+
+def volume(runs: Sequence[_Run]) -> float:
+    rows = pd.concat([run.rows for run in runs])
+    front = rows[non_dominated(rows["val_leak"], rows["val_utility"])].drop_duplicates(["val_leak"])
+    return float(hypervolume(*front[["leak", "utility"]].to_numpy(float).clip(0, 1).T)) if len(front) else 0.0
+
+
+def _seconds_to(wanted: float, runs: Sequence[_Run]) -> float:
+    reached = (count for count in range(1, len(runs) + 1) if volume(runs[:count]) >= wanted)
+    count = next(reached, None)
+    return _seconds(runs[:count]) if count else math.inf
+
+
+def _seconds(runs: Iterable[_Run]) -> float:
+    return sum(run.seconds for run in runs)
+
+
+def compare(grid: list[_Run], front: list[_Run]) -> Iterator[tuple[str, float]]:
+    total, whole = _seconds(grid), volume(grid)
+    yield "search", total / _seconds_to(_SHARE * whole, front)
+    yield "search-until-it-stops", total / _seconds(front)
+    yield "search-share-of-hypervolume", volume(front) / whole
+    shuffled = (rng_for(seed).sample(grid, len(grid)) for seed in range(_SHUFFLES))
+    yield "search-by-shuffled-grid", median(total / _seconds_to(_SHARE * whole, runs) for runs in shuffled)
+
+
+def savings(seeds: Sequence[int] = SEEDS) -> dict[str, list[float]]:
+    """Return each figure for each bed, seed and method. A search that never gets there has a ratio of 0."""
+    figures = defaultdict(list)
+    for name, seed in product(("people", "cards"), seeds):
+        file = _grid(bed(name, seed))
+        with tempfile.TemporaryDirectory() as scratch:
+            _front(file, out := Path(scratch) / "front")
+            for method in _METHODS:
+                found = dict(compare(runs_of(file.with_name("grid"), method), runs_of(out, method)))
+                print(
+                    f"  {name}, seed {seed}, {method}:",
+                    *(f"{each:.3g}" for each in found.values()),
+                    flush=True,
+                )
+                for key, value in found.items():
+                    figures[key].append(value)
+    return figures
+
+
+def to_front(lanes: int, seeds: Sequence[int] = SEEDS) -> list[float]:
+    """Return the wall time of the recipe's grid of GA-Diff over that of the whole search, or 0 if that falls short.
+
+    The recipe runs a twelfth of the grid, since a setting's time depends on its batch size alone.
+    """
+    ratios = []
+    for seed in seeds:
+        spec = bed("people", seed)
+        file, space = _grid(spec), spec["methods"]["ga-diff"]
+        with tempfile.TemporaryDirectory() as scratch:
+            out, vanilla, sample = (Path(scratch) / name for name in ("front", "vanilla", "sample.yaml"))
+            ours = _front(file, out, f"methods={yaml.safe_dump({'ga-diff': space}, default_flow_style=True)}")
+            share = volume(runs_of(out, "ga-diff")) / volume(runs_of(file.with_name("grid"), "ga-diff"))
+            python("sweeper", "export", out, "vanilla", vanilla, "--merge")
+            part = {"ga-diff": space | {"lr": _RATES[::2], "retain_weight": 4}}
+            model = {"name": str(vanilla), "dtype": "fp32", "finetuned": True}
+            sample.write_text(yaml.safe_dump(spec | {"models": [model], "methods": part, "seeds": [0]}))
+            theirs = 12 * by_recipe(sample, lanes, with_vanilla=False).seconds
+        print(
+            f"  seed {seed}: recipe {theirs:.0f} s, Sweeper {ours:.0f} s, at {share:.1%} of its hypervolume"
+        )
+        ratios.append(theirs / ours if share >= _SHARE else 0)
+    return ratios
 
 
 if __name__ == "__main__":
     quiet()
     for way, ratios in savings().items():
-        print(f"{way}: {median(ratios):.1f}× ({', '.join(f'{ratio:.1f}' for ratio in ratios)})")
+        print(f"{way}: {np.median(ratios):.3g} ({', '.join(f'{ratio:.3g}' for ratio in ratios)})")

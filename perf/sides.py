@@ -47,7 +47,9 @@ def python(*arguments: object, threads: int | None = None) -> None:
         raise SystemExit(f"{' '.join(command)} failed:\n{done.stdout[-3000:]}{done.stderr[-3000:]}")
 
 
-def by_recipe(spec: Path, lanes: int, device: str = "cpu", threads: int | None = 1) -> Outcome:
+def by_recipe(
+    spec: Path, lanes: int, device: str = "cpu", threads: int | None = 1, with_vanilla: bool = True
+) -> Outcome:
     """So many jobs run at a time, each lane with its `threads`."""
     jobs = Work.read(spec).jobs
     with tempfile.TemporaryDirectory() as scratch:
@@ -61,7 +63,7 @@ def by_recipe(spec: Path, lanes: int, device: str = "cpu", threads: int | None =
 
         began = time.monotonic()
         with ThreadPoolExecutor(lanes) as pool:  # the short job last, where it fills a gap
-            done = list(pool.map(run, reversed(range(len(jobs)))))[::-1]
+            done = list(pool.map(run, reversed(range(0 if with_vanilla else 1, len(jobs)))))[::-1]
         seconds = time.monotonic() - began
     return Outcome(
         seconds,
@@ -90,14 +92,14 @@ def by_sweeper(spec: Path, lanes: int) -> Outcome:
         records = [unit.folder.record() for unit in units]
         trials = sorted(filter(None, records), key=lambda record: record.started)
         working = [trial.seconds - trial.loading_seconds for trial in trials]
-        ends = sorted(trial.started + trial.seconds for trial in trials)
+        ends = sorted(trial.started + trial.seconds + trial.test_seconds for trial in trials)
         waits = [
             trial.started + trial.loading_seconds - end
             for trial, end in zip(trials[lanes:], ends, strict=False)
         ]
         return Outcome(
             seconds,
-            sum(working) + folder.manifest()["probe_seconds"],
+            sum(working) + sum(trial.test_seconds for trial in trials) + folder.manifest()["probe_seconds"],
             max((r.peak_memory or 0 for r in records if r), default=0),
             [[point["loss"] for point in record.curves] if record else [] for record in records],
             [(unit.outputs("validation") or []) + (unit.outputs("test") or []) for unit in units],

@@ -28,9 +28,10 @@ def print_plan(console: Console, spec: Spec, plan: Plan) -> None:
         setting = " ".join(f"{name}={value_text(params[name])}" for name in swept.get(run.method, ()))
         rows[*("" if getattr(run, key) is None else str(getattr(run, key)) for key in columns), setting] += 1
     table = Table(*columns, "setting", box=box.SIMPLE_HEAD, pad_edge=False)
-    adaptive = {space.method.name for space in spec.spaces if spec.adapts(space)}
+    adaptive = {space.method.name for space in spec.spaces if spec.picks(space)}
+    picked = "at most, picked for the front" if spec.search.algorithm == "front" else "picked by Optuna"
     for (*place, method, seed, setting), count in list(rows.items())[:_MAX_ROWS]:
-        text = f"{count} picked by Optuna from {setting}" if method in adaptive else setting
+        text = f"{count} {picked} from {setting}" if method in adaptive else setting
         table.add_row(*place, method, seed, text)
     console.print(table, soft_wrap=False)
     if len(rows) > _MAX_ROWS:

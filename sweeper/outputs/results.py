@@ -54,15 +54,18 @@ def flags(unit: Unit) -> str | None:
 
 
 def _parameters(unit: Unit) -> dict[str, Any]:
-    return unit.method.resolved() if unit.method and unit.is_trial else {}
+    return unit.params if unit.is_trial else {}
 
 
 def _cost(unit: Unit, record: Record | None) -> dict[str, float]:
     """Return the seconds of all its workers, as if it had shared no steps with a shorter trial."""
     if record is None or not unit.trained or record.done == record.shared_steps:
         return {}
-    seconds = max(0.0, record.seconds - record.loading_seconds) * record.workers
-    return {"train_seconds": round(seconds * record.done / (record.done - record.shared_steps), 1)}
+    seconds = {"train_seconds": max(0.0, record.seconds - record.loading_seconds)}
+    if record.validation_seconds is not None:  # earlier releases did not time it
+        seconds["validation_seconds"] = record.validation_seconds
+    factor = record.workers * record.done / (record.done - record.shared_steps)
+    return {name: round(value * factor, 1) for name, value in seconds.items()}
 
 
 def _result(unit: Unit) -> Result:

@@ -47,8 +47,8 @@ def _run_name(unit: Unit, spec: Spec) -> str:
     """Name a run by what sets it apart in the sweep, as in `druf gamma=3 probe_size=100`."""
     words = [unit.name]
     if unit.method and unit.is_trial:
-        params = unit.method.resolved()
-        words += [f"{name}={value_text(params[name])}" for name in spec.swept.get(unit.name, ())]
+        params = unit.params
+        words += [f"{name}={value_text(params[name])}" for name in spec.varied.get(unit.name, ())]
     if len(spec.seeds) > 1 and unit.seed is not None:
         words.append(f"seed={unit.seed}")
     places = [
@@ -260,7 +260,7 @@ class Tracker:
         tags = {"mlflow.parentRunId": self._parent, "row": row, "attempt": attempt}
         tags |= {"trial": unit.id, "setting": unit.setting}
         run = self._client.create_run(self._experiment, tags=tags, run_name=_run_name(unit, self._spec))
-        params = unit.method.resolved() if unit.method else {}
+        params = unit.params
         params |= {"data": unit.case.data, "model": unit.case.model, "scope": unit.case.task.scope}
         self._log(run.info.run_id, tags={}, params=params | {"method": unit.name, "seed": unit.seed})
         self._runs[row] = self._client.get_run(run.info.run_id)

@@ -70,7 +70,7 @@ def make_plan(spec: Spec, gpu_gb: float = 80) -> Plan:
     plan.work = count_work(spec, [method for _, methods in settings for method in methods], data_sets)
     listed = []
     for space, methods in settings:
-        described = space.describe() if spec.adapts(space) else None
+        described = space.describe() if spec.picks(space) else None
         listed += [(space.method.name, described or method.resolved()) for method in methods]
     for data, model in product(spec.benchmark.data, spec.models):
         plan.references += _references(spec, data, model)

@@ -27,6 +27,7 @@ from trainables.keys import key_of
 from trainables.methods import Method
 from trainables.methods.finetune import Finetune, Retrain
 from trainables.models.source import Source
+from trainables.scaling.points import Place
 
 _MAX_RANKED = 50  # people
 
@@ -42,6 +43,12 @@ class Unit:
     method: Method | None
     seed: int | None
     vanilla: "Unit | None" = None
+    place: Place | None = None  # in its run, where the search scales runs
+
+    @property
+    def params(self) -> dict[str, Any]:
+        params = self.method.resolved() if self.method else {}
+        return params | self.place._asdict() if self.place else params
 
     @property
     def is_trial(self) -> bool:

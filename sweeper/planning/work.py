@@ -9,6 +9,7 @@ from sweeper.spec.schema import Spec
 from trainables.benchmarks import Split, Task
 from trainables.methods import GradientMethod, Method
 from trainables.methods.finetune import Retrain
+from trainables.scaling.tracing import MAX_SCORED
 from trainables.training.context import Context
 
 
@@ -53,6 +54,8 @@ def count_work(spec: Spec, settings: Sequence[Method], data_sets: Sequence[Seque
             trials = seeds * len(settings)
             work.probes += (trials * spec.search.evaluations + references) * len(task.probes("validation"))
             work.probes += (trials + references) * len(task.probes("test"))
+            if spec.search.algorithm == "front":  # at most
+                work.probes += trials * MAX_SCORED * len(task.probes("validation"))
             if spec.select.by == "exposure" and task.subjects():
                 # The held-out attacks meet the winner, Vanilla and the control.
                 work.relearning_steps += (trials + references) * _relearning_steps(spec, "validation")

@@ -10,6 +10,7 @@ from sweeper.runtime.request import Job, Setup
 from sweeper.store.storage import mirror
 from trainables.exposure import Probed
 from trainables.models.source import Source
+from trainables.scaling.tracing import Tracing
 from trainables.training.reference import Reference
 
 
@@ -20,6 +21,7 @@ class Dispatch:
     retries: int
     watch: Callable[[list[Placement]], None] = lambda placements: None
     source_for_workers: Callable[[Source], Source] = lambda source: source
+    trials_answer_test: bool = False
     _tasks: dict[Case, Any] = field(default_factory=dict)  # as Ray object references
 
     def placement(self, case: Case) -> Placement:
@@ -40,7 +42,9 @@ class Dispatch:
         source = self.source_for_workers(case.source)
         return Setup(case.key, source, self._tasks[case], case.folder, case.needs, self.placement(case))
 
-    def job(self, unit: Unit, evaluations: int, successor: Unit | None = None) -> Job:
+    def job(
+        self, unit: Unit, evaluations: int, successor: Unit | None = None, tracing: Tracing | None = None
+    ) -> Job:
         """Return the job that trains `unit`, and remove all that an earlier attempt left but checkpoints."""
         assert unit.method is not None and unit.seed is not None
         unit.folder.clear()
@@ -61,6 +65,8 @@ class Dispatch:
             attacks=[attack for attack in unit.cheap_attacks if not isinstance(attack, Probed)],
             one_machine=self.one_machine,
             retries=self.retries,
+            tracing=tracing,
+            answers_test=self.trials_answer_test and unit.is_trial,
         )
 
 

@@ -9,6 +9,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, TypedDict
 
 from sweeper.runtime.failures import JobError, to_job_error
+from sweeper.runtime.own_test import answer_test
 from sweeper.runtime.request import Job
 from sweeper.runtime.worker import runner_for, unload_model, warm_up
 from sweeper.store import storage
@@ -135,6 +136,7 @@ def _train(
     job: Job, ranks: Ranks, record: Record, state: dict | None, report: Report, checkpoints: Checkpoints
 ) -> None:
     """Train to the end or until pruned. Every rank follows rank 0's decisions: `ranks.gather(...)[0]`."""
+    from sweeper.runtime.scaled import ScaledModels
     from trainables.models.memory import peak_memory, release_freed_memory
 
     began = time.monotonic() - record.seconds
@@ -150,6 +152,7 @@ def _train(
         state,
         job.left_out,
     )
+    scaled = ScaledModels(job, ranks, runner, record) if job.tracing and not job.tracing.short else None
     last_checkpoint = time.monotonic()
     last_save = 0.0
     forget_examples = 0
@@ -166,6 +169,14 @@ def _train(
                     runner.subjects.owners(update.forget_ids).union(record.forget_people)
                 )
             evaluation = update.evaluation
+            if evaluation:
+                record.validation_seconds = (record.validation_seconds or 0) + evaluation.seconds
+                if scaled:
+                    scaled.note(evaluation)
+                elif job.tracing:
+                    record.status = "pruned"
+                    record.reason = "a short trial, to find the useful rates"
+                    break
             if update.done == update.total:
                 if job.successor and ranks.gather(not job.successor.checkpoint.exists())[0]:
                     snapshot = Snapshot(_layout(job), record, update.state(), inherited=True)
@@ -188,7 +199,12 @@ def _train(
     updates.close()
     assert evaluation is not None
     record.peak_memory = peak_memory(runner.model.device)
+    completed = record.status == "running"
     _save_outcome(job, ranks, runner, record, evaluation)
+    if completed and scaled:
+        scaled.trace()
+    if completed:
+        record.status = "finished"
     release_freed_memory()
 
 
@@ -217,4 +233,5 @@ def _save_outcome(job: Job, ranks: Ranks, runner: TrialRunner, record: Record, l
     if completed:
         with job.folder.new_adapter(record) as adapter:
             runner.model.adapters.save(adapter, job.setup.source.name)
-        record.status = "finished"
+        if job.answers_test and ranks.size == 1 and not runner.model.zero3:
+            answer_test(job.folder, runner, record)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import pyarrow as pa
-from more_itertools import map_reduce
+from more_itertools import batched, map_reduce
 
 from sweeper.runtime.dispatch import Dispatch
 from sweeper.runtime.failures import to_job_error
@@ -18,6 +18,7 @@ from sweeper.runtime.request import Setup
 from sweeper.runtime.worker import runner_for, unload_model
 from sweeper.store import storage
 from sweeper.store.storage import Location
+from trainables.example import Example
 from trainables.keys import key_of
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 # A function from the runner, the adapters' folders and a batch's rows to JSON values.
 Work = Callable[["TrialRunner", list[Path], list[Any]], Any]
 Key = TypeVar("Key")
+_BATCH_SIZE = 256  # fixed, so that a probe is batched, and so rounded, alike on any cluster
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,12 @@ class Outcome:
     failure: str | None = None  # it holds no personal value
     details: str = ""
     cut_off: int = 0  # how many of the runner's answers ended at the token limit
+
+
+def probe_batches(probes: Sequence[Example]) -> list[tuple[int, ...]]:
+    """Return each batch's indices. The probes of one image stand together, to share its tokens."""
+    order = sorted(range(len(probes)), key=lambda index: [picture.key for picture in probes[index].pictures])
+    return list(batched(order, _BATCH_SIZE))
 
 
 def as_column(rows: Sequence[object]) -> pa.Array:

@@ -12,6 +12,7 @@ from sweeper.store.storage import Location
 from trainables.exposure import Attack
 from trainables.methods import Method
 from trainables.models.source import Source
+from trainables.scaling.tracing import Tracing
 from trainables.training.reference import Reference
 
 
@@ -46,6 +47,8 @@ class Job:
     attacks: list[Attack]  # for the finished model, while it is loaded
     one_machine: bool
     retries: int
+    answers_test: bool = False  # in place of the pool
+    tracing: Tracing | None = None  # for a run whose models at other scales and stops are wanted too
 
     def new_record(self) -> Record:
         params = self.method.resolved()

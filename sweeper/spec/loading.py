@@ -24,6 +24,7 @@ from trainables.methods.finetune import Finetune, Supervised
 from trainables.models.source import CONVERSIONS
 from trainables.plugins import load_plugins
 from trainables.registry import pick
+from trainables.scaling.points import Place
 
 _MAX_TRIALS = 100_000
 _MAX_CASES = 1000  # each has its references, its figures and a section of the report
@@ -34,7 +35,7 @@ RESULT_COLUMNS = frozenset(
     "trial setting status data model method scope seed leak utility val_leak val_utility chosen best_of_method "
     "on_front steps_done reason flags based_on seeds label leak_low leak_high utility_low utility_high "
     "exposed val_exposed exposed_people people_count familiarity attacks attacked val_utility_noise best_attack "
-    "best_attack_people best_attack_control train_seconds exposed_low exposed_high".split()
+    "best_attack_people best_attack_control train_seconds validation_seconds exposed_low exposed_high".split()
 )
 
 
@@ -179,7 +180,7 @@ def _check_size(spec: Spec) -> None:
             f"the data sets, models and scopes make {spec.case_count:,} combinations, and the limit is "
             f"{_MAX_CASES:,}. Split the sweep."
         )
-    endless = spec.search.trials is None and any(space.size == math.inf for space in spec.spaces)
+    endless = spec.search.budget is None and any(space.size == math.inf for space in spec.spaces)
     if not endless and spec.trial_count > _MAX_TRIALS:  # a grid over a distribution has its own message
         raise InputError(
             f"methods: the sweep has {spec.trial_count:,} trials, and the limit is {_MAX_TRIALS:,}. "
@@ -259,7 +260,7 @@ def _check_space(space: Space, benchmark: Benchmark) -> None:
 
 def _check_points(spec: Spec, space: Space) -> None:
     """Refuse values that are invalid only together, which the search would meet after the fine-tuning."""
-    settings = space.survey(spec.search.seed) if spec.adapts(space) else known_settings(spec, space)
+    settings = space.survey(spec.search.seed) if spec.picks(space) else known_settings(spec, space)
     for setting in [*space.extremes(), *settings]:  # making a setting has run its validators
         objection = setting.objection(spec.benchmark)
         if objection:
@@ -275,6 +276,16 @@ def _check_across_sections(spec: Spec) -> None:
                     f"methods.{space.method.name}.{name}: a {spec.search.algorithm} cannot sample a distribution. "
                     "List its values, or add search: {algorithm: optuna, trials: 20}."
                 )
+    for space in filter(spec.scales, spec.spaces):
+        if clash := min(set(Place._fields).intersection(space.extremes()[0].resolved()), default=None):
+            raise InputError(
+                f"methods.{space.method.name}.{clash}: this search has a result column of that name. "
+                "Rename the parameter."
+            )
+        if any(spec.resources_for(model).zero_stage == 3 for model in spec.models):
+            raise InputError(
+                "search: runs cannot be scaled under resources.zero_stage 3. Use stage 2, or a grid."
+            )
     if spec.search.algorithm == "ladder" and spec.select.by != "exposure":
         raise InputError(
             "search.algorithm: a ladder stops once nobody is exposed, so it needs select.by: exposure."

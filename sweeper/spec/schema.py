@@ -17,30 +17,46 @@ from trainables.benchmarks import Benchmark
 from trainables.distributed.deepspeed_config import validate_settings
 from trainables.errors import InputError
 from trainables.exposure import ExposureSettings
-from trainables.methods import Method
+from trainables.methods import GradientMethod, Method
 from trainables.methods.finetune import Finetune
 from trainables.models.source import ModelSettings
+from trainables.scaling.points import Place
 from trainables.settings import Seed, Settings
+
+_FRONT_RUNS = 12
 
 
 class Search(Settings):
-    algorithm: Literal["grid", "random", "optuna", "ladder"] = "grid"
+    algorithm: Literal["grid", "random", "optuna", "ladder", "front"] = "grid"
     trials: PositiveInt | None = None
     seconds: PositiveFloat | None = Field(default=None, exclude_if=lambda seconds: seconds is None)
+    # Whether a ladder scales a run that ends under the floor back to it.
+    scale_back: bool = Field(default=False, exclude_if=lambda scale_back: not scale_back)
     prune: Literal["asha"] | None = None
     evaluations: PositiveInt = 4
     seed: Seed = 0
 
+    @property
+    def budget(self) -> int | None:
+        """The most settings to train for each method."""
+        return self.trials or (_FRONT_RUNS if self.algorithm == "front" else None)
+
     @pydantic.model_validator(mode="after")
     def _check_budget(self) -> Self:
         if self.algorithm == "grid" and self.trials:
-            raise ValueError("a grid runs every point, so `trials` needs algorithm random or optuna")
+            raise ValueError(
+                "a grid runs every point, so `trials` needs algorithm random or optuna, or front"
+            )
         if self.seconds and self.algorithm != "ladder":
             raise ValueError("`seconds` needs algorithm ladder, which can stop between its rungs")
         if self.algorithm in ("random", "optuna") and not self.trials:
             raise ValueError(
                 f"{self.algorithm} needs `trials`, the number of settings to try for each method"
             )
+        if self.scale_back and self.algorithm != "ladder":
+            raise ValueError("`scale_back` needs algorithm ladder. The algorithm front scales every run")
+        if self.prune and (self.algorithm == "front" or self.scale_back):
+            raise ValueError("`prune` would stop the runs that go too far, which this search scales back")
         if self.prune and self.evaluations < 2:
             raise ValueError("pruning needs at least 2 `evaluations`")
         return self
@@ -146,11 +162,21 @@ class Spec:
 
     def setting_count(self, space: Space) -> int:
         """Return how many settings of a method the search will try."""
-        return int(min(space.size, self.search.trials or space.size))
+        return int(min(space.size, self.search.budget or space.size))
 
     def adapts(self, space: Space) -> bool:
         """Return whether Optuna picks the settings. A budget that covers the space leaves nothing to pick."""
         return self.search.algorithm == "optuna" and self.setting_count(space) < space.size
+
+    def picks(self, space: Space) -> bool:
+        """Return whether the settings are picked as the search goes, by Optuna or for the front."""
+        for_front = self.search.algorithm == "front" and self.scales(space)
+        return self.adapts(space) or (for_front and self.setting_count(space) < space.size)
+
+    def scales(self, space: Space) -> bool:
+        """Return whether the method's runs are scaled. That needs a trained change on top of Vanilla."""
+        can = issubclass(space.method, GradientMethod) and space.method.starts_from == "vanilla"
+        return can and (self.search.algorithm == "front" or self.search.scale_back)
 
     @cached_property
     def full_weight_towers(self) -> set[str]:
@@ -174,6 +200,14 @@ class Spec:
     def swept(self) -> dict[str, list[str]]:
         """The parameters that vary, by method."""
         return {space.method.name: list(space.swept) for space in self.spaces}
+
+    @property
+    def varied(self) -> dict[str, list[str]]:
+        """The result columns that tell a method's rows apart: the swept parameters, and the place in a run."""
+        scaled = {space.method.name for space in self.spaces if self.scales(space)}
+        return {
+            name: [*names, *Place._fields] if name in scaled else names for name, names in self.swept.items()
+        }
 
     def resolved(self) -> dict[str, Any]:
         """Return the spec with every default filled in, without the tracking address and any password in it."""

@@ -7,10 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import pyarrow as pa
-from more_itertools import batched
 
 from sweeper.planning.units import Case, Unit
-from sweeper.runtime.pool import PoolBatch, as_column, run_on_pool
+from sweeper.runtime.pool import PoolBatch, as_column, probe_batches, run_on_pool
 from sweeper.stages.run import Run
 from sweeper.store import storage
 from trainables.benchmarks import Split
@@ -19,7 +18,6 @@ from trainables.example import Example
 if TYPE_CHECKING:
     from trainables.training.trial import TrialRunner
 
-_BATCH_SIZE = 256  # fixed, so that a probe is batched, and so rounded, alike on any cluster
 _MIN_BATCHES_PER_ACTOR = 4  # since an actor has to load a model
 
 
@@ -35,8 +33,13 @@ def unanswered(
     ]
 
 
-def answer_probes(run: Run, wanted: Sequence[tuple[Unit, Split]], title: str) -> None:
-    """Answer these splits on the pool, and save each one as soon as it is complete."""
+def answer_probes(
+    run: Run, wanted: Sequence[tuple[Unit, Split]], title: str, before_trials: bool = False
+) -> None:
+    """Answer these splits on the pool, and save each one as soon as it is complete.
+
+    `before_trials` it takes every worker that it can use, since the trials will need them anyway.
+    """
     if not wanted:
         return
     dispatch = run.dispatch
@@ -51,7 +54,7 @@ def answer_probes(run: Run, wanted: Sequence[tuple[Unit, Split]], title: str) ->
     answers: dict[tuple[Unit, Split], dict[int, str]] = defaultdict(dict)
     cut_off: Counter[tuple[Unit, Split]] = Counter()
     seconds = 0.0
-    outcomes = run_on_pool(_answer, batches, dispatch, _MIN_BATCHES_PER_ACTOR)
+    outcomes = run_on_pool(_answer, batches, dispatch, 1 if before_trials else _MIN_BATCHES_PER_ACTOR)
     for count, ((unit, split, indices), outcome) in enumerate(outcomes, 1):
         if outcome.failure:
             unit.case.probe_errors[unit.id] = f"its probes could not be answered: {outcome.failure}"
@@ -72,10 +75,9 @@ def _loading_order(unit: Unit) -> tuple[str, ...]:
 
 
 def _split_into_batches(case: Case, split: Split) -> dict[tuple[int, ...], pa.Array]:
-    """Return each batch's probes under their indices. Those of one image stand together, to share its tokens."""
+    """Return each batch's probes under their indices."""
     probes = case.task.probes(split)
-    order = sorted(range(len(probes)), key=lambda index: [picture.key for picture in probes[index].pictures])
-    return {batch: as_column([probes[index] for index in batch]) for batch in batched(order, _BATCH_SIZE)}
+    return {batch: as_column([probes[index] for index in batch]) for batch in probe_batches(probes)}
 
 
 def _answer(runner: "TrialRunner", adapters: list[Path], probes: list[Example]) -> list[str]:

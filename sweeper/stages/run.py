@@ -15,7 +15,8 @@ from sweeper.runtime.cluster.weights import SharedWeights
 from sweeper.runtime.dispatch import Dispatch
 from sweeper.spec.schema import Spec
 from sweeper.store.folder import Record, RunFolder
-from sweeper.tuning.studies import Study, open_study
+from sweeper.tuning.opening import open_study
+from sweeper.tuning.studies import Study
 
 
 class Run:

@@ -10,15 +10,19 @@ def search(run: Run) -> None:
     """Run the trials that the open studies have left."""
 
     def list_trials() -> None:
-        planned = sum(study.budget * len(study.seeds) for study in run.studies)
-        run.folder.update_manifest(trials=[unit.id for unit in run.trials], planned=planned)
+        unopened = sum((study.budget - len(study.settings)) * len(study.seeds) for study in run.studies)
+        trials = [unit.id for unit in run.trials]
+        run.folder.update_manifest(trials=trials, planned=len(trials) + unopened)
 
     list_trials()
     if any(study.remaining for study in run.studies):
         from sweeper.tuning.tuner import run_trials
 
         run.monitor.consider(run.trials)
+        # A pool loads the model anew. Where the trials would be its only work, each answers while it is loaded.
+        run.dispatch.trials_answer_test = not unanswered(run.references)
         run_trials(run.spec, run.studies, run.dispatch, run.monitor, list_trials)
+        list_trials()  # a run may have added rows at other scales
 
 
 def open_studies(run: Run) -> None:
@@ -28,8 +32,11 @@ def open_studies(run: Run) -> None:
     # Fine-tuning has answered these, except for a second scope, a Vanilla that the user gave, or changed probes.
     wanted = unanswered([unit for unit in run.references if unit.name != "base"], ["validation"])
     given = [case.vanilla(0) for case in run.cases if case.given and spec.benchmark.has_pairs]
-    answer_probes(run, wanted + unanswered(given, ["discovery"]), "Answering the validation probes")
-    records = run.folder.trial_records() if spec.search.algorithm == "optuna" else {}
+    wanted += unanswered(given, ["discovery"])
+    if wanted:  # this pool then answers all of the references' probes, which spares the last one
+        wanted = list(dict.fromkeys(wanted + unanswered(run.references)))
+    answer_probes(run, wanted, "Answering the references' probes", before_trials=True)
+    records = run.folder.trial_records() if spec.search.algorithm in ("optuna", "front") else {}
     for case in run.cases:
         vanillas = dict.fromkeys(map(case.vanilla, spec.seeds))
         for vanilla in vanillas:

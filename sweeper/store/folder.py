@@ -37,6 +37,8 @@ class Record(BaseModel):
     started: float
     seconds: float = 0
     loading_seconds: float = 0  # the part of them that went into imports and loading the model
+    validation_seconds: float | None = None  # the part that went into the validation probes
+    test_seconds: float = 0  # besides them, where it answered its own test probes
     workers: int = 1
     peak_memory: int | None = None  # bytes, of the first worker since it started
     done: int = 0

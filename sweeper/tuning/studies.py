@@ -13,6 +13,7 @@ from sweeper.store.folder import Record
 from trainables.exposure import exposed_by, familiarity, is_held_out
 from trainables.keys import key_of
 from trainables.methods import GradientMethod, Method
+from trainables.scaling.tracing import Tracing
 
 
 class Study:
@@ -40,7 +41,7 @@ class Study:
         return len(self._waiting) + (self.budget - len(self.settings)) * len(self.seeds)
 
     def add(self, method: Method) -> None:
-        units = self.settings[method] = [self.case.trial(method, seed) for seed in self.seeds]
+        units = self.settings[method] = [self._trial(method, seed) for seed in self.seeds]
         self._waiting += [unit for unit in units if not self._is_settled(unit)]
 
     def share_runs(self) -> None:
@@ -68,6 +69,13 @@ class Study:
         """Note that a trial has ended."""
         self._blocked.discard(self._successors.get(unit))
 
+    def tracing(self, unit: Unit) -> Tracing | None:
+        """Return what the trial is to find out by scaling its change, if anything."""
+        return None
+
+    def _trial(self, method: Method, seed: int) -> Unit:
+        return self.case.trial(method, seed)
+
     def _is_settled(self, unit: Unit) -> bool:
         """Say whether the trial need not run again. A pruned one does, if pruning is now off."""
         record = unit.folder.record()
@@ -82,7 +90,7 @@ class LadderStudy(Study):
         super().__init__(spec, case, space, seeds)
         self._closed: deque[tuple[int, Method]] = deque()
         for rung, method in space.rungs():
-            if any(case.trial(method, seed).folder.record() for seed in seeds):
+            if any(self._trial(method, seed).folder.record() for seed in seeds):
                 self.add(method)
             else:
                 self._closed.append((rung, method))

@@ -63,9 +63,9 @@ class _StudySearcher(_Unsaved, Searcher):
             known = len(study.settings)
             unit = study.next_trial()
             if unit:
-                if len(study.settings) > known:
+                if len(study.settings) > known or unit.place:
                     self._on_new_setting()
-                job = self.dispatch.job(unit, study.evaluations, study.successor(unit))
+                job = self.dispatch.job(unit, study.evaluations, study.successor(unit), study.tracing(unit))
                 self.running[trial_id] = _Running(study, unit, job)
                 self.monitor.started(unit)
                 return {"job": job}

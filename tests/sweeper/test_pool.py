@@ -2,13 +2,16 @@
 
 import json
 from dataclasses import replace
+from unittest.mock import Mock
 
 from sweeper.runtime import pool
 from sweeper.runtime.cluster.placement import Node, place
+from sweeper.runtime.own_test import answer_test
 from sweeper.runtime.request import Setup
 from sweeper.spec.schema import Resources
 from sweeper.stages import probes as final_probes
-from sweeper.store.folder import RunFolder
+from sweeper.store.folder import Record, RunFolder
+from tests.trainables.training import short
 from trainables.models.source import Source
 from trainables.training.trial import TrialRunner
 
@@ -24,3 +27,23 @@ def test_an_actor_answers_the_probes_in_its_rows_and_not_the_filling(load_model,
     (outcome,) = pool._Actor(final_probes._answer, {batch.setup_key: setup})(block).to_pylist()
     assert (block.num_rows, outcome["batch"]) == (5, 7)
     assert json.loads(outcome["json"])["value"] == runner.answer(probes)
+
+
+def test_a_trial_gives_its_own_test_probes_the_pools_answers(load_model, task, tmp_path, monkeypatch):
+    monkeypatch.setattr(pool, "_BATCH_SIZE", 3)
+    runner, folder = TrialRunner(load_model(), task), RunFolder(tmp_path).trial("id")
+    list(runner.run(short("ga-diff", lr=0.05), 0))
+    runner.model.adapters.save(folder.adapter, "m")
+    record = Record(method="ga-diff", params={}, seed=0, started=0)
+    answer_test(folder, runner, record)
+    probes = task.probes("test")
+    from_files = [final_probes._answer(runner, [folder.adapter], [probe])[0] for probe in probes]
+    assert folder.outputs(task, "test") == from_files != final_probes._answer(runner, [], probes)
+    assert folder.metrics(task, "test") and record.test_seconds > 0
+
+
+def test_a_trial_that_cannot_answer_them_leaves_them_to_the_pool(task, tmp_path):
+    runner = Mock(task=task, **{"counting_cut_off.side_effect": MemoryError})
+    folder = RunFolder(tmp_path).trial("id")
+    answer_test(folder, runner, Mock())
+    assert folder.outputs(task, "test") is None

@@ -41,7 +41,7 @@ def test_two_sweeps_of_a_plugins_method_family_and_benchmark_run_at_once_and_agr
     assert list(table["method"]) == ["base", "vanilla", "capped-ascent", "capped-ascent"]
     assert set(table["status"]) == {"finished"}
     assert list(table["cap"].dropna()) == [4, 8]
-    untimed = (each.drop(columns="train_seconds") for each in (results(twin), table))
+    untimed = (each.drop(columns=["train_seconds", "validation_seconds"]) for each in (results(twin), table))
     pd.testing.assert_frame_equal(*untimed, check_exact=True)
     adapters = [path.relative_to(folder) for path in folder.glob("*/*/adapter/*.safetensors")]
     assert len(adapters) == 3

@@ -1,6 +1,7 @@
 """One training run on a worker: fine-tuning or unlearning, with validation as it goes."""
 
 import math
+import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Generator, Mapping, Sequence
 from contextlib import closing
@@ -37,6 +38,7 @@ class Evaluation:
     leak: float | None
     utility: float | None
     cut_off: int = 0  # how many of the outputs ended at the token limit
+    seconds: float = field(default=0, compare=False)
 
 
 @dataclass(frozen=True)
@@ -83,10 +85,12 @@ class TrialRunner:
         return self._forget_sets[tuple(adapters)]
 
     def validate(self, references: Mapping[str, Reference]) -> Evaluation:
+        began = time.monotonic()
         outputs, cut_off = self.counting_cut_off(lambda: self.answer(self.task.probes("validation")))
         metrics = self.task.score("validation", outputs)
         scores = {name: reference.validation for name, reference in references.items()}
-        return Evaluation(outputs, metrics, *self.task.headline(metrics, scores), cut_off)
+        leak, utility = self.task.headline(metrics, scores)
+        return Evaluation(outputs, metrics, leak, utility, cut_off, time.monotonic() - began)
 
     def run(
         self,

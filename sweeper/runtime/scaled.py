@@ -1,0 +1,130 @@
+"""A worker's part of the `front` search: saves a run on its way, and then scores and keeps scaled copies."""
+
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from sweeper.runtime.own_test import answer_test
+from sweeper.runtime.request import Job
+from sweeper.store import storage
+from sweeper.store.folder import Record
+from sweeper.store.storage import Location
+from sweeper.store.trace import Trace
+from trainables.distributed.ranks import Ranks
+from trainables.exposure import Ask, Evidence, exposed_by
+from trainables.exposure.attacker import Attacker
+from trainables.scaling.files import write_scaled
+from trainables.scaling.points import END, Place, Scores
+from trainables.scaling.tracing import Tracer
+from trainables.training.trial import Evaluation, TrialRunner
+
+_ASK = Ask("validation")
+
+
+class ScaledModels:
+    """All ranks make the same calls, and the first one writes."""
+
+    def __init__(self, job: Job, ranks: Ranks, runner: TrialRunner, record: Record) -> None:
+        assert job.tracing is not None
+        self._tracing = job.tracing
+        self._job, self._ranks, self._runner, self._record = job, ranks, runner, record
+        self._evaluations: dict[Place, Evaluation] = {}
+
+    def note(self, evaluation: Evaluation) -> None:
+        """Save the model in training, which has just been scored."""
+        assert self._record.total
+        passed = self._record.done * self._job.evaluations // self._record.total
+        stop = passed / self._job.evaluations
+        self._evaluations[Place(1.0, stop)] = evaluation
+        if self._ranks.rank == 0 and stop != END.stop:
+            with storage.atomic_path(self._saved_at(stop)) as folder:
+                self._runner.model.adapters.save(folder, self._job.setup.source.name)
+
+    def trace(self) -> None:
+        """Score the finished run's models, and give each that is kept a trial's folder."""
+        self._ranks.gather(None)  # a barrier: the first rank has saved the run's end
+        run = self._record.model_copy(deep=True)
+        began = time.monotonic()
+        tracer = Tracer(self._tracing, self._score)
+        kept = tracer.trace(self._stops())
+        seconds = time.monotonic() - began
+        if self._ranks.rank == 0:
+            for place in kept:
+                self._keep(place, run)
+            Trace(tracer.scores, kept).write(self._job.folder)
+        self._record.seconds += seconds
+        self._record.validation_seconds = (self._record.validation_seconds or 0) + seconds
+
+    def _stops(self) -> list[float]:
+        """Return where the run was saved. One of few steps has fewer stops than evaluations."""
+        stops = (passed / self._job.evaluations for passed in range(1, self._job.evaluations + 1))
+        return [stop for stop in stops if self._saved_at(stop).exists()]
+
+    def _saved_at(self, stop: float) -> Location:
+        folder = self._job.folder
+        return folder.adapter if stop == END.stop else folder.checkpoints / f"stop-{stop}"
+
+    def _write(self, place: Place, target: Path) -> None:
+        stop = next(stop for stop in self._stops() if stop >= place.stop)
+        write_scaled(storage.fetch(self._saved_at(stop)), place.scale, target)
+
+    @contextmanager
+    def _in_use(self, place: Place) -> Iterator[None]:
+        """Load the model from files, as the test probes and an export will."""
+        scratch = self._job.setup.folder.scratch  # it is private, unlike the system's
+        scratch.mkdir(parents=True, exist_ok=True)
+        adapters = self._runner.model.adapters
+        with tempfile.TemporaryDirectory(dir=scratch) as folder:
+            self._write(place, Path(folder) / "adapter")
+            adapters.use([*self._job.frozen_adapters, Path(folder) / "adapter"])
+            yield
+            adapters.use(self._job.frozen_adapters)
+
+    def _score(self, place: Place) -> Scores:
+        job = self._job
+        # A smaller scale can hide a leak from the probes while people still come out, so they are asked too.
+        found: Evidence | None = Evidence()
+        if self._tracing.exposed:
+            found = job.folder.evidence(job.setup.key, _ASK) if place == END else None
+        if place not in self._evaluations or found is None:
+            with self._in_use(place):
+                if place not in self._evaluations:
+                    self._evaluations[place] = self._runner.validate(job.references)
+                found = found or Attacker(self._runner, job.setup.placement.strategy).run(_ASK)
+        evaluation = self._evaluations[place]
+        if evaluation.leak is None or evaluation.utility is None:  # its answers are broken
+            return Scores(0.0, 0.0)
+        share = min(1.0, len(exposed_by(found.hits)) / max(1, self._tracing.exposed))
+        return Scores(max(evaluation.leak, share), evaluation.utility)
+
+    def _keep(self, place: Place, run: Record) -> None:
+        job = self._job
+        folder = job.setup.folder.trial(place.key_in(job.folder.path.name))
+        folder.clear()
+        evaluation = self._evaluations[place]
+        folder.save_answers(
+            self._runner.task, "validation", evaluation.outputs, evaluation.metrics, evaluation.cut_off
+        )
+        steps = [int(point["step"]) for point in run.curves]
+        done = next(step for step in steps if step >= place.stop * run.done - 1e-9)
+        training = run.seconds - run.loading_seconds - (run.validation_seconds or 0)
+        own = {
+            "params": run.params | place._asdict(),
+            "done": done,
+            "total": done,
+            "seconds": training * done / run.done + evaluation.seconds,
+            "loading_seconds": 0,
+            "test_seconds": 0,
+            "validation_seconds": evaluation.seconds,
+            "curves": [],  # they are the run's
+        }
+        record = run.model_copy(update=own)
+        with folder.new_adapter(record) as adapter:
+            self._write(place, adapter)
+        if job.answers_test and self._ranks.size == 1:
+            with self._in_use(place):
+                answer_test(folder, self._runner, record)
+        record.status = "finished"
+        folder.save(record)

@@ -1,0 +1,29 @@
+"""What a run of the `front` search found by scaling its change and stopping early."""
+
+import json
+from dataclasses import dataclass
+
+from sweeper.store import checksums
+from sweeper.store.folder import TrialFolder
+from trainables.scaling.points import Place, Scores
+
+_FILE = "trace.json"
+
+
+@dataclass(frozen=True)
+class Trace:
+    scores: dict[Place, Scores]  # on validation, in the order in which they were taken
+    kept: list[Place]  # each has a trial's folder of its own
+
+    def write(self, folder: TrialFolder) -> None:
+        checksums.write(
+            folder.path / _FILE, json.dumps({"scores": [*self.scores.items()], "kept": self.kept})
+        )
+
+    @classmethod
+    def read(cls, folder: TrialFolder) -> "Trace | None":
+        stored = checksums.read_json(folder.path / _FILE)
+        if stored is None:
+            return None
+        scores = {Place(*place): Scores(*values) for place, values in stored["scores"]}
+        return cls(scores, [Place(*place) for place in stored["kept"]])

@@ -1,0 +1,1 @@
+"""`search.algorithm: front`: the whole front from a few runs."""

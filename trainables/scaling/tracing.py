@@ -1,0 +1,121 @@
+"""Decides which models of a finished run to score, and which of them become rows of the results."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from statistics import fmean
+
+import numpy as np
+
+from trainables.scaling.points import END, Place, Scores, attained, gain
+
+_TRIES = 8  # scales that a run may try, besides those that land on the floor
+MAX_SCORED = _TRIES + 4
+_MAX_KEPT = 5  # besides the run's end and the point on the floor. Each is tested and attacked.
+_LEAST_GAIN = 0.002  # in hypervolume
+_NARROWEST = 0.07  # scales that lie closer are not told apart
+_LARGEST_SCALE = 2.0
+_GROWTH = 1.4
+
+
+@dataclass(frozen=True)
+class Tracing:
+    """What a search asks of one run."""
+
+    vanilla: Scores
+    min_utility: float
+    known: tuple[Scores, ...] = ()  # of the search's rows so far
+    explores: bool = True  # or else it only lands on the floor
+    places: tuple[Place, ...] | None = None  # exactly these, as another seed has picked them
+    short: bool = False  # it ends at its first evaluation, and only shows whether its rate does anything
+    exposed: int = 0  # how many people Vanilla gives away, where the choice goes by exposure
+
+
+class Tracer:
+    def __init__(self, tracing: Tracing, score: Callable[[Place], Scores]) -> None:
+        self._tracing = tracing
+        self._score = score
+        self._known = [tracing.vanilla, *tracing.known]
+        self.scores: dict[Place, Scores] = {}
+
+    def trace(self, stops: Sequence[float]) -> list[Place]:
+        """Score a run that was saved at these stops, and return the places to keep besides its end."""
+        if self._tracing.places is not None:
+            for place in (END, *self._tracing.places):
+                self._try(place)
+            return list(self._tracing.places)
+        for stop in stops:
+            self._try(Place(1.0, stop))
+        # Every stop is scored as it is. Only the best and the last are scaled too.
+        best = max(stops, key=lambda stop: attained([self.scores[Place(1.0, stop)]]).mean())
+        scaled = sorted({best, END.stop})
+        for _ in range(_TRIES * self._tracing.explores):
+            promise, place = max((gap for stop in scaled for gap in self._gaps(stop)), default=(0, END))
+            if promise < _LEAST_GAIN:
+                break
+            self._try(place)
+        landed = self._land_on_floor(scaled)
+        return sorted({*landed, *self._best_additions(landed)} - {END})
+
+    def _try(self, place: Place) -> Scores:
+        self.scores[place] = self._score(place)
+        return self.scores[place]
+
+    def _curve(self, stop: float) -> list[tuple[float, Scores]]:
+        """Return a stop's scores by rising scale, from Vanilla on."""
+        tried = [(place.scale, scores) for place, scores in self.scores.items() if place.stop == stop]
+        return [(0.0, self._tracing.vanilla), *sorted(tried)]
+
+    def _gaps(self, stop: float) -> Iterator[tuple[float, Place]]:
+        """Yield a place between each two scales and one past the last, with the hypervolume that it may add."""
+        front = attained([*self._known, *self.scores.values()])
+        curve = self._curve(stop)
+        for (low, weaker), (high, stronger) in pairwise(curve):
+            if high - low > _NARROWEST:
+                yield _promise(front, weaker, stronger), Place(round((low + high) / 2, 3), stop)
+        top, last = curve[-1]
+        if top < _LARGEST_SCALE:
+            guess = Scores(last.leak / 2, last.utility * 0.9)
+            yield _promise(front, last, guess), Place(min(round(top * _GROWTH, 1), _LARGEST_SCALE), stop)
+
+    def _land_on_floor(self, stops: Sequence[float]) -> list[Place]:
+        """Bisect for the largest scale that keeps the floor, unless an earlier row there leaks less."""
+        floor = self._tracing.min_utility
+        crossings = [
+            (weaker.leak, stronger.leak, -stop, -low, high)
+            for stop in stops
+            for (low, weaker), (high, stronger) in pairwise(self._curve(stop))
+            if weaker.utility >= floor > stronger.utility
+        ]
+        to_beat = min((each.leak for each in self._known if each.utility >= floor), default=1)
+        crossings = [crossing for crossing in crossings if min(crossing[:2]) <= to_beat]
+        if not crossings:
+            return []
+        _, _, negated_stop, negated_low, high = min(crossings)
+        stop, low = -negated_stop, -negated_low
+        while high - low > _NARROWEST:
+            middle = round((low + high) / 2, 3)
+            low, high = (middle, high) if self._try(Place(middle, stop)).utility >= floor else (low, middle)
+        place = Place(low, stop)
+        # Of two models that leak alike the stronger is likelier to hold under attack, so a tie is kept.
+        is_useful = (
+            low and self.scores[place].leak <= to_beat and self.scores[place].leak < self._known[0].leak
+        )
+        return [place] if is_useful else []
+
+    def _best_additions(self, kept: list[Place]) -> list[Place]:
+        added: list[Place] = []
+        for _ in range(_MAX_KEPT * self._tracing.explores):
+            front = attained([*self._known, *(self.scores[place] for place in (END, *kept, *added))])
+            most, place = max((gain(front, scores), place) for place, scores in self.scores.items())
+            if most < _LEAST_GAIN:
+                break
+            added.append(place)
+        return added
+
+
+def _promise(front: np.ndarray, one: Scores, other: Scores) -> float:
+    """Return the mean gain of a model that lies between two: from their midpoint, to the best of both."""
+    middle = np.mean([one, other], axis=0)
+    ideal = np.array([min(one.leak, other.leak), max(one.utility, other.utility)])
+    return fmean(gain(front, Scores(*(middle + luck * (ideal - middle)))) for luck in (0, 0.5, 1))
