@@ -122,7 +122,7 @@ def _conclude(pending: Pending, run: Run, sweep: Sweep, show_values: bool) -> di
         "attack_failed": bool(findings.after.failed),
         "passed_choice": bool(trial) and findings.after.columns["val_exposed"] == 0,
         "control": findings.after.control and findings.after.control.name,
-        "settings_tried": len({unit.setting for unit in run.trials}),
+        "settings_tried": len({unit.method for unit in run.trials}),
         "shows_values": show_values,
         "utility": utility,
         "people": people,

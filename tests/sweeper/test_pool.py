@@ -32,7 +32,7 @@ def test_an_actor_answers_the_probes_in_its_rows_and_not_the_filling(load_model,
 def test_a_trial_gives_its_own_test_probes_the_pools_answers(load_model, task, tmp_path, monkeypatch):
     monkeypatch.setattr(pool, "_BATCH_SIZE", 3)
     runner, folder = TrialRunner(load_model(), task), RunFolder(tmp_path).trial("id")
-    list(runner.run(short("ga-diff", lr=0.05), 0))
+    list(runner.run(short("retrain-short", lr=0.05), 0))
     runner.model.adapters.save(folder.adapter, "m")
     record = Record(method="ga-diff", params={}, seed=0, started=0)
     answer_test(folder, runner, record)

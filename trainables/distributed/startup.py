@@ -1,6 +1,7 @@
 """Starts DeepSpeed in a worker."""
 
 import os
+import sys
 from typing import Any
 
 import torch
@@ -11,7 +12,13 @@ def start_deepspeed(device: torch.device) -> Any:
     """Import DeepSpeed, with a process group for it."""
     if device.type == "cpu":
         os.environ["DS_ACCELERATOR"] = "cpu"
-    import deepspeed
+    # DeepSpeed's autotuner, which is not used, would spend most of this import on MLflow.
+    sys.modules.setdefault("mlflow", None)  # type: ignore[arg-type]
+    try:
+        import deepspeed
+    finally:
+        if sys.modules["mlflow"] is None:
+            del sys.modules["mlflow"]
 
     # Otherwise the first start on a CPU compiles a shared-memory op, for minutes.
     deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}
