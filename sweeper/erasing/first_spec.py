@@ -41,7 +41,6 @@ def first_document(options: Options) -> dict[str, Any]:
         "lr": rate,
         "batch_size": 4,
         "retain_batch_size": 12,
-        "balance": 0,  # every row of the user's counts alike
         "rest_weight": 0,  # the rest of their rows may hold what the table lacks
     }
     return {

@@ -69,7 +69,8 @@ def _cost(unit: Unit, record: Record | None) -> dict[str, float]:
 
 
 def _result(unit: Unit) -> Result:
-    record = unit.folder.record()
+    # A scaled model whose run did not finish shares its fate.
+    record = unit.folder.record() or (unit.run.folder.record() if unit.run else None)
     status: str = record.status if record and record.status in ("pruned", "diverged") else "failed"
     if unit.trained:
         status = "finished"

@@ -44,6 +44,7 @@ class Unit:
     seed: int | None
     vanilla: "Unit | None" = None
     place: Place | None = None  # in its run, where the search scales runs
+    run: "Unit | None" = None  # of a scaled or stopped model
 
     @property
     def params(self) -> dict[str, Any]:

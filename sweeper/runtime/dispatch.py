@@ -47,7 +47,9 @@ class Dispatch:
     ) -> Job:
         """Return the job that trains `unit`, and remove all that an earlier attempt left but checkpoints."""
         assert unit.method is not None and unit.seed is not None
-        unit.folder.clear()
+        # A finished run is repeated for the sake of its scaled models.
+        repeated = unit.folder.record() if tracing and unit.trained else None
+        unit.folder.clear(keep_findings=repeated is not None)
         references = unit.references if unit.is_trial else {}
         return Job(
             setup=self.setup(unit.case),
@@ -66,6 +68,7 @@ class Dispatch:
             one_machine=self.one_machine,
             retries=self.retries,
             tracing=tracing,
+            repeated=repeated,
             answers_test=self.trials_answer_test and unit.is_trial,
         )
 

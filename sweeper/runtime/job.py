@@ -227,11 +227,13 @@ def _save_outcome(job: Job, ranks: Ranks, runner: TrialRunner, record: Record, l
     }
     if ranks.rank != 0:
         return
-    for attack, (evidence, cut_off) in found.items():
-        job.folder.save_evidence(job.setup.key, attack, evidence, cut_off)
     job.folder.save_answers(task, "validation", last.outputs, last.metrics, last.cut_off)
     if completed:
         with job.folder.new_adapter(record) as adapter:
             runner.model.adapters.save(adapter, job.setup.source.name)
+        if job.repeated and job.repeated.adapter_key != record.adapter_key:
+            job.folder.drop_findings()
+        for attack, (evidence, cut_off) in found.items():
+            job.folder.save_evidence(job.setup.key, attack, evidence, cut_off)
         if job.answers_test and ranks.size == 1 and not runner.model.zero3:
             answer_test(job.folder, runner, record)

@@ -48,11 +48,13 @@ class Job:
     one_machine: bool
     retries: int
     answers_test: bool = False  # in place of the pool
+    repeated: Record | None = None  # its findings stand if the weights come out the same
     tracing: Tracing | None = None  # for a run whose models at other scales and stops are wanted too
 
     def new_record(self) -> Record:
         params = self.method.resolved()
-        return Record(method=self.name, params=params, seed=self.seed, started=time.time(), basis=self.basis)
+        started = self.repeated.started if self.repeated else time.time()  # it keeps its place in the search
+        return Record(method=self.name, params=params, seed=self.seed, started=started, basis=self.basis)
 
     def mark_failed(self, reason: str, details: str) -> None:
         """Record the job as failed, unless it has an outcome already."""

@@ -31,6 +31,7 @@ class ScaledModels:
         self._tracing = job.tracing
         self._job, self._ranks, self._runner, self._record = job, ranks, runner, record
         self._evaluations: dict[Place, Evaluation] = {}
+        self._stops: list[float] = []
 
     def note(self, evaluation: Evaluation) -> None:
         """Save the model in training, which has just been scored."""
@@ -44,20 +45,21 @@ class ScaledModels:
 
     def trace(self) -> None:
         """Score the finished run's models, and give each that is kept a trial's folder."""
-        self._ranks.gather(None)  # a barrier: the first rank has saved the run's end
+        # All ranks go by what the first one finds, which has saved the run's end.
+        self._stops = self._ranks.gather(self._saved_stops())[0]
         run = self._record.model_copy(deep=True)
         began = time.monotonic()
         tracer = Tracer(self._tracing, self._score)
-        kept = tracer.trace(self._stops())
+        kept = tracer.trace(self._stops)
         seconds = time.monotonic() - began
         if self._ranks.rank == 0:
             for place in kept:
                 self._keep(place, run)
-            Trace(tracer.scores, kept).write(self._job.folder)
+            Trace(tracer.scores, kept, self._tracing.aim).write(self._job.folder)
         self._record.seconds += seconds
         self._record.validation_seconds = (self._record.validation_seconds or 0) + seconds
 
-    def _stops(self) -> list[float]:
+    def _saved_stops(self) -> list[float]:
         """Return where the run was saved. One of few steps has fewer stops than evaluations."""
         stops = (passed / self._job.evaluations for passed in range(1, self._job.evaluations + 1))
         return [stop for stop in stops if self._saved_at(stop).exists()]
@@ -67,7 +69,7 @@ class ScaledModels:
         return folder.adapter if stop == END.stop else folder.checkpoints / f"stop-{stop}"
 
     def _write(self, place: Place, target: Path) -> None:
-        stop = next(stop for stop in self._stops() if stop >= place.stop)
+        stop = next(stop for stop in self._stops if stop >= place.stop)
         write_scaled(storage.fetch(self._saved_at(stop)), place.scale, target)
 
     @contextmanager
@@ -87,7 +89,7 @@ class ScaledModels:
         # A smaller scale can hide a leak from the probes while people still come out, so they are asked too.
         found: Evidence | None = Evidence()
         if self._tracing.exposed:
-            found = job.folder.evidence(job.setup.key, _ASK) if place == END else None
+            found = self._ranks.gather(job.folder.evidence(job.setup.key, _ASK) if place == END else None)[0]
         if place not in self._evaluations or found is None:
             with self._in_use(place):
                 if place not in self._evaluations:
@@ -102,6 +104,8 @@ class ScaledModels:
     def _keep(self, place: Place, run: Record) -> None:
         job = self._job
         folder = job.setup.folder.trial(place.key_in(job.folder.path.name))
+        if folder.finished(job.basis):  # it keeps what attacks have found on it
+            return
         folder.clear()
         evaluation = self._evaluations[place]
         folder.save_answers(

@@ -23,6 +23,7 @@ FORMAT = 1
 SAVED_SPEC = "spec-as-given.json"
 # The driver writes these on its local disk. On an object store they are fetched first and uploaded last.
 _DRIVER_FILES = ("mlflow.db", "mlflow-artifacts", "sweeper.log")
+_FINDINGS = ("exposure", "audit")
 
 
 class Record(BaseModel):
@@ -128,11 +129,15 @@ class TrialFolder:
             return True
         return record.describes(self.adapter)
 
-    def clear(self) -> None:
-        """Remove what an earlier attempt left, but for its checkpoints."""
+    def clear(self, keep_findings: bool = False) -> None:
+        """Remove what an earlier attempt left, but for its checkpoints and perhaps what attacks found."""
         for name in storage.names(self.path):
-            if name != self.checkpoints.name:
+            if name != self.checkpoints.name and not (keep_findings and name in _FINDINGS):
                 storage.remove(self.path / name)
+
+    def drop_findings(self) -> None:
+        for name in _FINDINGS:
+            storage.remove(self.path / name)
 
     def drop_checkpoint(self) -> None:
         """Remove the checkpoints, that of earlier releases too, and a killed worker's temporary files."""

@@ -14,10 +14,12 @@ _FILE = "trace.json"
 class Trace:
     scores: dict[Place, Scores]  # on validation, in the order in which they were taken
     kept: list[Place]  # each has a trial's folder of its own
+    aim: str
 
     def write(self, folder: TrialFolder) -> None:
         checksums.write(
-            folder.path / _FILE, json.dumps({"scores": [*self.scores.items()], "kept": self.kept})
+            folder.path / _FILE,
+            json.dumps({"scores": [*self.scores.items()], "kept": self.kept, "aim": self.aim}),
         )
 
     @classmethod
@@ -26,4 +28,4 @@ class Trace:
         if stored is None:
             return None
         scores = {Place(*place): Scores(*values) for place, values in stored["scores"]}
-        return cls(scores, [Place(*place) for place in stored["kept"]])
+        return cls(scores, [Place(*place) for place in stored["kept"]], stored["aim"])

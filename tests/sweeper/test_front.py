@@ -9,6 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from sweeper.outputs.results import results_table
 from sweeper.spec.loading import load_spec
 from sweeper.store.folder import RunFolder
 from sweeper.store.trace import Trace
@@ -41,7 +42,7 @@ def hill(method):
 def search(case):  # noqa: F811
     """A function that opens the study on one folder, and ends up to `most` of its trials with made-up scores."""
 
-    def search(*overrides, seeds=(0,), score=hill, most=99):
+    def search(*overrides, seeds=(0,), score=hill, most=99, diverging=()):
         spec = load_spec("demo", [*FRONT, *overrides])
         for seed in seeds:
             end(case.vanilla(seed), leak=0.9)
@@ -53,11 +54,13 @@ def search(case):  # noqa: F811
             handed.append((unit, tracing))
             unit.folder.clear()
             end(unit, "finished", *scores)
-            if tracing.short:
+            if unit.seed in diverging:
+                end(unit, "diverged")
+            elif tracing.short:
                 unit.folder.save(unit.folder.record().model_copy(update={"status": "pruned"}))
             else:
                 end(replace(unit, id=HALF.key_in(unit.id)), "finished", *scores)
-                Trace({END: scores, HALF: scores}, [HALF]).write(unit.folder)
+                Trace({END: scores, HALF: scores}, [HALF], tracing.aim).write(unit.folder)
             study.tell(unit)
         return study, handed
 
@@ -111,6 +114,26 @@ def test_other_seeds_repeat_the_places_of_the_first_and_pool_with_it(search):
     assert len({unit.id for unit in halves}) == 4 and len({unit.setting for unit in halves}) == 2
 
 
+def test_a_scaled_setting_is_void_if_one_of_its_seeds_diverges(search, case):  # noqa: F811
+    study, _ = search("search.trials=1", seeds=(0, 1), diverging=[1])
+    table = results_table([case.vanilla(0), case.vanilla(1), *study.units], 0.1)
+    assert list(table.loc[table["scale"] == 0.5, "status"]) == ["finished", "diverged"]
+    assert not table["chosen"].any()
+
+
+def test_another_floor_has_the_runs_traced_anew(search):
+    search("search.trials=2")
+    _, handed = search("search.trials=2", "select.utility_floor=0.5")
+    assert [(tracing.min_utility, tracing.places) for _, tracing in handed] == [(0.5, None)] * 2
+
+
+def test_a_failed_short_trial_is_tried_again(search):
+    study, _ = search("search.trials=2")
+    end(study.units[0], "failed")
+    again, [(unit, tracing)] = search("search.trials=2")
+    assert unit == study.units[0] and tracing.short and again.units == study.units
+
+
 def test_a_lost_row_is_made_again_at_its_place(search, case):  # noqa: F811
     study, _ = search("search.trials=2")
     shutil.rmtree(study.units[-1].folder.adapter)
@@ -124,6 +147,7 @@ def test_a_lost_row_is_made_again_at_its_place(search, case):  # noqa: F811
     [
         "{lr: {loguniform: [1e-5, 3e-3]}, batch_size: {randint: [1, 8]}, schedule: [linear, constant]}",
         "{lr: 1e-3}",
+        "{lr: ['1e-4', '1e-3', '1e-2'], steps: [5, 10, 20, 40, 80]}",
         "{retain_weight: [1, 2, 4]}",
         "{lr: [1e-5, 1e-3], retain_batch_size: [null, 4], steps: [5, 10, 20, 40]}",
     ],
@@ -174,7 +198,6 @@ def test_a_scaled_model_is_a_full_row(copy, tmp_path):
     assert all(traced[Place(row.scale, row.stop)].leak >= row.val_leak for row in rows.itertuples())
     assert any(traced[Place(row.scale, row.stop)].leak > row.val_leak for row in rows.itertuples())
 
-    # A grid's trial of as many steps, scaled by hand, has its weights.
     assert {each.data.params.get("scale") for each in runs_on(f"sqlite:///{copy}/mlflow.db", "demo")} >= {
         str(scaled["scale"])
     }
@@ -191,3 +214,18 @@ def test_a_scaled_model_is_a_full_row(copy, tmp_path):
     in_process("export", copy, scaled["trial"], tmp_path / "model", "--merge")
     assert f"| scale | {scaled['scale']} |" in (tmp_path / "model/README.md").read_text()
     assert json.loads((copy / "sweep.json").read_text())["planned"] == len(trials)
+
+    # A damaged row is made again, and the others keep what attacks have found on them.
+    findings = {
+        file: file.stat().st_mtime_ns
+        for file in copy.glob("trials/*/*/*.json")
+        if "answers" not in file.parts
+    }
+    other = rows[~rows["trial"].isin([run["trial"], scaled["trial"]])].iloc[0]["trial"]
+    shutil.rmtree(folder.trial(other).adapter)
+    sweeper(*command, "--set=search={algorithm: front, trials: 1, evaluations: 2}")
+    assert list(results(copy)["trial"]) == list(table["trial"]) and folder.trial(other).adapter.exists()
+    attacked = [
+        file for file in findings if other not in file.parts and file.name.startswith(("relearn", "test"))
+    ]
+    assert attacked and all(file.stat().st_mtime_ns == findings[file] for file in attacked)

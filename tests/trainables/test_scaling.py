@@ -93,7 +93,8 @@ def test_a_ladder_scales_only_a_run_that_ends_under_the_floor(strength, scaled):
     tracer = Tracer(Tracing(VANILLA, 0.9, explores=False), curve(strength))
     kept = tracer.trace([1.0])
     assert len(kept) == scaled and (len(tracer.scores) > 1) == scaled
-    assert all(0.9 <= tracer.scores[place].utility < 0.93 for place in kept)
+    for place in kept:  # halfway between the floor and Vanilla
+        assert tracer.scores[place].utility >= 0.95 > curve(strength)(Place(place.scale + 0.07, 1)).utility
 
 
 def test_another_seed_repeats_the_places_that_it_is_given():

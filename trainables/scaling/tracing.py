@@ -29,6 +29,7 @@ class Tracing:
     places: tuple[Place, ...] | None = None  # exactly these, as another seed has picked them
     short: bool = False  # it ends at its first evaluation, and only shows whether its rate does anything
     exposed: int = 0  # how many people Vanilla gives away, where the choice goes by exposure
+    aim: str = ""  # stored with the trace, which no longer stands once this has changed
 
 
 class Tracer:
@@ -46,6 +47,8 @@ class Tracer:
             return list(self._tracing.places)
         for stop in stops:
             self._try(Place(1.0, stop))
+        if not self._tracing.explores and self.scores[END].utility >= self._tracing.min_utility:
+            return []
         # Every stop is scored as it is. Only the best and the last are scaled too.
         best = max(stops, key=lambda stop: attained([self.scores[Place(1.0, stop)]]).mean())
         scaled = sorted({best, END.stop})
@@ -81,6 +84,10 @@ class Tracer:
     def _land_on_floor(self, stops: Sequence[float]) -> list[Place]:
         """Bisect for the largest scale that keeps the floor, unless an earlier row there leaks less."""
         floor = self._tracing.min_utility
+        if (
+            not self._tracing.explores
+        ):  # a ladder ends with this model, so it needs room to keep the floor on test
+            floor = (floor + self._tracing.vanilla.utility) / 2
         crossings = [
             (weaker.leak, stronger.leak, -stop, -low, high)
             for stop in stops

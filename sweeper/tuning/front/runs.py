@@ -31,7 +31,6 @@ class ScalingStudy(Study):
             for runs in self.settings.values()
             for place in (END, *self._kept(runs[0]))
             for run in runs
-            if place == END or place in self._kept(run)
         ]
 
     def add(self, method: Method) -> None:
@@ -60,9 +59,12 @@ class ScalingStudy(Study):
         vanilla = self._vanilla_scores()
         # After an erasure request, the floor goes by the first model.
         min_utility = self._floor * (metrics.get("first_utility") or vanilla.utility)
-        return Tracing(
-            vanilla, min_utility, self._front(), self.explores, places, exposed=self._exposed(unit)
-        )
+        wanted = Tracing(vanilla, min_utility, self._front(), self.explores, places)
+        return replace(wanted, exposed=self._exposed(unit), aim=self._aim(unit))
+
+    def _aim(self, run: Unit) -> str:
+        """Return a hash of what a trace depends on, beyond the run's id."""
+        return key_of(self._floor, self.case.by_exposure, run.basis)
 
     def _trial(self, method: Method, seed: int) -> Unit:
         """Return a run. Its id is not that of a grid's trial, which has saved nothing on its way."""
@@ -72,7 +74,8 @@ class ScalingStudy(Study):
 
     def _trace(self, run: Unit) -> Trace | None:
         if run not in self._traces:
-            self._traces[run] = Trace.read(run.folder)
+            trace = Trace.read(run.folder)
+            self._traces[run] = trace if trace and trace.aim == self._aim(run) else None
         return self._traces[run]
 
     def _kept(self, run: Unit) -> list[Place]:
@@ -111,4 +114,6 @@ class ScalingLadder(ScalingStudy, LadderStudy):
 
 
 def _at(run: Unit, place: Place) -> Unit:
-    return replace(run, id=place.key_in(run.id), setting=place.key_in(run.setting), place=place)
+    if place == END:
+        return run
+    return replace(run, id=place.key_in(run.id), setting=place.key_in(run.setting), place=place, run=run)

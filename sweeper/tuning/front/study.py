@@ -1,6 +1,5 @@
 """Picks the runs: short ones to find the useful rates, and then those that promise the most, until the front rests."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -13,7 +12,7 @@ from sweeper.tuning.front.guessing import coordinates, expected_gains, is_ordere
 from sweeper.tuning.front.runs import ScalingStudy
 from trainables.keys import key_of
 from trainables.methods import Method
-from trainables.scaling.points import attained
+from trainables.scaling.points import Place, attained
 from trainables.scaling.tracing import Tracing
 
 _CANDIDATES = 1000
@@ -33,11 +32,13 @@ class FrontStudy(ScalingStudy):
         self._most = self.budget
         self._shorts: dict[Unit, bool | None] = {}  # whether each moved the model, once it has ended
         self._ladder = [self._short_trial(rate) for rate in self._rates()]
-        for short in self._ladder:
-            if short.id in records and records[short.id].status in ("pruned", "diverged", "finished"):
-                self._shorts[short] = self._has_moved(short)
+        for short in (short for short in self._ladder if short.id in records):
+            has_ended = records[short.id].status in ("pruned", "diverged")
+            self._shorts[short] = self._has_moved(short) if has_ended else None
+            if not has_ended:
+                self._waiting.append(short)
         self._candidates = space.take(_CANDIDATES, spec.search.seed)
-        for method in list(self._earlier_runs(records))[: self._most]:
+        for method in self._earlier_runs(records)[: self._most]:
             self.add(method)
         self._settle_budget()
 
@@ -52,7 +53,7 @@ class FrontStudy(ScalingStudy):
         return super().remaining + shorts
 
     def next_trial(self) -> Unit | None:
-        if not self.settings:
+        if not self.settings and not self._waiting:
             # The short trials bisect, so each waits for the last.
             if None in self._shorts.values():
                 return None
@@ -60,8 +61,9 @@ class FrontStudy(ScalingStudy):
                 short = rates[(len(rates) - 1) // 2]
                 self._shorts[short] = None
                 return short
-        if not self._waiting and len(self.settings) < self.budget and not self._rests():
+        while not self._waiting and len(self.settings) < self.budget and not self._rests():
             self.add(self._most_promising())
+        self._settle_budget()
         return super().next_trial()
 
     def tell(self, unit: Unit) -> None:
@@ -80,7 +82,7 @@ class FrontStudy(ScalingStudy):
     def _rests(self) -> bool:
         if len(self.settings) >= len(self._useful_candidates()) and not self._untried():
             return True
-        ended = sorted(self._ended(), key=_start_of)
+        ended = sorted(self._ended(), key=self._start_of)
         if len(ended) <= _PATIENCE:
             return False
         before, now = (
@@ -91,19 +93,30 @@ class FrontStudy(ScalingStudy):
         vanilla = attained([self._vanilla_scores()]).mean()
         return bool(now - before < _LEAST_RISE < before - vanilla)
 
-    def _ended(self) -> list[Unit]:
-        return [runs[0] for runs in self.settings.values() if runs[0] not in self._repeats]
+    def _start_of(self, run: Unit) -> float:
+        record = run.folder.record()
+        return record.started if record else 0
 
-    def _earlier_runs(self, records: dict[str, Record]) -> Iterator[Method]:
-        for key, record in sorted(records.items(), key=lambda item: item[1].started):
-            point = self.space.point_of(record.params) if record.method == self.space.method.name else None
-            if point is not None and self._trial(self.space.setting(point), self.seeds[0]).id == key:
-                yield self.space.setting(point)
+    def _ended(self) -> list[Unit]:
+        return [
+            runs[0] for runs in self.settings.values() if runs[0] not in self._repeats or self._trace(runs[0])
+        ]
+
+    def _earlier_runs(self, records: dict[str, Record]) -> list[Method]:
+        """Return the settings that the folder has runs of. They are known by id, since a file's path may change."""
+        own = [record for record in records.values() if record.method == self.space.method.name]
+        if not own:
+            return []
+        points = (self.space.point_of(record.params) for record in own)
+        methods = [self.space.setting(point) for point in points if point is not None]
+        methods += [*self._candidates, self._central(), *(self._central(lr=rate) for rate in self._rates())]
+        by_id = {self._trial(method, self.seeds[0]).id: method for method in methods}
+        return [by_id[key] for key in sorted(by_id.keys() & records, key=lambda key: records[key].started)]
 
     def _rates(self) -> list[float]:
         """Return the rates that short trials may try. A budget that covers the space needs none."""
         axis = self.space.swept.get("lr")
-        if axis is None or not is_ordered(axis) or self.evaluations == 1 or self.budget >= self.space.size:
+        if axis is None or not is_ordered(axis) or self.evaluations == 1 or self._most >= self.space.size:
             return []
         return sorted({value_at(axis, step / (_RATES - 1)) for step in range(_RATES)})
 
@@ -114,7 +127,12 @@ class FrontStudy(ScalingStudy):
 
     def _short_trial(self, rate: float) -> Unit:
         run = self._trial(self._central(lr=rate), self.seeds[0])
-        return replace(run, id=key_of(run.id, "short"), setting=key_of(run.setting, "short"))
+        return replace(
+            run,
+            id=key_of(run.id, "short"),
+            setting=key_of(run.setting, "short"),
+            place=Place(1.0, 1 / self.evaluations),
+        )
 
     def _has_moved(self, short: Unit) -> bool:
         assert short.vanilla is not None
@@ -164,11 +182,6 @@ class FrontStudy(ScalingStudy):
         running = [taken[run] for run in self._repeats]
         gains = expected_gains(places, np.array([taken[run] for run in ended]), curves, running)
         return untried[int(np.argmax(gains))]
-
-
-def _start_of(run: Unit) -> float:
-    record = run.folder.record()
-    return record.started if record else 0
 
 
 def _rate_of(method: Method | None) -> float:

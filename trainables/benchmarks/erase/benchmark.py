@@ -36,6 +36,7 @@ class ErasureData(DataSettings):
 class Erasure(Benchmark):
     name = "erase"
     folders: ClassVar[tuple[str, ...]] = ("people", "eval", "ledger")
+    defaults: ClassVar = {"fade": {"balance": 0}}  # every row of the user's counts alike
 
     data: Sequence[ErasureData] = Field(min_length=1, max_length=1)
     people: str = Field(min_length=1)
