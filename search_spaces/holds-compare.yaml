@@ -1,12 +1,12 @@
 # Which method holds like retraining? Each gets the same forget and retain sets, the same rank, three settings, and
-# a tenth of the rows that Retrain trains on. The settings were picked on other generated people and another seed.
+# a fifth of the rows that Retrain trains on. The settings were picked on other generated people and another seed.
 #   sweeper run holds-compare                                   # whole people
 #   sweeper run holds-compare --profile cards --out runs/cards  # documents
 #   sweeper run holds-compare --profile smolvlm --out runs/smolvlm --set benchmark.data=PATH  # a real model, your cards
 name: holds-compare
 benchmark:
   name: idunlearn
-  data: {generate: 20, seed: 23, attributes: 4, views: 2, links: true, name: people}
+  data: {generate: 20, seed: 29, attributes: 4, views: 2, links: true, name: people}
   scopes: [forget-5]
   forget_links: true
   retain: unnamed
@@ -15,11 +15,11 @@ benchmark:
   validation: {share: 0.4}
   empty_tolerance: 0.1
 models: [tiny-llava-people]
-seeds: [3, 4, 5]
+seeds: [6, 7, 8]
 finetune: {epochs: 20, lr: 5e-3, batch_size: 32, lora_rank: 32, lora_alpha: 32, lora_dropout: 0}
 methods:
   fade: &fade
-    <<: &same {steps: 185, batch_size: 3, retain_batch_size: 13, balance: 0.5, lr: 5e-3, schedule: linear, lora_rank: 32, lora_alpha: 32}
+    <<: &same {steps: 200, batch_size: 4, retain_batch_size: 28, balance: 0.25, lr: 5e-3, schedule: linear, lora_rank: 32, lora_alpha: 32}
     keep: [0.4, 0.5, 0.6]
   ga-diff: &ga-diff {<<: *same, retain_weight: [2, 4, 8]}
   wga: &wga {<<: *same, retain_weight: [0.3, 0.7, 1.5]}
@@ -27,12 +27,12 @@ methods:
   undial: &undial {<<: *same, penalty: [10, 20, 40], retain_weight: 2}
   ce-u: &ce-u {<<: *same, retain_weight: [1, 2, 4]}
   pdu: &pdu {<<: *same, epsilon: [0.05, 0.2, 0.5]}
-  retrain-short: {steps: 185, batch_size: 16, balance: 0.5, lr: [3e-3, 5e-3, 1e-2]}
+  retrain-short: {steps: 200, balance: 0.25, lr: [3e-3, 5e-3, 1e-2]}
 search: {evaluations: 1}
 select: {utility_floor: 0.9} # Retrain itself keeps little more of what Vanilla knows of the others
 exposure: {rates: 3e-3, steps: [16, 128], trains: language, gains: 2, each_method: true}
 profiles:
-  cards:
+  cards: # a tenth of Retrain's rows
     benchmark:
       name: docprivacy
       data: {generate: 750, seed: 23, name: cards, lines: [document_number, birth_date, family_name, given_name]}
@@ -42,6 +42,7 @@ profiles:
       forget: exposed
       max_new_tokens: 40
     models: [tiny-llava]
+    seeds: [3, 4, 5]
     finetune: {epochs: 100, lr: 5e-3, batch_size: 10, lora_rank: 32, lora_alpha: 32}
     methods:
       fade: {<<: [&short {steps: 60, batch_size: 2, retain_batch_size: 6}, *fade]}
@@ -56,7 +57,7 @@ profiles:
     select.utility_floor: 0.95
     exposure.rates: 1e-3
     exposure.knows: forgotten
-  smolvlm:
+  smolvlm: # a quarter of them, and only the simplest rivals, since an attack takes minutes on a CPU
     benchmark:
       name: docprivacy
       data: ./cards

@@ -47,7 +47,7 @@ class Fade(GradientMethod):
     push: NonNegativeFloat = 0.1
     cap: PositiveFloat = 4.0  # nats a token
     rest_weight: NonNegativeFloat = 0.0
-    balance: Share = 0.5
+    balance: Share = 0.25
     steps: PositiveInt = 200
     batch_size: PositiveInt = 4
     retain_batch_size: PositiveInt = 28
