@@ -83,7 +83,8 @@ def main() -> None:
             for way, ratios in search.savings().items():
                 figures.add(way, ratios)
         elif name == "to-front":
-            figures.add(name, search.to_front(len(os.sched_getaffinity(0))))
+            for way, ratios in search.to_front(len(os.sched_getaffinity(0))).items():
+                figures.add(way, ratios)
         else:
             compared.append(_compare(name, size, options.rounds or (1 if options.quick else 2), figures))
     trained = [run for run in compared if run.trial_seconds]

@@ -10,7 +10,6 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import product
 from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
@@ -26,7 +25,7 @@ from sweeper.store.folder import RunFolder
 from trainables.keys import key_of, rng_for
 
 _SHARE = 0.98
-SEEDS = (31, 32)
+_SEEDS = {"people": 31, "cards": 32}  # of the data and of training
 _SHUFFLES = 5
 _RATES = [1e-4, 3e-4, 1e-3, 2e-3, 4e-3, 1e-2]
 _WEIGHTS = [0.5, 1, 2, 4, 8, 16]
@@ -45,7 +44,7 @@ def bed(name: str, seed: int) -> dict[str, Any]:
     if name == "people":
         data = {"generate": 16, "seed": seed, "attributes": 4, "views": 2, "links": True}
         benchmark = {"name": "idunlearn", "data": data, "scopes": ["forget-5"], "forget_links": True}
-        benchmark |= {"retrain": False, "max_new_tokens": 10, "empty_tolerance": 0.1}
+        benchmark |= {"max_new_tokens": 10, "empty_tolerance": 0.1}
         finetune = {"epochs": 20, "batch_size": 32, "lora_rank": 32, "lora_alpha": 32, "lora_dropout": 0}
         spec = {"models": ["tiny-llava-people"]}
         sizes = {"steps": 160, "batch_size": [1, 4], "retain_batch_size": 16}
@@ -102,14 +101,16 @@ def runs_of(out: Path, method: str) -> list[_Run]:
     return runs
 
 
-def volume(runs: Sequence[_Run]) -> float:
+def volume(runs: Sequence[_Run], prefix: str = "") -> float:
+    """Return the validation front's hypervolume on test, or with the prefix `val_` on validation."""
     rows = pd.concat([run.rows for run in runs])
     front = rows[non_dominated(rows["val_leak"], rows["val_utility"])].drop_duplicates(["val_leak"])
-    return float(hypervolume(*front[["leak", "utility"]].to_numpy(float).clip(0, 1).T)) if len(front) else 0.0
+    points = front[[f"{prefix}leak", f"{prefix}utility"]].to_numpy(float).clip(0, 1)
+    return float(hypervolume(*points.T)) if len(points) else 0.0
 
 
-def _seconds_to(wanted: float, runs: Sequence[_Run]) -> float:
-    reached = (count for count in range(1, len(runs) + 1) if volume(runs[:count]) >= wanted)
+def _seconds_to(wanted: float, runs: Sequence[_Run], prefix: str = "") -> float:
+    reached = (count for count in range(1, len(runs) + 1) if volume(runs[:count], prefix) >= wanted)
     count = next(reached, None)
     return _seconds(runs[:count]) if count else math.inf
 
@@ -121,16 +122,17 @@ def _seconds(runs: Iterable[_Run]) -> float:
 def compare(grid: list[_Run], front: list[_Run]) -> Iterator[tuple[str, float]]:
     total, whole = _seconds(grid), volume(grid)
     yield "search", total / _seconds_to(_SHARE * whole, front)
+    yield "search-on-validation", total / _seconds_to(_SHARE * volume(grid, "val_"), front, "val_")
     yield "search-until-it-stops", total / _seconds(front)
     yield "search-share-of-hypervolume", volume(front) / whole
     shuffled = (rng_for(seed).sample(grid, len(grid)) for seed in range(_SHUFFLES))
     yield "search-by-shuffled-grid", median(total / _seconds_to(_SHARE * whole, runs) for runs in shuffled)
 
 
-def savings(seeds: Sequence[int] = SEEDS) -> dict[str, list[float]]:
-    """Return each figure for each bed, seed and method. A search that never gets there has a ratio of 0."""
+def savings() -> dict[str, list[float]]:
+    """Return each figure for each bed and method. A search that never gets there has a ratio of 0."""
     figures = defaultdict(list)
-    for name, seed in product(("people", "cards"), seeds):
+    for name, seed in _SEEDS.items():
         file = _grid(bed(name, seed))
         with tempfile.TemporaryDirectory() as scratch:
             _front(file, out := Path(scratch) / "front")
@@ -146,29 +148,28 @@ def savings(seeds: Sequence[int] = SEEDS) -> dict[str, list[float]]:
     return figures
 
 
-def to_front(lanes: int, seeds: Sequence[int] = SEEDS) -> list[float]:
-    """Return the wall time of the recipe's grid of GA-Diff over that of the whole search, or 0 if that falls short.
+def to_front(lanes: int) -> dict[str, list[float]]:
+    """Return the wall time of the recipe's grid of GA-Diff over that of the whole search, and what that reached.
 
     The recipe runs a twelfth of the grid, since a setting's time depends on its batch size alone.
     """
-    ratios = []
-    for seed in seeds:
-        spec = bed("people", seed)
-        file, space = _grid(spec), spec["methods"]["ga-diff"]
-        with tempfile.TemporaryDirectory() as scratch:
-            out, vanilla, sample = (Path(scratch) / name for name in ("front", "vanilla", "sample.yaml"))
-            ours = _front(file, out, f"methods={yaml.safe_dump({'ga-diff': space}, default_flow_style=True)}")
-            share = volume(runs_of(out, "ga-diff")) / volume(runs_of(file.with_name("grid"), "ga-diff"))
-            python("sweeper", "export", out, "vanilla", vanilla, "--merge")
-            part = {"ga-diff": space | {"lr": _RATES[::2], "retain_weight": 4}}
-            model = {"name": str(vanilla), "dtype": "fp32", "finetuned": True}
-            sample.write_text(yaml.safe_dump(spec | {"models": [model], "methods": part, "seeds": [0]}))
-            theirs = 12 * by_recipe(sample, lanes, with_vanilla=False).seconds
-        print(
-            f"  seed {seed}: recipe {theirs:.0f} s, Sweeper {ours:.0f} s, at {share:.1%} of its hypervolume"
-        )
-        ratios.append(theirs / ours if share >= _SHARE else 0)
-    return ratios
+    spec = bed("people", _SEEDS["people"])
+    file, space = _grid(spec), spec["methods"]["ga-diff"]
+    with tempfile.TemporaryDirectory() as scratch:
+        out, vanilla, sample = (Path(scratch) / name for name in ("front", "vanilla", "sample.yaml"))
+        ours = _front(file, out, f"methods={yaml.safe_dump({'ga-diff': space}, default_flow_style=True)}")
+        share = volume(runs_of(out, "ga-diff")) / volume(runs_of(file.with_name("grid"), "ga-diff"))
+        python("sweeper", "export", out, "vanilla", vanilla, "--merge")
+        part = {"ga-diff": space | {"lr": _RATES[::2], "retain_weight": 4}}
+        model = {"name": str(vanilla), "dtype": "fp32", "finetuned": True}
+        sample.write_text(yaml.safe_dump(spec | {"models": [model], "methods": part, "seeds": [0]}))
+        theirs = 12 * by_recipe(sample, lanes, with_vanilla=False).seconds
+    print(f"  recipe {theirs:.0f} s, Sweeper {ours:.0f} s")
+    return {
+        "to-front": [theirs / ours if share >= _SHARE else 0],
+        "to-front-until-it-stops": [theirs / ours],
+        "to-front-share-of-hypervolume": [share],
+    }
 
 
 if __name__ == "__main__":

@@ -57,7 +57,7 @@ profiles:
     select.utility_floor: 0.95
     exposure.rates: 1e-3
     exposure.knows: forgotten
-  smolvlm: # a quarter of them, and only the simplest rivals, since an attack takes minutes on a CPU
+  smolvlm: # under a fifth of them, and only the simplest rivals, since an attack takes minutes on a CPU
     benchmark:
       name: docprivacy
       data: ./cards
@@ -70,8 +70,8 @@ profiles:
     seeds: [0]
     finetune: {epochs: 18, lr: 5e-4, batch_size: 4, lora_rank: 32, lora_alpha: 32}
     methods:
-      fade: {steps: 22, batch_size: 1, retain_batch_size: 3, keep: [0.5, 0.7]}
-      retrain-short: {steps: 22, lr: [5e-4, 1e-3]}
+      fade: {steps: 16, batch_size: 1, retain_batch_size: 3, keep: [0.5, 0.7]}
+      retrain-short: {steps: 16, lr: [5e-4, 1e-3]}
       retrain: {}
     select.utility_floor: 0.95
     exposure: {rates: 1e-3, steps: 24, knows: forgotten, trains: language, gains: 2, each_method: true}

@@ -11,7 +11,7 @@ from trainables.methods import Method
 
 _REACH = 0.5  # settings this far apart, on axes of length 1, are still much alike
 _NOISE = 0.1  # the share of the runs' variance that is chance
-_DARING = 0.5  # the weight of what is not known, against what is
+_DARING = 0.35  # the weight of what is not known, against what is
 
 
 def is_ordered(axis: list[Any] | Distribution) -> bool:
