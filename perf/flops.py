@@ -72,13 +72,18 @@ class Counter:
 
 
 def peak_rate() -> float:
-    """FLOPs a second of one thread in a large fp32 matrix product."""
+    """FLOPs a second of one thread in a large fp32 matrix product, as Sweeper computes it."""
     import torch
 
+    from trainables.models.inference import products
+
     torch.set_num_threads(1)
-    matrix, output, times = torch.randn(2048, 2048), torch.empty(2048, 2048), []
+    layer = torch.nn.Linear(2048, 2048).requires_grad_(False)
+    if products.is_faster_here():
+        products.install(layer)
+    matrix, times = torch.randn(2048, 2048), []
     for _ in range(6):
         began = time.perf_counter()
-        torch.mm(matrix, matrix, out=output)
+        layer(matrix)
         times.append(time.perf_counter() - began)
     return 2 * 2048**3 / min(times)

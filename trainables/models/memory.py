@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 T = TypeVar("T")
 _MIN_KV_CACHE_BYTES = 2**29
+_MIN_CPU_KV_CACHE_BYTES = 2**27  # a CPU gains little from larger batches
 
 
 class BatchTooLargeError(MemoryError):
@@ -70,7 +71,7 @@ def kv_cache_bytes(network: Any) -> int:
     """Return the bytes for one batch's KV cache. Free memory does not count, so that batches are repeatable."""
     weights = sum(weight.nbytes for name, weight in network.named_parameters() if ".lora_" not in name)
     if network.device.type != "cuda":
-        return max(_MIN_KV_CACHE_BYTES, weights // 4)
+        return max(_MIN_CPU_KV_CACHE_BYTES, weights // 4)
     return max(_MIN_KV_CACHE_BYTES, (device_memory(network.device) - weights) // 3)
 
 

@@ -26,7 +26,14 @@ from trainables.models.collator import Collator, ProcessorCollator
 from trainables.models.families import Family
 from trainables.models.families.general import General
 from trainables.models.families.ways import Way
-from trainables.models.inference import Drafter, FastInference, GenerationOptions, Inference, PlainInference
+from trainables.models.inference import (
+    Drafter,
+    FastInference,
+    GenerationOptions,
+    Inference,
+    PlainInference,
+    products,
+)
 from trainables.models.memory import recomputing, run_with_backoff
 from trainables.models.source import Source
 from trainables.models.zero3 import Zero3, zero_init
@@ -104,6 +111,13 @@ class Model:
         choice = choose(family, source, on_trial, folder, partitioned)
         model = cls(family, source, folder, feature_cache_bytes, choice.way)
         model.notice = choice.notice
+        if (
+            model.device.type == "cpu"
+            and source.inference == "fast"
+            and not partitioned
+            and products.is_faster_here()
+        ):
+            products.install(model.network)
         model._follow_own_logits()
         # Without checkpointing, ZeRO-3's backward pass would keep every gathered block.
         model.gradient_checkpointing = strategy.gradient_checkpointing or partitioned
