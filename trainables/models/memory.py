@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 T = TypeVar("T")
 _MIN_KV_CACHE_BYTES = 2**29
-_MIN_CPU_KV_CACHE_BYTES = 2**27  # a CPU gains little from larger batches
+_MIN_CPU_KV_CACHE_BYTES = 2**26  # a CPU gains little from larger batches
 
 
 class BatchTooLargeError(MemoryError):

@@ -21,7 +21,7 @@ from trainables.models.inference.plain import PlainInference
 if TYPE_CHECKING:
     from trainables.models.model import Model
 
-_PREFILL_TOKENS = {"cpu": 2048, "cuda": 16384}  # in one pass. On a CPU, longer passes fall out of its caches.
+_PREFILL_TOKENS = {"cpu": 1024, "cuda": 16384}  # in one pass. On a CPU, longer passes fall out of its caches.
 # A pass over fewer tokens than these waits on reading the weights, so draft tokens fill it at little cost.
 _CHEAP_TOKENS = {"cpu": 32, "cuda": 256}
 _RETIRE_AT = 0.75  # finished rows leave the KV cache once no more than this share of the rows is unfinished
