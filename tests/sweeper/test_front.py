@@ -4,21 +4,27 @@ import json
 import math
 import shutil
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from sweeper.outputs.results import results_table
+from sweeper.runtime.scaled import ScaledModels
 from sweeper.spec.loading import load_spec
 from sweeper.store.folder import RunFolder
 from sweeper.store.trace import Trace
 from sweeper.tuning.opening import open_study
 from tests.sweeper.command import in_process, sweeper
-from tests.sweeper.folders import results, runs_on, started
+from tests.sweeper.folders import FEW_HELD_OUT, results, runs_on, started
 from tests.sweeper.test_studies import case, end  # noqa: F401
+from trainables.distributed.ranks import Ranks
 from trainables.errors import InputError
+from trainables.exposure import Evidence, Hit
 from trainables.scaling.points import END, Place, Scores
+from trainables.scaling.tracing import Tracing
+from trainables.training.trial import Evaluation
 
 RATES = [1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3]
 FRONT = [
@@ -176,11 +182,20 @@ def test_a_plan_lists_the_budget():
     assert "12 at most" in " ".join(out.split())
 
 
+@pytest.mark.parametrize(("exposed", "leak"), [(12, 7 / 12), (0, 0.1)])
+def test_a_model_that_hides_from_the_probes_is_judged_by_who_comes_out(exposed, leak):
+    job = Mock(tracing=Tracing(Scores(1, 1), 0.9, exposed=exposed), evaluations=1)
+    job.folder.evidence.return_value = Evidence([Hit(str(person), "name", 1) for person in range(7)])
+    models = ScaledModels(job, Ranks.current(), Mock(), Mock(done=1, total=1))
+    models.note(Evaluation([], {}, leak=0.1, utility=0.9))
+    assert models._score(END) == Scores(leak, 0.9)
+
+
 @pytest.mark.slow
 def test_a_scaled_model_is_a_full_row(copy, tmp_path):
     methods = "methods={ga: {steps: 40, lr: [1e-6, 1e-5, 2e-3]}}"
     attacks = "exposure={rates: 1e-3, steps: 4, knows: forgotten, trains: language}"
-    command = ["run", "demo", "--out", copy, *(f"--set={each}" for each in (methods, attacks))]
+    command = ["run", "demo", "--out", copy, *(f"--set={each}" for each in (methods, attacks, FEW_HELD_OUT))]
     sweeper(*command, "--set=search={algorithm: front, trials: 1, evaluations: 2}")
     table = results(copy)
     trials = table[table["method"] == "ga"]
@@ -192,12 +207,7 @@ def test_a_scaled_model_is_a_full_row(copy, tmp_path):
     assert run["lr"] == 2e-3 and scaled["utility"] > run["utility"] + 0.1
     assert scaled["steps_done"] == 40 * scaled["stop"]
 
-    # The search went by the people who come out when asked, and not by the probes alone.
     folder = RunFolder(copy)
-    traced = Trace.read(folder.trial(run["trial"])).scores
-    assert all(traced[Place(row.scale, row.stop)].leak >= row.val_leak for row in rows.itertuples())
-    assert any(traced[Place(row.scale, row.stop)].leak > row.val_leak for row in rows.itertuples())
-
     assert {each.data.params.get("scale") for each in runs_on(f"sqlite:///{copy}/mlflow.db", "demo")} >= {
         str(scaled["scale"])
     }
