@@ -26,7 +26,7 @@ def install(network: nn.Module) -> None:
 
 
 def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")  # type: ignore[no-any-return]
+    return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
 
 
 class _FrozenLinear(torch.autograd.Function):
@@ -45,5 +45,5 @@ def _forward(layer: nn.Linear, inputs: Tensor) -> Tensor:
     is_frozen = not any(tensor.requires_grad for tensor in (weight, bias) if tensor is not None)
     is_fp32 = inputs.dtype == weight.dtype == torch.float32
     if is_frozen and is_fp32 and inputs.numel() >= _MIN_ROWS * layer.in_features:
-        return _FrozenLinear.apply(inputs, weight, bias)  # type: ignore[no-any-return]
+        return _FrozenLinear.apply(inputs, weight, bias)
     return nn.functional.linear(inputs, weight, bias)
