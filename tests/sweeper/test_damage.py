@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
@@ -195,7 +196,7 @@ def test_a_run_asks_again_for_just_the_damaged_work(finished, monkeypatch):
         work["audited"] = [(unit.name, split) for unit, split in missing]
         raise InputError("The test has seen enough.")
 
-    monkeypatch.setattr("sweeper.stages.run.Run.dispatch", None)
+    monkeypatch.setattr("sweeper.stages.run.Run.dispatch", SimpleNamespace())
     monkeypatch.setattr("sweeper.tuning.tuner.run_trials", run_trials)
     monkeypatch.setattr("sweeper.stages.sweep.answer_probes", answer_probes)
     monkeypatch.setattr("sweeper.stages.audit.Auditor._attack_on_pool", audit)
