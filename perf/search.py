@@ -162,7 +162,8 @@ def to_front(lanes: int) -> dict[str, list[float]]:
         python("sweeper", "export", out, "vanilla", vanilla, "--merge")
         part = {"ga-diff": space | {"lr": _RATES[::2], "retain_weight": 4}}
         model = {"name": str(vanilla), "dtype": "fp32", "finetuned": True}
-        sample.write_text(yaml.safe_dump(spec | {"models": [model], "methods": part, "seeds": [0]}))
+        changes = {"models": [model], "methods": part, "benchmark": spec["benchmark"] | {"retrain": False}}
+        sample.write_text(yaml.safe_dump(spec | changes | {"seeds": [0]}))
         theirs = 12 * by_recipe(sample, lanes, with_vanilla=False).seconds
     print(f"  recipe {theirs:.0f} s, Sweeper {ours:.0f} s")
     return {
