@@ -171,6 +171,10 @@ class Space:
         }
 
 
+def is_ordered(axis: list[Any] | Distribution) -> bool:
+    return isinstance(axis, Distribution) or all(type(value) in (int, float) for value in axis)
+
+
 def _comparable(value: Any) -> object:
     """Return a stand-in that a set can hold, so that a long list is not compared pair by pair."""
     if isinstance(value, list):

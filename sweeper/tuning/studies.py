@@ -8,7 +8,7 @@ from typing import Any
 
 from sweeper.planning.units import Case, Unit
 from sweeper.spec.schema import Spec, known_settings
-from sweeper.spec.space import Space
+from sweeper.spec.space import Space, is_ordered
 from sweeper.store.folder import Record
 from trainables.exposure import exposed_by, familiarity, is_held_out
 from trainables.keys import key_of
@@ -119,7 +119,7 @@ class OptunaStudy(Study):
         self._sorted_axes = {
             name: sorted(axis)
             for name, axis in space.swept.items()
-            if isinstance(axis, list) and all(type(value) in (int, float) for value in axis)
+            if isinstance(axis, list) and is_ordered(axis)
         }
         self._axes = {name: self._distribution(name, axis) for name, axis in space.swept.items()}
         earlier = self._earlier_points(records)[: self.budget]

@@ -84,9 +84,8 @@ class Tracer:
     def _land_on_floor(self, stops: Sequence[float]) -> list[Place]:
         """Bisect for the largest scale that keeps the floor, unless an earlier row there leaks less."""
         floor = self._tracing.min_utility
-        if (
-            not self._tracing.explores
-        ):  # a ladder ends with this model, so it needs room to keep the floor on test
+        # A ladder ends with this model, so it needs room to keep the floor on test.
+        if not self._tracing.explores:
             floor = (floor + self._tracing.vanilla.utility) / 2
         crossings = [
             (weaker.leak, stronger.leak, -stop, -low, high)

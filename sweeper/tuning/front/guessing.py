@@ -6,16 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from sweeper.spec.space import Distribution, Space
+from sweeper.spec.space import Distribution, Space, is_ordered
 from trainables.methods import Method
 
 _REACH = 0.5  # settings this far apart, on axes of length 1, are still much alike
 _NOISE = 0.1  # the share of the runs' variance that is chance
 _DARING = 0.35  # the weight of what is not known, against what is
-
-
-def is_ordered(axis: list[Any] | Distribution) -> bool:
-    return isinstance(axis, Distribution) or all(type(value) in (int, float) for value in axis)
 
 
 def value_at(axis: list[Any] | Distribution, share: float) -> Any:

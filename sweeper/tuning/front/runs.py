@@ -47,7 +47,7 @@ class ScalingStudy(Study):
 
     def tell(self, unit: Unit) -> None:
         self._traces.pop(unit, None)
-        for place in (END, *self._kept(unit)):  # a run that was repeated has written them all anew
+        for place in (END, *self._kept(unit)):  # a run that was repeated may have written them anew
             self.case.finished.pop(place.key_in(unit.id), None)
         self._waiting += [run for run in self._repeats.pop(unit, []) if not self._is_settled(run)]
 

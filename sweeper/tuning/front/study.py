@@ -6,18 +6,18 @@ import numpy as np
 
 from sweeper.planning.units import Case, Unit
 from sweeper.spec.schema import Spec
-from sweeper.spec.space import Space
+from sweeper.spec.space import Space, is_ordered
 from sweeper.store.folder import Record
-from sweeper.tuning.front.guessing import coordinates, expected_gains, is_ordered, value_at
+from sweeper.tuning.front.guessing import coordinates, expected_gains, value_at
 from sweeper.tuning.front.runs import ScalingStudy
 from trainables.keys import key_of
-from trainables.methods import Method
+from trainables.methods import GradientMethod, Method
 from trainables.scaling.points import Place, attained
 from trainables.scaling.tracing import Tracing
 
 _CANDIDATES = 1000
 _RATES = 7  # on the axis of rates, which short trials bisect
-MAX_SHORT = 3
+_MAX_SHORT = 3
 _MOVED = 0.5  # a rate does something if a short trial takes this share off the leak or off the utility
 _PATIENCE, _LEAST_RISE = 4, 0.005  # the front rests once so many runs in a row add less than this together
 
@@ -49,7 +49,7 @@ class FrontStudy(ScalingStudy):
     @property
     def remaining(self) -> int:
         """At most so many. It stays above 0 while a run's outcome may call for another."""
-        shorts = min(MAX_SHORT, len(self._open_rates())) if not self.settings else 0
+        shorts = min(_MAX_SHORT, len(self._open_rates())) if not self.settings else 0
         return super().remaining + shorts
 
     def next_trial(self) -> Unit | None:
@@ -185,5 +185,5 @@ class FrontStudy(ScalingStudy):
 
 
 def _rate_of(method: Method | None) -> float:
-    assert method is not None
-    return float(method.resolved()["lr"])
+    assert isinstance(method, GradientMethod)
+    return method.lr
