@@ -4,7 +4,7 @@ INSTALLED := .venv/.installed
 # A sweep often waits on one process, so two test files run at a time.
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: install demo test test-quick test-scale bench bench-quick lint wheel
+.PHONY: install demo test test-quick test-gpu test-scale bench bench-quick lint wheel
 
 install: $(INSTALLED)
 
@@ -22,6 +22,9 @@ test: $(INSTALLED)
 
 test-quick: $(INSTALLED)
 	$(PYTEST) -m 'not slow'
+
+test-gpu: $(INSTALLED)
+	$(PYTEST) -m gpu
 
 test-scale: $(INSTALLED)
 	$(BIN)/pytest -m scale

@@ -113,9 +113,7 @@ def load_model(model_folder):
     from trainables.models.model import Model
     from trainables.models.source import Source
 
-    def load(family="llava", features=None, strategy=None, **options):
-        return Model.load(
-            Source(family, family, model_folder(family), **options), features, strategy=strategy
-        )
+    def load(family="llava", features=None, strategy=None, device="cpu", **options):
+        return Model.load(Source(family, family, model_folder(family), **options), features, device, strategy)
 
     return load

@@ -9,11 +9,14 @@ from peft import PeftModel
 
 from trainables.data.pictures import IMAGE
 
+BEST_DEVICE = "cuda:0" if torch.cuda.is_available() else "cpu"
+
 
 class Plain:
-    def __init__(self, folder, adapters=(), dtype="auto"):
+    def __init__(self, folder, adapters=(), dtype="auto", device="cpu"):
         self.processor = transformers.AutoProcessor.from_pretrained(folder)
         self.network = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=dtype).eval()
+        self.network.to(device)
         self._inputs = cache(self.inputs)  # the processor takes longer than these small networks
         for adapter in adapters:
             self.network = PeftModel.from_pretrained(self.network, adapter).merge_and_unload()
@@ -36,7 +39,7 @@ class Plain:
             tokenize=True,
             return_dict=True,
             return_tensors="pt",
-        )
+        ).to(self.network.device)
 
     @torch.no_grad()
     def answer(self, example):

@@ -1,4 +1,4 @@
-"""The shortcuts in bf16, which is what a GPU runs.
+"""The shortcuts in bf16, which is what a GPU runs. They run on one where there is one.
 
 Two right computations round differently there, so no fixed tolerance tells right from wrong.
 The yardstick is plain transformers and PEFT: their error in bf16, against themselves in fp32 on the same weights.
@@ -11,7 +11,7 @@ import pytest
 import torch
 from peft import PeftModel
 
-from tests.plain import Plain
+from tests.plain import BEST_DEVICE, Plain
 from tests.small_models import PACKING
 from tests.trainables.test_model import families, saved_adapter
 from tests.trainables.test_packing import questions, tokens_read  # noqa: F401
@@ -24,6 +24,8 @@ from trainables.training.gradients import flat, gradient
 # A shortcut rounds about as often as the plain call, so its error is another draw of the same size.
 MARGIN = 1.5
 
+pytestmark = pytest.mark.gpu
+
 
 @pytest.fixture
 def rows(questions):  # noqa: F811
@@ -33,7 +35,7 @@ def rows(questions):  # noqa: F811
 
 def references(folder, adapter):
     """Return the plain model in fp32 and in bf16. Both have bf16's weights, and the adapter unmerged."""
-    exact, rough = (Plain(folder, dtype=torch.bfloat16) for _ in range(2))
+    exact, rough = (Plain(folder, dtype=torch.bfloat16, device=BEST_DEVICE) for _ in range(2))
     exact.network.float()
     for plain in (exact, rough):
         plain.network = PeftModel.from_pretrained(plain.network, adapter, is_trainable=True).eval()
@@ -63,7 +65,7 @@ def assert_as_near_as_plain(ours, exact, rough):
 def test_packing_shared_prefixes_fused_lora_and_recomputed_blocks(
     family, load_model, model_folder, rows, tmp_path
 ):
-    model = load_model(family, dtype="bf16")
+    model = load_model(family, dtype="bf16", device=BEST_DEVICE)
     layers = model.family.linear["language"] + model.family.linear["vision"]
     weights = list(model.adapters.start(layers, Lora(2, 2, noise=0.1)).values())
     model.adapters.save(tmp_path, "small")
@@ -82,7 +84,9 @@ def test_packing_shared_prefixes_fused_lora_and_recomputed_blocks(
 
 @families(quick=["qwen3_vl"])
 def test_cached_features_and_teacher_states(family, load_model, vanilla_of, rows, tmp_path):
-    computing, reading = (load_model(family, tmp_path / "cache", dtype="bf16") for _ in range(2))
+    computing, reading = (
+        load_model(family, tmp_path / "cache", dtype="bf16", device=BEST_DEVICE) for _ in range(2)
+    )
     vanilla, plains = vanilla_of(family)
     for model in (computing, reading):
         model.adapters.use([vanilla])
@@ -120,7 +124,7 @@ def logits_along(plain, row, tokens):
 @families(quick=["qwen3_vl"])
 def test_batched_generation_and_draft_tokens(family, load_model, vanilla_of, rows, monkeypatch):
     """Rounding may turn a near tie, and all that follows. So each token is judged after those before it."""
-    model = load_model(family, dtype="bf16")
+    model = load_model(family, dtype="bf16", device=BEST_DEVICE)
     rows = [replace(row, answer="") for row in rows]
     vanilla, plains = vanilla_of(family)
     model.adapters.use([vanilla])
@@ -130,11 +134,11 @@ def test_batched_generation_and_draft_tokens(family, load_model, vanilla_of, row
         return tuple(ids[: next((n for n, token in enumerate(ids, 1) if token in model.chat.stops), None)])
 
     monkeypatch.setattr(model.chat, "decode", without_padding)
-    monkeypatch.setitem(fast._CHEAP_TOKENS, "cpu", 0)
+    monkeypatch.setitem(fast._CHEAP_TOKENS, model.device.type, 0)
     outputs, speculative = [], []
     passes = len(tokens_read(model, lambda: outputs.extend(model.generate(rows, 6))))
     if family in PACKING:
-        monkeypatch.setitem(fast._CHEAP_TOKENS, "cpu", 200)
+        monkeypatch.setitem(fast._CHEAP_TOKENS, model.device.type, 200)
         drafter = Drafter(map(list, outputs))
         read = tokens_read(model, lambda: speculative.extend(model.generate(rows, 6, drafter=drafter)))
         assert len(read) < passes

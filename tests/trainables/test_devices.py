@@ -1,4 +1,4 @@
-"""No tensor is left on the wrong device. The GPU is a pretended one, so this runs on any machine."""
+"""No tensor is left on the wrong device. Without a GPU it uses a pretended one, so this runs on any machine."""
 
 from dataclasses import replace
 
@@ -25,9 +25,14 @@ from trainables.training.reference import Reference
 
 WRONG_DEVICE = "same device|to numpy|generator"
 
+pytestmark = pytest.mark.gpu
+
 
 @pytest.fixture
 def gpu(monkeypatch):
+    if torch.cuda.is_available():
+        yield
+        return
     monkeypatch.setattr(engine, "engine_name", lambda: "pytorch")
     stand_in_for_cuda(monkeypatch)
     with PretendGpu():
