@@ -35,7 +35,7 @@ def test_a_layer_gives_the_same_values_and_gradients(shape, trains):
 def test_a_method_makes_the_same_update(name, load_model, people_task, monkeypatch):
     expected = trained(load_model(), short(name), people_task)
     monkeypatch.setattr(products, "_MIN_WEIGHTS", 0)
-    monkeypatch.setattr(products, "_MIN_ROWS", 1)
+    monkeypatch.setattr(products, "_MIN_MULTIPLICATIONS", 1)
     model = load_model()
     products.install(model.network)
     assert_same_update(trained(model, short(name), people_task), expected)

@@ -98,6 +98,8 @@ class Model:
         source.configure_processor(processor)
         family = family_class(network.to(device), processor)
         zero3 = Zero3(family, strategy) if partitioned else None
+        if device == "cpu" and source.inference == "fast" and not partitioned and products.is_faster_here():
+            products.install(family.network)
 
         def on_trial(way: Way) -> Model:
             candidate = cls(family, source, way=way)
@@ -111,13 +113,6 @@ class Model:
         choice = choose(family, source, on_trial, folder, partitioned)
         model = cls(family, source, folder, feature_cache_bytes, choice.way)
         model.notice = choice.notice
-        if (
-            model.device.type == "cpu"
-            and source.inference == "fast"
-            and not partitioned
-            and products.is_faster_here()
-        ):
-            products.install(model.network)
         model._follow_own_logits()
         # Without checkpointing, ZeRO-3's backward pass would keep every gathered block.
         model.gradient_checkpointing = strategy.gradient_checkpointing or partitioned

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 # Below these, a call's overhead outweighs the gain.
 _MIN_WEIGHTS = 2**16
-_MIN_ROWS = 32
+_MIN_MULTIPLICATIONS = 2**19
 
 
 @cache
@@ -44,6 +44,6 @@ def _forward(layer: nn.Linear, inputs: Tensor) -> Tensor:
     weight, bias = layer.weight, layer.bias
     is_frozen = not any(tensor.requires_grad for tensor in (weight, bias) if tensor is not None)
     is_fp32 = inputs.dtype == weight.dtype == torch.float32
-    if is_frozen and is_fp32 and inputs.numel() >= _MIN_ROWS * layer.in_features:
+    if is_frozen and is_fp32 and inputs.numel() * layer.out_features >= _MIN_MULTIPLICATIONS:
         return _FrozenLinear.apply(inputs, weight, bias)
     return nn.functional.linear(inputs, weight, bias)
