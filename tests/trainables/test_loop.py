@@ -87,6 +87,15 @@ def test_a_method_forces_its_micro_batch_size_by_either_name_and_no_parameter_do
     assert list(map(rows_in_first_pass, (DP, Released, WithParameter))) == [1, 2, 3]
 
 
+def test_a_pass_on_a_cpu_is_limited_by_its_logits(llava, task, monkeypatch):
+    row = task.training[0]
+    logits = llava.log_probs([row]).numel()
+    assert llava.default_micro_batch_size([[row] * 8]) >= 8
+    for limit, rows in ((3.5 * logits, 3), (logits / 2, 1)):
+        monkeypatch.setattr("trainables.models.model._CPU_LOGITS_PER_PASS", limit)
+        assert llava.default_micro_batch_size([[row] * 8]) == rows
+
+
 def test_a_trial_gives_the_same_weights_after_another_as_alone(load_model, task):
     method = short("druf", lora_dropout=0.1)
     alone = trained(load_model(), method, task)[0]

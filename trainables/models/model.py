@@ -41,6 +41,7 @@ from trainables.models.zero3 import Zero3, zero_init
 T = TypeVar("T")
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _CPU_STATES_PER_PASS = 700_000  # tokens times hidden size
+_CPU_LOGITS_PER_PASS = 7_000_000  # glibc takes each tensor of over 32 MB from the system anew, page by page
 
 
 class Model:
@@ -235,4 +236,6 @@ class Model:
         if self.device.type != "cpu" or not rows:
             return sys.maxsize
         states = self.text_config.hidden_size * sum(len(row.ids) for row in rows)
-        return max(1, _CPU_STATES_PER_PASS * len(rows) // states)
+        logits = self.text_config.vocab_size * sum(len(row.ids) - row.prompt_length + 1 for row in rows)
+        share = min(_CPU_STATES_PER_PASS / states, _CPU_LOGITS_PER_PASS / logits)
+        return max(1, int(share * len(rows)))

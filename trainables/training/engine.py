@@ -139,7 +139,7 @@ class DeepSpeedEngine(Engine):
             except BaseException:
                 self.take_gradient()  # DeepSpeed would reduce it, with ranks that are elsewhere
                 raise
-        if not self._stage:
+        if not self._stage and self._engine.world_size > 1:
             self._engine.allreduce_gradients()
 
     def close(self) -> None:
