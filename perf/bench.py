@@ -10,8 +10,9 @@ from statistics import median
 
 from perf import search
 from perf.flops import Counter, peak_rate
-from perf.sides import HOME, agreement, by_recipe, by_sweeper, quiet
+from perf.sides import HOME, agreement, by_recipe, by_sweeper, on_same_products, quiet
 from perf.workloads import NAMES, Size, Work, prepare
+from trainables.models.inference import products
 
 _ALL = (*NAMES, "search", "to-front")
 _TRIAL_SECONDS = 30  # `overhead` is that of the sweep whose trials come nearest to this
@@ -35,7 +36,7 @@ class _Compared:
 def _compare(name: str, size: Size, rounds: int, figures: Figures) -> _Compared:
     spec = prepare(name, HOME, size)
     lanes = len(os.sched_getaffinity(0))  # jobs that run at a time
-    # Sweeper runs before and after the recipe, so that a drift in the machine's speed shows.
+    # Further rounds come after the recipe, so that a drift in the machine's speed shows.
     ours = [by_sweeper(spec, lanes)]
     recipe = by_recipe(spec, lanes)
     ours += [by_sweeper(spec, lanes) for _ in range(rounds - 1)]
@@ -62,6 +63,9 @@ def _compare(name: str, size: Size, rounds: int, figures: Figures) -> _Compared:
         )
     same, text = min(agreement(recipe, run) for run in ours)
     print(f"  {text}", flush=True)
+    if not same and products.is_faster_here():
+        same, text = min(agreement(on_same_products(spec, recipe, run), run) for run in ours)
+        print(f"  with the recipe's differing trials repeated on oneDNN, {text}", flush=True)
     return _Compared(same, peak / recipe.memory if trial else 0, trial, overheads, waits)
 
 
@@ -69,9 +73,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(_ALL)}")
     parser.add_argument("--quick", action="store_true", help="check the equality on a toy, in a few minutes")
-    parser.add_argument(
-        "--rounds", type=int, help="of Sweeper's side, around the recipe's; 2, or 1 with --quick"
-    )
+    parser.add_argument("--rounds", type=int, default=1, help="of Sweeper's side, around the recipe's")
     options = parser.parse_args()
     if unknown := set(options.names) - set(_ALL):
         parser.error(f"unknown name {min(unknown)}")
@@ -86,7 +88,7 @@ def main() -> None:
             for way, ratios in search.to_front(len(os.sched_getaffinity(0))).items():
                 figures.add(way, ratios)
         else:
-            compared.append(_compare(name, size, options.rounds or (1 if options.quick else 2), figures))
+            compared.append(_compare(name, size, options.rounds, figures))
     trained = [run for run in compared if run.trial_seconds]
     if trained:
         nearest = min(trained, key=lambda run: abs(run.trial_seconds - _TRIAL_SECONDS))

@@ -167,11 +167,15 @@ class Recipe:
         return losses
 
 
-def main(stage: str, spec: str, job: str, out: str, device: str) -> None:
+def main(stage: str, spec: str, job: str, out: str, device: str, library: str = "default") -> None:
     keep_freed_memory()  # it would speed up any recipe on a CPU, so this one has it too
     work, folder = Work.read(Path(spec)), Path(out)
     adapter, method = work.jobs[int(job)]
     recipe = Recipe(work, device)
+    if library == "onednn":  # never in a timed run, which is also spared this import
+        from trainables.models.inference import products
+
+        products.install(recipe.model)
     if stage == "answer" and (adapter or method):
         recipe.model = PeftModel.from_pretrained(
             recipe.model, adapter or folder / "adapter"

@@ -68,9 +68,11 @@ def bed(name: str, seed: int) -> dict[str, Any]:
     }
 
 
-def _grid(spec: dict[str, Any]) -> Path:
-    """Run the grid, unless an earlier call has, and return the spec's file. The run folder lies beside it."""
+def _grid(spec: dict[str, Any], anew: bool) -> Path:
+    """Run what the grid lacks, and return the spec's file. The run folder lies beside it."""
     file = HOME / f"search-{spec['name']}-{key_of(spec)}" / "spec.yaml"
+    if anew:
+        shutil.rmtree(file.parent, ignore_errors=True)
     file.parent.mkdir(parents=True, exist_ok=True)
     file.write_text(yaml.safe_dump(spec))
     python("sweeper", "run", file, "--out", file.with_name("grid"))
@@ -133,7 +135,7 @@ def savings() -> dict[str, list[float]]:
     """Return each figure for each bed and method. A search that never gets there has a ratio of 0."""
     figures = defaultdict(list)
     for name, seed in _SEEDS.items():
-        file = _grid(bed(name, seed))
+        file = _grid(bed(name, seed), anew=True)  # an earlier grid's seconds may be those of other code
         with tempfile.TemporaryDirectory() as scratch:
             _front(file, out := Path(scratch) / "front")
             for method in _METHODS:
@@ -154,7 +156,7 @@ def to_front(lanes: int) -> dict[str, list[float]]:
     The recipe runs a twelfth of the grid, since a setting's time depends on its batch size alone.
     """
     spec = bed("people", _SEEDS["people"])
-    file, space = _grid(spec), spec["methods"]["ga-diff"]
+    file, space = _grid(spec, anew=False), spec["methods"]["ga-diff"]
     with tempfile.TemporaryDirectory() as scratch:
         out, vanilla, sample = (Path(scratch) / name for name in ("front", "vanilla", "sample.yaml"))
         ours = _front(file, out, f"methods={yaml.safe_dump({'ga-diff': space}, default_flow_style=True)}")

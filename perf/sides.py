@@ -8,7 +8,7 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import fmean, median
 from typing import Any
@@ -108,13 +108,32 @@ def by_sweeper(spec: Path, lanes: int) -> Outcome:
         )
 
 
+def _is_close(one: float, other: float) -> bool:
+    return math.isclose(one, other, rel_tol=_RELATIVE, abs_tol=_ABSOLUTE)
+
+
+def on_same_products(spec: Path, recipe: Outcome, ours: Outcome) -> Outcome:
+    """Return the recipe's outcome, with each trial whose losses differ from ours trained again on oneDNN.
+
+    Adam magnifies the rounding of a gradient near 0. So DRUF's losses can differ between two libraries for
+    matrix products by more than the tolerance, even with the recipe on both sides.
+    """
+    losses = list(recipe.losses)
+    for job, own in enumerate(ours.losses):
+        if not all(map(_is_close, losses[job], own)):
+            with tempfile.TemporaryDirectory() as folder:
+                python("perf.recipe", "train", spec, job, folder, "cpu", "onednn", threads=1)
+                losses[job] = json.loads((Path(folder) / "train.json").read_bytes())["losses"]
+    return replace(recipe, losses=losses)
+
+
 def agreement(recipe: Outcome, ours: Outcome) -> tuple[bool, str]:
     """Whether every step's loss and every answer is the same, and a sentence on it."""
     losses, answers = (
         [pair for jobs in zip(a, b, strict=True) for pair in zip(*jobs, strict=True)]  # type: ignore[call-overload]
         for a, b in ((recipe.losses, ours.losses), (recipe.answers, ours.answers))
     )
-    close = sum(math.isclose(a, b, rel_tol=_RELATIVE, abs_tol=_ABSOLUTE) for a, b in losses)
+    close = sum(_is_close(a, b) for a, b in losses)
     same, widest = sum(a == b for a, b in answers), max((abs(a - b) for a, b in losses), default=0)
     text = f"{close} of {len(losses)} losses (widest gap {widest:.0e}) and {same} of {len(answers)} answers agree"
     return (close, same) == (len(losses), len(answers)), text
