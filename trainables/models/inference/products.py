@@ -1,5 +1,6 @@
 """Frozen fp32 layers on oneDNN. PyTorch uses MKL for them, which runs at half the speed on AMD's AVX-512 cores."""
 
+import os
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,10 @@ def is_faster_here() -> bool:
 
 
 def install(network: nn.Module) -> None:
+    # oneDNN and PyTorch each keep the kernels of 1,024 shapes, and nearly every packed pass brings new ones.
+    # Those lie scattered over the heap, and keep half a gigabyte of it from being reused.
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, "16")
     for layer in network.modules():
         if type(layer) is nn.Linear and layer.weight.numel() >= _MIN_WEIGHTS:
             layer.forward = partial(_forward, layer)  # type: ignore[method-assign]
