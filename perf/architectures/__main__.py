@@ -72,10 +72,11 @@ def _compare(source: Source, plain: tuple[Any, Any], rows: list[Example], expect
         assert answer == model.chat.decode(output.tolist()), "answers differ"
 
     layers = [layer for tower in TOWERS for layer in model.family.linear[tower]]
-    weights = model.adapters.start(layers, Lora(2, 2, noise=0.05))
+    trained = model.adapters.start(layers, Lora(2, 2, noise=0.05))
     adapted = model.log_probs(rows[:1])
     adapted[:, -1].sum().backward()
-    reached = [name for name, weight in weights.items() if weight.grad is not None and weight.grad.any()]
+    gradients = trained.named([weight.grad for weight in trained.weights])
+    reached = [name for name, gradient in gradients.items() if gradient.any()]
     assert any(model.family.language_model in name for name in reached), "no gradient"
     adapter, merged = source.folder() / "adapter", source.folder() / "merged"
     model.adapters.save(adapter, source.name)

@@ -9,7 +9,7 @@ from trainables.models.lora import Lora
 
 def test_a_batch_still_has_the_quantities_that_moved_to_their_methods(load_model, model_folder, task):
     model, rows = load_model(), task.training[:3]
-    weights = list(model.adapters.start(model.family.linear["language"], Lora(4, 4)).values())
+    weights = model.adapters.start(model.family.linear["language"], Lora(4, 4)).weights
     batch = Batch(model, rows[:2], rows)  # the new adapter changes nothing yet, so the student is Base
 
     torch.testing.assert_close(batch.kl_from_base(), torch.zeros(2), atol=1e-5, rtol=0)

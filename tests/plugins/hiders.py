@@ -27,12 +27,13 @@ class FaintDRUF(DRUF):
     name = "faint-druf"
 
     def loss(self, step):
-        step.prepared["network"] = step.retain._model.network
+        step.prepared["adapter"] = step.retain._model.adapters.trained
         return super().loss(step)
 
     def stops(self, context, step, values):
         if step + 1 == self.steps:
-            for name, weight in context.prepared["network"].named_parameters():
-                if ".lora_B.trial." in name:
-                    weight.data /= 4
+            adapter = context.prepared["adapter"]
+            for name, weight in adapter.named([adapter.matrix.data]).items():
+                if ".lora_B." in name:
+                    weight /= 4
         return False

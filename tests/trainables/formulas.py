@@ -13,7 +13,7 @@ def loss_of(method, model, forget=(), retain=(), prepared=None, **others):
         {n: Batch(model, r, r) for n, r in others.items()},
         prepared,
     )
-    return method.loss(step).item(), step.logged
+    return method.loss(step).item(), {name: value.item() for name, value in step.logged.items()}
 
 
 def ce(plain, example):

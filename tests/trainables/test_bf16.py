@@ -15,11 +15,12 @@ from tests.plain import BEST_DEVICE, Plain
 from tests.small_models import PACKING
 from tests.trainables.test_model import families, saved_adapter
 from tests.trainables.test_packing import questions, tokens_read  # noqa: F401
+from tests.trainables.training import named_gradient
 from trainables.models.inference import Drafter, PlainInference, fast
 from trainables.models.lora import Lora
 from trainables.models.model import Model
 from trainables.models.source import Source
-from trainables.training.gradients import flat, gradient
+from trainables.training.gradients import flat
 
 # A shortcut rounds about as often as the plain call, so its error is another draw of the same size.
 MARGIN = 1.5
@@ -67,7 +68,7 @@ def test_packing_shared_prefixes_fused_lora_and_recomputed_blocks(
 ):
     model = load_model(family, dtype="bf16", device=BEST_DEVICE)
     layers = model.family.linear["language"] + model.family.linear["vision"]
-    weights = list(model.adapters.start(layers, Lora(2, 2, noise=0.1)).values())
+    model.adapters.start(layers, Lora(2, 2, noise=0.1))
     model.adapters.save(tmp_path, "small")
     distributions, gradients = [], []
     for plain in references(model_folder(family), tmp_path):
@@ -79,7 +80,7 @@ def test_packing_shared_prefixes_fused_lora_and_recomputed_blocks(
         model.inference, model.gradient_checkpointing = inference, checkpointing
         ours = model.log_probs(rows)
         assert_as_near_as_plain(ours, *distributions)
-        assert_as_near_as_plain(gradient(ours[:, 7].mean(), weights, torch.bfloat16), *gradients)
+        assert_as_near_as_plain(named_gradient(model, ours[:, 7].mean()), *gradients)
 
 
 @families(quick=["qwen3_vl"])

@@ -16,6 +16,7 @@ from trainables.data.pictures import Picture
 from trainables.distributed.strategy import Strategy
 from trainables.example import Example
 from trainables.methods.ascent.ga import GA
+from trainables.training.gradients import flat
 from trainables.training.loop import train
 
 LAYOUT = (1, 2, False, {"zero_optimization": {"overlap_comm": True}}, None)
@@ -116,4 +117,4 @@ def test_a_method_whose_state_cannot_be_stored_trains_to_the_same_weights(folder
     with pytest.warns(UserWarning, match="a Random cannot be stored"):
         for progress in train(llava, method, leaking(task), Strategy()):
             assert round_trip(folder, state := progress.state()) is None
-    assert torch.equal(state["engine"]["weights"], expected)
+    assert torch.equal(flat(llava.adapters.trained.named(state["engine"]["weights"]).values()), expected)

@@ -16,7 +16,7 @@ from tests.trainables.test_given_adapters import (  # noqa: F401
     tied,
     with_peft,
 )
-from tests.trainables.training import leaking, short, trainable_weights
+from tests.trainables.training import leaking, named_gradients, named_weights, short, trainable_weights
 from trainables.distributed.strategy import Strategy
 from trainables.errors import InputError
 from trainables.example import Example
@@ -156,7 +156,7 @@ def test_the_gradient_is_that_of_the_plain_loss(llava, model_folder, task, tmp_p
     base = model_folder()
     adapter = save_adapter(base, tmp_path / "adapter", KINDS["patterns"]())
     llava.adapters.use([adapter])
-    weights = llava.adapters.start(llava.family.linear["language"], Lora(2, 2, noise=0.05), KEEP)
+    llava.adapters.start(llava.family.linear["language"], Lora(2, 2, noise=0.05), KEEP)
     llava.adapters.save(tmp_path / "trial", "x")
     marked = [(), task.training[1].spans[:1], task.training[2].spans]  # none, one and three
     forget = [replace(row, spans=spans) for row, spans in zip(task.training, marked, strict=False)]
@@ -187,11 +187,13 @@ def test_the_gradient_is_that_of_the_plain_loss(llava, model_folder, task, tmp_p
     ours = method.loss(Step(Batch(llava, forget, forget), Batch(llava, retain, retain)))
     ours.backward()
     assert_close(ours, expected)
+    weights, gradients = named_weights(llava), named_gradients(llava)
     for name, a in ((name, weight) for name, weight in weights.items() if "lora_A" in name):
         b = weights[name.replace("lora_A", "lora_B")]
         full = plain.network.get_parameter(name.removeprefix("base_model.model.").replace(".lora_A", "")).grad
-        torch.testing.assert_close((a.grad, b.grad), (b.T @ full, full @ a.T), atol=1e-5, rtol=1e-3)
-    assert any(weight.grad.abs().max() > 1e-3 for weight in weights.values())
+        ours = gradients[name], gradients[name.replace("lora_A", "lora_B")]
+        torch.testing.assert_close(ours, (b.T @ full, full @ a.T), atol=1e-5, rtol=1e-3)
+    assert any(each.abs().max() > 1e-3 for each in gradients.values())
 
 
 def test_a_resumed_run_is_scaled_as_an_unbroken_one(llava, model_folder, people_task, tmp_path):

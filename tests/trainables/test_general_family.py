@@ -126,9 +126,8 @@ def test_the_towers_layers_are_found_and_a_blocks_output_is_the_plain_one(family
     assert len(model.family.mlp_outputs["vision"]) == (
         2 if family in ("qwen2_5_vl", "llava_onevision") else 1
     )
-    model.adapters.start(model.family.linear["language"], Lora(2, 2))
-    names = [name for name, weight in model.network.named_parameters() if weight.requires_grad]
-    assert len(names) == 2 * 7 * 2
+    names = model.adapters.start(model.family.linear["language"], Lora(2, 2)).layers
+    assert len(names) == 7 * 2
     assert all(name.startswith("model.language_model.layers.") for name in names)
 
 

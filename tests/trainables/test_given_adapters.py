@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.plain import Plain
 from tests.small_models import BUILDERS
+from tests.trainables.training import named_gradients
 from trainables.errors import InputError
 from trainables.models.export import write_adapter, write_merged
 from trainables.models.families import OUTPUTS
@@ -116,7 +117,7 @@ def check_adapter(models, base, config, rows, folder):
         assert_same(model, expected, rows)
 
     layers = model.family.linear["language"] + model.family.linear["vision"]
-    weights = model.adapters.start(layers, Lora(2, 2, noise=0.05))
+    model.adapters.start(layers, Lora(2, 2, noise=0.05))
     model.gradient_checkpointing = True
     student = model.log_probs(rows)
     assert_close(model.predictions(model.teacher.states(rows)), vanilla)
@@ -124,7 +125,11 @@ def check_adapter(models, base, config, rows, folder):
     with model.adapters.disabled():
         assert_close(model.log_probs(rows), untouched)
     student[:, 0].sum().backward()
-    assert all(w.grad.any() for name, w in weights.items() if re.search("language_model|linear_1", name))
+    assert all(
+        each.any()
+        for name, each in named_gradients(model).items()
+        if re.search("language_model|linear_1", name)
+    )
     model.adapters.save(folder / "trial", "x")
     with quantized(model, 20):
         torch.testing.assert_close(model.log_probs(rows), student, atol=5e-3, rtol=1e-3)

@@ -2,7 +2,6 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from peft import PeftModel
 
 from tests.small_models import BUILDERS, MODEL_TYPES
 from tests.trainables.training import (
@@ -27,7 +26,8 @@ from trainables.models import memory
 from trainables.models.families import families
 from trainables.models.inference import PlainInference
 from trainables.training import engine
-from trainables.training.loop import DivergedError, train
+from trainables.training.accumulator import DivergedError
+from trainables.training.loop import train
 from trainables.training.serialization import dumps, loads
 from trainables.training.trial import TrialRunner
 
@@ -190,7 +190,7 @@ def test_a_run_resumed_from_any_step_ends_with_the_very_same_weights(
         context.student = student or context.student
         for progress in train(model, method, context, strategy, resume):
             states.append(dumps(progress.state()))
-        return states, loads(states[-1])["engine"]["weights"]
+        return states, loads(states[-1])["engine"]["weights"][0]
 
     states, weights = run(None)
     assert len(states) == 4
@@ -199,7 +199,7 @@ def test_a_run_resumed_from_any_step_ends_with_the_very_same_weights(
     assert torch.equal(run(loads(states[2]), student=list)[1], weights)
 
 
-def test_deepspeed_gets_the_peft_model_and_makes_the_backward_passes(load_model, task, monkeypatch):
+def test_deepspeed_gets_the_trained_weights_and_makes_the_backward_passes(load_model, task, monkeypatch):
     deepspeed, passes = engine.start_deepspeed(torch.device("cpu")), []
     backward = deepspeed.DeepSpeedEngine.backward
 
@@ -210,7 +210,7 @@ def test_deepspeed_gets_the_peft_model_and_makes_the_backward_passes(load_model,
     monkeypatch.setattr(deepspeed.DeepSpeedEngine, "backward", watched)
     model, given = load_model(), {"zero_optimization": {"reduce_bucket_size": 777}}
     values = trained(model, short("ga"), task, zero_stage=2, deepspeed=given)[1]
-    assert isinstance(passes[0][0], PeftModel) and passes[0][0].get_base_model() is model.network
+    assert list(map(id, passes[0][0].parameters())) == list(map(id, model.adapters.trained.weights))
     assert [(loss, bucket) for _, loss, bucket in passes] == [(step["loss"], 777) for step in values]
 
 

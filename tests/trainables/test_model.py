@@ -120,10 +120,10 @@ def test_teacher_is_vanilla_and_student_is_both_adapters_in_plain_peft(
 def test_only_the_new_adapter_of_the_language_model_is_trainable(family, load_model, tmp_path):
     model = load_model(family)
     model.adapters.use([saved_adapter(model, tmp_path, seed=1)])
-    weights = model.adapters.start(model.family.linear["language"], Lora(2, 2))
-    names = [name for name, weight in model.network.named_parameters() if weight.requires_grad]
-    assert len(names) == len(weights) >= 2 * 7 * 2
-    assert all(name.startswith(model.family.language_model) and ".trial." in name for name in names)
+    trained = model.adapters.start(model.family.linear["language"], Lora(2, 2))
+    (trainable,) = [weight for weight in model.network.parameters() if weight.requires_grad]
+    assert trainable is trained.matrix and len(trained.layers) >= 7 * 2
+    assert all(layer.startswith(model.family.language_model) for layer in trained.layers)
 
 
 @families(quick=["qwen3_vl", "mllama"])
@@ -161,7 +161,7 @@ def test_gradient_checkpointing_recomputes_blocks_and_gives_the_same_gradient(fa
     model = load_model(family)
     calls, gradients = [], []
     layers = model.family.linear["language"] + model.family.linear["vision"]
-    weights = list(model.adapters.start(layers, Lora(2, 2, noise=0.1)).values())
+    weights = model.adapters.start(layers, Lora(2, 2, noise=0.1)).weights
     model.network.get_submodule(layers[0]).register_forward_pre_hook(
         lambda *_: calls.append(model.gradient_checkpointing)
     )
@@ -175,7 +175,7 @@ def test_gradient_checkpointing_recomputes_blocks_and_gives_the_same_gradient(fa
 def test_fp16_keeps_gradients_that_would_vanish_or_overflow_unscaled(load_model, mixed):
     def gradient_of(dtype, size):
         model = load_model(dtype=dtype)
-        weights = list(model.adapters.start(model.family.linear["language"], Lora(2, 2, noise=0.1)).values())
+        weights = model.adapters.start(model.family.linear["language"], Lora(2, 2, noise=0.1)).weights
         return gradient(size * model.log_probs(mixed)[:, 7].mean(), weights, model.network.dtype) / size
 
     exact = gradient_of("fp32", 1)

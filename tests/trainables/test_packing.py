@@ -24,7 +24,7 @@ from trainables.models.inference import Drafter, PlainInference, attention, deco
 from trainables.models.inference.packing import PrefixTree
 from trainables.models.lora import Lora
 from trainables.models.source import ModelSettings, locate
-from trainables.training.gradients import gradient
+from trainables.training.gradients import flat, gradient
 from trainables.training.loop import train
 
 
@@ -71,7 +71,7 @@ def test_shared_prefixes_give_the_plain_distributions_and_the_padded_gradient(
 ):
     model = load_model(family)
     layers = model.family.linear["language"] + model.family.linear["vision"]
-    weights = list(model.adapters.start(layers, Lora(2, 2, noise=0.1)).values())
+    weights = model.adapters.start(layers, Lora(2, 2, noise=0.1)).weights
     model.adapters.save(tmp_path, "small")
     expected = Plain(model_folder(family), [tmp_path]).log_probs(questions)
     torch.testing.assert_close(model.log_probs(questions), expected, atol=3e-4, rtol=1e-4)
@@ -147,9 +147,9 @@ def test_a_draft_continues_a_known_text_and_the_expected_one_comes_first(known, 
 def test_rows_share_nothing_under_dropout_or_beyond_a_sliding_window(load_model, questions):
     model = load_model("idefics2")
     model.adapters.start(model.family.linear["language"], Lora(2, 2, dropout=0.5, noise=0.1))
-    model.adapters.set_dropout(True)
     rows = model.collator.rows(questions, with_answer=True)
-    assert tokens_read(model, lambda: model.states(questions)) == [sum(len(row.ids) for row in rows)]
+    with model.adapters.dropout(0):
+        assert tokens_read(model, lambda: model.states(questions)) == [sum(len(row.ids) for row in rows)]
     model.network.config.text_config.sliding_window = 20
     padded = len(rows) * max(len(row.ids) for row in rows)
     assert tokens_read(model, lambda: model.states(questions)) == [padded]
@@ -295,5 +295,6 @@ def test_where_a_setting_claims_it_a_short_run_is_the_beginning_of_a_long_one(
     expected, _ = trained(model, brief, task)
     model.adapters.use([])
     steps = train(model, long, leaking(task, model), Strategy())
-    assert torch.equal([next(steps) for _ in range(2)][-1].state()["engine"]["weights"], expected)
+    state = [next(steps) for _ in range(2)][-1].state()
+    assert torch.equal(flat(model.adapters.trained.named(state["engine"]["weights"]).values()), expected)
     steps.close()

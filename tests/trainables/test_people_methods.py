@@ -10,7 +10,7 @@ from peft import PeftModel
 from tests.plain import Plain
 from tests.small_models import BUILDERS
 from tests.trainables.formulas import ce, kls, loss_of, mean
-from tests.trainables.training import leaking, prepared, short, trained
+from tests.trainables.training import leaking, named_weights, prepared, short, trained
 from trainables.distributed.strategy import Strategy
 from trainables.errors import InputError
 from trainables.methods.selective.mmun import MMUNLang
@@ -161,10 +161,11 @@ def test_mmun_changes_the_salient_weights_of_its_towers_and_no_others(
     partitions = [getattr(weight, "ds_tensor", weight) for weight in model.network.parameters()]
     backbone = [(weight, weight.clone()) for weight in partitions]
     layers = [layer for tower in towers for layer in model.family.linear[tower]]
-    start = {key: weight.clone() for key, weight in model.adapters.start(layers, method.lora(0)).items()}
+    model.adapters.start(layers, method.lora(0))
+    start = {key: weight.clone() for key, weight in named_weights(model).items()}
     model.adapters.use([])
     list(train(model, method, context, Strategy(zero_stage)))
-    changed = {key: weight != start[key] for key, weight in model.adapters._weights("trial").items()}
+    changed = {key: weight != start[key] for key, weight in named_weights(model).items()}
     torch.testing.assert_close(changed, salient)
     assert 0.05 < context.logged["mask_share"] < 0.95
     assert all(torch.equal(*both) for both in backbone)
@@ -180,7 +181,7 @@ def test_in_the_upstream_form_momentum_moves_no_masked_weight_in_a_forget_step(
     )
     context, before, outside = leaking(people_task, model), None, []
     for progress in train(model, method, context, Strategy(zero_stage)):
-        now = {key: weight.clone() for key, weight in model.adapters._weights("trial").items()}
+        now = {key: weight.clone() for key, weight in named_weights(model).items()}
         if before:
             moved = any((now[key] != before[key])[~mask].any() for key, mask in context.masks.items())
             outside.append(("forget_ce" in progress.values, moved))

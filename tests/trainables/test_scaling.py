@@ -27,8 +27,8 @@ def test_a_scaled_change_lies_on_the_line_from_vanilla_to_the_trial(kind, llava,
     vanilla = save_adapter(base, tmp_path / "vanilla", KINDS["patterns"]())
     llava.adapters.use([vanilla])
     lora = None if kind == "full weights" else Lora(2, 4, noise=0.05)
-    weights = llava.adapters.start(llava.family.linear["language"], lora, 0.6 if kind == "fade" else 1)
-    for weight in weights.values():
+    trained = llava.adapters.start(llava.family.linear["language"], lora, 0.6 if kind == "fade" else 1)
+    for weight in trained.weights:
         weight.data.add_(0.05 * torch.randn_like(weight))
     llava.adapters.save(tmp_path / "trial", "x")
 

@@ -47,6 +47,12 @@ def plain_mean(formula, student, teacher, rows):
     return sum(means) / len(means)
 
 
+def our_gradient(loss, model):
+    trained = model.adapters.trained
+    named = trained.named(torch.autograd.grad(loss, trained.weights))
+    return torch.cat([each.flatten() for _, each in sorted(named.items())])
+
+
 def gradient(loss, network):
     weights = [weight for _, weight in sorted(network.named_parameters()) if weight.requires_grad]
     return torch.cat([each.flatten() for each in torch.autograd.grad(loss, weights)])
@@ -73,10 +79,10 @@ def test_the_gradient_is_the_formulas(pair, people_task, model_folder, tmp_path,
     method = short(name, retain_weight=0.1, **settings)
     loss = method.loss(Step(Batch(model, forget, forget), Batch(model, retain, retain)))
     if isinstance(loss, dict):
-        gradients = {key: gradient(term, model.network) for key, term in loss.items()}
+        gradients = {key: our_gradient(term, model) for key, term in loss.items()}
         ours = method.combine(gradients, {"retain_ce": 1}, leaking(people_task), 0)
     else:
-        ours = gradient(loss, model.network)
+        ours = our_gradient(loss, model)
     theirs = gradient(expected, student.network)
     assert (ours - theirs).norm() < 1e-3 * theirs.norm()
 

@@ -12,7 +12,7 @@ from tests.plain import Plain
 from tests.small_xgen_mm import save_xgen_mm
 from tests.trainables.test_general_family import ROWS, assert_equals_plain
 from tests.trainables.test_model import saved_adapter
-from tests.trainables.training import short, trained
+from tests.trainables.training import named_gradients, short, trained
 from trainables.audit.replay import Replay
 from trainables.errors import InputError
 from trainables.models.export import write_adapter, write_merged
@@ -96,9 +96,9 @@ def test_a_step_trains_every_layer_that_the_family_lists(model, task):
     assert [len(layers) for layers in model.family.mlp_outputs.values()] == [2, 1]
     layers = [*model.family.linear["language"], *model.family.linear["vision"]]
     assert len(layers) == 2 * 4 + 6 + 6 * 5 + 1
-    weights = model.adapters.start(layers, Lora(2, 2, noise=0.1))
+    model.adapters.start(layers, Lora(2, 2, noise=0.1))
     model.log_probs(ROWS[2:4])[:, 5].sum().backward()
-    assert all(weight.grad.abs().max() > 0 for weight in weights.values())
+    assert all(each.abs().max() > 0 for each in named_gradients(model).values())
 
     model.adapters.use([])
     rows = task.training[:3]

@@ -10,6 +10,7 @@ from trainables.methods import GradientMethod, PruningMethod, methods
 from trainables.methods.finetune import Finetune
 from trainables.models.lora import Lora
 from trainables.training.context import Context
+from trainables.training.gradients import flat, gradient, shaped
 from trainables.training.loop import train
 from trainables.training.measures import Measures
 from trainables.training.reference import Reference
@@ -108,7 +109,24 @@ def prepared(method, model, task, folder, **references):
 
 
 def trainable_weights(model):
-    return torch.cat([w.detach().flatten() for w in model.network.parameters() if w.requires_grad])
+    return flat(named_weights(model).values()).detach()
+
+
+def named_weights(model):
+    """Return the tensors that train, by the names and in the order that PEFT gives them."""
+    return model.adapters.trained.named(model.adapters.trained.weights)
+
+
+def named_gradients(model):
+    return model.adapters.trained.named([weight.grad for weight in model.adapters.trained.weights])
+
+
+def named_gradient(model, loss):
+    """Return the loss's gradient as one vector, in PEFT's order."""
+    weights = model.adapters.trained.weights
+    return flat(
+        model.adapters.trained.named(shaped(gradient(loss, weights, model.network.dtype), weights)).values()
+    )
 
 
 def trained(model, method, task, resume=None, stop=None, shared=None, on_step=None, **options):

@@ -18,9 +18,10 @@ from trainables.exposure.attacker import RELEARNING_BATCH, Relearning
 from trainables.methods.finetune import Finetune
 from trainables.models.model import Model
 from trainables.models.rounding import quantized
+from trainables.training.accumulator import DivergedError
 from trainables.training.answerer import Answerer
 from trainables.training.context import Context
-from trainables.training.loop import DivergedError, train
+from trainables.training.loop import train
 
 
 def _perturb(probe: Example, name: str) -> Example:

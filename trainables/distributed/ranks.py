@@ -24,7 +24,7 @@ class Ranks:
         return list(items[self.rank :: self.size])
 
     def gather(self, value: T) -> list[T]:
-        """Return every rank's value, on every rank."""
+        """Return every rank's value, on every rank. Keep it small: NCCL puts all the copies on each GPU."""
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
@@ -35,6 +35,12 @@ class Ranks:
         """Sum the tensor over the ranks in place, and return it."""
         if self.size > 1:
             dist.all_reduce(tensor)
+        return tensor
+
+    def from_first(self, tensor: Tensor) -> Tensor:
+        """Overwrite the tensor with the first rank's, and return it."""
+        if self.size > 1:
+            dist.broadcast(tensor, src=0)
         return tensor
 
     def map(self, work: Callable[[list[T]], list[R]], items: Sequence[T]) -> list[R]:

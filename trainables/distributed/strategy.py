@@ -13,6 +13,6 @@ class Strategy:
     zero_stage: int = 0
     offload: bool = False
     micro_batch_size: int | None = None
-    gradient_checkpointing: bool = False
+    gradient_checkpointing: bool | None = None  # by default, only in a pass that would not fit
     deepspeed: Mapping[str, Any] = field(default_factory=dict, hash=False)  # overrides of its configuration
     max_micro_batch_size: int | None = None  # set once a larger one runs out of memory under ZeRO-3

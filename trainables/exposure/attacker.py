@@ -17,8 +17,9 @@ from trainables.exposure.attacks import Trains
 from trainables.methods import Draw
 from trainables.methods.finetune import Finetune
 from trainables.models.families import Family
+from trainables.training.accumulator import DivergedError
 from trainables.training.context import Context
-from trainables.training.loop import DivergedError, train
+from trainables.training.loop import train
 from trainables.training.step import Batch
 from trainables.training.trial import TrialRunner
 

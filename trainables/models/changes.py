@@ -32,20 +32,13 @@ class Change:
     vanilla_scale: float = 1  # the factor on the lowest change, for as long as this one is on above it
     hooks: ExitStack = field(default_factory=ExitStack)  # closing it takes the change off the network
 
+    @property
+    def layers(self) -> list[str]:
+        """The modules that it changes."""
+        raise NotImplementedError
+
     def attach(self, network: Any, is_active: IsActive) -> None:
         """Put the change on the network, with whatever undoes that in `hooks`."""
-
-
-@dataclass(eq=False, kw_only=True)
-class Adapter(Change):
-    """A LoRA adapter, whose layers PEFT puts on the network."""
-
-    dropout: float = 0
-    scalings: dict[Any, float] = field(default_factory=dict)  # PEFT's own factor in each of its layers
-
-    def scale(self, factor: float) -> None:
-        for layer, scaling in self.scalings.items():
-            layer.scaling[self.name] = factor * scaling
 
 
 @dataclass(eq=False, kw_only=True)
@@ -86,6 +79,19 @@ class FullWeights(Change):
 
     deltas: Mapping[str, nn.Parameter]  # by layer
 
+    @property
+    def layers(self) -> list[str]:
+        return list(self.deltas)
+
+    @property
+    def weights(self) -> list[Any]:
+        """The parameters that train."""
+        return list(self.deltas.values())
+
+    def named(self, like_weights: Sequence[Tensor]) -> dict[str, Tensor]:
+        """Return the weights, or their gradients or masks, by layer."""
+        return dict(zip(self.deltas, like_weights, strict=True))
+
     def attach(self, network: Any, is_active: IsActive) -> None:
         def add(delta: Tensor, layer: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor | None:
             # Added to the weight itself, a small delta would be lost to half precision.
@@ -94,7 +100,7 @@ class FullWeights(Change):
         attribute = f"delta_{self.name}"
         for name, delta in self.deltas.items():
             layer = network.get_submodule(name)
-            layer.register_parameter(attribute, delta)  # DeepSpeed reduces only the network's own parameters
+            layer.register_parameter(attribute, delta)
             self.hooks.callback(delattr, layer, attribute)
             self.hooks.enter_context(layer.register_forward_hook(partial(add, delta)))
 

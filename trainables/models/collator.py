@@ -28,12 +28,15 @@ class Row:
     ids: list[int]
     prompt_length: int
     pictures: dict[int, Picture]  # by the index of the image's first token
+    blend: int = 0  # which of its pass's models it meets
 
 
 def pad(rows: Sequence[Sequence[int]], value: int, device: torch.device, side: str = "right") -> Tensor:
     """Return rows of unequal length as one tensor: [rows, longest row]."""
     tensors = [torch.tensor(row, dtype=torch.long) for row in rows]
-    return pad_sequence(tensors, batch_first=True, padding_value=value, padding_side=side).to(device)
+    return pad_sequence(tensors, batch_first=True, padding_value=value, padding_side=side).to(
+        device, non_blocking=True
+    )
 
 
 class Collator:

@@ -6,9 +6,9 @@ import platform
 import resource
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import partial
-from typing import Any, TypeVar
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import cached_property, partial
+from typing import Any, Self, TypeVar
 
 import psutil
 import torch
@@ -17,6 +17,12 @@ from torch.utils.checkpoint import checkpoint
 T = TypeVar("T")
 _MIN_KV_CACHE_BYTES = 2**29
 _MIN_CPU_KV_CACHE_BYTES = 2**26  # a CPU gains little from larger batches
+_MIN_SPARE_BYTES = 2**28
+_ACTIVATION_SHARE = (
+    0.7  # the rest is for a pack's optimisers, and for what the backward pass needs in passing
+)
+_BYTES_PER_LOGIT = 16  # the student's and the teacher's log-probabilities in fp32, and two intermediates
+_AFTER_RUNNING_OUT = 0.7
 
 
 class BatchTooLargeError(MemoryError):
@@ -25,6 +31,11 @@ class BatchTooLargeError(MemoryError):
     def __init__(self, rows: int) -> None:
         super().__init__(rows)
         self.rows = rows
+
+
+def on_device(values: Sequence[Any], device: torch.device, dtype: torch.dtype | None = None) -> torch.Tensor:
+    """Return the values as a tensor. Unlike `torch.tensor`, it does not wait for the device to finish its work."""
+    return torch.tensor(values, dtype=dtype).to(device, non_blocking=True)
 
 
 def limit_gpu_memory(device: torch.device, share: float) -> None:
@@ -67,6 +78,52 @@ def device_memory(device: torch.device) -> int:
     return int(share * torch.cuda.get_device_properties(device).total_memory)
 
 
+def activation_bytes(config: Any, dtype: torch.dtype, recomputed: bool) -> int:
+    """Estimate what a token keeps in the language model for the backward pass."""
+    hidden = config.hidden_size
+    inner = getattr(config, "intermediate_size", None)
+    inner = inner if isinstance(inner, int) else 4 * hidden
+    # Two norms keep their inputs in fp32. Then come the linear layers' inputs, attention's tensors and the gate's.
+    block = 2 * 4 * hidden + (7 * hidden + 4 * inner) * dtype.itemsize
+    if recomputed:
+        return int(config.num_hidden_layers * hidden * dtype.itemsize + 2 * block)
+    return int(config.num_hidden_layers * block)
+
+
+class PassBudget:
+    """The memory for a training pass's activations: a share of what the backbone and the `large` changes leave."""
+
+    def __init__(self, network: Any, large: Callable[[], int]) -> None:
+        self._network = network
+        self._large = large
+        self._trust = 1.0  # lowered whenever the estimate has proved too low
+
+    @cached_property
+    def _beside_backbone(self) -> int:
+        available = device_memory(self._network.device)
+        if (
+            self._network.device.type != "cuda"
+        ):  # other workers share the machine, and running out ends them all
+            available //= 2
+        frozen = (weight for name, weight in self._network.named_parameters() if ".delta_" not in name)
+        return available - sum(weight.nbytes for weight in frozen if not weight.requires_grad)
+
+    @property
+    def spare(self) -> int:
+        return max(_MIN_SPARE_BYTES, self._beside_backbone - self._large())
+
+    def share(self, tokens: int, predicted: int, recomputed: bool) -> float:
+        """Return the share of the budget that a pass takes which has logits for `predicted` of its tokens."""
+        config = self._network.config.get_text_config()
+        needed = tokens * activation_bytes(config, self._network.dtype, recomputed)
+        needed += predicted * config.vocab_size * _BYTES_PER_LOGIT
+        return float(needed / (_ACTIVATION_SHARE * self._trust * self.spare))
+
+    def lower(self, share: float) -> None:
+        """Note that a pass which took this share has run out of memory, so that later ones take less."""
+        self._trust *= _AFTER_RUNNING_OUT * min(1, share)
+
+
 def kv_cache_bytes(network: Any) -> int:
     """Return the bytes for one batch's KV cache. Free memory does not count, so that batches are repeatable."""
     weights = sum(weight.nbytes for name, weight in network.named_parameters() if ".lora_" not in name)
@@ -75,13 +132,27 @@ def kv_cache_bytes(network: Any) -> int:
     return max(_MIN_KV_CACHE_BYTES, (device_memory(network.device) - weights) // 3)
 
 
+class _Reentrant(ExitStack):
+    """Enters a new context each time, since a graph that is kept is recomputed for each backward pass."""
+
+    def __init__(self, make: Callable[[], AbstractContextManager[None]]) -> None:
+        super().__init__()
+        self._make = make
+
+    def __enter__(self) -> Self:
+        self.enter_context(self._make())
+        return self
+
+
 @contextmanager
-def recomputing(blocks: Sequence[Any]) -> Iterator[None]:
-    """Switch on gradient checkpointing in these transformer blocks."""
+def recomputing(blocks: Sequence[Any], again: Callable[[], AbstractContextManager[None]]) -> Iterator[None]:
+    """Switch on gradient checkpointing in these transformer blocks. `again` restores the pass's adapters."""
     # A block recomputes only in training mode. The flag goes on the blocks alone, so their dropout stays off.
     for block in blocks:
         block.training = block.gradient_checkpointing = True
-        block._gradient_checkpointing_func = partial(checkpoint, use_reentrant=False)
+        block._gradient_checkpointing_func = partial(
+            checkpoint, use_reentrant=False, context_fn=lambda: (nullcontext(), _Reentrant(again))
+        )
     try:
         yield
     finally:

@@ -3,8 +3,9 @@
 import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -17,12 +18,12 @@ from trainables.data.pictures import Picture
 from trainables.distributed.ranks import Ranks
 from trainables.distributed.strategy import Strategy
 from trainables.example import Example
-from trainables.models.adapters import Adapters
+from trainables.models.adapters import Adapters, Blend
 from trainables.models.cache.image_features import ImageFeatures
 from trainables.models.cache.teacher import Teacher
 from trainables.models.chat import Chat
 from trainables.models.checks.choice import choose
-from trainables.models.collator import Collator, ProcessorCollator
+from trainables.models.collator import Collator, ProcessorCollator, Row
 from trainables.models.families import Family
 from trainables.models.families.general import General
 from trainables.models.families.ways import Way
@@ -34,7 +35,7 @@ from trainables.models.inference import (
     PlainInference,
     products,
 )
-from trainables.models.memory import recomputing, run_with_backoff
+from trainables.models.memory import PassBudget, recomputing, run_with_backoff
 from trainables.models.source import Source
 from trainables.models.zero3 import Zero3, zero_init
 
@@ -72,7 +73,10 @@ class Model:
         self.collator = ProcessorCollator(*parts, way) if way.is_general else Collator(*parts)
         self.teacher = Teacher(self, cache_folder and cache_folder / "teacher")
         self.inference: Inference = FastInference(self) if way == Way.PACKED else PlainInference(self)
-        self.gradient_checkpointing = False
+        # A GPU waits for the host to launch each kernel, so it takes fewer and larger ones than suit a CPU.
+        self.saves_launches = self.device.type == "cuda"
+        self.gradient_checkpointing: bool | None = None  # by default, only in a pass that would not fit
+        self.budget = PassBudget(self.network, lambda: self.adapters.large_bytes)
         self.zero3: Zero3 | None = None
         self._max_lockstep_rows = sys.maxsize
         self._blocks = [m for m in self.network.modules() if isinstance(m, GradientCheckpointingLayer)]
@@ -114,9 +118,11 @@ class Model:
         choice = choose(family, source, on_trial, folder, partitioned)
         model = cls(family, source, folder, feature_cache_bytes, choice.way)
         model.notice = choice.notice
+        if isinstance(model.inference, FastInference):
+            model.inference.decoding = choice.decoding
         model._follow_own_logits()
         # Without checkpointing, ZeRO-3's backward pass would keep every gathered block.
-        model.gradient_checkpointing = strategy.gradient_checkpointing or partitioned
+        model.gradient_checkpointing = partitioned or strategy.gradient_checkpointing
         if partitioned:
             model.zero3 = zero3
             model._max_lockstep_rows = strategy.max_micro_batch_size or sys.maxsize
@@ -136,17 +142,53 @@ class Model:
         general = isinstance(self.family, General) and General.name  # they may hold a wrong family's results
         return [rule for rule in (self.chat.date, self.image_features.image_cap, general) if rule]
 
-    def states(self, examples: Sequence[Example], block: int | None = None) -> Tensor:
-        """Return the last hidden states, or a decoder block's, that predict the answers: [tokens, hidden]."""
-        rows = self.collator.rows(examples, with_answer=True)
-        with ExitStack() as stack:
+    @property
+    def mixes_adapters(self) -> bool:
+        """Whether the rows of one pass can meet different adapters."""
+        return isinstance(self.inference, FastInference) and not self.zero3
+
+    def _rows(
+        self, examples: Sequence[Example], blends: Sequence[Blend], with_answer: bool
+    ) -> tuple[list[Row], list[Blend]]:
+        """Return the examples' rows, and the distinct blends to which their numbers refer."""
+        numbers = {blend: number for number, blend in enumerate(dict.fromkeys(blends))}
+        rows = self.collator.rows(examples, with_answer)
+        for row, blend in zip(rows, blends, strict=True):
+            row.blend = numbers[blend]
+        return rows, list(numbers) or [Blend()]
+
+    def states(
+        self, examples: Sequence[Example], block: int | None = None, blends: Sequence[Blend] = ()
+    ) -> Tensor:
+        """Return the last hidden states, or a decoder block's, that predict the answers: [tokens, hidden].
+
+        `blends` has the model that each example meets, by default the one in effect.
+        """
+        rows, blends = self._rows(examples, blends or [self.adapters.next_blend()] * len(examples), True)
+        with self.adapters.applied(blends), ExitStack() as stack:
             if block is not None:
                 stack.enter_context(self.family.ending_at(block))
-            if torch.is_grad_enabled() and self.gradient_checkpointing:
-                stack.enter_context(recomputing(self._blocks))
+            if torch.is_grad_enabled() and self._recomputes(rows):
+                stack.enter_context(
+                    recomputing(self._blocks, partial(self.adapters.again, self.adapters.product))
+                )
             if torch.is_grad_enabled() and self.zero3 and self.in_lockstep and self.adapters.trains_vision:
                 stack.enter_context(self.zero3.full_backward())
             return self.inference.states(rows)
+
+    def _recomputes(self, rows: Sequence[Row]) -> bool:
+        if self.gradient_checkpointing is not None:
+            return self.gradient_checkpointing
+        return self._share_of_budget(rows) > 1
+
+    def share_of_a_pass(self, examples: Sequence[Example]) -> float:
+        """Return how much of the memory for a training pass these examples take."""
+        return self._share_of_budget(self.collator.rows(examples, with_answer=True))
+
+    def _share_of_budget(self, rows: Sequence[Row]) -> float:
+        tokens = sum(len(row.ids) for row in rows)
+        predicted = sum(len(row.ids) - row.prompt_length + 1 for row in rows)
+        return self.budget.share(tokens, predicted, recomputed=bool(self.gradient_checkpointing))
 
     def see(self, picture: Picture) -> None:
         """Run the vision side on one image, for the hooks that watch it."""
@@ -175,29 +217,52 @@ class Model:
         batch_size: int | None = None,
         temperature: float = 0,
         drafter: Drafter | None = None,
+        blends: Sequence[Blend] = (),
     ) -> list[str]:
         """Return greedy answers, or at a temperature sampled ones, in the examples' order.
 
+        `blends` has the model that each example meets, by default the one in effect.
         Under ZeRO-3 all ranks bring the same examples, share the work, and get all the answers.
         """
         options = GenerationOptions(max_new_tokens, batch_size, temperature, drafter or Drafter())
+        asked = list(zip(examples, blends or [self.adapters.next_blend()] * len(examples), strict=True))
         if self.zero3 and self.zero3.can_gather():
             with self.zero3.gathered():
-                return Ranks.current().map(lambda share: self._generate(share, options), examples)
-        return self._generate(examples, options)
+                return Ranks.current().map(lambda share: self._generate(share, options), asked)
+        return self._generate(asked, options)
 
-    def _generate(self, examples: Sequence[Example], options: GenerationOptions) -> list[str]:
-        # Greedy answers to the same question are the same, so each is generated once.
+    def _generate(self, asked: Sequence[tuple[Example, Blend]], options: GenerationOptions) -> list[str]:
+        # One model's greedy answers to the same question are the same, so each is generated once.
         questions = [
-            replace(e, id=e.id if options.temperature else "", answer=e.answer if e.given else "", spans=())
-            for e in examples
+            (
+                replace(
+                    e, id=e.id if options.temperature else "", answer=e.answer if e.given else "", spans=()
+                ),
+                blend,
+            )
+            for e, blend in asked
         ]
-        distinct = dict(zip(questions, examples, strict=True))
-        rows = self.collator.rows(list(distinct.values()), with_answer=False)
+        distinct = dict(zip(questions, (example for example, _ in asked), strict=True))
+        rows, blends = self._rows(list(distinct.values()), [blend for _, blend in distinct], False)
+        with self.adapters.applied(blends), self._requiring_finite() if len(blends) > 1 else nullcontext():
+            generated = self.inference.generate(rows, options)
         answers = {}
-        for question, row, new in zip(distinct, rows, self.inference.generate(rows, options), strict=True):
+        for question, row, new in zip(distinct, rows, generated, strict=True):
             answers[question] = self.chat.decode(row.ids[row.prompt_length :] + new)
         return [answers[question] for question in questions]
+
+    @contextmanager
+    def _requiring_finite(self) -> Iterator[None]:
+        """Raise if a state was not finite. 0 × NaN is NaN, so one broken adapter spoils the others' answers too."""
+        total = torch.zeros((), device=self.device)
+
+        def add(head: object, inputs: tuple[Tensor, ...]) -> None:
+            total.add_(inputs[0].sum(dtype=torch.float32))
+
+        with self.network.get_output_embeddings().register_forward_pre_hook(add):
+            yield
+        if not total.isfinite():
+            raise FloatingPointError("An adapter of the batch gives states that are not finite.")
 
     @property
     def in_lockstep(self) -> bool:
@@ -231,10 +296,12 @@ class Model:
             yield result
 
     def default_micro_batch_size(self, batches: Sequence[Sequence[Example]]) -> int:
-        """Return no limit on a GPU. A CPU is fastest, and needs least memory, on passes that fit its caches."""
+        """Return as many rows as fit on a GPU. A CPU is fastest, and needs least, on passes that fit its caches."""
         rows = self.collator.rows([example for batch in batches for example in batch], with_answer=True)
-        if self.device.type != "cpu" or not rows:
+        if not rows:
             return sys.maxsize
+        if self.saves_launches:
+            return max(1, int(max(map(len, batches)) / self._share_of_budget(rows)))
         states = self.text_config.hidden_size * sum(len(row.ids) for row in rows)
         logits = self.text_config.vocab_size * sum(len(row.ids) - row.prompt_length + 1 for row in rows)
         share = min(_CPU_STATES_PER_PASS / states, _CPU_LOGITS_PER_PASS / logits)

@@ -4,16 +4,23 @@ An answer that is cut off before its secret would otherwise pass for one that ha
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
+from contextvars import ContextVar
 from copy import copy
 from functools import cached_property
+from typing import NamedTuple
+
+from more_itertools import split_into
 
 from trainables.benchmarks import Task
 from trainables.benchmarks.splits import HELD_OUT
 from trainables.distributed.ranks import Ranks
 from trainables.example import Example
+from trainables.models.adapters import Blend
 from trainables.models.chat import Chat
 from trainables.models.inference import Drafter
 from trainables.models.model import Model
+from trainables.training.pack import Kind, SharedPassError, together
 
 _MAX_LENGTHENING = 4096  # tokens. A model that loops runs to the limit on every probe.
 
@@ -40,11 +47,38 @@ class _MarkingChat(Chat):
         return _CutOff(text) if set(self.stops).isdisjoint(ids) else text
 
 
+class _Asked(NamedTuple):
+    probes: Sequence[Example]
+    blend: Blend
+    limit: int
+    temperature: float
+    drafter: Drafter | None
+
+
+def _answer_together(model: Model, items: Sequence[_Asked]) -> list[list[str]]:
+    model = copy(model)  # the weights are shared
+    model.chat = _MarkingChat(model.chat)
+    probes = [probe for asked in items for probe in asked.probes]
+    blends = [asked.blend for asked in items for _ in asked.probes]
+    first = items[0]
+    answers = model.generate(probes, first.limit, None, first.temperature, first.drafter, blends)
+    return list(split_into(answers, [len(asked.probes) for asked in items]))
+
+
 class Answerer:
     def __init__(self, model: Model, task: Task) -> None:
         self._model = model
         self._task = task
-        self.cut_off = 0  # of all the answers so far
+        self._cut_off = ContextVar("cut_off", default=0)  # each run of a pack has a context of its own
+
+    @property
+    def cut_off(self) -> int:
+        """How many of this run's answers so far have ended at the limit."""
+        return self._cut_off.get()
+
+    @cut_off.setter
+    def cut_off(self, count: int) -> None:
+        self._cut_off.set(count)
 
     @cached_property
     def _limit(self) -> int:
@@ -54,11 +88,16 @@ class Answerer:
         self, probes: Sequence[Example], temperature: float = 0, drafter: Drafter | None = None
     ) -> list[str]:
         """Return an answer to each probe. All ranks bring the same probes, and share the work."""
-        model = copy(self._model)  # the weights are shared
-        model.chat = _MarkingChat(model.chat)
+        model = self._model
+        blend = model.adapters.next_blend()
 
         def generate(rows: Sequence[Example]) -> list[str]:
-            return model.generate(rows, self._limit, temperature=temperature, drafter=drafter)
+            asked = _Asked(rows, blend, self._limit, temperature, drafter)
+            if model.mixes_adapters:
+                with suppress(SharedPassError):
+                    key = blend.common, self._limit, temperature
+                    return together(Kind.ANSWERS, model, _answer_together, asked, key)
+            return _answer_together(model, [asked])[0]
 
         # Under ZeRO-3 the model shares the probes out itself.
         outputs = generate(probes) if model.zero3 else Ranks.current().map(generate, probes)

@@ -1,9 +1,10 @@
 """Backward passes and the optimiser's step: on DeepSpeed, or on plain PyTorch where it is not installed."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from importlib.util import find_spec
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -31,6 +32,10 @@ class Engine:
         self._gradient: Tensor | None = None  # each weight's `grad` is a view of it
         self._optimiser = torch.optim.AdamW(weights, weight_decay=method.weight_decay, fused=True)
 
+    @property
+    def is_partitioned(self) -> bool:
+        return self._stage > 0
+
     @contextmanager
     def accumulating(self) -> Iterator[None]:
         """Keep gradients on this rank until the block ends, and then average them over the ranks."""
@@ -41,12 +46,12 @@ class Engine:
     def backward(self, loss: Tensor, retain_graph: bool = False) -> None:
         if not loss.requires_grad:  # as when only the vision side trains, and these rows have no image
             loss = loss + 0 * self._weights[0].sum()
-        self._ensure_gradient()
+        self.expect_gradient()
         self._backward(loss, retain_graph)
 
     def take_gradient(self) -> Tensor:
         """Return this rank's accumulated gradient as one vector, and remove it from the weights."""
-        vector = self._ensure_gradient()
+        vector = self.expect_gradient()
         self._gradient = None
         for weight in self._weights:
             weight.grad = None
@@ -68,29 +73,34 @@ class Engine:
             return self._step(lr)
         before = flat(self._weights).detach()
         self._step(lr)
-        self._set(torch.where(movable, flat(self._weights).detach(), before))
+        self._set(shaped(torch.where(movable, flat(self._weights).detach(), before), self._weights))
 
     def state(self) -> State:
-        """Return a copy of the weights and of each rank's optimiser state. All ranks must call this together."""
+        """Return a copy of this rank's part: its optimiser's state, and for the first rank the weights."""
         with self._inner_optimiser() as optimiser:
             moments = optimiser.state_dict()["state"]
         moments = {
             index: {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
             for index, tensors in moments.items()
         }
-        by_rank = Ranks.current().gather(moments) if self._stage else [moments]
-        return {"weights": flat(self._weights).detach().cpu(), "optimiser": by_rank}
+        weights = self._weights if Ranks.current().rank == 0 else []
+        return {"weights": [weight.detach().to("cpu", copy=True) for weight in weights], "moments": moments}
 
     def restore(self, state: State) -> None:
-        moments = state["optimiser"][Ranks.current().rank if self._stage else 0]
+        """Go on from this rank's part. All ranks must call this together."""
         with self._inner_optimiser() as optimiser:
-            optimiser.load_state_dict(optimiser.state_dict() | {"state": moments})
-        self._set(state["weights"].to(self._weights[0].device))
+            optimiser.load_state_dict(optimiser.state_dict() | {"state": state["moments"]})
+        values = []
+        for weight, saved in zip_longest(self._weights, state["weights"]):
+            if saved is not None:
+                weight.data.copy_(saved)
+            values.append(Ranks.current().from_first(weight.data))
+        self._set(values)
 
     def close(self) -> None:
         """Release what the engine holds, so that the worker can start another."""
 
-    def _ensure_gradient(self) -> Tensor:
+    def expect_gradient(self) -> Tensor:
         """Return the vector that backward passes add to. Joining the parts afterwards would double their memory."""
         vector = self._gradient
         if vector is None:
@@ -108,8 +118,8 @@ class Engine:
         self._optimiser.step()
         self._optimiser.zero_grad()
 
-    def _set(self, vector: Tensor) -> None:
-        for weight, value in zip(self._weights, shaped(vector, self._weights), strict=True):
+    def _set(self, values: Sequence[Tensor]) -> None:
+        for weight, value in zip(self._weights, values, strict=True):
             weight.data.copy_(value)
 
     def _inner_optimiser(self) -> AbstractContextManager[torch.optim.Optimizer]:
@@ -126,7 +136,8 @@ class DeepSpeedEngine(Engine):
         self._stage = 3 if self._zero3 else min(strategy.zero_stage, 2)
         size = sum(weight.numel() for weight in weights)
         config = deepspeed_config(replace(strategy, zero_stage=self._stage), method.clip, size)
-        module = model.adapters.peft_model or model.network  # full weights may train where no adapter is
+        # DeepSpeed walks and broadcasts all that it is given. It needs the backbone only to partition it.
+        module = model.network if self._zero3 else nn.ParameterList(weights)
         arguments = {"model": module, "optimizer": self._optimiser, "config": config}
         self._engine, *_ = (self._zero3 or start_deepspeed(model.device)).initialize(**arguments)
 
@@ -155,11 +166,11 @@ class DeepSpeedEngine(Engine):
         with self._partitioned():
             self._engine.step()
 
-    def _set(self, vector: Tensor) -> None:
+    def _set(self, values: Sequence[Tensor]) -> None:
         from deepspeed.runtime.zero import GatheredParameters
 
         with self._partitioned(), GatheredParameters(self._weights, modifier_rank=0):
-            super()._set(vector)
+            super()._set(values)
         if self._stage:  # ZeRO's optimiser updates separate fp32 copies
             self._engine.optimizer.refresh_fp32_params()
 

@@ -75,8 +75,8 @@ class Measures:
         lora = lora and replace(lora, dropout=0)
 
         def compute() -> Tensors:
-            named_weights = self._model.adapters.start(self.family.linear[tower], lora)
-            weights = list(named_weights.values())
+            trained = self._model.adapters.start(self.family.linear[tower], lora)
+            weights = trained.weights
             if lora is None:  # the deltas stay 0, so they need no memory
                 for weight in weights:
                     weight.data = weight.new_zeros(()).expand_as(weight)
@@ -90,7 +90,7 @@ class Measures:
                 vector, fitted = self._model.run_with_backoff(partial(self._ce_gradient, rows, weights), size)
                 max_size = fitted if fitted < size else max_size
                 squares = squares + vector**2
-            return dict(zip(named_weights, shaped(squares / len(batches), weights), strict=True))
+            return trained.named(shaped(squares / len(batches), weights))
 
         return self._cached(compute, "saliency", examples, tower, lora and asdict(lora), batch_size)
 

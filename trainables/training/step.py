@@ -10,9 +10,46 @@ from more_itertools import padded
 from torch import Tensor
 
 from trainables.example import Example
+from trainables.models.adapters import Blend
+from trainables.models.memory import on_device
 from trainables.models.model import Model
 from trainables.training.former_batch import FormerQuantities
 from trainables.training.gradients import gradient
+from trainables.training.pack import Kind, together
+
+
+def _states_together(model: Model, items: Sequence[tuple[list[Example], Blend]]) -> Sequence[Tensor]:
+    examples = [row for rows, _ in items for row in rows]
+    states = model.states(examples, blends=[blend for rows, blend in items for _ in rows])
+    return states.split([sum(len(model.chat.tokens(row).answer) for row in rows) for rows, _ in items])
+
+
+class OnePass:
+    """The forward pass that a step's micro-batches share, and `in_company` those of a pack's other runs too.
+
+    It is made when the loss first asks for any of their states.
+    """
+
+    def __init__(self, model: Model, in_company: bool) -> None:
+        self._model = model
+        self._in_company = in_company
+        self._rows: list[Example] = []
+        self._tokens: list[int] = []  # of each micro-batch's answers
+
+    def join(self, rows: Sequence[Example], tokens: int) -> int:
+        """Add a micro-batch, and return its index in `states`."""
+        self._rows += rows
+        self._tokens.append(tokens)
+        return len(self._tokens) - 1
+
+    @cached_property
+    def states(self) -> Sequence[Tensor]:
+        model = self._model
+        blend = model.adapters.next_blend()
+        key = blend.common if self._in_company else object()
+        share = model.share_of_a_pass(self._rows) if self._in_company else 0
+        states = together(Kind.FORWARD, model, _states_together, (self._rows, blend), key, share)
+        return states.split(self._tokens)
 
 
 class Batch(FormerQuantities):
@@ -22,7 +59,13 @@ class Batch(FormerQuantities):
     are the answers' tokens, row after row. The teacher is the model without the trial's adapter.
     """
 
-    def __init__(self, model: Model, rows: Sequence[Example], all_rows: Sequence[Example]) -> None:
+    def __init__(
+        self,
+        model: Model,
+        rows: Sequence[Example],
+        all_rows: Sequence[Example],
+        one_pass: OnePass | None = None,
+    ) -> None:
         self._model = model
         self._all_rows = all_rows
         # An empty micro-batch runs one row at weight 0 and without images, so that a loss needs no case for it.
@@ -31,6 +74,8 @@ class Batch(FormerQuantities):
         self._table_keys = rows or all_rows[:1]
         self.tokens = [model.chat.tokens(row) for row in self.rows]
         self._lengths = [len(tokens.answer) for tokens in self.tokens]
+        self._one_pass = one_pass
+        self._index = one_pass.join(self.rows, sum(self._lengths)) if one_pass else 0
 
     def __bool__(self) -> bool:
         return bool(self._all_rows)
@@ -70,20 +115,20 @@ class Batch(FormerQuantities):
 
     def looked_up(self, table: Mapping[Example, float]) -> Tensor:
         """Return each row's entry in a table that the method has prepared."""
-        return torch.tensor([table[row] for row in self._table_keys], device=self._model.device)
+        return on_device([table[row] for row in self._table_keys], self._model.device)
 
     # The building blocks, for a quantity that a method defines in its own file.
 
     @cached_property
     def lengths(self) -> Tensor:
         """The number of the answer's tokens, with its end token."""
-        return torch.tensor(self._lengths, device=self._model.device)
+        return on_device(self._lengths, self._model.device)
 
     @cached_property
     def labels(self) -> Tensor:
         """The true tokens: [tokens]."""
         answers = [token for tokens in self.tokens for token in tokens.answer]
-        return torch.tensor(answers, device=self._model.device)
+        return on_device(answers, self._model.device)
 
     @property
     def global_batch(self) -> "Batch":
@@ -93,7 +138,7 @@ class Batch(FormerQuantities):
     @cached_property
     def states(self) -> Tensor:
         """The student's last hidden states: [tokens, hidden]."""
-        return self._model.states(self.rows)
+        return self._one_pass.states[self._index] if self._one_pass else self._model.states(self.rows)
 
     def teacher_states(self, block: int | None = None) -> Tensor:
         """Return the teacher's last hidden states, or a decoder block's output: [tokens, hidden]."""
@@ -115,7 +160,7 @@ class Batch(FormerQuantities):
 
     def pick(self, scores: Tensor, labels: Sequence[int] | None = None) -> Tensor:
         """Reduce [tokens, vocabulary] to [tokens] by taking each label's score, by default the true token's."""
-        index = torch.tensor(labels, device=self._model.device) if labels else self.labels
+        index = on_device(labels, self._model.device) if labels else self.labels
         return scores.gather(1, index[:, None])[:, 0]
 
     def row_sums(self, per_token: Tensor) -> Tensor:
@@ -132,7 +177,7 @@ class Batch(FormerQuantities):
     def gradient_norms(self, values: Tensor) -> Tensor:
         """Return the norm of each value's gradient, at the cost of a backward pass for each."""
         model = self._model
-        weights = [weight for weight in model.network.parameters() if weight.requires_grad]
+        weights = model.adapters.trained.weights
         # In lockstep, a rank with fewer rows than the others repeats its first.
         rows = padded(values, values[0], max(model.gather_in_lockstep(len(values))))
         dtype = model.network.dtype
@@ -155,8 +200,8 @@ class Step:
     retain: Batch
     others: Mapping[str, Batch] = field(default_factory=dict)
     prepared: Mapping[str, Any] = field(default_factory=dict)
-    logged: dict[str, float] = field(default_factory=dict)
+    logged: dict[str, Tensor] = field(default_factory=dict)
 
     def log(self, **means: Tensor) -> None:
         """Add values from `Batch.mean` to the trial's curves."""
-        self.logged.update({name: value.item() for name, value in means.items()})
+        self.logged.update({name: value.detach().float().reshape(()) for name, value in means.items()})

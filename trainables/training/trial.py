@@ -1,7 +1,6 @@
 """One training run on a worker: fine-tuning or unlearning, with validation as it goes."""
 
 import math
-import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Generator, Mapping, Sequence
 from contextlib import closing
@@ -23,6 +22,7 @@ from trainables.training.context import Context
 from trainables.training.engine import State
 from trainables.training.loop import train
 from trainables.training.measures import Measures
+from trainables.training.pack import clock
 from trainables.training.reference import Reference
 
 _CURVE_POINTS = 200
@@ -85,12 +85,12 @@ class TrialRunner:
         return self._forget_sets[tuple(adapters)]
 
     def validate(self, references: Mapping[str, Reference]) -> Evaluation:
-        began = time.monotonic()
+        began = clock()
         outputs, cut_off = self.counting_cut_off(lambda: self.answer(self.task.probes("validation")))
         metrics = self.task.score("validation", outputs)
         scores = {name: reference.validation for name, reference in references.items()}
         leak, utility = self.task.headline(metrics, scores)
-        return Evaluation(outputs, metrics, leak, utility, cut_off, time.monotonic() - began)
+        return Evaluation(outputs, metrics, leak, utility, cut_off, clock() - began)
 
     def run(
         self,

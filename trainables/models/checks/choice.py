@@ -22,13 +22,13 @@ from trainables.models.families import Family
 from trainables.models.families.general import General
 from trainables.models.families.lookup import image_text_types
 from trainables.models.families.ways import Way
-from trainables.models.inference import FastInference
+from trainables.models.inference import Decoding, FastInference
 from trainables.models.source import Source
 
 if TYPE_CHECKING:
     from trainables.models.model import Model
 
-_VERSION = 3  # raise it when the comparison or a shortcut changes
+_VERSION = 4  # raise it when the comparison or a shortcut changes
 Build = Callable[[Way], "Model"]
 
 
@@ -36,6 +36,7 @@ Build = Callable[[Way], "Model"]
 class Choice:
     way: Way
     notice: str | None = None  # why a faster way was not taken
+    decoding: Decoding = Decoding.EAGER
 
 
 _in_this_process: dict[object, Choice] = {}
@@ -75,8 +76,8 @@ def _key(family: Family, source: Source) -> str:
 def _read(file: Path | None) -> Choice | None:
     with suppress(OSError, ValueError, TypeError):
         if file:
-            way, notice = json.loads(file.read_bytes())
-            return Choice(Way(way), notice)
+            way, notice, decoding = json.loads(file.read_bytes())
+            return Choice(Way(way), notice, Decoding(decoding))
     return None
 
 
@@ -120,7 +121,7 @@ def _compare(family: Family, source: Source, build: Build) -> Choice:
         # The family is then the only account of this model, so packing is held to its padded batches.
         padded = Comparison(build(Way.CACHED))
         difference = padded.essential_failure or padded.difference(build, Way.PACKED)
-        return _slower(source, Way.CACHED, difference) if difference else Choice(Way.PACKED)
+        return _slower(source, Way.CACHED, difference) if difference else _packed(source, padded, build)
 
     ways = [way for way in Way if packs or way != Way.PACKED]
     # Guessed shortcuts must not take rows that the plain call refuses.
@@ -129,6 +130,8 @@ def _compare(family: Family, source: Source, build: Build) -> Choice:
     last_difference = None
     for way in ways:
         difference = comparison.difference(build, way)
+        if difference is None and way == Way.PACKED:
+            return _packed(source, comparison, build)
         if difference is None:
             return _slower(source, way, last_difference) if last_difference else Choice(way)
         last_difference = difference
@@ -136,6 +139,22 @@ def _compare(family: Family, source: Source, build: Build) -> Choice:
         f"{source.name} does not generate as its forward pass predicts, even one row at a time "
         f"({last_difference}). It needs a family under `plugins`."
     )
+
+
+def _packed(source: Source, comparison: Comparison, build: Build) -> Choice:
+    """Return the choice for a model that packs, with the fastest way to decode that gives the same."""
+    model = build(Way.PACKED)
+    if not model.saves_launches or _is_partitioned(model):
+        return Choice(Way.PACKED)
+    decoding, difference = comparison.best_decoding(model)
+    slower = "launches each kernel of a decoding step from Python"
+    notice = difference and f"{source.name} {slower}. A faster way did not give the same ({difference})."
+    return Choice(Way.PACKED, notice, decoding)
+
+
+def _is_partitioned(model: "Model") -> bool:
+    """Under ZeRO-3 the weights move, and a CUDA graph would keep reading where they were."""
+    return any(hasattr(weight, "ds_id") for weight in model.network.parameters())
 
 
 def _slower(source: Source, way: Way, difference: str) -> Choice:

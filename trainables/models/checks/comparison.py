@@ -15,7 +15,7 @@ from trainables.example import Example
 from trainables.models.collator import Row
 from trainables.models.families.general import forward_to_head
 from trainables.models.families.ways import Way
-from trainables.models.inference import Drafter, GenerationOptions
+from trainables.models.inference import Decoding, Drafter, FastInference, GenerationOptions
 from trainables.models.memory import out_of_memory
 
 if TYPE_CHECKING:
@@ -47,6 +47,7 @@ class _Photo(Picture):
 # Some processors cut up only large images, or share a budget of tokens among a row's images.
 _PHOTOS = Example("large images", (_Photo("photo"), _Photo("photo")), f"{IMAGE}or{IMAGE}?")
 _NEW_TOKENS = 5  # enough for a step with draft tokens and one without
+_REPLAYED_TOKENS = 8
 _MIN_TOLERANCE = 2e-3  # fp32 is far closer, but a GPU's convolutions round to TF32
 _NOISE_FACTOR = 2
 
@@ -173,6 +174,35 @@ class Comparison:
         except Exception as error:
             return cause_of(error)
 
+    def best_decoding(self, model: "Model") -> tuple[Decoding, str | None]:
+        """Return the fastest way to decode that gives the same, and what stands against the next faster one."""
+        inference = model.inference
+        assert isinstance(inference, FastInference)
+        cleared = Decoding.EAGER
+        try:
+            inference.decoding = Decoding.FIXED
+            if difference := next(self._decoding_differences(model, list(self._results)), None):
+                return cleared, difference
+            cleared = Decoding.FIXED
+            # A replay runs no hook, so only its tokens can be seen. It has the same kernels, and so the same tokens.
+            model.chat.stops = []
+            rows = model.collator.rows(list(self._results), with_answer=False)
+            sampled = GenerationOptions(_REPLAYED_TOKENS, None, 1, Drafter())
+            launched = inference.generate(rows, sampled)
+            inference.decoding = Decoding.REPLAYED
+            if inference.generate(rows, sampled) != launched:
+                return cleared, "other tokens from a CUDA graph"
+        except Exception as error:
+            return cleared, cause_of(error)
+        return (
+            inference.decoding,
+            None if inference.decoding == Decoding.REPLAYED else "no CUDA graph holds it",
+        )
+
+    def _differ(self, ours: Tensor, plain: Tensor) -> bool:
+        # Written so that NaN counts as a difference.
+        return ours.shape != plain.shape or not _distance(ours, plain) <= self.tolerance
+
     def _differences(self, model: "Model") -> Iterator[str]:
         if any(_prompt(model, example) != prompt for example, prompt in self._prompts.items()):
             yield "other tokens"
@@ -182,30 +212,31 @@ class Comparison:
         results = [self._results[example] for example in examples]
         rows = [self._row(model, example) for example in examples]
 
-        def differ(ours: Tensor, plain: Tensor) -> bool:
-            # Written so that NaN counts as a difference.
-            return ours.shape != plain.shape or not _distance(ours, plain) <= self.tolerance
-
         # A wrong mask or position shows most in the image's own tokens, and so even in bf16.
         if not model.way.is_general:
             with _language_outputs(model) as language:
                 model.inference.states(rows[:1])
-            if differ(language[-1], results[0].language):
+            if self._differ(language[-1], results[0].language):
                 yield "other hidden states for an image"
         together = model.inference.states(rows).split(_NEW_TOKENS)
         for example, states, plain in zip(examples, together, results, strict=True):
-            if differ(states, plain.states):
+            if self._differ(states, plain.states):
                 yield f"other hidden states for a row with {example.id}"
 
         plain = results[0]
-        if differ(*(logits.clamp(min=-1e3) for logits in (model.family.logits(plain.states), plain.logits))):
+        if self._differ(
+            *(logits.clamp(min=-1e3) for logits in (model.family.logits(plain.states), plain.logits))
+        ):
             yield "other logits"
 
+        yield from self._decoding_differences(model, examples)
+
+    def _decoding_differences(self, model: "Model", examples: list[Example]) -> Iterator[str]:
         decoded = self._decoded_states(model, examples)
         for example, plain in self._results.items():
             # Ways differ in the order in which they decode rows and steps.
             nearest = decoded[torch.cdist(plain.states.float(), decoded.float()).argmin(1)]
-            if differ(nearest, plain.states):
+            if self._differ(nearest, plain.states):
                 yield f"other hidden states while generating for a row with {example.id}"
 
     def _decoded_states(self, model: "Model", examples: list[Example]) -> Tensor:

@@ -69,6 +69,9 @@ class Family:
             "vision": [name for name in under(self.vision_tower) if name.endswith(_MLP_OUTPUTS)],
         }
 
+    def in_language_model(self, module: str) -> bool:
+        return f"{module}.".startswith(f"{self.language_model}.")
+
     def mlp_layers(self, tower: Tower, mlp_output: str) -> list[str]:
         """Return the linear layers of the MLP that ends in `mlp_output`: gate, up and down, or fc1 and fc2."""
         mlp = mlp_output.rpartition(".")[0]

@@ -54,7 +54,7 @@ class ReplacementLoader:
             self.latest = None  # its memory is needed for the next
             layers, weights = differences(folder, load(), self._backbone, self._network.device)
             self.latest = Replacement(
-                name=name, folder=folder, key=key, backbone=self._backbone, layers=layers, weights=weights
+                name=name, folder=folder, key=key, backbone=self._backbone, wrappers=layers, weights=weights
             )
         return self.latest
 

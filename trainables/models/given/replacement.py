@@ -29,7 +29,7 @@ from trainables.models.given.tensors import PREFIX, Names, SavedAdapter, read_te
 @dataclass(eq=False, kw_only=True)
 class Replacement(Change):
     backbone: Mapping[str, nn.Module]  # its modules by name, without any adapter's wrappers
-    layers: dict[str, Any]  # PEFT's, by the name of the module that each wraps
+    wrappers: dict[str, Any]  # PEFT's, by the name of the module that each wraps
     weights: dict[str, nn.Parameter]
     _scale: float | None = field(default=None, init=False)  # None while it is off
     _undo: ExitStack = field(default_factory=ExitStack, init=False)
@@ -49,7 +49,7 @@ class Replacement(Change):
             self._undo.callback(setattr, self.backbone[module], kind, getattr(self.backbone[module], kind))
             setattr(self.backbone[module], kind, weight)
         # The module itself stays in the network, so that a trial's adapter and hooks go on top of it.
-        for name, layer in self.layers.items() if scale == 1 else ():
+        for name, layer in self.wrappers.items() if scale == 1 else ():
             vars(self.backbone[name])["forward"] = layer.forward
             self._undo.callback(vars(self.backbone[name]).pop, "forward")
         self._scale = scale
@@ -72,18 +72,22 @@ class Replacement(Change):
         self._faded.clear()
 
     @property
+    def layers(self) -> list[str]:
+        return [tensor.rpartition(".")[0] for tensor in self.changed]
+
+    @property
     def changed(self) -> set[str]:
         """The names of the tensors that merging it may change."""
-        wrapped = {name: layer.get_base_layer() for name, layer in self.layers.items()}
+        wrapped = {name: layer.get_base_layer() for name, layer in self.wrappers.items()}
         names = {name for layer, base in wrapped.items() for name, _ in base.named_parameters(layer)}
         return names | self.weights.keys()
 
     def merged(self, name: str) -> Tensor | None:
         """Return a copy of a tensor as PEFT merges it, in fp32, or None if the adapter leaves it alone."""
         module, _, kind = name.rpartition(".")
-        if module not in self.layers:
+        if module not in self.wrappers:
             return self.weights[name].data.to(torch.float32, copy=True) if name in self.weights else None
-        layer = copy.deepcopy(self.layers[module]).float()
+        layer = copy.deepcopy(self.wrappers[module]).float()
         try:
             layer.merge()
         except (RuntimeError, NotImplementedError, ValueError) as error:

@@ -1,16 +1,18 @@
 """Attention over a packed sequence. The rest of transformers' language model runs as it is."""
 
 from collections.abc import Callable, Sequence
+from itertools import count
 from typing import Any
 
 import torch
-from more_itertools import constrained_batches
+from more_itertools import constrained_batches, map_reduce
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from trainables.models.inference.packing import Segment
+from trainables.models.inference.packing import PrefixTree, Segment
+from trainables.models.memory import on_device
 
 # Takes the attention module, its queries, keys and values as [1, heads, tokens, head_dim], and the scaling.
 # Returns [1, tokens, heads, head_dim].
@@ -80,7 +82,7 @@ class PackedAttention:
             mask = None
             if len(visible) > 1:
                 ends = torch.tensor([segment.subtree_end for segment in visible for _ in segment.indices])
-                mask = ((keys <= queries) & (queries < ends))[None, None].to(device)
+                mask = ((keys <= queries) & (queries < ends))[None, None].to(device, non_blocking=True)
             self._query_counts.append(len(queries))
             self._masks.append(mask)
             key_indices.append(keys)
@@ -102,3 +104,39 @@ class PackedAttention:
         keys, values = key.split(self._key_counts, 2), value.split(self._key_counts, 2)
         blocks = zip(query.split(self._query_counts, 2), keys, values, self._masks, strict=True)
         return torch.cat([sdpa_attention_forward(module, *block, scaling=scaling)[0] for block in blocks], 1)
+
+
+class BatchedAttention:
+    """The same attention in a few calls for any number of rows, none of which needs a mask.
+
+    It copies the rows out of the packed sequence into batches of about equal lengths, padded at their ends.
+    """
+
+    def __init__(self, tree: PrefixTree, device: torch.device) -> None:
+        paths = [[index for segment in leaf.path() for index in segment.indices] for leaf in tree.leaves]
+        self._shapes = []  # each batch's rows and their length
+        sources: list[int] = []
+        places: dict[int, int] = {}  # by packed token, where its output lies
+        for batch in map_reduce(paths, lambda path: len(path).bit_length()).values():
+            length = max(map(len, batch))
+            self._shapes.append((len(batch), length))
+            for path in batch:
+                places.update(zip(path, count(len(sources))))
+                sources += path + path[: length - len(path)]  # no earlier token sees the padding
+        self._sources = on_device(sources, device)
+        self._places = on_device([places[index] for index in range(tree.size)], device)
+
+    @staticmethod
+    def suits(tree: PrefixTree) -> bool:
+        """Return whether it pays. Each row gets a copy of its prefix, so not where they share most of it."""
+        return len(tree.leaves) > 2 and sum(leaf.stop for leaf in tree.leaves) <= 2 * tree.size
+
+    def __call__(self, module: Any, query: Tensor, key: Tensor, value: Tensor, scaling: float) -> Tensor:
+        sizes = [rows * length for rows, length in self._shapes]
+        by_token = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
+        copies = [tensor.index_select(0, self._sources).split(sizes) for tensor in by_token]
+        outputs = []
+        for shape, *tensors in zip(self._shapes, *copies, strict=True):
+            batch = (tensor.unflatten(0, shape).transpose(1, 2) for tensor in tensors)
+            outputs.append(sdpa_attention_forward(module, *batch, None, scaling=scaling)[0].flatten(0, 1))
+        return torch.cat(outputs).index_select(0, self._places).unsqueeze(0)

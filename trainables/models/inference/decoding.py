@@ -19,7 +19,7 @@ from trainables.models.inference.packing import PrefixTree, Segment
 _SHORT_SUFFIX = 64  # tokens of its prompt that a row may always keep a copy of
 
 
-def _split_prompt(leaf: Segment) -> tuple[Segment | None, list[Segment]]:
+def split_prompt(leaf: Segment) -> tuple[Segment | None, list[Segment]]:
     """Return the last segment of a row's prefix, or None if the row is short, and the segments of its suffix."""
     path = leaf.path()
     max_suffix = max(_SHORT_SUFFIX, leaf.stop // 3)
@@ -53,7 +53,7 @@ class DecodingAttention:
     """Holds a batch's KV cache for `steps` new tokens a row. It empties the prefill's `kv_cache` as it reads it."""
 
     def __init__(self, tree: PrefixTree, kv_cache: KVCache, steps: int, device: torch.device) -> None:
-        prefixes, suffixes = zip(*map(_split_prompt, tree.leaves), strict=True)
+        prefixes, suffixes = zip(*map(split_prompt, tree.leaves), strict=True)
         with_prefix = [row for row, prefix in enumerate(prefixes) if prefix is not None]
         rows_by_prefix = map_reduce(with_prefix, prefixes.__getitem__)
         self._group_size = math.ceil(len(with_prefix) / len(rows_by_prefix)) if with_prefix else 1

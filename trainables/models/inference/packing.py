@@ -10,6 +10,7 @@ from trainables.models.collator import Row
 
 # Sharing must save this much of a group's tokens, since what follows a prefix needs a mask and so a slower kernel.
 _MIN_SAVING = 1 / 16
+_BEYOND_ANY_TOKEN = 2**40
 
 
 @dataclass(eq=False)
@@ -61,6 +62,8 @@ def sort_by_prefix(rows: Sequence[Row]) -> tuple[list[int], list[int]]:
         # Two images then differ at their first token, so a shared prefix never ends inside one.
         for index, picture in row.pictures.items():
             key[index] = -1 - numbers.setdefault(picture, len(numbers))
+        if key:  # rows that meet other adapters share nothing
+            key[0] += row.blend * _BEYOND_ANY_TOKEN
 
     def common(one: list[int], other: list[int]) -> int:
         lengths = range(1, min(len(one), len(other)) + 1)

@@ -14,6 +14,7 @@ from trainables.models.inference.base import GenerationOptions, Inference, Sampl
 class PlainInference(Inference):
     def states(self, rows: Sequence[Row]) -> Tensor:
         model = self._model
+        self._require_one_blend()
         all_rows = [*rows, *self._filler_rows(rows)]
         examples = [row.example for row in all_rows]
         keys = model.collator.group_keys(examples)
@@ -29,6 +30,10 @@ class PlainInference(Inference):
             by_row.update(zip(group, answers.split(list(map(len, spans))), strict=True))
         # A filler adds no state, but the backward pass has to go through it too.
         return torch.cat([states if i < len(rows) else states[:0] for i, states in sorted(by_row.items())])
+
+    def _require_one_blend(self) -> None:
+        if len(self._model.adapters.product.blends) > 1:
+            raise ValueError("The rows of a padded batch cannot meet different adapters.")
 
     def _filler_rows(self, rows: Sequence[Row]) -> list[Row]:
         """Return, in lockstep, another rank's row for each pass which that rank makes and this one would not."""
@@ -49,6 +54,7 @@ class PlainInference(Inference):
         return longest_first, [cost(rows[index]) for index in longest_first]
 
     def _generate_batch(self, rows: Sequence[Row], options: GenerationOptions, size: int) -> list[list[int]]:
+        self._require_one_blend()
         ranks = Ranks.current() if self._model.in_lockstep else Ranks()
         rows = rows[: size * ranks.size]
         # A rank that gets no row repeats the first, to keep in step with the others.
