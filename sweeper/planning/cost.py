@@ -55,7 +55,7 @@ def _checkpoint_folder(model: ModelEntry, home: Path) -> Path | None:
     return None
 
 
-def _count_parameters(model: ModelEntry, home: Path) -> int | None:
+def count_parameters(model: ModelEntry, home: Path) -> int | None:
     """Count the weights in the checkpoint's headers if it is on this machine, or else read a size in its name."""
     if model.name in BUILT_IN:
         return 330_000
@@ -86,7 +86,7 @@ def _image_cost(spec: Spec, model: ModelEntry, parameters: int, sizes: Sequence[
 
 def feature_bytes(spec: Spec, model: ModelEntry, sizes: Sequence[Size]) -> int | None:
     """Return the disk that an image's cached features take, on average over images of these sizes."""
-    parameters = _count_parameters(model, spec.home)
+    parameters = count_parameters(model, spec.home)
     if parameters is None:
         return None
     on_cpu = spec.resources_for(model).gpus_per_worker == 0
@@ -96,7 +96,7 @@ def feature_bytes(spec: Spec, model: ModelEntry, sizes: Sequence[Size]) -> int |
 
 def gpu_memory(spec: Spec, model: ModelEntry, sizes: Sequence[Size]) -> Memory | None:
     """Estimate the memory for rows with one image, of the largest of these sizes."""
-    parameters = _count_parameters(model, spec.home)
+    parameters = count_parameters(model, spec.home)
     if parameters is None:
         return None
     resources = spec.resources_for(model)
