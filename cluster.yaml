@@ -21,6 +21,9 @@ available_node_types:
       InstanceType: m6i.2xlarge
       ImageId: ami-CHANGE-ME # Ubuntu 24.04 with NVIDIA's driver 580 or later, such as AWS's Deep Learning Base AMI
       IamInstanceProfile: {Name: CHANGE-ME-head} # may launch nodes, and read and write the bucket
+      # It must admit SSH from you, and all traffic from itself. EFS's mount targets must admit it on port 2049.
+      # A node type without one gets Ray's own group, which opens SSH to everyone and which EFS does not admit.
+      SecurityGroupIds: &groups [sg-CHANGE-ME]
       BlockDeviceMappings: &disk
         - DeviceName: /dev/sda1
           Ebs: {VolumeSize: 500, VolumeType: gp3, Encrypted: true}
@@ -32,6 +35,7 @@ available_node_types:
       InstanceType: p4de.24xlarge # 8 × A100 80 GB
       ImageId: ami-CHANGE-ME
       IamInstanceProfile: {Name: CHANGE-ME-worker} # may read and write the bucket
+      SecurityGroupIds: *groups
       InstanceMarketOptions: {MarketType: spot} # a pre-empted trial goes on from its checkpoint
       BlockDeviceMappings: *disk
 
