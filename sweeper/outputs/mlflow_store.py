@@ -48,5 +48,6 @@ def point_at(database: Path, folder: Path) -> None:
 
 
 def latest_experiment(database: Path) -> int:
+    query = "SELECT max(experiment_id) FROM experiments WHERE lifecycle_stage = 'active'"
     with closing(sqlite3.connect(database)) as store:
-        return int(store.execute("SELECT max(experiment_id) FROM experiments").fetchone()[0] or 0)
+        return int(store.execute(query).fetchone()[0] or 0)

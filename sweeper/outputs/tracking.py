@@ -6,6 +6,7 @@ Only the driver writes, and only settings and scores: answers and forget sets st
 import logging
 import os
 import re
+import shlex
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -27,6 +28,10 @@ _NEAREST_STATUS = {"pruned": "KILLED", "diverged": "FAILED"}  # MLflow has the o
 _RETRY_AFTER_S = 60
 _MAX_RUN_NAME = 250
 _KIND = {"mlflow.experimentKind": "custom_model_development"}  # its pages then open on runs, not on traces
+
+
+class _DeletedExperimentError(Exception):
+    """Its message is for the user, and holds no server's address."""
 
 
 def _flatten(value: Any, prefix: str) -> dict[str, str]:
@@ -89,6 +94,7 @@ class Tracker:
         self._experiment = self._parent = ""
         self._runs: dict[str, Any] = {}  # by `_row_key`
         self._down_since: float | None = None
+        self._told_of_deletion = False
 
     def open(self) -> None:
         with self._guarded():
@@ -143,8 +149,14 @@ class Tracker:
         try:
             yield
             self._down_since = None
+            self._told_of_deletion = False
         except Exception as error:
-            if self._down_since is None:
+            if isinstance(error, _DeletedExperimentError):
+                # Deleted amid a sweep, it first shows as a write that fails, and only then by its cause.
+                if not self._told_of_deletion:
+                    self._warn(str(error))
+                self._told_of_deletion = True
+            elif self._down_since is None:
                 # The message may quote the address with its password, so only the type is shown.
                 self._warn(
                     f"MLflow cannot be written ({type(error).__name__}). The run folder keeps every result, "
@@ -161,6 +173,8 @@ class Tracker:
         client = self._client = mlflow_client(self._uri or self._own_store())
         name = self._spec.mlflow.experiment or self._spec.name
         found = client.get_experiment_by_name(name)
+        if found and found.lifecycle_stage == "deleted":  # it keeps its name, and takes no run
+            raise _DeletedExperimentError(self._deletion_notice(name, found.experiment_id))
         artifacts = None if self._uri else (path / mlflow_store.ARTIFACTS).as_uri()
         self._experiment = found.experiment_id if found else client.create_experiment(name, artifacts, _KIND)
         sweep = self._folder.manifest()["id"]
@@ -173,6 +187,18 @@ class Tracker:
         # The spec may change between runs, and a parameter cannot, so the parent holds it as tags.
         self._log(self._parent, tags=_flatten(self._spec.resolved(), "spec"))
         self._runs = {run.data.tags.get("row"): run for run in self._children(self._parent)}
+
+    def _deletion_notice(self, name: str, experiment: str) -> str:
+        # A server's address may hold a password.
+        store = "YOUR_SERVER" if self._uri else f"sqlite:///{self._folder.local / mlflow_store.DATABASE}"
+        restore = f"MLFLOW_TRACKING_URI={shlex.quote(store)} mlflow experiments restore -x {experiment}"
+        way_out = "Give the spec another mlflow.experiment"
+        if self._uri or isinstance(self._folder.path, Path):  # an object store's database is only a copy here
+            way_out += f", or restore this one with `{restore}`"
+        return (
+            f"The MLflow experiment '{name}' has been deleted, so nothing is logged to it. {way_out}. "
+            "The run folder keeps every result, and the same command then brings MLflow up to date."
+        )
 
     def _own_store(self) -> str:
         """Return the address of the folder's database, once that is fit to be written where it now lies."""

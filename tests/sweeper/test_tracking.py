@@ -1,9 +1,14 @@
 """The names of MLflow's runs and the fronts' series, on scores written by hand."""
 
+import re
+import shlex
+import subprocess
+
 import pandas as pd
 import pytest
 from mlflow import MlflowClient
 
+from sweeper.outputs import mlflow_store
 from sweeper.outputs.front_series import front_points
 from sweeper.outputs.results import results_table
 from sweeper.outputs.tracking import Tracker
@@ -11,6 +16,7 @@ from sweeper.planning.units import Case
 from sweeper.spec.loading import load_spec
 from sweeper.store.folder import RunFolder
 from tests.analysis.made_up import sweep_of, trial
+from tests.sweeper.servers import BIN
 from tests.sweeper.test_studies import end
 from trainables.methods.druf import DRUF
 from trainables.methods.finetune import Finetune
@@ -108,3 +114,53 @@ def test_runs_are_named_by_their_settings_and_the_parent_holds_only_the_latest_f
         "mine",
     )
     assert [file.path for file in client.list_artifacts(parent.info.run_id)] == ["report.html"]
+
+
+@pytest.fixture
+def vanilla(task, tmp_path):
+    case = Case("cards", task, Source("m", "v1"), Finetune(), RunFolder(tmp_path / "my run"))
+    case.folder.update_manifest(id="abc")
+    end(case.vanilla(0), leak=0.9, utility=1)
+    return case.vanilla(0)
+
+
+def tracked(unit, *overrides):
+    """Return the warnings at a sweep's start, and the later ones."""
+    warnings = []
+    tracker = Tracker(load_spec("demo", overrides), unit.case.folder, warnings.append)
+    tracker.open()
+    early = len(warnings)
+    tracker.publish([unit], results_table([unit], 0.95), [])
+    tracker.close("FINISHED")
+    return warnings[:early], warnings[early:]
+
+
+@pytest.mark.slow
+def test_a_deleted_experiment_is_named_at_the_start_and_both_ways_out_work(vanilla):
+    database = vanilla.case.folder.local / "mlflow.db"
+    client = MlflowClient(f"sqlite:///{database}")
+    deleted = client.create_experiment("demo")
+    client.delete_experiment(deleted)
+    (warning,), later = tracked(vanilla)
+    assert "'demo' has been deleted" in warning and "mlflow.experiment" in warning and not later
+    assert mlflow_store.latest_experiment(database) != int(deleted)
+
+    assert tracked(vanilla, "mlflow.experiment=other") == ([], [])
+    variable, program, *arguments = shlex.split(re.search("`(.*)`", warning)[1])
+    subprocess.run(["env", variable, BIN / program, *arguments], check=True)
+    assert tracked(vanilla) == ([], [])
+    for name in ("other", "demo"):
+        runs = client.search_runs([client.get_experiment_by_name(name).experiment_id])
+        assert "vanilla" in {run.info.run_name for run in runs}
+
+
+@pytest.mark.slow
+def test_an_experiment_deleted_amid_a_sweep_is_named_without_the_servers_address(vanilla, tmp_path):
+    uri, warnings = f"sqlite:///{tmp_path}/s3cret.db", []
+    tracker = Tracker(load_spec("demo", [f"mlflow.uri={uri}"]), vanilla.case.folder, warnings.append)
+    tracker.open()
+    client = MlflowClient(uri)
+    client.delete_experiment(client.get_experiment_by_name("demo").experiment_id)
+    tracker.follow(vanilla)
+    tracker.close("FINISHED")
+    assert "'demo' has been deleted" in warnings[-1] and "s3cret" not in " ".join(warnings)
