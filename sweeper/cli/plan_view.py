@@ -57,6 +57,10 @@ def _print_cost(console: Console, plan: Plan) -> None:
         if memory:
             need = f"about {memory.least / 1e9:.0f} GB, and {memory.each_row / 1e9:.1f} GB more for each row"
         console.print(f"GPU memory for {label}: {need}")
+    for label, offloaded in plan.offload_memory.items():
+        if offloaded != 0:
+            need = f"about {format_bytes(offloaded)} for each trial that runs" if offloaded else _UNKNOWN
+            console.print(f"Host memory for offloading {label}: {need}")
     for label, disk in plan.feature_cache.items():
         need = _UNKNOWN
         if disk:

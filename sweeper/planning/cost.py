@@ -17,6 +17,8 @@ from trainables.models.source import BUILT_IN, ModelSettings, local_folder
 _TEXT_TOKENS = 124  # of a row, beside its one image
 _CUDA_CONTEXT_BYTES = 1.5e9
 _LINEAR_SHARE = {"language": 0.93, "vision": 0.05}  # of a usual model's weights
+_NOT_TRAINED = re.compile("embed|lm_head")
+_VISION = re.compile("vision|visual|projector|connector")
 _SIZE_IN_NAME = re.compile(r"(?<![\w.])(\d+(?:\.\d+)?)([mb])(?![a-z])", re.IGNORECASE)
 
 
@@ -55,25 +57,52 @@ def _checkpoint_folder(model: ModelEntry, home: Path) -> Path | None:
     return None
 
 
+def _shapes(model: ModelEntry, home: Path) -> dict[str, list[int]]:
+    """Return the tensors' shapes from the checkpoint's headers, or none if it is not on this machine."""
+    folder = _checkpoint_folder(model, home)
+    shapes = {}
+    try:
+        for shard in folder.glob("*.safetensors") if folder else ():
+            with safe_open(shard, "numpy") as file:
+                shapes |= {name: file.get_slice(name).get_shape() for name in file.offset_keys()}
+    except (OSError, SafetensorError):
+        return {}
+    return shapes
+
+
 def count_parameters(model: ModelEntry, home: Path) -> int | None:
     """Count the weights in the checkpoint's headers if it is on this machine, or else read a size in its name."""
     if model.name in BUILT_IN:
         return 330_000
-    folder = _checkpoint_folder(model, home)
-    count = 0
-    with suppress(OSError, SafetensorError):
-        for shard in folder.glob("*.safetensors") if folder else ():
-            with safe_open(shard, "numpy") as file:
-                count += sum(math.prod(file.get_slice(name).get_shape()) for name in file.offset_keys())
-        if count:
-            return count
+    if count := sum(map(math.prod, _shapes(model, home).values())):
+        return count
     named = _SIZE_IN_NAME.search(Path(model.name).name)
     return round(float(named[1]) * (1e9 if named[2] in "bB" else 1e6)) if named else None
+
+
+def full_weights(model: ModelEntry, home: Path) -> dict[str, float]:
+    """Return the weights of each tower's linear layers, which `weights: full` trains."""
+    shapes = {} if model.name in BUILT_IN else _shapes(model, home)
+    if not shapes:
+        return {tower: share * (count_parameters(model, home) or 0) for tower, share in _LINEAR_SHARE.items()}
+    counts = dict.fromkeys(_LINEAR_SHARE, 0.0)
+    for name, shape in shapes.items():
+        if len(shape) == 2 and not _NOT_TRAINED.search(name):
+            counts["vision" if _VISION.search(name) else "language"] += math.prod(shape)
+    return counts
 
 
 def _width(parameters: int) -> float:
     """Return the hidden size of a usual transformer: 12 × width² weights a block, and a block per 128 of width."""
     return float((parameters * 128 / 12) ** (1 / 3))
+
+
+def _blocks(parameters: int) -> float:
+    return max(1, _width(parameters) / 128)
+
+
+def adapter_weights(parameters: int, rank: int) -> float:
+    return 19 * _width(parameters) * rank * _blocks(parameters)
 
 
 def _image_cost(spec: Spec, model: ModelEntry, parameters: int, sizes: Sequence[Size]) -> ImageCost:
@@ -102,15 +131,15 @@ def gpu_memory(spec: Spec, model: ModelEntry, sizes: Sequence[Size]) -> Memory |
     resources = spec.resources_for(model)
     value_bytes = 4 if model.dtype == "fp32" else 2
     width = _width(parameters)
-    blocks = max(1, width / 128)
+    blocks = _blocks(parameters)
     weights = parameters * value_bytes / (resources.workers if resources.zero_stage == 3 else 1)
     if resources.zero_stage == 3 and resources.offload:
         weights = 2 * parameters * value_bytes / blocks
     # Six copies in fp32, which cover Vanilla's adapter, the gradients and Adam's state.
-    adapter = 19 * width * spec.finetune.lora_rank * blocks * 4 * 6
+    adapter = adapter_weights(parameters, spec.finetune.lora_rank) * 4 * 6
     # A full weight has a delta and a gradient in fp32, a mask, and unless they are offloaded Adam's two moments.
-    full_weights = parameters * sum(_LINEAR_SHARE[tower] for tower in spec.full_weight_towers)
-    weights += full_weights * (9 if resources.offload else 9 + 8 / resources.workers)
+    full = sum(full_weights(model, spec.home)[tower] for tower in spec.full_weight_towers)
+    weights += full * (9 if resources.offload else 9 + 8 / resources.workers)
     activations = blocks * 17 if resources.gradient_checkpointing is False else blocks + 2 * 17
     tokens = _image_cost(spec, model, parameters, sizes).tokens + _TEXT_TOKENS
     row = tokens * width * activations * value_bytes

@@ -10,6 +10,7 @@ from typing import Any, get_args
 
 from sweeper.planning.cost import Disk, Memory, feature_bytes, format_bytes, gpu_memory
 from sweeper.planning.image_cost import Size
+from sweeper.planning.offload import offload_memory
 from sweeper.planning.tasks import data_location, load_tasks, task_notices
 from sweeper.planning.work import Work, count_work
 from sweeper.spec.schema import ModelEntry, Spec, known_settings
@@ -44,10 +45,12 @@ class Plan:
     work: Work = field(default_factory=Work)
     # By model. None stands for a model of unknown size.
     gpu_memory: dict[str, Memory | None] = field(default_factory=dict)
+    offload_memory: dict[str, int | None] = field(default_factory=dict)  # bytes of the host's, for a trial
     feature_cache: dict[str, Disk | None] = field(default_factory=dict)
 
     def to_json(self) -> str:
         cost = vars(self.work) | {"gpu_memory": self.gpu_memory, "feature_cache": self.feature_cache}
+        cost |= {"offload_memory": self.offload_memory}
         return json.dumps({"references": self.references, "trials": self.trials, "cost": cost}, default=vars)
 
 
@@ -148,6 +151,7 @@ def _references(spec: Spec, data: DataSettings, model: ModelEntry) -> list[Plann
 def _add_memory(plan: Plan, spec: Spec, sizes: list[Size], gpu_gb: float) -> None:
     for model in spec.models:
         memory = plan.gpu_memory[model.label] = gpu_memory(spec, model, sizes)
+        plan.offload_memory[model.label] = offload_memory(spec, model)
         share = spec.resources_for(model).gpus_per_worker
         worker_gb = gpu_gb * (share or 1)
         if memory and share != 0 and memory.least > worker_gb * 1e9:
