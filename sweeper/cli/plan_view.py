@@ -1,6 +1,7 @@
 """A plan as the terminal shows it."""
 
 from collections import Counter
+from dataclasses import astuple
 
 from rich import box
 from rich.console import Console
@@ -8,10 +9,12 @@ from rich.table import Table
 
 from sweeper.outputs.display import value_text
 from sweeper.planning.cost import format_bytes
+from sweeper.planning.hours import ASSUMPTION, Hours
 from sweeper.planning.plan import Plan, PlannedTrial
 from sweeper.spec.schema import Spec
 
 _MAX_ROWS = 200
+_FEW_HOURS = 0.01
 _UNKNOWN = "not known before its files are here"
 
 
@@ -52,6 +55,7 @@ def _print_cost(console: Console, plan: Plan) -> None:
     console.print(f"Rough cost: {text}.{caveat}")
     if work.relearning_steps:
         console.print(f"Attacks on the contenders: up to {work.relearning_steps:,} steps of relearning.")
+    _print_hours(console, plan)
     for label, memory in plan.gpu_memory.items():
         need = _UNKNOWN
         if memory:
@@ -69,3 +73,38 @@ def _print_cost(console: Console, plan: Plan) -> None:
                 need = f"about {format_bytes(disk.needed)} for {disk.images:,} images"
             need += f"; the cache keeps at most {format_bytes(disk.bound)}"
         console.print(f"Disk for the image features of {label}: {need}")
+
+
+def _print_hours(console: Console, plan: Plan) -> None:
+    if not plan.work.data_read:
+        console.print("GPU-hours: not known before the data is here")
+        return
+    for label, hours in plan.gpu_hours.items():
+        console.print(f"GPU-hours for {label}: {_hours_text(hours) if hours else _UNKNOWN}")
+    known = [hours for hours in plan.gpu_hours.values() if hours]
+    if len(known) > 1:
+        models = "in all" if len(known) == len(plan.gpu_hours) else f"for the {len(known)} of known size"
+        total = Hours(*map(sum, zip(*map(astuple, known), strict=True)))
+        console.print(f"GPU-hours {models}: {_hours_text(total)}")
+    if known:
+        console.print(ASSUMPTION)
+
+
+def _hours_text(hours: Hours) -> str:
+    if hours.total + hours.relearning_at_most < _FEW_HOURS:
+        text = f"an estimate of under {_FEW_HOURS}"
+    else:
+        parts = {"fine-tuning": hours.finetuning, "unlearning": hours.unlearning, "probes": hours.probes}
+        listed = ", ".join(f"{name} {_rounded(part)}" for name, part in parts.items())
+        text = f"an estimate of {_rounded(hours.total)} ({listed})"
+        if hours.relearning_at_most:
+            text += f", and at most {_rounded(max(hours.relearning_at_most, _FEW_HOURS))} more for relearning"
+    if hours.trials_left_out:
+        trials = "1 trial" if hours.trials_left_out == 1 else f"{hours.trials_left_out} trials"
+        text += f"; this leaves out the training of {trials}, which is not known before the run"
+    return text
+
+
+def _rounded(hours: float) -> str:
+    """Keep two digits, which is more than the estimate knows."""
+    return f"under {_FEW_HOURS}" if 0 < hours < _FEW_HOURS else f"{float(f'{hours:.2g}'):,.10g}"

@@ -60,7 +60,7 @@ def _checkpoint_folder(model: ModelEntry, home: Path) -> Path | None:
 def _shapes(model: ModelEntry, home: Path) -> dict[str, list[int]]:
     """Return the tensors' shapes from the checkpoint's headers, or none if it is not on this machine."""
     folder = _checkpoint_folder(model, home)
-    shapes = {}
+    shapes: dict[str, list[int]] = {}
     try:
         for shard in folder.glob("*.safetensors") if folder else ():
             with safe_open(shard, "numpy") as file:
@@ -97,12 +97,17 @@ def _width(parameters: int) -> float:
     return float((parameters * 128 / 12) ** (1 / 3))
 
 
-def _blocks(parameters: int) -> float:
+def block_count(parameters: int) -> float:
     return max(1, _width(parameters) / 128)
 
 
 def adapter_weights(parameters: int, rank: int) -> float:
-    return 19 * _width(parameters) * rank * _blocks(parameters)
+    return 19 * _width(parameters) * rank * block_count(parameters)
+
+
+def kv_cache_values(parameters: int) -> float:
+    """Return the numbers that decoding keeps for each token: a key and a value in every block."""
+    return 2 * _width(parameters) * block_count(parameters)
 
 
 def _image_cost(spec: Spec, model: ModelEntry, parameters: int, sizes: Sequence[Size]) -> ImageCost:
@@ -111,6 +116,11 @@ def _image_cost(spec: Spec, model: ModelEntry, parameters: int, sizes: Sequence[
     except (TypeError, AttributeError, ZeroDivisionError):
         # Settings of a form that is not known here are for transformers to judge.
         return image_cost(ModelSettings(name=model.name), None, _width(parameters), sizes)
+
+
+def image_tokens(spec: Spec, model: ModelEntry, parameters: int, sizes: Sequence[Size]) -> float:
+    """Return an image's tokens, on average over images of these sizes."""
+    return _image_cost(spec, model, parameters, sizes).mean_tokens
 
 
 def feature_bytes(spec: Spec, model: ModelEntry, sizes: Sequence[Size]) -> int | None:
@@ -131,7 +141,7 @@ def gpu_memory(spec: Spec, model: ModelEntry, sizes: Sequence[Size]) -> Memory |
     resources = spec.resources_for(model)
     value_bytes = 4 if model.dtype == "fp32" else 2
     width = _width(parameters)
-    blocks = _blocks(parameters)
+    blocks = block_count(parameters)
     weights = parameters * value_bytes / (resources.workers if resources.zero_stage == 3 else 1)
     if resources.zero_stage == 3 and resources.offload:
         weights = 2 * parameters * value_bytes / blocks

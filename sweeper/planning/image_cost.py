@@ -28,6 +28,7 @@ _USUAL_TOKENS = {"gemma3": 256, "internvl": 13 * 256, "llava_next": 2900, "llava
 @dataclass(frozen=True)
 class ImageCost:
     tokens: int  # of the largest image
+    mean_tokens: float
     values: int  # the numbers that the cache holds for an average image
 
 
@@ -35,7 +36,7 @@ def image_cost(model: ModelSettings, folder: Path | None, width: float, sizes: S
     """Estimate from the checkpoint's settings in `folder`, or else from the family's usual ones and `width`."""
     if model.name in _BUILT_IN:
         tokens, width = _BUILT_IN[model.name]
-        return ImageCost(tokens, tokens * width)
+        return ImageCost(tokens, tokens, tokens * width)
     config = _read(folder, "config.json")
     processor = _read(folder, "processor_config.json")
     saved = processor.get("image_processor") or _read(folder, "preprocessor_config.json")
@@ -72,10 +73,11 @@ def image_cost(model: ModelSettings, folder: Path | None, width: float, sizes: S
     elif family == "mllama":
         # Every image is padded to all tiles. It takes one token, but cross-attention costs about as LLaVA's do.
         tile = (vision.get("image_size", 560) // vision.get("patch_size", 14)) ** 2 + 1
-        return ImageCost(_LLAVA_TOKENS, round(vision.get("max_num_tiles", 4) * tile * width))
+        return ImageCost(_LLAVA_TOKENS, _LLAVA_TOKENS, round(vision.get("max_num_tiles", 4) * tile * width))
     else:
         counts = [(vision.get("image_size", 336) // vision.get("patch_size", 14)) ** 2]
-    return ImageCost(max(counts), round(sum(counts) / len(counts) * vectors_per_token * width))
+    mean = sum(counts) / len(counts)
+    return ImageCost(max(counts), mean, round(mean * vectors_per_token * width))
 
 
 def _read(folder: Path | None, name: str) -> Json:

@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any, get_args
 
 from sweeper.planning.cost import Disk, Memory, feature_bytes, format_bytes, gpu_memory
+from sweeper.planning.hours import ASSUMPTION, Hours, gpu_hours
 from sweeper.planning.image_cost import Size
 from sweeper.planning.offload import offload_memory
 from sweeper.planning.tasks import data_location, load_tasks, task_notices
-from sweeper.planning.work import Work, count_work
+from sweeper.planning.work import Work, count_work, list_work
 from sweeper.spec.schema import ModelEntry, Spec, known_settings
 from sweeper.store.storage import Remote
 from trainables.benchmarks import DataSettings, Split, Task
@@ -47,10 +48,12 @@ class Plan:
     gpu_memory: dict[str, Memory | None] = field(default_factory=dict)
     offload_memory: dict[str, int | None] = field(default_factory=dict)  # bytes of the host's, for a trial
     feature_cache: dict[str, Disk | None] = field(default_factory=dict)
+    gpu_hours: dict[str, Hours | None] = field(default_factory=dict)  # also None without the data
 
     def to_json(self) -> str:
         cost = vars(self.work) | {"gpu_memory": self.gpu_memory, "feature_cache": self.feature_cache}
         cost |= {"offload_memory": self.offload_memory}
+        cost |= {"gpu_hours": self.gpu_hours, "gpu_hours_assume": ASSUMPTION}
         return json.dumps({"references": self.references, "trials": self.trials, "cost": cost}, default=vars)
 
 
@@ -70,7 +73,8 @@ def make_plan(spec: Spec, gpu_gb: float = 80) -> Plan:
 
     settings = [(space, known_settings(spec, space)) for space in spec.spaces]
     # Optuna's settings are not known yet: they cost as random ones do, and are listed as their space.
-    plan.work = count_work(spec, [method for _, methods in settings for method in methods], data_sets)
+    workloads = list_work(spec, [method for _, methods in settings for method in methods], data_sets)
+    plan.work = count_work(list(workloads.values()), data_read=all(data_sets))
     listed = []
     for space, methods in settings:
         described = space.describe() if spec.picks(space) else None
@@ -80,6 +84,9 @@ def make_plan(spec: Spec, gpu_gb: float = 80) -> Plan:
         for scope, (name, params), seed in product(spec.benchmark.scope_names(), listed, spec.seeds):
             plan.trials.append(PlannedTrial(data.label, model.label, name, scope, seed, params))
 
+    for model in spec.models:
+        hours = gpu_hours(spec, model, workloads[model.label], sizes) if plan.work.data_read else None
+        plan.gpu_hours[model.label] = hours
     _add_memory(plan, spec, sizes, gpu_gb)
     _add_disk(plan, spec, sizes, len(pictures))
     return plan
