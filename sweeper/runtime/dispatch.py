@@ -1,6 +1,6 @@
 """Turns references and trials into jobs for this cluster, and says when another job fits."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,13 +26,6 @@ class Dispatch:
 
     def placement(self, case: Case) -> Placement:
         return self.placements[case.model]
-
-    def can_start(self, case: Case, running: Iterable[Job]) -> bool:
-        """Say whether all of another job's workers fit, so that no job holds resources while it waits."""
-        jobs = [self.placement(case), *(job.setup.placement for job in running)]
-        # A one-worker trial can use the gaps that wider ones leave on their nodes.
-        wide_share = sum(job.workers / job.max_workers for job in jobs if job.workers > 1)
-        return max(wide_share, sum(job.cluster_share for job in jobs)) <= 1 + 1e-9
 
     def setup(self, case: Case) -> Setup:
         import ray

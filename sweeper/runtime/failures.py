@@ -41,6 +41,10 @@ class JobError(Exception):
     def __str__(self) -> str:
         return self.reason  # Ray puts this in its logs and its dashboard
 
+    @property
+    def is_out_of_memory(self) -> bool:
+        return self.reason == _OUT_OF_MEMORY
+
     def __reduce__(self) -> tuple[object, ...]:
         # Ray pickles errors, and an exception's own pickle holds only its positional arguments.
         return JobError, (self.reason, self.details, self.kind, self.rows)

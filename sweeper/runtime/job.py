@@ -61,7 +61,7 @@ def attempt(job: Job, report: Report, checkpoints: Checkpoints) -> None:
     """Run one worker's part of the job, from its checkpoint if it has one. A failure raises `JobError`."""
     warm_up()
     from trainables.distributed.ranks import Ranks
-    from trainables.training.loop import DivergedError
+    from trainables.training.accumulator import DivergedError
 
     # A node that lacks the shared mount would otherwise make a second run folder.
     job.setup.folder.manifest()
@@ -72,8 +72,8 @@ def attempt(job: Job, report: Report, checkpoints: Checkpoints) -> None:
         if ranks.gather(earlier is not None and earlier.status != "running")[0]:
             return  # Ray has restarted a job that had ended
         import_plugins(job.setup.source.plugins)  # a checkpoint may hold their subclasses of Picture
-        start = _starting_point(job, checkpoints) if ranks.rank == 0 else (job.new_record(), None)
-        record, state = ranks.gather(start)[0]
+        record, state = _starting_point(job, checkpoints)
+        record = ranks.gather(record)[0]
         if ranks.rank == 0:
             job.folder.save(record)
         try:
@@ -98,7 +98,7 @@ def _layout(job: Job) -> tuple[object, ...]:
 
 
 def _starting_point(job: Job, checkpoints: Checkpoints) -> tuple[Record, dict[str, Any] | None]:
-    """Return the record and the training state to start from: those of the latest checkpoint, if any."""
+    """Return the record and this rank's training state to start from: those of the latest checkpoint, if any."""
     snapshot = checkpoints.latest(_layout(job))
     if snapshot is None:
         return job.new_record(), None
@@ -115,8 +115,9 @@ def _load(job: Job, ranks: Ranks, record: Record) -> TrialRunner:
     """Get this worker ready for the job, and note in the record how it is set up."""
     from trainables.distributed.startup import start_deepspeed
     from trainables.training.engine import engine_name
+    from trainables.training.pack import clock
 
-    began = time.monotonic()
+    began = clock()
     runner = runner_for(job.setup, training=True)
     for location in job.needs:
         storage.fetch(location)
@@ -126,7 +127,7 @@ def _load(job: Job, ranks: Ranks, record: Record) -> TrialRunner:
     record.notice = runner.model.notice
     if record.engine == "deepspeed":
         start_deepspeed(runner.model.device)
-    record.loading_seconds += time.monotonic() - began
+    record.loading_seconds += clock() - began
     if not job.references:
         runner.model.collator.check(ranks.share(runner.task.training), runner.task.max_new_tokens)
     return runner
@@ -138,8 +139,9 @@ def _train(
     """Train to the end or until pruned. Every rank follows rank 0's decisions: `ranks.gather(...)[0]`."""
     from sweeper.runtime.scaled import ScaledModels
     from trainables.models.memory import peak_memory, release_freed_memory
+    from trainables.training.pack import clock, most_together
 
-    began = time.monotonic() - record.seconds
+    began = clock() - record.seconds
     runner = _load(job, ranks, record)
     placement = job.setup.placement
     updates = runner.run(
@@ -160,7 +162,8 @@ def _train(
     with closing(updates) if ranks.size == 1 else nullcontext():
         for update in updates:
             record.done, record.total = update.done, update.total
-            record.seconds = time.monotonic() - began
+            record.seconds = clock() - began
+            record.pack = max(record.pack, most_together())
             if update.point:
                 record.curves.append(update.point)
             if job.attacks and runner.subjects and len(update.forget_ids) > forget_examples:
@@ -180,8 +183,7 @@ def _train(
             if update.done == update.total:
                 if job.successor and ranks.gather(not job.successor.checkpoint.exists())[0]:
                     snapshot = Snapshot(_layout(job), record, update.state(), inherited=True)
-                    if ranks.rank == 0:
-                        snapshot.write(job.successor.checkpoint)
+                    Checkpoints(job.successor).save(snapshot)
                 break
             if evaluation:
                 percent = 100 * update.done / update.total

@@ -1,6 +1,5 @@
 """A trial answers its own test probes while its model is loaded, in the batches that the pool would use."""
 
-import time
 from typing import TYPE_CHECKING
 
 from sweeper.runtime.pool import probe_batches
@@ -11,7 +10,9 @@ if TYPE_CHECKING:
 
 
 def answer_test(folder: TrialFolder, runner: "TrialRunner", record: Record) -> None:
-    began = time.monotonic()
+    from trainables.training.pack import clock
+
+    began = clock()
     task = runner.task
     probes = task.probes("test")
     answers: dict[int, str] = {}
@@ -26,4 +27,4 @@ def answer_test(folder: TrialFolder, runner: "TrialRunner", record: Record) -> N
         return
     outputs = [answers[index] for index in range(len(probes))]
     folder.save_answers(task, "test", outputs, task.score("test", outputs), cut_off)
-    record.test_seconds = time.monotonic() - began
+    record.test_seconds = clock() - began

@@ -2,20 +2,19 @@
 
 import json
 import math
-import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import pyarrow as pa
-from more_itertools import batched, map_reduce
+from more_itertools import batched, chunked, divide, map_reduce
 
 from sweeper.runtime.dispatch import Dispatch
 from sweeper.runtime.failures import to_job_error
 from sweeper.runtime.request import Setup
-from sweeper.runtime.worker import runner_for, unload_model
+from sweeper.runtime.worker import runner_for, unload_model, warm_up
 from sweeper.store import storage
 from sweeper.store.storage import Location
 from trainables.example import Example
@@ -37,6 +36,7 @@ class PoolBatch:
     setup: Setup
     adapters: list[Location]
     rows: pa.Array  # from `as_column`
+    pack_key: Hashable = None  # batches with equal keys may share their passes
 
     @property
     def setup_key(self) -> str:
@@ -65,31 +65,69 @@ def as_column(rows: Sequence[object]) -> pa.Array:
     return pa.array([cloudpickle.dumps(row) for row in rows], pa.binary())
 
 
-def _block(index: int, batch: PoolBatch, size: int) -> pa.Table:
-    """Pad the batch with null rows to `size`, so that Ray Data batches the same rows on any cluster."""
-    columns = {
-        "row": pa.concat_arrays([batch.rows, pa.nulls(size - len(batch.rows), batch.rows.type)]),
-        "setup": pa.repeat(batch.setup_key, size).dictionary_encode(),
-        "adapters": pa.repeat(as_column([batch.adapters])[0], size).dictionary_encode(),
-        "batch": pa.repeat(index, size),
-    }
-    return pa.table(columns)
+def in_packs(batches: Mapping[Key, PoolBatch], workers: int) -> list[list[Key]]:
+    """Return the batches in groups that a worker takes together, but never so large that a worker gets none."""
+
+    def kind(key: Key) -> tuple[Hashable, int]:
+        return batches[key].pack_key, batches[key].setup.placement.single_worker.pack
+
+    packs: list[list[Key]] = []
+    for (pack_key, most), keys in map_reduce(batches, kind).items():
+        if pack_key is None or most == 1:
+            packs += chunked(keys, 1)
+        else:
+            count = max(math.ceil(len(keys) / most), min(workers, len(keys)))
+            packs += map(list, divide(count, keys))
+    return packs
 
 
-def run_batch(work: Work, setup: Setup, adapters: list[Location], rows: pa.Array) -> Outcome:
-    """Do the work in this process, on the model that it keeps loaded."""
+def _block(batches: Mapping[int, PoolBatch], size: int) -> pa.Table:
+    """Return a pack's rows, padded with null rows to `size`, so that Ray Data batches the same rows on any cluster."""
+    tables = []
+    for index, batch in batches.items():
+        rows = batch.rows
+        if index == max(batches):
+            missing = size - sum(len(each.rows) for each in batches.values())
+            rows = pa.concat_arrays([rows, pa.nulls(missing, rows.type)])
+        columns = {
+            "row": rows,
+            "setup": pa.repeat(batch.setup_key, len(rows)).dictionary_encode(),
+            "adapters": pa.repeat(as_column([batch.adapters])[0], len(rows)).dictionary_encode(),
+            "batch": pa.repeat(index, len(rows)),
+        }
+        tables.append(pa.table(columns))
+    return pa.concat_tables(tables)
+
+
+def run_pack(work: Work, batches: Sequence[PoolBatch]) -> list[Outcome]:
+    """Do the work on these batches together, in this process, on the model that it keeps loaded."""
+    warm_up()
+    from trainables.training.pack import run_together
+
+    outcomes = run_together([partial(_run_batch, work, batch) for batch in batches])
+    if any(outcome.failure for outcome in outcomes):
+        unload_model()
+    if len(batches) == 1:
+        return outcomes
+    # The others may have taken the memory that one lacked.
+    pairs = zip(batches, outcomes, strict=True)
+    return [run_pack(work, [batch])[0] if outcome.failure else outcome for batch, outcome in pairs]
+
+
+def _run_batch(work: Work, batch: PoolBatch) -> Outcome:
     from ray import cloudpickle
 
+    from trainables.training.pack import clock
+
     try:
-        runner = runner_for(setup)
-        began = time.monotonic()
-        folders = list(map(storage.fetch, adapters))
-        loaded_rows = list(map(cloudpickle.loads, rows.to_pylist()))
-        value, cut_off = runner.counting_cut_off(lambda: work(runner, folders, loaded_rows))
-        return Outcome(value, time.monotonic() - began, cut_off=cut_off)
+        runner = runner_for(batch.setup)
+        began = clock()
+        folders = list(map(storage.fetch, batch.adapters))
+        rows = list(map(cloudpickle.loads, batch.rows.to_pylist()))
+        value, cut_off = runner.counting_cut_off(lambda: work(runner, folders, rows))
+        return Outcome(value, clock() - began, cut_off=cut_off)
     except Exception as error:
         failure = to_job_error(error)
-        unload_model()
         return Outcome(failure=failure.reason, details=failure.details)
 
 
@@ -101,10 +139,15 @@ class _Actor:
     def __call__(self, block: pa.Table) -> pa.Table:
         from ray import cloudpickle
 
-        first = block.slice(0, 1).to_pylist()[0]
-        adapters = cloudpickle.loads(first["adapters"])
-        outcome = run_batch(self.work, self.setups[first["setup"]], adapters, block["row"].drop_null())
-        return pa.table({"batch": [first["batch"]], "json": [json.dumps(vars(outcome))]})
+        indices = block["batch"].to_pylist()
+        batches = {}
+        for index in dict.fromkeys(indices):
+            rows = block.slice(indices.index(index), indices.count(index))
+            first = rows.slice(0, 1).to_pylist()[0]
+            adapters = cloudpickle.loads(first["adapters"])
+            batches[index] = PoolBatch(self.setups[first["setup"]], adapters, rows["row"].drop_null())
+        outcomes = run_pack(self.work, list(batches.values()))
+        return pa.table({"batch": list(batches), "json": [json.dumps(vars(outcome)) for outcome in outcomes]})
 
 
 def run_on_pool(
@@ -135,9 +178,10 @@ def _run_pool(
     context.custom_execution_callback_classes = [EachStep]
     EachStep.call = partial(dispatch.watch, [placement])
     actors = min(placement.max_workers, max_actors)
-    batch_size = max(len(batch.rows) for batch in batches)
+    packs = [{index: batches[index] for index in pack} for pack in in_packs(dict(enumerate(batches)), actors)]
+    batch_size = max(sum(len(batch.rows) for batch in pack.values()) for pack in packs)
     # `from_arrow` would run a task for each block, and wait for its CPU without end.
-    rows = ray.data.from_blocks([_block(index, batch, batch_size) for index, batch in enumerate(batches)])
+    rows = ray.data.from_blocks([_block(pack, batch_size) for pack in packs])
     outcomes = rows.map_batches(
         _Actor,
         batch_size=batch_size,

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
 from sweeper.runtime.dispatch import Dispatch
-from sweeper.runtime.pool import Outcome, PoolBatch, Work, run_batch
+from sweeper.runtime.pool import Outcome, PoolBatch, Work, in_packs, run_pack
 from sweeper.runtime.worker import warm_up
 
 Key = TypeVar("Key")
@@ -15,8 +15,8 @@ class _Worker:
     def ready(self) -> None:
         warm_up()
 
-    def run(self, work: Work, batch: PoolBatch) -> Outcome:
-        return run_batch(work, batch.setup, batch.adapters, batch.rows)
+    def run(self, work: Work, batches: list[PoolBatch]) -> list[Outcome]:
+        return run_pack(work, batches)
 
 
 class Workers:
@@ -57,26 +57,26 @@ class Workers:
         while len(self._actors) < min(placement.max_workers, len(batches)):
             self._actors.append(worker.remote())
             self._starting[self._actors[-1].ready.remote()] = self._actors[-1]
-        waiting = deque(batches)
-        running: dict[Any, tuple[Key, Any]] = {}
+        waiting = deque(in_packs(batches, len(self._actors)))
+        running: dict[Any, tuple[list[Key], Any]] = {}
         details = ""
         while running or (waiting and self._actors):
             # Only an actor that has started gets work, since another's node may never come.
             while waiting and self._idle:
-                key, actor = waiting.popleft(), self._idle.pop()
-                running[actor.run.remote(work, batches[key])] = key, actor
+                keys, actor = waiting.popleft(), self._idle.pop()
+                running[actor.run.remote(work, [batches[key] for key in keys])] = keys, actor
             for call in ray.wait([*running, *self._starting], timeout=0.2)[0]:
-                is_work = call in running
-                actor = running[call][1] if is_work else self._starting.pop(call)
+                keys, actor = running.pop(call) if call in running else ([], self._starting.pop(call))
                 try:
-                    outcome = ray.get(call)
+                    outcomes = ray.get(call) or []
                     self._idle.append(actor)
                 except ray.exceptions.RayError as error:
                     details = str(error)
-                    outcome = Outcome(failure="a worker died", details=details)
+                    outcomes = [Outcome(failure="a worker died", details=details)] * len(keys)
                     self._actors.remove(actor)
                     ray.kill(actor)
-                if is_work:
-                    yield running.pop(call)[0], outcome
+                yield from zip(keys, outcomes, strict=True)
             self._dispatch.watch([placement])
-        yield from ((key, Outcome(failure="a worker died", details=details)) for key in waiting)
+        yield from (
+            (key, Outcome(failure="a worker died", details=details)) for keys in waiting for key in keys
+        )

@@ -1,7 +1,6 @@
 """A worker's part of the `front` search: saves a run on its way, and then scores and keeps scaled copies."""
 
 import tempfile
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,6 +17,7 @@ from trainables.exposure.attacker import Attacker
 from trainables.scaling.files import write_scaled
 from trainables.scaling.points import END, Place, Scores
 from trainables.scaling.tracing import Tracer
+from trainables.training.pack import clock
 from trainables.training.trial import Evaluation, TrialRunner
 
 _ASK = Ask("validation")
@@ -48,10 +48,10 @@ class ScaledModels:
         # All ranks go by what the first one finds, which has saved the run's end.
         self._stops = self._ranks.gather(self._saved_stops())[0]
         run = self._record.model_copy(deep=True)
-        began = time.monotonic()
+        began = clock()
         tracer = Tracer(self._tracing, self._score)
         kept = tracer.trace(self._stops)
-        seconds = time.monotonic() - began
+        seconds = clock() - began
         if self._ranks.rank == 0:
             for place in kept:
                 self._keep(place, run)

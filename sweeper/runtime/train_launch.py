@@ -23,6 +23,7 @@ from sweeper.runtime.worker_logs import note_log_location, read_log_tail
 from sweeper.store import storage
 from sweeper.store.checkpoints import Checkpoints, Snapshot
 from sweeper.store.storage import Location
+from trainables.distributed.ranks import Ranks
 
 _WAIT_FOR_CAUSE_S = 10
 _POLL_INTERVAL_S = 0.5
@@ -74,14 +75,13 @@ class _TrainCheckpoints(Checkpoints):
 
     def save(self, snapshot: Snapshot) -> None:
         step = snapshot.record.done
-        checkpoint = None
-        if ray.train.get_context().get_world_rank() == 0:
-            # A step may be reached twice, and Ray deletes the older checkpoint by its name.
-            folder = self._train_folder / f"step-{step}-{uuid.uuid4().hex[:6]}"
-            # Written in place, since a killed worker would leave a local copy's personal data behind.
-            snapshot.write(folder / "state")
-            files, path = storage.file_system_and_path(folder)
-            checkpoint = ray.train.Checkpoint(path, files)
+        ranks = Ranks.current()
+        # A step may be reached twice, and Ray deletes the older checkpoint by its name.
+        folder = self._train_folder / ranks.gather(f"step-{step}-{uuid.uuid4().hex[:6]}")[0]
+        # Written in place, since a killed worker would leave a local copy's personal data behind.
+        self._write(snapshot, folder / "state")
+        files, path = storage.file_system_and_path(folder)
+        checkpoint = ray.train.Checkpoint(path, files) if ranks.rank == 0 else None
         in_place = ray.train.CheckpointUploadMode.NO_UPLOAD
         ray.train.report({"step": step}, checkpoint, checkpoint_upload_mode=in_place)
 

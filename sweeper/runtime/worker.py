@@ -68,6 +68,12 @@ def runner_for(setup: Setup, training: bool = False) -> "TrialRunner":
     return _loaded.runner
 
 
+def has_room_for_another() -> bool:
+    """Return whether the loaded model leaves room for one more run like those that it has."""
+    model = _loaded.runner.model if _loaded else None
+    return model is not None and model.budget.holds_another(model.adapters.trained_bytes)
+
+
 def unload_model() -> None:
     """Drop the model after a failure, so that the next trial starts from a clean one and an empty GPU."""
     global _loaded

@@ -76,6 +76,7 @@ class Resources(Settings):
     gpus_per_worker: NonNegativeFloat | None = None
     zero_stage: int | None = Field(default=None, ge=0, le=3)
     offload: bool = False
+    pack: PositiveInt | None = Field(default=None, exclude_if=lambda pack: pack is None)
     micro_batch_size: PositiveInt | None = None
     gradient_checkpointing: bool | None = None
     checkpoint_interval: NonNegativeFloat = 300.0  # seconds

@@ -14,13 +14,14 @@ from sweeper.outputs.people import Count
 from sweeper.outputs.results import results_table
 from sweeper.outputs.uncertainty import utility_noise
 from sweeper.planning.units import Case, Unit
+from sweeper.runtime.packs import pack_key
 from sweeper.runtime.pool import PoolBatch, as_column
 from sweeper.runtime.rounds import Workers
 from sweeper.stages.controls import Controls
 from sweeper.stages.run import Run
 from sweeper.store import storage
 from trainables.distributed.strategy import Strategy
-from trainables.exposure import Ask, Attack, Evidence
+from trainables.exposure import Ask, Attack, Evidence, Relearn
 
 if TYPE_CHECKING:
     from trainables.training.trial import TrialRunner
@@ -200,7 +201,9 @@ class Census:
         for model, attack in sorted(missing, key=lambda pair: (pair[0].case.source.key, pair[0].case.key)):
             setup = self._controls.setup(model, needed[model, attack])
             rows = as_column([(attack, setup.placement.strategy)])
-            batches[model, attack] = PoolBatch(setup, model.adapters, rows)
+            amplifies = isinstance(attack, Relearn) and attack.gain != 1
+            key = pack_key(model.case, filter(None, [model.method]), amplifies)
+            batches[model, attack] = PoolBatch(setup, model.adapters, rows, key)
         display = self._run.display
         display.stage(title)
         for done, ((model, attack), outcome) in enumerate(self._workers.run(_attack, batches), 1):

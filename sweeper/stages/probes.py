@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import pyarrow as pa
 
 from sweeper.planning.units import Case, Unit
+from sweeper.runtime.packs import pack_key
 from sweeper.runtime.pool import PoolBatch, as_column, probe_batches, run_on_pool
 from sweeper.stages.run import Run
 from sweeper.store import storage
@@ -48,8 +49,9 @@ def answer_probes(
     batches = {}
     for unit, split in sorted(wanted, key=lambda pair: _loading_order(pair[0])):
         setup = dispatch.setup(unit.case)
+        key = pack_key(unit.case, filter(None, [unit.method]))
         for indices, probes in split_into_batches(unit.case, split).items():
-            batches[unit, split, indices] = PoolBatch(setup, unit.adapters, probes)
+            batches[unit, split, indices] = PoolBatch(setup, unit.adapters, probes, key)
 
     answers: dict[tuple[Unit, Split], dict[int, str]] = defaultdict(dict)
     cut_off: Counter[tuple[Unit, Split]] = Counter()

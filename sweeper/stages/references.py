@@ -1,15 +1,19 @@
-"""Makes the references that are missing: a built-in Base, and each Vanilla and Retrain on Ray Train."""
+"""Makes the references that are missing: a built-in Base, and each Vanilla and Retrain, on Ray Train or in packs."""
 
 import json
 import shutil
+import time
+from contextlib import closing
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from filelock import FileLock
 
 from sweeper.outputs.display import Display
 from sweeper.planning.units import Case, Unit
-from sweeper.runtime.cluster.placement import ON_THE_HEAD
+from sweeper.runtime.cluster.placement import ON_THE_HEAD, Placement, fit_together
+from sweeper.runtime.pack_worker import Seat, follow
+from sweeper.runtime.packs import Packs
 from sweeper.runtime.request import Job
 from sweeper.stages.run import Run
 from sweeper.store import checksums, storage
@@ -18,6 +22,8 @@ from sweeper.store.storage import Location
 from trainables.errors import InputError
 from trainables.files import atomic_write, user_cache
 from trainables.models.source import BUILT_IN, Source
+
+_POLL_INTERVAL_S = 0.2
 
 
 def make_references(run: Run) -> None:
@@ -28,7 +34,7 @@ def make_references(run: Run) -> None:
         provide_built_in(built_in.pop(copy), copy, run.display)
     untrained = {unit.id: unit for unit in run.references if not unit.trained}
     finetunings = _Finetunings(run, list(untrained.values()))
-    if run.allocation.cluster.private:
+    if run.allocation.cluster.private and not finetunings.packed:
         # Teaching takes one core, and Ray Train's processes can start on another meanwhile.
         # On a cluster they would hold paid nodes while they wait.
         finetunings.start_all_that_fit()
@@ -93,6 +99,16 @@ def _finetune(job: Job, wait_for: Location | None) -> None:
     fit(job, callbacks=[], wait_for=wait_for)
 
 
+def _finetune_in_pack(job: Job, seat: Seat) -> None:
+    follow(seat, job, report=lambda progress: None)
+
+
+class _Running(NamedTuple):
+    unit: Unit
+    job: Job
+    seat: Seat | None
+
+
 class _Finetunings:
     """Runs as many fine-tuning jobs at once as fit, the widest first."""
 
@@ -100,7 +116,16 @@ class _Finetunings:
         self._run = run
         self._units = units
         self._waiting = units.copy()
-        self._running: dict[Any, tuple[Unit, Job]] = {}  # by Ray's reference to the task
+        self._running: dict[Any, _Running] = {}  # by Ray's reference to the task
+        self._packs = Packs()
+        placements = {unit: run.allocation.placements[unit.case.model] for unit in units}
+        is_crowded = not fit_together(list(placements.values()))
+        # While each has a worker to itself, it trains on Ray Train.
+        self.packed = [unit for unit in units if is_crowded and placements[unit].pack > 1]
+
+    @property
+    def _outside_packs(self) -> list[Placement]:
+        return [running.job.setup.placement for running in self._running.values() if not running.seat]
 
     def start_all_that_fit(self) -> None:
         if not self._waiting:
@@ -110,27 +135,47 @@ class _Finetunings:
         dispatch = self._run.dispatch
         as_task = ray.remote(num_cpus=0, resources=ON_THE_HEAD, max_retries=dispatch.retries, max_calls=1)
         for unit in sorted(self._waiting, key=lambda unit: -dispatch.placement(unit.case).cluster_share):
-            if dispatch.can_start(unit.case, (job for _, job in self._running.values())):
-                self._waiting.remove(unit)
+            placement = dispatch.placement(unit.case)
+            if unit in self.packed:
+                key = unit.case.source.key  # it starts from Base
+                waiting = sum(other in self.packed for other in self._waiting)
+                worker = self._packs.find(placement, key, waiting, self._outside_packs)
+                if worker is None:
+                    continue
+                job = dispatch.job(unit, evaluations=1)
+                seat = self._packs.seat(worker, key, job)
+                self._running[as_task(_finetune_in_pack).remote(job, seat)] = _Running(unit, job, seat)
+            elif self._packs.make_room(placement, self._outside_packs):
                 job = dispatch.job(unit, evaluations=1)
                 taught = _built_in_copy(unit.case).marker if unit.case.source.name in BUILT_IN else None
-                self._running[as_task(_finetune).remote(job, taught)] = unit, job
-                self._run.monitor.started(unit)
+                self._running[as_task(_finetune).remote(job, taught)] = _Running(unit, job, None)
+            else:
+                continue
+            self._waiting.remove(unit)
+            self._run.monitor.started(unit)
 
     def finish(self) -> None:
+        names = dict.fromkeys(unit.name.title() for unit in self._units)
+        self._run.monitor.stage(f"Fine-tuning {' and '.join(names)}", jobs=len(self._units))
+        with closing(self._packs):
+            while self._waiting or self._running:
+                self.start_all_that_fit()
+                self._conclude_ended()
+                self._run.monitor.tick()
+                self._packs.yield_to_restarts()
+                self._run.dispatch.watch([*self._outside_packs, *self._packs.placements])
+
+    def _conclude_ended(self) -> None:
         import ray
 
-        dispatch, monitor = self._run.dispatch, self._run.monitor
-        names = dict.fromkeys(unit.name.title() for unit in self._units)
-        monitor.stage(f"Fine-tuning {' and '.join(names)}", jobs=len(self._units))
-        while self._waiting or self._running:
-            self.start_all_that_fit()
-            for task in ray.wait(list(self._running), timeout=0.2)[0]:
-                unit, job = self._running.pop(task)
-                try:
-                    ray.get(task)
-                except ray.exceptions.RayError as error:
-                    job.mark_failed("a worker died", str(error))
-                monitor.ended(unit)
-            monitor.tick()
-            dispatch.watch([job.setup.placement for _, job in self._running.values()])
+        if not self._running:  # the packs' workers are still starting
+            return time.sleep(_POLL_INTERVAL_S)
+        for task in ray.wait(list(self._running), timeout=_POLL_INTERVAL_S)[0]:
+            unit, job, seat = self._running.pop(task)
+            try:
+                ray.get(task)
+            except ray.exceptions.RayError as error:
+                job.mark_failed("a worker died", str(error))
+            if seat:
+                self._packs.release(seat)
+            self._run.monitor.ended(unit)

@@ -2,7 +2,8 @@
 
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
@@ -42,20 +43,49 @@ class Snapshot:
         return cls(**saved | {"record": Record.model_validate(saved["record"])})
 
 
+def part_of(file: Location, rank: int) -> Location:
+    """Return the file with one rank's part of a checkpoint."""
+    if rank == 0:
+        return file
+    name = f"{file.name}-of-rank-{rank}"
+    if isinstance(file, Path):
+        return file.with_name(name)
+    return replace(file, mirror=file.mirror.with_name(name), parts=(*file.parts[:-1], name))
+
+
 class Checkpoints:
-    """One file in the trial's folder: a one-worker trial's latest state, or the end of a shorter trial."""
+    """A one-worker trial's latest state, or the end of a shorter trial, in the trial's folder.
+
+    Each rank writes and reads its own part, since the optimiser's state may be far larger than one GPU.
+    All ranks must call each method together.
+    """
 
     def __init__(self, folder: TrialFolder) -> None:
         self._folder = folder
 
     def save(self, snapshot: Snapshot) -> None:
-        """Write the checkpoint. All ranks must call this together."""
-        snapshot.write(self._folder.checkpoint)
+        self._write(snapshot, self._folder.checkpoint)
 
     def latest(self, layout: tuple[object, ...]) -> Snapshot | None:
-        snapshots = map(Snapshot.read, self._files())
-        return next((snapshot for snapshot in snapshots if snapshot and snapshot.layout == layout), None)
+        """Return this rank's part of the best checkpoint of which every rank has its part."""
+        from trainables.distributed.ranks import Ranks
+
+        ranks = Ranks.current()
+        for file in self._files():
+            snapshot = Snapshot.read(part_of(file, ranks.rank))
+            fits = snapshot is not None and snapshot.layout == layout
+            moment = (snapshot.record.started, snapshot.record.done) if snapshot and fits else None
+            if len(set(ranks.gather(moment))) == 1 and fits:
+                return snapshot
+        return None
+
+    def _write(self, snapshot: Snapshot, file: Location) -> None:
+        from trainables.distributed.ranks import Ranks
+
+        ranks = Ranks.current()
+        snapshot.write(part_of(file, ranks.rank))
+        ranks.gather(None)  # a barrier: it counts only once all parts are there
 
     def _files(self) -> Iterator[Location]:
-        """Yield the files to try, the best first."""
+        """Yield the first rank's files to try, the best first."""
         yield self._folder.checkpoint

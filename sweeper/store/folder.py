@@ -41,6 +41,7 @@ class Record(BaseModel):
     validation_seconds: float | None = None  # the part that went into the validation probes
     test_seconds: float = 0  # besides them, where it answered its own test probes
     workers: int = 1
+    pack: int = 1  # the most runs that shared one of its passes, of which `seconds` has its part
     peak_memory: int | None = None  # bytes, of the first worker since it started
     done: int = 0
     total: int | None = None

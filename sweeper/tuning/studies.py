@@ -1,5 +1,6 @@
 """A study is one method on one case. It hands out trials, and learns from those that end."""
 
+import math
 import warnings
 from collections import defaultdict, deque
 from itertools import pairwise
@@ -19,6 +20,8 @@ from trainables.scaling.tracing import Tracing
 class Study:
     """A study whose settings are known in advance: a grid, or seeded random draws."""
 
+    rounds = 1  # the fewest in which packs may take its trials. A study that learns needs results in between.
+
     def __init__(self, spec: Spec, case: Case, space: Space, seeds: list[int]) -> None:
         self.case = case
         self.space = space
@@ -26,7 +29,7 @@ class Study:
         self.budget = spec.setting_count(space)
         self.evaluations = spec.search.evaluations
         self.settings: dict[Method, list[Unit]] = {}
-        self._prunes = spec.search.prune is not None
+        self.prunes = spec.search.prune is not None
         self._waiting: deque[Unit] = deque()
         self._successors: dict[Unit, Unit] = {}
         self._blocked: set[Unit] = set()
@@ -39,6 +42,11 @@ class Study:
     def remaining(self) -> int:
         """The number of trials still to hand out."""
         return len(self._waiting) + (self.budget - len(self.settings)) * len(self.seeds)
+
+    @property
+    def most_in_packs(self) -> int:
+        """With so many of its trials running, a further one gets no seat beside another."""
+        return math.ceil(self.budget / self.rounds) * len(self.seeds)
 
     def add(self, method: Method) -> None:
         units = self.settings[method] = [self._trial(method, seed) for seed in self.seeds]
@@ -80,7 +88,7 @@ class Study:
         """Say whether the trial need not run again. A pruned one does, if pruning is now off."""
         record = unit.folder.record()
         status = record and record.status
-        return unit.trained or status == "diverged" or (status == "pruned" and self._prunes)
+        return unit.trained or status == "diverged" or (status == "pruned" and self.prunes)
 
 
 class LadderStudy(Study):
@@ -107,6 +115,8 @@ class LadderStudy(Study):
 
 class OptunaStudy(Study):
     """Multi-objective TPE on a setting's mean exposure or leak, and utility. Its history is the run folder."""
+
+    rounds = 3
 
     def __init__(
         self, spec: Spec, case: Case, space: Space, seeds: list[int], records: dict[str, Record]

@@ -3,6 +3,7 @@
 import uuid
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,8 +14,11 @@ from ray.tune.search import ConcurrencyLimiter, Searcher
 
 from sweeper.outputs.monitor import Monitor
 from sweeper.planning.units import Unit
+from sweeper.runtime.cluster.placement import Placement
 from sweeper.runtime.dispatch import Dispatch
 from sweeper.runtime.job import Progress
+from sweeper.runtime.pack_worker import Seat
+from sweeper.runtime.packs import Packs, pack_key
 from sweeper.runtime.request import Job
 from sweeper.spec.schema import Spec
 from sweeper.store import storage
@@ -27,6 +31,7 @@ class _Running(NamedTuple):
     study: Study
     unit: Unit
     job: Job
+    seat: Seat | None
 
 
 class _Unsaved:
@@ -51,25 +56,56 @@ class _StudySearcher(_Unsaved, Searcher):
         self.monitor = monitor
         self._on_new_setting = on_new_setting
         self.running: dict[str, _Running] = {}
+        self.packs = Packs()
+        self._pack_keys = {
+            study: pack_key(study.case, study.space.extremes())
+            for study in studies
+            if dispatch.placement(study.case).pack > 1
+        }
+
+    @property
+    def _outside_packs(self) -> list[Placement]:
+        return [trial.job.setup.placement for trial in self.running.values() if not trial.seat]
+
+    def watch(self) -> None:
+        self.packs.yield_to_restarts()
+        self.dispatch.watch([*self._outside_packs, *self.packs.placements])
 
     def set_search_properties(self, *args: Any, **kwargs: Any) -> bool:
         return True
 
     def suggest(self, trial_id: str) -> Any:
-        jobs = [running.job for running in self.running.values()]
         for study in self._studies:
-            if not study.remaining or not self.dispatch.can_start(study.case, jobs):
-                continue
-            known = len(study.settings)
-            unit = study.next_trial()
-            if unit:
-                if len(study.settings) > known or unit.place:
-                    self._on_new_setting()
-                job = self.dispatch.job(unit, study.evaluations, study.successor(unit), study.tracing(unit))
-                self.running[trial_id] = _Running(study, unit, job)
-                self.monitor.started(unit)
-                return {"job": job}
+            trial = self._begin(study) if study.remaining else None
+            if trial:
+                self.running[trial_id] = trial
+                self.monitor.started(trial.unit)
+                return {"job": trial.job, "seat": trial.seat}
+        if not self.running:  # Tune then calls nothing else, while the packs' workers wait for their nodes
+            self.watch()
         return None if any(study.remaining for study in self._studies) else Searcher.FINISHED
+
+    def _begin(self, study: Study) -> _Running | None:
+        """Return the study's next trial, if it has one ready and there is room for it."""
+        placement, key = self.dispatch.placement(study.case), self._pack_keys.get(study)
+        worker = None
+        if key is not None:
+            waiting = sum(each.remaining for each in self._studies if self._pack_keys.get(each) is not None)
+            worker = self.packs.find(placement, key, waiting, self._outside_packs)
+            at_once = sum(trial.study is study for trial in self.running.values())
+            if worker is None or (worker.seats and at_once >= study.most_in_packs):
+                return None
+        elif not self.packs.make_room(placement, self._outside_packs):
+            return None
+        known = len(study.settings)
+        unit = study.next_trial()
+        if unit is None:
+            return None
+        if len(study.settings) > known or unit.place:
+            self._on_new_setting()
+        job = self.dispatch.job(unit, study.evaluations, study.successor(unit), study.tracing(unit))
+        seat = self.packs.seat(worker, key, job, study.prunes) if worker else None
+        return _Running(study, unit, job, seat)
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
         """`_Observer` concludes a trial, since only a callback sees why one died."""
@@ -78,6 +114,8 @@ class _StudySearcher(_Unsaved, Searcher):
         running = self.running.pop(trial_id, None)
         if running:
             running.job.mark_failed("its worker died", error)
+            if running.seat:
+                self.packs.release(running.seat)
             running.study.tell(running.unit)
             self.monitor.ended(running.unit)
 
@@ -88,8 +126,7 @@ class _Observer(_Unsaved, tune.Callback):
 
     def on_step_end(self, **info: Any) -> None:
         self._searcher.monitor.tick()
-        placements = [trial.job.setup.placement for trial in self._searcher.running.values()]
-        self._searcher.dispatch.watch(placements)
+        self._searcher.watch()
 
     def on_trial_complete(self, trial: Any, **info: Any) -> None:
         self._searcher.conclude(trial.trial_id, "The worker left no record.")
@@ -145,9 +182,9 @@ def run_trials(
     remaining = sum(study.remaining for study in studies)
     monitor.stage("Unlearning", jobs=remaining)
     searcher = _StudySearcher(studies, dispatch, monitor, on_new_setting)
-    max_concurrent = max(placement.max_workers for placement in dispatch.placements.values())
+    max_concurrent = max(placement.max_workers * placement.pack for placement in dispatch.placements.values())
     assert ray.is_initialized()  # Tune would otherwise start a second cluster, with Ray's defaults
-    tune.Tuner(
+    tuner = tune.Tuner(
         tune.with_resources(run_trial, resources_of),
         tune_config=tune.TuneConfig(
             search_alg=ConcurrencyLimiter(searcher, max_concurrent),
@@ -163,4 +200,6 @@ def run_trials(
             failure_config=tune.FailureConfig(dispatch.retries),
             callbacks=[_Observer(searcher)],
         ),
-    ).fit()
+    )
+    with closing(searcher.packs):
+        tuner.fit()

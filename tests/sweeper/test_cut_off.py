@@ -48,7 +48,7 @@ def answer_and_save(vanilla, runner, monkeypatch):
     monkeypatch.setattr(pool, "runner_for", lambda setup: runner)
     for split in ("validation", "test"):
         rows = pool.as_column(runner.task.probes(split))
-        outcome = pool.run_batch(probes._answer, None, vanilla.adapters, rows)
+        (outcome,) = pool.run_pack(probes._answer, [pool.PoolBatch(None, vanilla.adapters, rows)])
         probes._save(vanilla, split, outcome.value, outcome.cut_off)
     return results_table([vanilla], 0.9).iloc[0]
 

@@ -23,7 +23,7 @@ def test_an_actor_answers_the_probes_in_its_rows_and_not_the_filling(load_model,
     # The task does not know these, so they can only have come in the rows.
     probes = [replace(probe, prompt=f"Who is {n}?") for n, probe in enumerate(task.probes("test")[:3])]
     batch = pool.PoolBatch(setup, [], pool.as_column(probes))
-    block = pool._block(7, batch, size=5)
+    block = pool._block({7: batch}, size=5)
     (outcome,) = pool._Actor(final_probes._answer, {batch.setup_key: setup})(block).to_pylist()
     assert (block.num_rows, outcome["batch"]) == (5, 7)
     assert json.loads(outcome["json"])["value"] == runner.answer(probes)

@@ -61,7 +61,7 @@ def test_wide_trials_start_first_and_narrow_ones_fill_what_they_leave(case, monk
     nodes = [Node(32, 8, count=2)]
     wide, narrow = (replace(case, source=Source(name, name)) for name in ("wide", "narrow"))
     dispatch = Dispatch(
-        {"wide": place(Resources(workers=6), nodes), "narrow": place(Resources(), nodes)}, False, 0
+        {"wide": place(Resources(workers=6), nodes), "narrow": place(Resources(pack=1), nodes)}, False, 0
     )
     monkeypatch.setattr(dispatch, "setup", lambda case: Mock(placement=dispatch.placement(case)))
     searcher = _StudySearcher([study_of(narrow), study_of(wide)], dispatch, Mock(), Mock())

@@ -75,8 +75,7 @@ def test_the_pretended_gpu_refuses_what_cuda_refuses(mistake, gpu):
 def test_a_planted_bug_is_caught(on_gpu, people_task, monkeypatch):
     model = on_gpu()
     model.log_probs(people_task.training)
-    packed_attention = attention.PackedAttention
-    monkeypatch.setattr(attention, "PackedAttention", lambda segments, _: packed_attention(segments, "cpu"))
+    monkeypatch.setattr(attention, "on_device", lambda values, device: torch.tensor(values))
     with pytest.raises(RuntimeError, match=WRONG_DEVICE):
         model.log_probs(people_task.training)
 

@@ -18,9 +18,9 @@ T = TypeVar("T")
 _MIN_KV_CACHE_BYTES = 2**29
 _MIN_CPU_KV_CACHE_BYTES = 2**26  # a CPU gains little from larger batches
 _MIN_SPARE_BYTES = 2**28
-_ACTIVATION_SHARE = (
-    0.7  # the rest is for a pack's optimisers, and for what the backward pass needs in passing
-)
+# Shares of the memory beside the backbone. The rest is for what the backward pass needs in passing.
+_ACTIVATION_SHARE, _PACK_SHARE = 0.7, 0.2
+_COPIES_IN_TRAINING = 6  # an adapter and its gradient, each also where it is joined, and Adam's moments
 _BYTES_PER_LOGIT = 16  # the student's and the teacher's log-probabilities in fp32, and two intermediates
 _AFTER_RUNNING_OUT = 0.7
 
@@ -118,6 +118,11 @@ class PassBudget:
         needed = tokens * activation_bytes(config, self._network.dtype, recomputed)
         needed += predicted * config.vocab_size * _BYTES_PER_LOGIT
         return float(needed / (_ACTIVATION_SHARE * self._trust * self.spare))
+
+    def holds_another(self, adapter_bytes: Sequence[int]) -> bool:
+        """Return whether a pack whose adapters take these bytes has room for one more like the largest."""
+        needed = _COPIES_IN_TRAINING * (sum(adapter_bytes) + max(adapter_bytes, default=0))
+        return needed <= _PACK_SHARE * self.spare
 
     def lower(self, share: float) -> None:
         """Note that a pass which took this share has run out of memory, so that later ones take less."""

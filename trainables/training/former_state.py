@@ -21,7 +21,7 @@ def upgraded(state: State, trained: Trained, is_partitioned: bool) -> State:
             view.copy_(values)
         return weights
 
-    moments: State = {}
+    moments: dict[int, dict[str, Tensor]] = {}
     for name in ("exp_avg", "exp_avg_sq") if former else ():
         vector = flat(tensors[name] for tensors in former.values())
         parts = reordered(vector)

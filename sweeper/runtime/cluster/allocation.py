@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
+from sweeper.planning.cost import count_parameters
 from sweeper.runtime.cluster import nodes
 from sweeper.runtime.cluster.capacity import ASSUMED_TRIALS, live_nodes
 from sweeper.runtime.cluster.connection import Cluster
@@ -19,7 +20,12 @@ class Allocation:
         self.watch = watch
         self._warn = warn
         capacity = cluster.capacity()
-        self.placements = {model.label: capacity.place(spec.resources_for(model)) for model in spec.models}
+        self.placements = {
+            model.label: capacity.place(
+                spec.resources_for(model), count_parameters(model, spec.home), spec.trial_count
+            )
+            for model in spec.models
+        }
         if capacity.unknown:
             warn(
                 f"The autoscaler's limits cannot be read ({capacity.unknown}), "

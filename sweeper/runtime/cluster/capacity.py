@@ -22,9 +22,9 @@ class Capacity:
     nodes: list[Node]
     unknown: str | None = None  # why an autoscaler's limits could not be read; `nodes` are then the live ones
 
-    def place(self, resources: Resources) -> Placement:
+    def place(self, resources: Resources, weights: int | None = None, runs: int = 1) -> Placement:
         if self.unknown is None:
-            return place(resources, self.nodes)
+            return place(resources, self.nodes, weights, runs)
         gpus = resources.gpus_per_worker
         if gpus is None and not any(node.gpus for node in self.nodes):
             raise InputError(

@@ -12,6 +12,9 @@ from trainables.errors import InputError
 ON_THE_HEAD = {"node:__internal_head__": 0.001}
 _MIN_CPUS = 0.25
 _CPUS_PER_GPU = 4
+_GPU_PACK = 8
+# By the number of weights below which a model leaves a GPU waiting for the host, the workers that then share one.
+_WORKERS_PER_GPU = {100_000_000: 4, 500_000_000: 2}
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,14 @@ class Placement:
     feature_cache_bytes: int | None = None
     fits_one_node: bool = False  # whether some node can hold all the workers of a trial
     spare_workers: int = 0  # that fit in the gaps between complete trials
+    asked_pack: int | None = None
+
+    @property
+    def pack(self) -> int:
+        """The most runs that a worker trains or probes together. It takes fewer where its memory is short."""
+        if self.workers > 1 or self.strategy.zero_stage:
+            return 1
+        return self.asked_pack or (_GPU_PACK if self.on_gpu else 1)  # one run fills a CPU core
 
     @property
     def on_gpu(self) -> bool:
@@ -96,6 +107,24 @@ class Placement:
         return (max(counts, default=0) if self.fits_one_node else sum(counts)) >= self.workers
 
 
+def fit_together(jobs: Sequence[Placement]) -> bool:
+    """Say whether all these jobs' workers fit at once, so that no job holds resources while it waits."""
+    # A one-worker trial can use the gaps that wider ones leave on their nodes.
+    wide_share = sum(job.workers / job.max_workers for job in jobs if job.workers > 1)
+    return max(wide_share, sum(job.cluster_share for job in jobs)) <= 1 + 1e-9
+
+
+def _default_gpus(resources: Resources, nodes: list[Node], weights: int | None, runs: int) -> float:
+    """Return a whole GPU, or for a small model a part of one, as long as each worker gets a run and a core."""
+    all_gpus = _max_total(nodes, lambda node: node.gpus)
+    if not all_gpus or resources.workers > 1 or weights is None:
+        return float(all_gpus > 0)
+    by_size = max((count for limit, count in _WORKERS_PER_GPU.items() if weights < limit), default=1)
+    by_cores = min(node.cpus / node.gpus for node in nodes if node.gpus) / (resources.cpus_per_worker or 1)
+    most = min(by_size, by_cores, runs / all_gpus)
+    return next(1 / count for count in (4, 2, 1) if count <= max(1, most))
+
+
 def _describe(workers: int, cpus: float, gpus: float) -> str:
     def count(number: float, noun: str) -> str:
         return f"1 {noun}" if number == 1 else f"{number:g} {noun}s"
@@ -104,12 +133,17 @@ def _describe(workers: int, cpus: float, gpus: float) -> str:
     return f"{workers} workers with {size} each" if workers > 1 else f"1 worker with {size}"
 
 
-def place(resources: Resources, nodes: list[Node]) -> Placement:
-    """Fill in the resources that the spec leaves out, and refuse a trial that the cluster could never run."""
+def place(resources: Resources, nodes: list[Node], weights: int | None = None, runs: int = 1) -> Placement:
+    """Fill in the resources that the spec leaves out, and refuse a trial that the cluster could never run.
+
+    `weights` is the model's size, if it is known, and `runs` the number of the sweep's trials.
+    """
     workers = resources.workers
     all_cpus = _max_total(nodes, lambda node: node.cpus)
     all_gpus = _max_total(nodes, lambda node: node.gpus)
-    gpus = resources.gpus_per_worker if resources.gpus_per_worker is not None else float(all_gpus > 0)
+    gpus = resources.gpus_per_worker
+    if gpus is None:
+        gpus = _default_gpus(resources, nodes, weights, runs)
 
     def capacity(cpus: float, together: int = 1) -> int:
         """Return how many workers fit at once, where groups of `together` must share a node."""
@@ -132,7 +166,7 @@ def place(resources: Resources, nodes: list[Node]) -> Placement:
     stage = resources.zero_stage
     if stage is None:
         stage = 2 if workers > 1 or resources.offload else 0
-    recompute = gpus > 0 if resources.gradient_checkpointing is None else resources.gradient_checkpointing
+    recompute = resources.gradient_checkpointing
     strategy = Strategy(stage, resources.offload, resources.micro_batch_size, recompute, resources.deepspeed)
     return Placement(
         workers=workers,
@@ -144,4 +178,5 @@ def place(resources: Resources, nodes: list[Node]) -> Placement:
         feature_cache_bytes=int(resources.feature_cache_gb * 10**9),
         fits_one_node=packed > 0,
         spare_workers=capacity(cpus) - max_workers,
+        asked_pack=resources.pack,
     )

@@ -25,6 +25,8 @@ _PATIENCE, _LEAST_RISE = 4, 0.005  # the front rests once so many runs in a row 
 class FrontStudy(ScalingStudy):
     """Its history is the run folder, so it resumes."""
 
+    rounds = 3
+
     def __init__(
         self, spec: Spec, case: Case, space: Space, seeds: list[int], records: dict[str, Record]
     ) -> None:

@@ -82,7 +82,7 @@ class Reader:
         layers = {n: module for n, module in self._modules.items() if check_target_module_exists(config, n)}
         if not layers or any(type(layer) is not nn.Linear for layer in layers.values()):
             return None
-        expected = {}
+        expected: dict[str, tuple[int, int]] = {}
         for name, layer in layers.items():
             a, b = tensor_names(name)
             expected |= {a: (config.r, layer.in_features), b: (layer.out_features, config.r)}

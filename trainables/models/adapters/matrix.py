@@ -58,7 +58,7 @@ class LoraMatrix(Change):
     def named(self, like_weights: Sequence[Tensor]) -> dict[str, Tensor]:
         """Return views of the weights, or of their gradients or masks, with PEFT's names and shapes."""
         (matrix,) = like_weights
-        named = {}
+        named: dict[str, Tensor] = {}
         for layer, (a, transposed_b) in by_layer(matrix, self.shapes).items():
             named.update(zip(tensor_names(layer), (a, transposed_b.T), strict=True))
         return named

@@ -114,6 +114,13 @@ class Adapters:
         return total
 
     @property
+    def trained_bytes(self) -> list[int]:
+        """The memory of each adapter that is in training."""
+        return [
+            each.matrix.nbytes for each in self._loaded if isinstance(each, LoraMatrix) and not each.folder
+        ]
+
+    @property
     def product(self) -> Product:
         """The adapters that are in effect, joined."""
         if self._product:

@@ -68,7 +68,7 @@ class FixedAttention:
         self._cache = {layer: kv_cache.pop(layer).index_select(2, sources) for layer in list(kv_cache)}
 
         mask = torch.full((len(groups), slots, 1, width), -math.inf, dtype=dtype)
-        places = {}
+        places: dict[int, tuple[int, int]] = {}  # by row, its group and its slot
         for number, rows in enumerate(groups):
             mask[number, len(rows) :, :, 0] = 0  # an empty slot must see something, or it would give NaN
             start = 0

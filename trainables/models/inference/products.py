@@ -38,7 +38,7 @@ class _FrozenLinear(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         context.save_for_backward(weight)
-        return _product(inputs, weight, bias)
+        return _product(inputs, weight, bias).detach()  # a view could not take an adapter's part in place
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
