@@ -21,7 +21,7 @@ from trainables.data.text import read_text
 from trainables.errors import InputError, suggest
 from trainables.methods import methods
 from trainables.methods.finetune import Finetune, Supervised
-from trainables.models.source import CONVERSIONS
+from trainables.models.conversions import CONVERSIONS, converted
 from trainables.plugins import load_plugins
 from trainables.registry import pick
 from trainables.scaling.points import Place
@@ -123,10 +123,12 @@ def _build(document: dict[str, Any], home: Path) -> Spec:
     finetune_keys = {**benchmark.defaults.get("finetune", {}), **(sections.finetune or {})}
     finetune = validate(Finetune, finetune_keys, "finetune")
     models = [model.normalise(home, finetuned=sections.finetune is False) for model in sections.models]
-    renamed = {model.name: CONVERSIONS[model.name] for model in models if model.name in CONVERSIONS}
-    models = [model.model_copy(update={"name": renamed.get(model.name, model.name)}) for model in models]
-    notices = (f"{old} is loaded as {new}, its conversion for transformers." for old, new in renamed.items())
     audit = sections.audit
+    names = [model.name for model in (*models, audit.base) if model]
+    renamed = {name: CONVERSIONS[name] for name in names if name in CONVERSIONS}
+    models = list(map(converted, models))
+    audit = audit.model_copy(update={"base": audit.base and converted(audit.base)})
+    notices = (f"{old} is loaded as {new}, its conversion for transformers." for old, new in renamed.items())
     if sections.select.worst_case and audit.trials in (None, "chosen"):
         audit = audit.model_copy(update={"trials": "front"})
     if sections.inference == "plain":

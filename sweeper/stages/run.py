@@ -67,6 +67,8 @@ class Run:
                 changes.append(f"The model {case.source.name} has changed since the last run.")
             elif earlier["adapter_key"] and any(earlier.get(key, now) != now for key, now in adapter.items()):
                 changes.append(f"The adapter or checkpoint {case.model} has changed since the last run.")
+            elif earlier["settings"]["image_processor"] != case.source.image_processor:
+                changes.append(f"The model {case.model} gets its images otherwise than in the last run.")
         return list(dict.fromkeys(changes))
 
     def open_studies(self, case: Case, seeds: list[int], records: dict[str, Record]) -> None:

@@ -27,8 +27,7 @@ from trainables.plugins import import_plugins
 from trainables.settings import Settings
 
 _PASSED_TO_SOURCE = ("image_processor", "trust_remote_code", "family", "inference")
-# The authors' own checkpoints need their code base. These hold the same weights for transformers' classes.
-CONVERSIONS = {f"liuhaotian/llava-v1.5-{size}": f"llava-hf/llava-1.5-{size}-hf" for size in ("7b", "13b")}
+IMAGE_PROCESSOR_TYPE = "image_processor_type"  # the option that names another class of transformers
 
 
 class ModelSettings(Settings):
@@ -162,12 +161,26 @@ class Source:
     def configure_processor(self, processor: Any) -> None:
         """Apply the user's `image_processor` options to a loaded processor."""
         defaults = processor.image_processor
-        for option in self.image_processor:
+        options = dict(self.image_processor)
+        if IMAGE_PROCESSOR_TYPE in options:
+            kind = self._image_processor_class(options.pop(IMAGE_PROCESSOR_TYPE))
+            defaults = kind.from_dict(defaults.to_dict())
+        for option in options:
             if not hasattr(defaults, option):
                 hint = suggest(option, defaults.to_dict())
                 raise InputError(f"{self.name} has no image_processor option '{option}'. {hint}")
         if self.image_processor:
-            processor.image_processor = type(defaults).from_dict(defaults.to_dict() | self.image_processor)
+            processor.image_processor = type(defaults).from_dict(defaults.to_dict() | options)
+
+    def _image_processor_class(self, name: object) -> Any:
+        import transformers
+
+        kind = getattr(transformers, str(name), None)
+        if not (isinstance(kind, type) and issubclass(kind, transformers.ImageProcessingMixin)):
+            raise InputError(
+                f"{self.name}: the {IMAGE_PROCESSOR_TYPE} '{name}' is no image processor of transformers."
+            )
+        return kind
 
 
 def local_folder(name: str, relative_to: Path) -> Path | None:
