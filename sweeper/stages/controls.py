@@ -44,7 +44,7 @@ class Controls:
             raise InputError(
                 "audit.base: give a folder or a hub name. A built-in model lies in its run's models/."
             )
-        source = locate(spec.audit.base, spec.home, Path(), False, spec.plugins)
+        source = locate(spec.audit.base, spec.home, Path(), False, spec.plugins).for_task(case.task)
         needs = (case.needs[0], *filter(None, [source.path]))
         base = replace(case, source=replace(source, dtype=case.source.dtype), given=None, needs=needs).base()
         assert base is not None

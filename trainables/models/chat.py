@@ -4,13 +4,14 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from functools import cached_property, lru_cache, partial
+from functools import lru_cache, partial
 from typing import Any
 
 from jinja2 import TemplateError
 
 from trainables.errors import InputError
 from trainables.example import Example, Span, Turn, as_messages
+from trainables.models.turn_forms import Form, TurnForms
 
 _MARK = "ANSWERMARK"
 _FIXED_DATE = datetime(2024, 7, 26)  # the date that Llama's templates write where they have no clock
@@ -59,6 +60,12 @@ class Chat:
         self._rewrite = rewrite
         self._clock = clock = _fixed_clock(processor)
         self._render = partial(processor.apply_chat_template, tokenize=False, **clock)
+        self._forms = TurnForms.of(self._render)
+        if self._forms.user == Form.TEXT:
+            raise InputError(
+                "The model's chat template takes a question only as text, so it cannot place images. "
+                "Save one for images and text as chat_template.jinja in its folder."
+            )
         # For the keys of stored results: earlier versions made them with the date of their day.
         self.date: str | None = _FIXED_DATE.date().isoformat() if clock else None
         self._special = {i: t.content for i, t in self._tokenizer.added_tokens_decoder.items() if t.special}
@@ -66,7 +73,7 @@ class Chat:
         self.tokens = lru_cache(maxsize=2**16)(self._tokenize)
 
         # The template is the only record of what precedes an answer and what ends it.
-        exchange = self._render([_message("user", "?"), _message("assistant", _MARK)])
+        exchange = self._render(self._forms.fitted([_message("user", "?"), _message("assistant", _MARK)]))
         before, _, after = exchange.partition(_MARK)
         opening = self._prompt("?", 0)[0]
         self._answer_prefix = before[len(opening) :] if before.startswith(opening) else ""
@@ -89,7 +96,8 @@ class Chat:
     def messages(self, example: Example) -> list[dict[str, Any]]:
         """Return the example's input with its decoded images, as `apply_chat_template` takes it."""
         messages = self._messages(example.history, example.prompt, len(example.pictures))
-        slots = [part for message in messages for part in message["content"] if part["type"] == "image"]
+        contents = [message["content"] for message in messages if isinstance(message["content"], list)]
+        slots = [part for content in contents for part in content if part["type"] == "image"]
         for slot, picture in zip(slots, example.pictures, strict=True):
             slot["image"] = picture.load()
         return messages
@@ -108,21 +116,8 @@ class Chat:
             )
         )
 
-    @cached_property
-    def _refuses_system_turn(self) -> bool:
-        try:
-            self._render([_message("system", "."), _message("user", "?")])
-        except TemplateError:
-            return True
-        return False
-
     def _messages(self, history: tuple[Turn, ...], prompt: str, images: int) -> list[dict[str, Any]]:
-        messages = as_messages(history, prompt, images)
-        if messages[0]["role"] == "system" and self._refuses_system_turn:
-            # Its text then opens the next turn, as in Gemma's template.
-            opening = [*messages.pop(0)["content"], {"type": "text", "text": "\n\n"}]
-            messages[0]["content"][:0] = opening
-        return messages
+        return self._forms.fitted(as_messages(history, prompt, images))
 
     def _encode(self, text: str) -> Any:
         start = self._tokenizer.bos_token

@@ -4,11 +4,13 @@ import shutil
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, get_args
 
 from pydantic import Field, model_validator
 
+from trainables.benchmarks import Split, Task
 from trainables.errors import InputError, suggest
 from trainables.files import atomic_write
 from trainables.keys import file_key, key_of
@@ -95,11 +97,13 @@ class Source:
     # The folder of an adapter whose tokenizer, image processor or chat template is not the model's, and their hash.
     processor: Path | None = None
     processor_key: str = ""
+    turn_rules: tuple[str, ...] = ()  # see `for_task`
 
     @property
     def key(self) -> str:
         key = key_of(self.version, self.dtype, self.image_processor, self.trust_remote_code, self.family)
         key = key_of(key, self.processor_key) if self.processor_key else key
+        key = key_of(key, self.turn_rules) if self.turn_rules else key
         # Plain inference is a cross-check of the fast one, so it must not reuse the fast one's results.
         return key if self.inference == "fast" else key_of(key, self.inference)
 
@@ -149,6 +153,21 @@ class Source:
         with self._settings_folder() as base:
             key = beside.own_processor_key(adapter, base, self.trust_remote_code)
         return replace(self, processor=adapter, processor_key=key) if key else self
+
+    def for_task(self, task: Task) -> Self:
+        """Return the source with another key, if earlier versions gave its template this task's turns wrongly."""
+        from trainables.models.turn_forms import TurnForms
+
+        if self.name in BUILT_IN and not self.processor:  # its template takes every turn as parts
+            return self
+        with self._settings_folder() as base:
+            template = beside.chat_template(base, self.processor)
+        if not template:
+            return self
+        probes = (probe for split in get_args(Split) for probe in task.probes(split))
+        examples = chain(task.training, task.retain, probes)
+        has_system_turns = any(role == "system" for example in examples for role, _ in example.history)
+        return replace(self, turn_rules=TurnForms.of_template(template).rules(has_system_turns))
 
     def copy_files(self, target: Path) -> None:
         """Copy only the files that loading needs. The hub's cache holds links, and may hold other formats."""

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -108,6 +108,12 @@ def overlaid(base: Path, adapter: Path) -> Iterator[Path]:
         if templates:
             (folder / _TEMPLATES[0]).write_text(templates[0], encoding="utf-8")
         yield folder
+
+
+def chat_template(base: Path, adapter: Path | None) -> str | None:
+    """Return the template that a model's processor takes, with the adapter's files in place of its own."""
+    with overlaid(base, adapter) if adapter else nullcontext(base) as folder:
+        return next(iter(_templates(folder)), None)
 
 
 def own_processor_key(adapter: Path, base: Path, trust_remote_code: bool) -> str:
