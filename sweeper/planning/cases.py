@@ -50,7 +50,9 @@ def make_cases(
             notices += task_notices(spec, data, tasks)
             needs = (location, *files)
             for task in tasks:
-                case = new_case(data.label, task, source, spec.finetune, given=given, needs=needs)
+                case = new_case(
+                    data.label, task, source.for_task(task), spec.finetune, given=given, needs=needs
+                )
                 cases.append(_with_exposure(case, spec))
     first: dict[object, Case] = {}
     for case in cases:
