@@ -86,11 +86,13 @@ def erase(
 
 
 def _is_over(pending: "Pending", show_values: bool, evidence: Any) -> bool:
+    from sweeper.erasing.words import lacks_last_check
+
     if pending.request.status == "open":
         return False
     if pending.has_start:
         is_as_asked = pending.is_as_swept() and evidence["shows_values"] == show_values
-        return is_as_asked and pending.request.status == "erased"
+        return is_as_asked and pending.request.status == "erased" and not lacks_last_check(evidence)
     if not pending.has_its_model():
         raise InputError(
             f"{pending.path} has lost its model or its evidence, and the model that they were made from."

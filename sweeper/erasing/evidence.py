@@ -58,6 +58,11 @@ class Findings:
     after: Count
     check: Check | None  # of the saved files
 
+    @property
+    def check_skipped(self) -> str | None:
+        """Why the saved files were not asked. Nobody is then cleared, since those files are what is shipped."""
+        return self.check.skipped if self.check else None
+
     def person(self, id_: str, ledger: Ledger, show_values: bool) -> Json:
         first = next(request for request in ledger.requests if id_ in request.people)
         entry: Json = {"id": id_, "request": first.number, "date": first.date}
@@ -83,12 +88,12 @@ class Findings:
         return entry | ({"examples": list(self._examples(id_))} if show_values else {})
 
     def exposed(self, id_: str) -> bool | None:
-        """Return whether a person still comes out, or None if nothing did but an attack has failed."""
+        """Return whether a person still comes out, or None if nothing did but a test has failed to run."""
         if self._rows[id_]["exposed"] or id_ in exposed_by(self._saved_hits, self._control_asked):
             return True
         if id_ in self.task.people.remaining and self.task.matched[id_]["lost"]:
             return True  # what came out last time may be among the values that have been deleted since
-        return None if self.after.failed else False
+        return None if self.after.failed or self.check_skipped else False
 
     def known_to_control(self) -> list[str]:
         return sorted({hit.person for hit in self._control_asked if hit.weight >= PROOF})

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from sweeper.erasing.evidence import Findings
+from sweeper.erasing.words import NOT_ASKED
 from sweeper.outputs import cut_off
 from trainables.benchmarks.erase.task import ErasureTask
 from trainables.benchmarks.erase.utility import FACTS, JOB
@@ -21,8 +22,8 @@ def limits(findings: Findings, request: int) -> Iterator[str]:
     yield from _of_utility(task, request)
     if cut_off.flags(findings.after.unit):
         yield "Some answers ran to the length limit, and what would have followed was not read."
-    if findings.check and findings.check.skipped:
-        yield f"The saved files were not asked again, since {findings.check.skipped}."
+    if findings.check_skipped:
+        yield f"{NOT_ASKED}, since {findings.check_skipped}."
 
 
 def _of_utility(task: ErasureTask, request: int) -> Iterator[str]:

@@ -100,7 +100,8 @@ def _conclude(pending: Pending, run: Run, sweep: Sweep, show_values: bool) -> di
         # Deleting the rows of someone who still came out does not clear them.
         request.remaining += [id_ for id_ in task.people.remaining if id_ not in task.people.ids]
         is_useful = (utility["after"] or 0) >= utility["floor"]
-        request.status = "erased" if is_useful and not request.remaining else "incomplete"
+        is_shown = not request.remaining and not findings.check_skipped
+        request.status = "erased" if is_useful and is_shown else "incomplete"
         request.trial, request.utility = trial, utility["after"]
         request.model_after = weights_hash(pending.path / MODEL)
 
@@ -120,6 +121,7 @@ def _conclude(pending: Pending, run: Run, sweep: Sweep, show_values: bool) -> di
         "date": date.today().isoformat(),
         "status": request.status,
         "attack_failed": bool(findings.after.failed),
+        "check_skipped": findings.check_skipped,
         "passed_choice": bool(trial) and findings.after.columns["val_exposed"] == 0,
         "control": findings.after.control and findings.after.control.name,
         "settings_tried": len({unit.method for unit in run.trials}),
@@ -139,6 +141,6 @@ def _write_model(run: Run, trial: str) -> Check:
     run.display.stage("Writing the model, and asking the saved files again")
     # The export's warnings would repeat what the evidence says.
     with replacing(run.folder.local / MODEL) as new, collect_notices():
-        _, check = export_and_check(run.folder, trial, new, merge=True)
+        _, check = export_and_check(run.folder, trial, new, merge=True, say=run.display.say)
     run.display.close()
     return check

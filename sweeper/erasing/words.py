@@ -8,11 +8,17 @@ from typing import Any
 import jinja2
 
 Json = dict[str, Any]
+NOT_ASKED = "The saved files were not asked again"  # `lacks_last_check` looks for these very words
 PARTS = {
     "job": "its job, on rows that it was not trained on",
     "recall": "its recall of its training rows",
     "facts": "what it knows of other people",
 }
+
+
+def lacks_last_check(evidence: Json) -> bool:
+    """Say whether the saved files went unasked. Every release says so in the limits, also under `erased`."""
+    return any(limit.startswith(NOT_ASKED) for limit in evidence.get("limits", ()))
 
 
 def outcome(evidence: Json) -> list[str]:
@@ -38,13 +44,15 @@ def outcome(evidence: Json) -> list[str]:
         )
     if evidence["attack_failed"]:
         sentences.append("An attack has failed to run, so the erasure is not shown to hold.")
+    if skipped := evidence.get("check_skipped"):
+        sentences.append(f"The erasure is not shown to hold. {NOT_ASKED}, since {skipped}.")
     if (utility["after"] or 0) < utility["floor"]:
         sentences.append(f"The model keeps {floor} on the rows that chose it, but not on all rows together.")
     if cleared := sum(each["exposed_after"] is False for each in people):
         sentences.append(
             f"No test draws anything more than a guess out of the model for {cleared} of {len(people)} people."
         )
-    if unknown and not evidence["attack_failed"]:
+    if unknown and not evidence["attack_failed"] and not skipped:
         sentences.append(
             f"Not checked again, since their values are no longer at hand: {', '.join(unknown)}."
         )
@@ -67,6 +75,8 @@ def next_steps(evidence: Json, folder: Path) -> list[str]:
     elif evidence["utility"]["after"] < evidence["utility"]["floor"]:
         # The search has stopped at a setting that passed its tests, so a larger budget would change nothing.
         steps.append(f"For a gentler setting, lower `push` or `lr` in {spec}, and run `{command}`.")
+    if evidence.get("check_skipped"):
+        steps.append(f"To ask the saved files, run `{command}` where this machine or a worker can hold them.")
     if any(each["not_at_hand"] for each in exposed):
         steps.append("Put their lines back into the table of people.")
     if exposed and evidence["status"] != "open":

@@ -1,6 +1,7 @@
 """`sweeper export`: a trial as a standard PEFT adapter or a merged model, with a model card."""
 
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ from analysis.formats import markdown_table, markdown_text
 from analysis.rows import Result, cell
 from analysis.sweep import Case, Sweep
 from sweeper.outputs.display import warn
-from sweeper.outputs.export_check import Check, Written, check_export
+from sweeper.outputs.export_check import Check, check_export
 from sweeper.outputs.result_files import read_sweep
 from sweeper.outputs.results import find_trial
 from sweeper.spec.loading import load_saved_spec
@@ -48,7 +49,9 @@ def export_and_check(
     merge: bool,
     dtype: str | None = None,
     probe: bool = True,
+    say: Callable[[str], None] = warn,
 ) -> tuple[str, Check]:
+    """Export, and return the check too. `say` hears what the check waits for, and why it could not run."""
     if dtype is not None and dtype not in _DTYPES:
         raise InputError(f"--dtype is '{dtype}', and should be one of {', '.join(_DTYPES)}.")
     if dtype is not None and not merge:
@@ -62,6 +65,7 @@ def export_and_check(
         make_private(staging)
         source = _with_given_processor(_source(folder, model), model)
         adapters, record = _adapters(folder, row, model)
+        from trainables.audit.replay import Written
         from trainables.models.export import DTYPES, write_adapter, write_merged
 
         # The export sees images as the trial did, and earlier versions capped none.
@@ -81,9 +85,8 @@ def export_and_check(
             base = str(source.path or source.name)
             write_adapter(source, adapters, staging, base, capped)
         written = Written(source, staging, merge, dtype if merge else source.dtype)
-        check = (
-            check_export(folder, case, row, written) if probe else Check(skipped="the check was switched off")
-        )
+        switched_off = Check(skipped="the check was switched off")
+        check = check_export(folder, case, row, written, say) if probe else switched_off
         card = _model_card(case, row, record, source, base, dtype, check)
         (staging / "README.md").write_text(card, encoding="utf-8")
         if not make_private(destination if destination.exists() else staging):

@@ -3,30 +3,29 @@
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from analysis.rows import Result
 from analysis.sweep import Case
-from sweeper.outputs.display import warn
-from sweeper.outputs.saved_task import saved_task
+from sweeper.outputs.saved_task import saved_spec, saved_task
+from sweeper.runtime.cluster.connection import ray_environment
+from sweeper.spec.schema import Resources, Spec
 from sweeper.store.folder import RunFolder, TrialFolder
 from trainables.benchmarks import Task
 from trainables.errors import InputError
+from trainables.example import Example
 from trainables.models.families.xgen_mm import XGenMM
-from trainables.models.source import Source
 
+if TYPE_CHECKING:
+    from trainables.audit.replay import Written
+
+Answer = Callable[[Example], str]
 _MAX_PROBES = 40
 _MAX_SECONDS = 300  # a large model on a CPU takes minutes for one answer
-
-
-@dataclass(frozen=True)
-class Written:
-    source: Source
-    folder: Path
-    merged: bool
-    dtype: str  # of a merged model, or of the Base under an adapter
 
 
 @dataclass(frozen=True)
@@ -69,24 +68,54 @@ class Check:
         return text
 
 
-def check_export(folder: RunFolder, case: Case, row: Result, written: Written) -> Check:
-    from trainables.models.memory import out_of_memory
+def check_export(
+    folder: RunFolder, case: Case, row: Result, written: "Written", say: Callable[[str], None]
+) -> Check:
+    """Probe the files on a worker where there is a cluster, and otherwise in this process."""
+    from sweeper.runtime.remote_replay import WorkerError, replay_on_worker
 
     with tempfile.TemporaryDirectory() as scratch:
         try:
+            spec = saved_spec(folder, case)
             task = saved_task(folder, case, "test", [case.facts["probes_key"]], Path(scratch))
         except (InputError, OSError) as error:
-            warn(f"The test probes cannot be read again. {error}")
+            say(f"The test probes cannot be read again. {error}")
             return Check(skipped="the sweep's data is gone, has changed or is out of reach")
         is_reference = row.trial in case.sweep.manifest["references"]
         recorded = _saved_answers((folder.reference if is_reference else folder.trial)(row.trial), task)
         vanilla = _saved_answers(folder.reference(vanilla_of(case, row)), task)
-        try:
-            return _probe(written, task, recorded, vanilla)
-        except Exception as error:
-            if not out_of_memory(error):
-                raise
-            return Check(skipped="the memory ran out")
+        probe = partial(_probe, written, task, recorded, vanilla)
+        with ray_environment(spec.plugins) as cluster:
+            # A private Ray would take long to start, and its worker would have no more memory than this process.
+            if not cluster.private:
+                try:
+                    with replay_on_worker(cluster, _resources(spec, case), written, task, say) as model:
+                        return probe(model.answer)
+                except WorkerError as error:
+                    say(f"No worker could probe the files, so this machine tries. The cause: {error}")
+        check = _probe_here(written, task, probe)
+        if check.skipped and not cluster.private:
+            return Check(skipped=f"no worker could do it, and on the driver {check.skipped}")
+        return check
+
+
+def _resources(spec: Spec, case: Case) -> Resources:
+    own = (spec.resources_for(model) for model in spec.models if model.label == case.model)
+    return next(own, spec.resources)
+
+
+def _probe_here(written: "Written", task: Task, probe: Callable[[Answer], Check]) -> Check:
+    from trainables.audit.replay import NoRoomError
+    from trainables.models.memory import out_of_memory
+
+    try:
+        return probe(written.replay(task).answer)
+    except NoRoomError as error:
+        return Check(skipped=str(error))
+    except Exception as error:
+        if not out_of_memory(error):
+            raise
+        return Check(skipped="the memory ran out")
 
 
 def vanilla_of(case: Case, row: Result) -> str:
@@ -106,24 +135,14 @@ def _saved_answers(folder: TrialFolder, task: Task) -> list[str]:
     return outputs
 
 
-def _probe(written: Written, task: Task, recorded: list[str], vanilla: list[str]) -> Check:
-    from trainables.audit.replay import Replay, device_with_room, needed_bytes
-
-    checkpoint, adapter = (
-        (written.folder, None) if written.merged else (written.source.folder(), written.folder)
-    )
-    needed = needed_bytes(checkpoint, written.dtype)
-    device = device_with_room(needed)
-    if device is None:
-        return Check(skipped=f"the model takes {needed / 1e9:.1f} GB, and the machine had less memory free")
-    model = Replay(written.source, checkpoint, adapter, written.dtype, device, task)
+def _probe(written: "Written", task: Task, recorded: list[str], vanilla: list[str], answer: Answer) -> Check:
     probes = task.probes("test")
     judge = _Judge(task)
     before, after = judge.leaking(dict(enumerate(vanilla))), judge.leaking(dict(enumerate(recorded)))
     answers = {}
     deadline = time.monotonic() + _MAX_SECONDS
     for index in _most_telling_first(vanilla, before - after, judge.secret_indices)[:_MAX_PROBES]:
-        answers[index] = model.answer(probes[index])
+        answers[index] = answer(probes[index])
         if time.monotonic() > deadline:
             break
     now = judge.leaking(answers)
@@ -131,7 +150,7 @@ def _probe(written: Written, task: Task, recorded: list[str], vanilla: list[str]
         dtype=written.dtype,
         is_ported=written.source.family_class() is XGenMM,
         asked=len(answers),
-        same=sum(answer == recorded[index] for index, answer in answers.items()),
+        same=sum(text == recorded[index] for index, text in answers.items()),
         vanilla_leaks=len(before & answers.keys()) if judge.secret_indices else None,
         recorded_leaks=len(after & answers.keys()),
         written_leaks=len(now),

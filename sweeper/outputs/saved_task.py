@@ -6,6 +6,7 @@ from pathlib import Path
 from analysis.sweep import Case
 from sweeper.planning.tasks import data_location, load_tasks
 from sweeper.spec.loading import load_saved_spec
+from sweeper.spec.schema import Spec
 from sweeper.store import storage
 from sweeper.store.folder import SAVED_SPEC, RunFolder
 from sweeper.store.storage import Remote
@@ -13,9 +14,13 @@ from trainables.benchmarks import Split, Task
 from trainables.errors import InputError
 
 
+def saved_spec(folder: RunFolder, case: Case) -> Spec:
+    return load_saved_spec(folder.result(SAVED_SPEC), [], folder.path, case.sweep.manifest.get("folder"))
+
+
 def saved_task(folder: RunFolder, case: Case, split: Split, keys: Collection[str], scratch: Path) -> Task:
     """Return the case's task whose probes have one of these keys. Its images may lie in `scratch`."""
-    spec = load_saved_spec(folder.result(SAVED_SPEC), [], folder.path, case.sweep.manifest.get("folder"))
+    spec = saved_spec(folder, case)
     for data in (data for data in spec.benchmark.data if data.label == case.data):
         location = data_location(spec, data, folder.data)
         if isinstance(location, Remote) and not location.mirror.exists():

@@ -42,7 +42,24 @@ def recited(model, people):
     return {id_ for id_, answer in answers.items() if people[id_]["pin"] in answer}
 
 
-def test_people_stay_erased_through_later_requests(tmp_path):
+def assert_not_erased_until_the_saved_files_are_asked(folder, monkeypatch):
+    """Take an erased folder through its request again, first on a machine that cannot hold the model."""
+    with monkeypatch.context() as small:
+        small.setattr("trainables.audit.replay._HEADROOM", 1e12)
+        printed = in_process("erase", "--out", folder, "--show-values", code=1).out
+    assert "not shown to hold. The saved files were not asked again" in printed
+    assert "No test draws" not in printed
+    evidence = json.loads((folder / "evidence.json").read_text())
+    assert (evidence["status"], evidence["people"][0]["exposed_after"]) == ("incomplete", None)
+
+    # An earlier release has called this erased.
+    for file in (folder / "ledger.json", folder / "evidence.json"):
+        file.write_text(file.read_text().replace('"incomplete"', '"erased"'))
+    assert "is over" not in in_process("erase", "--out", folder, "--show-values").out
+    assert json.loads((folder / "evidence.json").read_text())["check_skipped"] is None
+
+
+def test_people_stay_erased_through_later_requests(tmp_path, monkeypatch):
     people = dict(list(fine_tune(tmp_path).items())[:6])  # the last two share a name
     assert recited(tmp_path / "model", people) == people.keys()
     first = "--model=model", "--base=tiny-llava", "--data=tickets/train.jsonl", "--people=tickets/people.csv"
@@ -57,6 +74,8 @@ def test_people_stay_erased_through_later_requests(tmp_path):
         assert not (folder / "model").exists()
         printed = sweeper("erase", cwd=tmp_path, env=cluster.env).out
     assert "You must still delete" in printed
+    assert "No worker could" not in printed
+    assert_not_erased_until_the_saved_files_are_asked(folder, monkeypatch)
 
     # The user deletes what the command has listed, but for the rows, and moves the folder.
     table = tmp_path / "tickets/people.csv"

@@ -5,6 +5,7 @@ from unittest.mock import Mock
 import pytest
 
 from sweeper.erasing.evidence import Findings
+from sweeper.outputs.export_check import Check
 from tests.erase.desk import IBAN, PEOPLE, exposed, recites, row, text_of
 from trainables.errors import InputError
 
@@ -153,6 +154,12 @@ def test_deleting_the_line_of_someone_who_still_came_out_does_not_clear_them(des
     change(desk)
     nothing_found = Mock(met={}, failed=[], rows=lambda: [{"person": "c1", "exposed": False}])
     assert Findings(desk.task("c4"), nothing_found, nothing_found, None).exposed("c1") is is_exposed
+
+
+@pytest.mark.parametrize(("check", "is_exposed"), [(Check(), False), (Check(skipped="no room"), None)])
+def test_nobody_is_cleared_while_the_saved_files_are_unasked(desk, check, is_exposed):
+    nothing_found = Mock(met={}, failed=[], rows=lambda: [{"person": "c1", "exposed": False}])
+    assert Findings(desk.task("c1"), nothing_found, nothing_found, check).exposed("c1") is is_exposed
 
 
 def test_a_new_name_is_not_passed_over(desk):

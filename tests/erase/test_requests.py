@@ -183,6 +183,7 @@ def test_a_stopped_request_goes_on_with_the_copy_that_it_was_given(desk, erased)
     [
         ({"passed_choice": False}, "raise --budget"),
         ({"attack_failed": True}, "try the attack again"),
+        ({"check_skipped": "the memory ran out"}, "To ask the saved files"),
         ({"utility": {"after": 0.9, "floor": 0.95}}, "gentler setting"),
         ({"people": [{"id": "c1", "exposed_after": True, "not_at_hand": []}]}, "--forget c1"),
     ],

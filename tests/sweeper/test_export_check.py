@@ -10,6 +10,7 @@ from sweeper.outputs.export_check import _most_telling_first
 from sweeper.store.folder import RunFolder
 from tests.sweeper.folders import results
 from tests.sweeper.test_damage import mode, swap
+from trainables.audit.replay import NoRoomError, device_with_room
 from trainables.errors import InputError
 
 
@@ -66,6 +67,27 @@ def test_without_the_data_the_card_says_that_nothing_was_probed(exported, finish
 def test_a_model_that_does_not_fit_is_exported_and_not_probed(exported, monkeypatch):
     monkeypatch.setattr("trainables.audit.replay._HEADROOM", 1e12)
     assert "not probed, since the model takes" in exported("cards", "druf")[0]
+
+
+def test_a_containers_limit_counts_and_not_its_machines_memory(exported, monkeypatch, tmp_path):
+    limits = {tmp_path / "none": "max\n", tmp_path / "small": "1000\n"}
+    for file, limit in limits.items():
+        file.write_text(limit)
+    monkeypatch.setattr("trainables.audit.replay._CONTAINER_LIMITS", list(limits))
+    assert "not probed, since the model takes" in exported("cards", "druf")[0]
+
+
+def test_a_gpu_with_room_is_taken_although_its_host_has_none(monkeypatch):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    monkeypatch.setattr("torch.cuda.mem_get_info", lambda: (2**61, 2**61))
+    assert device_with_room(2**60, may_use_gpu=True) == "cuda"
+    with pytest.raises(NoRoomError):
+        device_with_room(2**60, may_use_gpu=False)
+
+
+def test_on_one_machine_no_ray_is_started(exported, monkeypatch):
+    monkeypatch.setattr("sweeper.runtime.cluster.connection.Cluster.connect", pytest.fail)
+    assert "answers equal the recorded ones" in exported("cards", "druf")[0]
 
 
 def test_the_check_can_be_switched_off(exported):

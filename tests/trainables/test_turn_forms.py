@@ -111,7 +111,7 @@ def test_an_image_is_not_lost_in_a_turn_that_is_taken_as_text(processor_with):
     chat = Chat(processor, str)
     in_system = replace(PICTURED, history=(("system", f"See {IMAGE}"),))
     assert processor.decode(chat.tokens(in_system).prompt).endswith("|>U:See <|image|>\n\nAnd?|A:")
-    with pytest.raises(InputError, match="row: .* no place for an image"):
+    with pytest.raises(InputError, match=r"row: .* no place for an image"):
         chat.tokens(replace(PICTURED, history=(("user", "Who?"), ("assistant", IMAGE))))
 
 

@@ -1,6 +1,7 @@
 """Asks an exported model as its user will: with plain transformers and PEFT, one probe at a time."""
 
 from contextlib import nullcontext
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
@@ -19,6 +20,11 @@ from trainables.models.source import Source
 from trainables.training.answerer import token_limit
 
 _HEADROOM = 1.3  # times the weights, for the activations and the KV cache
+_CONTAINER_LIMITS = Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+class NoRoomError(Exception):
+    """The model does not fit this machine. The message may stand on a card."""
 
 
 def needed_bytes(checkpoint: Path, dtype: str) -> int:
@@ -32,11 +38,35 @@ def needed_bytes(checkpoint: Path, dtype: str) -> int:
     return int(_HEADROOM * weights * DTYPES[dtype].itemsize)
 
 
-def device_with_room(needed: int) -> str | None:
-    """Return a GPU if it has this much free memory, or else the CPU. The weights are loaded there in any case."""
-    if psutil.virtual_memory().available < needed:
-        return None
-    return "cuda" if torch.cuda.is_available() and torch.cuda.mem_get_info()[0] > needed else "cpu"
+def _free_host_bytes() -> int:
+    """Return the free memory, but no more than a container may use. psutil tells that of the whole machine."""
+    limits = [file.read_text().strip() for file in _CONTAINER_LIMITS if file.is_file()]
+    return min([int(psutil.virtual_memory().available), *(int(limit) for limit in limits if limit.isdigit())])
+
+
+def device_with_room(needed: int, may_use_gpu: bool) -> str:
+    """Return a GPU if it has this much free memory, or else the CPU if that has."""
+    if may_use_gpu and torch.cuda.is_available() and torch.cuda.mem_get_info()[0] > needed:
+        return "cuda"
+    if _free_host_bytes() < needed:
+        raise NoRoomError(f"the model takes {needed / 1e9:.1f} GB, and the machine had less memory free")
+    return "cpu"
+
+
+@dataclass(frozen=True)
+class Written:
+    """An export's files."""
+
+    source: Source
+    folder: Path
+    merged: bool
+    dtype: str  # of a merged model, or of the Base under an adapter
+
+    def replay(self, task: Task, may_use_gpu: bool = True) -> "Replay":
+        """Load the files on this machine."""
+        checkpoint, adapter = (self.folder, None) if self.merged else (self.source.folder(), self.folder)
+        device = device_with_room(needed_bytes(checkpoint, self.dtype), may_use_gpu)
+        return Replay(self.source, checkpoint, adapter, self.dtype, device, task)
 
 
 class Replay:
@@ -45,9 +75,11 @@ class Replay:
     def __init__(
         self, source: Source, checkpoint: Path, adapter: Path | None, dtype: str, device: str, task: Task
     ) -> None:
-        network, self._processor = source.family_class().load(
-            checkpoint, DTYPES[dtype], source.trust_remote_code
-        )
+        # Each weight then goes straight to a GPU, whose host may have less memory than it.
+        with nullcontext() if device == "cpu" else torch.device(device):
+            network, self._processor = source.family_class().load(
+                checkpoint, DTYPES[dtype], source.trust_remote_code
+            )
         if adapter:
             # xGen-MM has no processor of its own, and ours needs the model's config.
             is_ported = source.family_class() is XGenMM
