@@ -85,7 +85,7 @@ class TurnForms:
         """For the keys of stored results: where earlier versions, which gave only parts, made other prompts."""
         if self.user != Form.PARTS:  # no model runs on this template: xGen-MM's tokenizer has such a one
             return ()
-        forms = {"assistant": self.assistant} if self.assistant == Form.TEXT else {}
+        forms: dict[str, Form] = {"assistant": self.assistant} if self.assistant == Form.TEXT else {}
         if has_system_turns:
             forms |= {"system": self.system, "system with images": self.system_with_images}
         return tuple(f"{turn}: {form}" for turn, form in forms.items() if form in (Form.TEXT, Form.LOST))
