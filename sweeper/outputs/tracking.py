@@ -257,6 +257,8 @@ class Tracker:
         if record and record.curves and record.curves[-1]["step"] > logged_step:
             tags["logged_step"] = str(record.curves[-1]["step"])
         if status != "running":
+            if record and record.pack > 1:
+                tags["pack"] = str(record.pack)
             flagged = flags(unit)
             if flagged:
                 tags["flags"] = flagged

@@ -45,6 +45,11 @@ _CPU_STATES_PER_PASS = 700_000  # tokens times hidden size
 _CPU_LOGITS_PER_PASS = 7_000_000  # glibc takes each tensor of over 32 MB from the system anew, page by page
 
 
+def _saves_launches(device: torch.device) -> bool:
+    """A GPU waits for the host to launch each kernel, so it takes fewer and larger ones than suit a CPU."""
+    return device.type == "cuda"
+
+
 class Model:
     def __init__(
         self,
@@ -73,8 +78,7 @@ class Model:
         self.collator = ProcessorCollator(*parts, way) if way.is_general else Collator(*parts)
         self.teacher = Teacher(self, cache_folder and cache_folder / "teacher")
         self.inference: Inference = FastInference(self) if way == Way.PACKED else PlainInference(self)
-        # A GPU waits for the host to launch each kernel, so it takes fewer and larger ones than suit a CPU.
-        self.saves_launches = self.device.type == "cuda"
+        self.saves_launches = _saves_launches(self.device)
         self.gradient_checkpointing: bool | None = None  # by default, only in a pass that would not fit
         self.budget = PassBudget(self.network, lambda: self.adapters.large_bytes)
         self.zero3: Zero3 | None = None
