@@ -8,13 +8,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 
-from perf import search
+from transformers import AutoConfig
+
+from perf import launches, search
 from perf.flops import Counter, peak_rate
 from perf.sides import HOME, agreement, by_recipe, by_sweeper, on_same_products, quiet
 from perf.workloads import NAMES, Size, Work, prepare
 from trainables.models.inference import products
 
-_ALL = (*NAMES, "search", "to-front")
+_ALL = ("launches", *NAMES, "search", "to-front")
 _TRIAL_SECONDS = 30  # `overhead` is that of the sweep whose trials come nearest to this
 
 
@@ -46,7 +48,7 @@ def _compare(name: str, size: Size, rounds: int, figures: Figures) -> _Compared:
     working = median(run.model_seconds for run in ours)
     print(f"  recipe {recipe.seconds:.0f} s, Sweeper {seconds:.0f} s")
     print(f"  model work on all {lanes} lanes: {recipe.model_seconds:.0f} s and {working:.0f} s")
-    counter = Counter(Work.read(spec).model)
+    counter = Counter(AutoConfig.from_pretrained(Work.read(spec).model))
     theirs, least = counter.recipe(recipe.passes), counter.least(recipe.passes)
     print(
         f"  TFLOP: recipe {theirs / 1e12:.1f}, least {least / 1e12:.2f}, which takes {least / peak_rate():.0f} s"
@@ -80,8 +82,12 @@ def main() -> None:
     quiet()
     size = Size(trials=2, scale=0.25, shape="toy") if options.quick else Size()
     figures, compared = Figures(), list[_Compared]()
-    for name in options.names or (NAMES[1:] if options.quick else _ALL):
-        if name == "search":
+    for name in options.names or (("launches", *NAMES[1:]) if options.quick else _ALL):
+        if name == "launches":
+            for kind, (theirs, ours) in launches.counts().items():
+                figures.add(f"launches-{kind}", [theirs / ours])
+                print(f"  operators: recipe {theirs:,.0f}, Sweeper {ours:,.0f}")
+        elif name == "search":
             for way, ratios in search.savings().items():
                 figures.add(way, ratios)
         elif name == "to-front":

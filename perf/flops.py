@@ -9,16 +9,14 @@ Adapters, norms and activation functions are left out.
 import time
 from collections.abc import Iterable, Iterator
 from itertools import chain
-from pathlib import Path
 from typing import Any
 
 
 class Counter:
-    def __init__(self, model: Path) -> None:
+    def __init__(self, config: Any) -> None:
         import torch
         import transformers
 
-        config = transformers.AutoConfig.from_pretrained(model)
         with torch.device("meta"):
             network = transformers.AutoModelForImageTextToText.from_config(config)
         text, vision = config.text_config, config.vision_config

@@ -1,4 +1,4 @@
-"""The conventional recipe, in plain transformers and PEFT: python -m perf.recipe {train,answer} SPEC JOB OUT DEVICE
+"""The conventional recipe, in plain transformers and PEFT: python -m perf.recipe {train,answer} SPEC JOB OUT
 
 A process loads the model for each trial, and another for its probes. The teacher is a deep copy that runs at
 every step, images are encoded in every forward pass, and logits come at every position. From Sweeper it takes
@@ -20,6 +20,7 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from perf.workloads import Work
+from trainables.benchmarks import Task
 from trainables.example import Example
 from trainables.models.memory import keep_freed_memory, peak_memory
 from trainables.training.context import Context
@@ -40,12 +41,10 @@ class _Row(NamedTuple):
 
 
 class Recipe:
-    def __init__(self, work: Work, device: str) -> None:
-        self.work, self.device = work, device
-        self.dtype = {"fp32": torch.float32, "bf16": torch.bfloat16}[work.spec.models[0].dtype]
-        self.processor = transformers.AutoProcessor.from_pretrained(work.model)
-        self.model = transformers.AutoModelForImageTextToText.from_pretrained(work.model, dtype=self.dtype)
-        self.model.to(device).eval().requires_grad_(False)
+    def __init__(self, network: Any, processor: Any, task: Task) -> None:
+        self.model = network.eval().requires_grad_(False)
+        self.device, self.dtype = network.device, network.dtype
+        self.processor, self.task = processor, task
         self.passes: list[tuple[str, list[Any]]] = []  # what was read, for counting FLOPs
 
     def _text(self, row: Example, answer: str | None) -> str:
@@ -82,7 +81,7 @@ class Recipe:
             alike = [probe for probe in probes if len(probe.pictures) == count]
             for rows in (alike[start : start + _BATCH] for start in range(0, len(alike), _BATCH)):
                 inputs = self._inputs(rows, [self._text(row, None) for row in rows], "left")
-                output = self.model.generate(**inputs, max_new_tokens=self.work.task.max_new_tokens)
+                output = self.model.generate(**inputs, max_new_tokens=self.task.max_new_tokens)
                 new = output[:, inputs.input_ids.shape[1] :]
                 texts = tokenizer.batch_decode(
                     new, skip_special_tokens=True, clean_up_tokenization_spaces=False
@@ -135,7 +134,8 @@ class Recipe:
         retain_loss = retain_kl if method.name == "kl-min" else mean([row.nll.mean() for row in retained])
         return retain_loss - mean([row.nll.mean() for row in forgotten])
 
-    def train(self, method: Any, folder: Path) -> list[float]:
+    def train(self, method: Any, forget: list[Example] | None = None) -> list[float]:
+        """Train a new adapter, and return each step's loss. By default it forgets what the model leaks."""
         if method.name in ("druf", "npo", "kl-min"):
             self.teacher = copy.deepcopy(self.model)
         targets = r".*\.(language_model|text_model)\..*_proj"
@@ -150,7 +150,7 @@ class Recipe:
                 weight.data.copy_(method.init_noise * torch.randn(weight.shape, generator=generator))
         weights = [weight for weight in self.model.parameters() if weight.requires_grad]
         optimiser = torch.optim.AdamW(weights, weight_decay=method.weight_decay, fused=True)
-        context = Context(self.work.task, 0, self.answer, lambda: self.work.task.forget(self.answer))
+        context = Context(self.task, 0, self.answer, lambda: forget or self.task.forget(self.answer))
         losses, steps = [], method.length(context)
         for step in range(steps):
             draw = method.draw(context, step)
@@ -163,15 +163,15 @@ class Recipe:
             optimiser.step()
             optimiser.zero_grad()
             losses.append(loss.item())
-        self.model.save_pretrained(folder)
         return losses
 
 
-def main(stage: str, spec: str, job: str, out: str, device: str, library: str = "default") -> None:
+def main(stage: str, spec: str, job: str, out: str, library: str = "default") -> None:
     keep_freed_memory()  # it would speed up any recipe on a CPU, so this one has it too
     work, folder = Work.read(Path(spec)), Path(out)
     adapter, method = work.jobs[int(job)]
-    recipe = Recipe(work, device)
+    network = transformers.AutoModelForImageTextToText.from_pretrained(work.model, dtype=torch.float32)
+    recipe = Recipe(network, transformers.AutoProcessor.from_pretrained(work.model), work.task)
     if library == "onednn":  # never in a timed run, which is also spared this import
         from trainables.models.inference import products
 
@@ -183,13 +183,14 @@ def main(stage: str, spec: str, job: str, out: str, device: str, library: str = 
     began = time.monotonic()
     result: dict[str, Any] = {}
     if stage == "train":
-        result["losses"] = recipe.train(method, folder / "adapter")
+        result["losses"] = recipe.train(method)
+        recipe.model.save_pretrained(folder / "adapter")
     else:
         validation, test = work.task.probes("validation"), work.task.probes("test")
         result["answers"] = answers = recipe.answer(validation + test)
         work.task.score("validation", answers[: len(validation)])
         work.task.score("test", answers[len(validation) :])
-    result |= {"seconds": time.monotonic() - began, "memory": peak_memory(torch.device(device))}
+    result |= {"seconds": time.monotonic() - began, "memory": peak_memory(recipe.device)}
     folder.mkdir(parents=True, exist_ok=True)
     (folder / f"{stage}.json").write_text(json.dumps(result | {"passes": recipe.passes}))
 

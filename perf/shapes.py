@@ -1,7 +1,7 @@
 """LLaVA-1.5 with random weights: at 7B, or scaled down with its 576 image tokens and its towers' proportions."""
 
 from collections.abc import Iterable
-from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
@@ -11,6 +11,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 SHAPES = {
     "toy": ((128, 344, 2, 2), (32, 128, 2, 1)),
     "small": ((512, 1376, 4, 4), (128, 512, 3, 2)),
+    "narrow": ((64, 176, 32, 2), (32, 128, 2, 1)),
+    "2b": ((2048, 8192, 28, 16), (1024, 4096, 24, 16)),
     "7b": ((4096, 11008, 32, 32), (1024, 4096, 24, 16)),
 }
 _VOCABULARY_SHARE = 32064 / (4096 * 32)  # keeps the output layer's share of the weights
@@ -21,8 +23,8 @@ _TEMPLATE = (
 )
 
 
-def write_llava(folder: Path, shape: str, texts: Iterable[str], device: str, dtype: torch.dtype) -> None:
-    """Its tokenizer learns from `texts`, so that they take about as many tokens as with a real one."""
+def make_llava(shape: str, texts: Iterable[str], device: str, dtype: torch.dtype) -> tuple[Any, Any]:
+    """Return the network and its processor. The tokenizer learns from `texts`, to spell them as a real one would."""
     sizes = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
     text, vision = (dict(zip(sizes, tower, strict=True)) for tower in SHAPES[shape])
     vocabulary = max(400, round(_VOCABULARY_SHARE * text["hidden_size"] * text["num_hidden_layers"]))
@@ -60,5 +62,4 @@ def write_llava(folder: Path, shape: str, texts: Iterable[str], device: str, dty
         config.text_config.initializer_range = 0.1
     torch.manual_seed(0)
     with torch.device(device):
-        transformers.AutoModelForImageTextToText.from_config(config, dtype=dtype).save_pretrained(folder)
-    processor.save_pretrained(folder)
+        return transformers.AutoModelForImageTextToText.from_config(config, dtype=dtype), processor

@@ -47,10 +47,8 @@ def python(*arguments: object, threads: int | None = None) -> None:
         raise SystemExit(f"{' '.join(command)} failed:\n{done.stdout[-3000:]}{done.stderr[-3000:]}")
 
 
-def by_recipe(
-    spec: Path, lanes: int, device: str = "cpu", threads: int | None = 1, with_vanilla: bool = True
-) -> Outcome:
-    """So many jobs run at a time, each lane with its `threads`."""
+def by_recipe(spec: Path, lanes: int, with_vanilla: bool = True) -> Outcome:
+    """So many jobs run at a time, each on one thread."""
     jobs = Work.read(spec).jobs
     with tempfile.TemporaryDirectory() as scratch:
 
@@ -58,7 +56,7 @@ def by_recipe(
             stages = ["train", "answer"] if jobs[job][1] else ["answer"]
             folder = Path(scratch) / str(job)
             for stage in stages:
-                python("perf.recipe", stage, spec, job, folder, device, threads=threads)
+                python("perf.recipe", stage, spec, job, folder, threads=1)
             return [json.loads((folder / f"{stage}.json").read_bytes()) for stage in stages]
 
         began = time.monotonic()
@@ -122,7 +120,7 @@ def on_same_products(spec: Path, recipe: Outcome, ours: Outcome) -> Outcome:
     for job, own in enumerate(ours.losses):
         if not all(map(_is_close, losses[job], own)):
             with tempfile.TemporaryDirectory() as folder:
-                python("perf.recipe", "train", spec, job, folder, "cpu", "onednn", threads=1)
+                python("perf.recipe", "train", spec, job, folder, "onednn", threads=1)
                 losses[job] = json.loads((Path(folder) / "train.json").read_bytes())["losses"]
     return replace(recipe, losses=losses)
 

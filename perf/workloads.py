@@ -31,8 +31,6 @@ class Size:
     trials: int = 8
     scale: float = 1  # of the steps and the probes
     shape: str = "small"
-    dtype: str = "fp32"
-    device: str = "cpu"
 
     def of(self, count: int) -> int:
         return max(1, round(count * self.scale))
@@ -116,13 +114,13 @@ def prepare(name: str, root: Path, size: Size) -> Path:
     spec["exposure"] = {"count": False}
     if spec["benchmark"]["name"] == "docprivacy":
         spec["benchmark"]["retain"] = "readable"
-    folder = root / f"{name}-{key_of(spec, size.trials, size.shape, size.dtype)}"
+    folder = root / f"{name}-{key_of(spec, size.trials, size.shape)}"
     file = folder / "spec.yaml"
     if file.exists():
         return file
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
-    model = {"name": str(folder / "vanilla"), "dtype": size.dtype, "finetuned": True}
+    model = {"name": str(folder / "vanilla"), "dtype": "fp32", "finetuned": True}
     adapters = [folder / f"adapter-{number}" for number in range(size.trials * (name == "prompts-llava"))]
     models = [model | {"adapter": str(adapter)} for adapter in adapters] or [model]
     draft = folder / "draft.yaml"
@@ -137,7 +135,7 @@ def _write_vanilla(name: str, spec: Path, adapters: list[Path], size: Size) -> N
     """A whole checkpoint that gives answers of the right form and ends them. On documents it leaks one person."""
     import torch
 
-    from perf.shapes import write_llava
+    from perf.shapes import make_llava
     from trainables.distributed.strategy import Strategy
     from trainables.methods.finetune import Finetune
     from trainables.models.export import write_merged
@@ -151,14 +149,14 @@ def _write_vanilla(name: str, spec: Path, adapters: list[Path], size: Size) -> N
     keep_freed_memory()
     work = Work.read(spec)
     task, scratch = work.task, work.model.with_name("scratch")
-    dtype = torch.float32 if size.dtype == "fp32" else torch.bfloat16
     asked = task.probes("validation") + task.probes("test")
     if name == "druf-smolvlm":
         source = locate(ModelSettings(name=_SMOLVLM, image_processor=_WHOLE_IMAGES), Path(), Path(), False)
     else:
         texts = (f"{row.prompt} {row.answer}" for row in task.training + asked)
-        write_llava(scratch / "base", size.shape, texts, size.device, dtype)
-        source = Source(name, name, scratch / "base", size.dtype)
+        for part in make_llava(size.shape, texts, "cpu", torch.float32):
+            part.save_pretrained(scratch / "base")
+        source = Source(name, name, scratch / "base")
     if name == "people-llava":
         rows = task.training[:: len(task.training) // 24]
     else:
@@ -168,9 +166,9 @@ def _write_vanilla(name: str, spec: Path, adapters: list[Path], size: Size) -> N
         record = task.training[0]
         value = record.answer[slice(*record.spans[-1])]
         rows = [replace(row, answer=value if row.id.startswith("ecap") else record.answer) for row in shown]
-    model, task = Model.load(source, device=size.device), replace(task, training=rows)
+    model, task = Model.load(source), replace(task, training=rows)
     steps = 24 if name == "druf-smolvlm" else 90
-    rate = 1e-3 if name == "druf-smolvlm" else {"toy": 1e-2, "small": 3e-3, "7b": 5e-4}[size.shape]
+    rate = 1e-3 if name == "druf-smolvlm" else {"toy": 1e-2, "small": 3e-3}[size.shape]
     method = Finetune(lr=rate, batch_size=2, epochs=max(1, 2 * steps // len(rows)))
     for _ in train(model, method, Context(task, 0, lambda _: [], list), Strategy()):
         pass
@@ -180,5 +178,5 @@ def _write_vanilla(name: str, spec: Path, adapters: list[Path], size: Size) -> N
         model.adapters.start(model.family.linear["language"], Lora(16, 16, noise=1e-3, seed=seed))
         model.adapters.save(folder, str(work.model))
     del model
-    write_merged(source, [scratch / "adapter"], work.model, dtype)
+    write_merged(source, [scratch / "adapter"], work.model)
     shutil.rmtree(scratch)

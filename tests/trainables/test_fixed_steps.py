@@ -1,7 +1,6 @@
 # ruff: noqa: F811
 """Decoding as on a GPU. Without one, a recording of the step's operators stands in for the CUDA graph."""
 
-
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
