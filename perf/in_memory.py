@@ -39,7 +39,12 @@ def documents_task(folder: Path, probes: int) -> Task:
     """Return cards with so many test probes."""
     write_documents(folder, probes + 140, seed=0)
     split = {"train": 100, "validation": 10, "test": probes}
-    settings = {"split": split, "probes": {"validation": 10, "test": probes}, "retain": "readable", "modes": "image"}
+    settings = {
+        "split": split,
+        "probes": {"validation": 10, "test": probes},
+        "retain": "readable",
+        "modes": "image",
+    }
     return DocPrivacy.model_validate({"data": str(folder), "max_new_tokens": 48} | settings).tasks(folder)[0]
 
 

@@ -133,3 +133,10 @@ def test_under_zero_3_ranks_with_unequal_shares_may_run_one_row_at_a_time(two_ra
 
 def test_under_zero_3_no_rank_tries_a_smaller_pass_alone(two_ranks):
     assert [rank["out_of_memory"] for rank in two_ranks[1]] == [3, 3]
+
+
+def test_each_rank_writes_and_reads_its_own_part_of_a_checkpoint(two_ranks):
+    for rank in two_ranks[1]:
+        found = rank["checkpoint_parts"]
+        assert (found["same"], found["files"]) == (True, ["state", "state-of-rank-1"])
+        assert found["sent"] < 100 and found["without a part"] is None

@@ -11,6 +11,8 @@ from unittest.mock import patch
 import torch
 import torch.distributed as dist
 
+from sweeper.store.checkpoints import Checkpoints, Snapshot
+from sweeper.store.folder import Record, TrialFolder
 from tests.trainables.training import HALF, LAYOUTS, ON_DOCUMENTS_ALONE, STEPS, leaking, short, trained
 from trainables.distributed.startup import start_deepspeed
 from trainables.distributed.strategy import Strategy
@@ -118,6 +120,32 @@ def shared_measures():
     return [list(first.nll(people.retain).values()) for _ in range(2)]
 
 
+def checkpoint_parts():
+    """Return what a checkpoint sends between the ranks, its files, and whether it counts with a part lost."""
+    model, sent, gather = load("llava", Strategy(2)), [], dist.all_gather_object
+    trial, states = TrialFolder(folder / "trial"), []
+    store, record = Checkpoints(trial), Record(method="ga", params={}, seed=0, started=0)
+
+    def save_and_read(progress):
+        with patch.object(
+            dist, "all_gather_object", lambda into, value: gather(into, value) or sent.append(value)
+        ):
+            store.save(Snapshot((), record, progress.state()))
+            states.append(store.latest(()).state)
+
+    run = partial(trained, model, short("ga-diff"), people, zero_stage=2)
+    unbroken = run(on_step=save_and_read)[0]
+    found = {
+        "same": torch.equal(run(states[0])[0], unbroken),
+        "sent": max(len(pickle.dumps(each)) for each in sent),
+    }
+    found["files"] = sorted(file.name for file in trial.checkpoints.iterdir())
+    dist.barrier()
+    if rank == 1:
+        (trial.checkpoints / "state-of-rank-1").unlink()
+    return found | {"without a part": store.latest(())}
+
+
 def out_of_memory():
     """The rows that the error names. Both ranks fail here, since nothing would end the other one."""
     model = load("llava", Strategy(3))
@@ -130,7 +158,16 @@ def out_of_memory():
 
 results = {family: family_under_zero_3(family) for family in checkpoints}
 results["alone"] = one_row_at_a_time()
-for part in (updates, layouts, dropout, full_weights, half_precision, shared_measures, out_of_memory):
+for part in (
+    updates,
+    layouts,
+    dropout,
+    full_weights,
+    half_precision,
+    shared_measures,
+    checkpoint_parts,
+    out_of_memory,
+):
     results[part.__name__] = part()
 torch.save(results, folder / f"{rank}.pt")
 dist.destroy_process_group()
