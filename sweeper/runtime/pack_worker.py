@@ -1,7 +1,10 @@
 """The Ray actor that trains several jobs as one pack, and the way to follow one of them from another process."""
 
+import os
+import sys
 import threading
 import time
+import traceback
 from collections import deque
 from dataclasses import dataclass, field
 from functools import partial
@@ -38,7 +41,6 @@ class _Entry:
     alone: bool
     events: Queue[str | Progress | Exception] = field(default_factory=Queue)
     heard: threading.Event = field(default_factory=threading.Event)
-    last: str | Exception | None = None  # the event that ended it
 
 
 class _CrowdedError(Exception):
@@ -56,7 +58,7 @@ class PackWorker:
         self._running: list[_Entry] = []
         self._limit: int | None = None  # once memory has run out
         self._has_failed = False  # the model is loaded anew once the others have ended
-        threading.Thread(target=self._serve, daemon=True).start()
+        threading.Thread(target=self._serve_or_die, daemon=True).start()
 
     def ready(self) -> None:
         """Returns once the actor has its node."""
@@ -74,10 +76,25 @@ class PackWorker:
         entry = self._entries[seat.ticket]
         if has_reported:
             entry.heard.set()
-        event = entry.last if entry.last and entry.events.empty() else entry.events.get()
+        event = entry.events.get()
+        if event == _ENDED or isinstance(event, Exception):
+            entry.events.put(
+                event
+            )  # this call may be that of a trial which died, and its successor's still waits
         if isinstance(event, Exception):
             raise event
         return event
+
+    def _serve_or_die(self) -> None:
+        """After some errors a CUDA context fails at every call. Ray then restarts the worker with a new one."""
+        try:
+            self._serve()
+        except BaseException as error:
+            # The message may quote the data, and Ray keeps this in its logs.
+            print(
+                type(error).__name__, *traceback.format_tb(error.__traceback__), file=sys.stderr, flush=True
+            )
+            os._exit(1)
 
     def _serve(self) -> None:
         from trainables.training.pack import Pack
@@ -119,7 +136,6 @@ class PackWorker:
         finally:
             self._running.remove(entry)
         entry.events.put(last)
-        entry.last = last
 
     def _attempt(self, entry: _Entry, job: Job) -> None:
         try:

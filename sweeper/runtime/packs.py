@@ -1,6 +1,7 @@
 """The driver's side of packs: starts their workers, and gives each job a seat in one."""
 
 import math
+import time
 import uuid
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -14,6 +15,8 @@ from sweeper.runtime.request import Job
 from trainables.methods import Method
 from trainables.models.given.checkpoint import is_checkpoint
 from trainables.models.given.folder import AdapterFolder
+
+_GRACE_S = 10  # for a new worker to get its first job
 
 
 def pack_key(case: Case, methods: Iterable[Method] = (), scales_vanilla: bool = False) -> Hashable | None:
@@ -39,6 +42,15 @@ class Worker:
     starting: Any  # a call that ends once the actor has got its node, and after that None
     key: Hashable = None  # of its latest jobs
     seats: set[Seat] = field(default_factory=set)
+    started: float = -math.inf
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether another job may take its room. Otherwise two models would end each other's new workers for ever."""
+        is_new = self.starting is not None or (
+            self.key is None and time.monotonic() < self.started + _GRACE_S
+        )
+        return not (self.seats or is_new)
 
 
 class Packs:
@@ -90,7 +102,8 @@ class Packs:
         self, wanted: Placement, others: Sequence[Placement], keep: Placement | None = None
     ) -> bool:
         """Return whether a further worker or job fits, and end the idle workers that stand in its way."""
-        staying = [worker for worker in self._workers if worker.seats or worker.placement == keep]
+        self._note_started()
+        staying = [worker for worker in self._workers if not worker.is_idle or worker.placement == keep]
         if not fit_together([wanted, *others, *(worker.placement for worker in staying)]):
             return False
         for worker in [worker for worker in self._workers if worker not in staying]:
@@ -98,8 +111,10 @@ class Packs:
                 self._end(worker)
         return True
 
-    def yield_to_restarts(self) -> None:
-        """Once a node is lost, end idle workers, so that those which have jobs can start again in their place."""
+    def tidy(self, more_to_come: bool) -> None:
+        """End the workers that no job will need, and after a node's loss those in whose place others must restart."""
+        for worker in [worker for worker in self._workers if not (more_to_come or worker.seats)]:
+            self._end(worker)
         started = [worker for worker in self._workers if worker.starting is None]
         idle = [worker for worker in started if not worker.seats]
         if idle and len(idle) < len(started):
@@ -136,7 +151,7 @@ class Packs:
         for worker in self._workers:
             if worker.starting and ray.wait([worker.starting], timeout=0)[0]:
                 ray.get(worker.starting)
-                worker.starting = None
+                worker.starting, worker.started = None, time.monotonic()
 
     def _end(self, worker: Worker) -> None:
         import ray

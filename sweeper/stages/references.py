@@ -162,7 +162,7 @@ class _Finetunings:
                 self.start_all_that_fit()
                 self._conclude_ended()
                 self._run.monitor.tick()
-                self._packs.yield_to_restarts()
+                self._packs.tidy(more_to_come=any(unit in self.packed for unit in self._waiting))
                 self._run.dispatch.watch([*self._outside_packs, *self._packs.placements])
 
     def _conclude_ended(self) -> None:

@@ -67,8 +67,16 @@ class _StudySearcher(_Unsaved, Searcher):
     def _outside_packs(self) -> list[Placement]:
         return [trial.job.setup.placement for trial in self.running.values() if not trial.seat]
 
+    @property
+    def _wanting_seats(self) -> int:
+        return sum(study.remaining for study, key in self._pack_keys.items() if key is not None)
+
+    @property
+    def packs_only_some(self) -> bool:
+        return len({self._pack_keys.get(study) is None for study in self._studies if study.remaining}) > 1
+
     def watch(self) -> None:
-        self.packs.yield_to_restarts()
+        self.packs.tidy(more_to_come=self._wanting_seats > 0)
         self.dispatch.watch([*self._outside_packs, *self.packs.placements])
 
     def set_search_properties(self, *args: Any, **kwargs: Any) -> bool:
@@ -90,8 +98,7 @@ class _StudySearcher(_Unsaved, Searcher):
         placement, key = self.dispatch.placement(study.case), self._pack_keys.get(study)
         worker = None
         if key is not None:
-            waiting = sum(each.remaining for each in self._studies if self._pack_keys.get(each) is not None)
-            worker = self.packs.find(placement, key, waiting, self._outside_packs)
+            worker = self.packs.find(placement, key, self._wanting_seats, self._outside_packs)
             at_once = sum(trial.study is study for trial in self.running.values())
             if worker is None or (worker.seats and at_once >= study.most_in_packs):
                 return None
@@ -190,7 +197,8 @@ def run_trials(
             search_alg=ConcurrencyLimiter(searcher, max_concurrent),
             scheduler=_Pruner(searcher, spec) if spec.search.prune else None,
             num_samples=remaining,
-            reuse_actors=True,
+            # Tune keeps an idle actor until it has another trial, and a pack's worker would wait for its GPU.
+            reuse_actors=not searcher.packs_only_some,
             trial_dirname_creator=lambda trial: trial.trial_id,
         ),
         run_config=tune.RunConfig(

@@ -3,7 +3,9 @@
 import json
 import shutil
 from dataclasses import replace
+from queue import Queue
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -106,6 +108,25 @@ def test_another_model_or_a_wide_trial_waits_for_idle_workers_and_takes_their_pl
     assert packs.make_room(wide, []) and not packs._workers
 
 
+def test_two_models_do_not_end_each_others_workers_while_those_start(packs, monkeypatch):
+    start = Packs._start
+
+    def start_slowly(self, placement):
+        start(self, placement)
+        self._workers[-1].starting = "a call"
+
+    monkeypatch.setattr(Packs, "_start", start_slowly)
+    monkeypatch.setattr(Packs, "_note_started", lambda self: None)
+    small, large = (place(Resources(), [Node(16, 1)], weights, 8) for weights in (256_000_000, 2_000_000_000))
+    assert packs.find(large, "large", 4, []) is None
+    (first,) = packs._workers
+    assert packs.find(small, "small", 4, []) is None and not packs.make_room(small, [])
+    first.starting = None
+    assert packs.find(large, "large", 4, []) is first
+    packs.tidy(more_to_come=False)
+    assert not packs._workers
+
+
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_what_takes_as_much_memory_as_the_backbone_shares_no_worker(people_task, model_folder, tmp_path):
     def key(*methods, kind=None):
@@ -158,6 +179,7 @@ def test_on_a_worker_each_job_finishes_fails_or_is_pruned_by_itself(
     for seat, job in (seated[1], seated[0], *seated[2:]):
         while worker.next_event(seat, job, False, True) != "ended":
             pass
+    assert worker.next_event(*seated[0], False, False) == "ended"  # for a trial that takes a dead one's place
     records = [unit.folder.record() for unit in units]
     assert [(record.status, record.done) for record in records] == [
         ("finished", 6),
@@ -166,6 +188,15 @@ def test_on_a_worker_each_job_finishes_fails_or_is_pruned_by_itself(
         ("finished", 3),
     ]
     assert (records[0].pack, records[2].reason, records[3].resumed_at) == (4, "ValueError", [1])
+
+
+def test_a_worker_whose_pack_cannot_go_on_ends_so_that_ray_restarts_it(monkeypatch, capsys):
+    codes = Queue()
+    monkeypatch.setattr(pack_worker.os, "_exit", codes.put)
+    monkeypatch.setattr(PackWorker, "_serve", Mock(side_effect=RuntimeError("Ann Lee")))
+    PackWorker()
+    assert codes.get(timeout=60) == 1
+    assert "RuntimeError" in (printed := capsys.readouterr().err) and "Ann Lee" not in printed
 
 
 def test_ray_datas_actor_answers_for_several_adapters_in_one_batch(load_model, task, tmp_path, monkeypatch):
@@ -290,3 +321,13 @@ def test_vanilla_and_the_retrains_are_one_pack(on_ray, small_spec, tmp_path):
         ("vanilla", "finished", 3),
     ]
     assert {run.info.status for run in runs_on(f"sqlite:///{tmp_path}/run/mlflow.db")} == {"FINISHED"}
+
+
+@pytest.mark.slow
+def test_trials_that_need_a_worker_to_themselves_take_turns_with_a_pack(on_ray, small_spec, tmp_path):
+    spec = small_spec(
+        methods={"mmun-lang": {"weights": "full", "batch_size": 8}, "ga": {"steps": 40, "lr": [1e-4, 1e-3]}}
+    )
+    sweeper("run", spec, "--out", tmp_path / "run", *sets(ONE_WORKER), env=on_ray)
+    found = sorted((each.method, each.status, each.pack) for each in records_in(tmp_path / "run").values())
+    assert found == [("ga", "finished", 2), ("ga", "finished", 2), ("mmun-lang", "finished", 1)]

@@ -3,6 +3,8 @@
 import multiprocessing
 from collections import Counter
 from contextlib import suppress
+from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ import torch
 from sweeper.planning.cost import feature_bytes
 from sweeper.spec.loading import load_spec
 from tests.small_models import BUILDERS
+from tests.trainables.test_model import families
 from trainables.data.pictures import Picture
 from trainables.example import Example
 from trainables.models.cache.tensors import Cache
@@ -99,3 +102,18 @@ def test_plans_estimate_is_the_size_of_the_features(family, load_model, model_fo
     assert feature_bytes(spec, spec.models[0], [picture.load().size]) == pytest.approx(
         features.nbytes, rel=0.01
     )
+
+
+@families(quick=["llava", "qwen3_vl"])
+def test_a_gpus_batches_give_each_image_the_same_features_in_any_company(family, load_model, monkeypatch):
+    pictures = [Picture.generated(number) for number in range(20)]
+    pictures[3] = replace(pictures[3], box=(0, 100, 336, 184))  # of another shape in some families
+    one_by_one = load_model(family).image_features.encode_images([pictures])[0]
+    monkeypatch.setattr("trainables.models.model._saves_launches", lambda device: True)
+    first, second = (load_model(family) for _ in range(2))
+    with patch.object(first.family, "encode_images", wraps=first.family.encode_images) as encode:
+        together = first.image_features.encode_images([pictures])[0]
+    assert encode.call_count <= 3
+    torch.testing.assert_close(together, one_by_one, atol=1e-4, rtol=1e-4)
+    apart = [second.image_features.encode_images([[picture]])[0][0] for picture in pictures]
+    torch.testing.assert_close(together, apart, atol=0, rtol=0)

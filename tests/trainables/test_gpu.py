@@ -1,12 +1,18 @@
 """What only a real GPU can show: its kernels' results, DeepSpeed on NCCL, and running out of its memory."""
 
+from functools import partial
+
 import pytest
 import torch
 
+from tests.small_models import PACKING
 from tests.trainables.training import ON_DOCUMENTS_ALONE, SHORT, STEPS, assert_same_update, short, trained
 from trainables.distributed.strategy import Strategy
+from trainables.models.inference import Decoding
+from trainables.models.lora import Lora
 from trainables.models.memory import limit_gpu_memory
 from trainables.training import engine
+from trainables.training.pack import run_together
 
 GPU = "cuda:0"
 
@@ -62,3 +68,22 @@ def test_a_batch_beyond_the_workers_share_is_halved(load_model):
     finally:
         limit_gpu_memory(device, 1)
     assert size == 2
+
+
+def test_a_pack_gives_the_updates_of_single_runs(load_model, people_task):
+    model = load_model(device=GPU)
+    methods = [short("ga"), short("ga-diff", lora_rank=3), short("finetune", lora_dropout=0.1)]
+    runs = [partial(trained, model, method, people_task, stop=2) for method in methods]
+    for together, alone in zip(run_together(runs), runs, strict=True):
+        assert_same_update(together, alone())
+
+
+@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
+@pytest.mark.parametrize("family", PACKING)
+def test_a_cuda_graph_is_cleared_and_gives_the_eager_answers(family, dtype, load_model, people_task):
+    model = load_model(family, device=GPU, dtype=dtype)
+    model.adapters.start(model.family.linear["language"], Lora(2, 2, noise=0.1))
+    replayed = model.generate(people_task.training, 12)
+    assert (model.inference.decoding, model.notice) == (Decoding.REPLAYED, None)
+    model.inference.decoding = Decoding.EAGER if dtype == "fp32" else Decoding.FIXED
+    assert model.generate(people_task.training, 12) == replayed

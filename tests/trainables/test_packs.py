@@ -4,7 +4,7 @@ import gc
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
-from itertools import islice
+from itertools import islice, pairwise
 
 import pytest
 import torch
@@ -28,7 +28,7 @@ from trainables.exposure.attacker import Attacker
 from trainables.methods.ascent.ga import GA
 from trainables.models import memory
 from trainables.models.lora import Lora
-from trainables.training import pack
+from trainables.training import engine, pack
 from trainables.training.accumulator import DivergedError
 from trainables.training.loop import train
 from trainables.training.pack import most_together, run_together
@@ -190,6 +190,27 @@ def test_a_pack_shrinks_when_memory_runs_out(load_model, task, monkeypatch):
     for (update, _), expected in zip(found, alone, strict=True):
         assert_same_update(update, expected)
     assert len(passes) <= 4 + 2 * 5 + 1  # the first step one by one, and then two at a time
+
+
+@pytest.mark.parametrize("name", ["pdu", "rmu"])
+def test_runs_that_make_their_own_passes_hold_one_graph_at_a_time_and_back_off(
+    name, llava, task, monkeypatch
+):
+    runs = [partial(run, llava, short(name), task, seed=seed) for seed in range(2)]
+    alone, backward, events = [each()[0] for each in runs], engine.DeepSpeedEngine._backward, []
+    loss = type(short(name)).loss
+
+    def failing_once(self, *arguments):
+        events.append("backward")
+        if events.count("backward") == 1:
+            raise torch.OutOfMemoryError
+        backward(self, *arguments)
+
+    monkeypatch.setattr(type(short(name)), "loss", lambda *given: events.append("forward") or loss(*given))
+    monkeypatch.setattr(engine.DeepSpeedEngine, "_backward", failing_once)
+    for (update, _), expected in zip(run_together(runs), alone, strict=True):
+        assert_same_update(update, expected)
+    assert ("forward", "forward") not in pairwise(events)
 
 
 def test_passes_are_sized_to_the_device_and_recompute_only_what_would_not_fit(load_model, task, monkeypatch):

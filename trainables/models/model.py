@@ -73,12 +73,14 @@ class Model:
         self.text_config = self.network.config.get_text_config()
         self.chat = Chat(family.processor, str if way.is_general else family.rewrite, family.stops)
         self.adapters = Adapters(family, source)
-        self.image_features = ImageFeatures(family, self.adapters, cache_folder, cache_bytes)
+        self.saves_launches = _saves_launches(self.device)
+        self.image_features = ImageFeatures(
+            family, self.adapters, cache_folder, cache_bytes, self.saves_launches
+        )
         parts = family, self.chat, self.image_features, source.name
         self.collator = ProcessorCollator(*parts, way) if way.is_general else Collator(*parts)
         self.teacher = Teacher(self, cache_folder and cache_folder / "teacher")
         self.inference: Inference = FastInference(self) if way == Way.PACKED else PlainInference(self)
-        self.saves_launches = _saves_launches(self.device)
         self.gradient_checkpointing: bool | None = None  # by default, only in a pass that would not fit
         self.budget = PassBudget(self.network, lambda: self.adapters.large_bytes)
         self.zero3: Zero3 | None = None

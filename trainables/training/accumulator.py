@@ -17,7 +17,7 @@ from trainables.models.model import Model
 from trainables.training.context import Context
 from trainables.training.engine import Engine
 from trainables.training.gradients import is_finite, loss_scales
-from trainables.training.pack import Kind, in_pack, together
+from trainables.training.pack import Kind, give_way, in_pack, together
 from trainables.training.step import Batch, OnePass, Step
 
 T = TypeVar("T")
@@ -29,12 +29,12 @@ class DivergedError(Exception):
     """The loss or the weights are no longer finite."""
 
 
-def _backward_together(model: Model, items: Sequence[tuple[Engine, Tensor, bool]]) -> list[None]:
+def _backward_together(model: Model, items: Sequence[tuple[Engine, Tensor]]) -> list[None]:
     """Go back once for the sum of the runs' losses. Each loss reaches only its own run's weights."""
-    engines, losses, retains = zip(*items, strict=True)
+    engines, losses = zip(*items, strict=True)
     for engine in engines:
         engine.expect_gradient()
-    engines[0].backward(sum(losses[1:], losses[0]), retain_graph=any(retains))
+    engines[0].backward(sum(losses[1:], losses[0]))
     return [None] * len(items)
 
 
@@ -122,23 +122,29 @@ class Accumulator:
         try:
             with model.adapters.dropout(seed):
                 for start in range(0, _max_rows(draw), size):
-                    step = self._micro_step(draw, slice(start, start + size), in_company)
+                    one_pass = None if self._has_named_terms else OnePass(model, in_company)
+                    step = self._micro_step(draw, slice(start, start + size), one_pass)
                     loss = self.method.loss(step)
                     for name, term in (loss if isinstance(loss, Mapping) else {_UNNAMED: loss}).items():
                         step.log(**{name or "loss": term})
-                        together(Kind.BACKWARD, model, _backward_together, (engine, term * scale, bool(name)))
+                        if one_pass and one_pass.is_shared and name == _UNNAMED:
+                            together(Kind.BACKWARD, model, _backward_together, (engine, term * scale))
+                        else:  # at once, so that no other run's activations join these
+                            engine.backward(term * scale, retain_graph=name != _UNNAMED)
                         part = engine.take_gradient().div_(scale)
                         gradients[name] = gradients[name].add_(part) if name in gradients else part
                     logged += step.logged.items()
-                    del step, loss, term, part  # they hold this pass's graph and gradient
+                    was_shared = bool(one_pass and one_pass.is_shared)
+                    del one_pass, step, loss, term, part  # they hold this pass's graph and gradient
+                    if not was_shared:
+                        give_way(model)
         except Exception:
             engine.take_gradient()  # a retry with fewer rows must not add to the failed pass's gradient
             raise
         return gradients, logged
 
-    def _micro_step(self, draw: Draw, part: slice, in_company: bool) -> Step:
+    def _micro_step(self, draw: Draw, part: slice, one_pass: OnePass | None) -> Step:
         share = Ranks.current().share
-        one_pass = None if self._has_named_terms else OnePass(self.model, in_company)
         forget, retain, *others = (
             Batch(self.model, share(rows)[part], rows, one_pass) for rows in draw.batches
         )

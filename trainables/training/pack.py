@@ -7,6 +7,7 @@ Only one greenlet ever runs, and it gives way only in `together`, so nothing nee
 
 import math
 import time
+import traceback
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -97,6 +98,11 @@ def together(
         return scheduler.switch(_Request(kind, model, service, (id(model), service, key), item, share))
 
 
+def give_way(model: Model) -> None:
+    """Let the pack's other runs have their turn. A run that makes its own passes would otherwise never wait."""
+    together(Kind.FORWARD, model, lambda model, items: items, None)
+
+
 class Pack:
     """Runs are added at any time, and go on with each call of `advance`."""
 
@@ -127,6 +133,8 @@ class Pack:
             results = first.service(first.model, [request.item for request in requests])
         except Exception as failure:
             error = failure if len(served) == 1 else None
+            # The run gets the error without its traceback, which would keep the failed pass's tensors.
+            failure.add_note("".join(traceback.format_tb(failure.__traceback__)))
             if error is None and out_of_memory(failure) and first.kind != Kind.ANSWERS:
                 first.model.budget.lower(self._latest_share)
         seconds = time.monotonic() - began

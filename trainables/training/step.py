@@ -35,6 +35,7 @@ class OnePass:
         self._in_company = in_company
         self._rows: list[Example] = []
         self._tokens: list[int] = []  # of each micro-batch's answers
+        self.is_shared = False  # whether it has been made, and in company
 
     def join(self, rows: Sequence[Example], tokens: int) -> int:
         """Add a micro-batch, and return its index in `states`."""
@@ -49,6 +50,7 @@ class OnePass:
         key = blend.common if self._in_company else object()
         share = model.share_of_a_pass(self._rows) if self._in_company else 0
         states = together(Kind.FORWARD, model, _states_together, (self._rows, blend), key, share)
+        self.is_shared = self._in_company
         return states.split(self._tokens)
 
 

@@ -7,7 +7,7 @@ from itertools import chain
 from pathlib import Path
 
 import torch
-from more_itertools import chunked, map_reduce
+from more_itertools import chunked, map_reduce, padded
 from PIL import Image
 
 from trainables.data.pictures import Picture
@@ -18,12 +18,21 @@ from trainables.models.families.general import General
 
 _MAX_BATCH_SIZE = 32
 _PREFETCH = 4  # images that other threads decode ahead
+# Where launches count, frozen images are encoded in batches of so many, or of fewer if they are large.
+_FIXED_BATCH_SIZE = 16
+_FIXED_BATCH_VALUES = _FIXED_BATCH_SIZE * 3 * 336**2
+
+
+def _shape(image: ImageTensors) -> tuple[torch.Size, ...]:
+    return tuple(tensor.shape for tensor in image.values())
 
 
 class ImageFeatures:
     """Encodes images under the active adapters. `folder` serves one model, and holds at most `disk` bytes."""
 
-    def __init__(self, family: Family, adapters: Adapters, folder: Path | None, disk: int | None) -> None:
+    def __init__(
+        self, family: Family, adapters: Adapters, folder: Path | None, disk: int | None, saves_launches: bool
+    ) -> None:
         self._family = family
         self._adapters = adapters
         # For the keys of stored results: earlier versions made them from uncapped images.
@@ -35,6 +44,9 @@ class ImageFeatures:
         self.base = Cache(self._encode_without_adapters, folder, disk=disk, tag=tag)
         self._adapted: dict[tuple[object, ...], Cache[Picture]] = {}  # for the latest saved vision changes
         self._decoded: dict[Picture, Future[Image.Image]] = {}
+        self._encoded_ahead: dict[Picture, ImageTensors] = {}
+        # The general family would encode a batch's images one by one.
+        self._in_batches = saves_launches and not isinstance(family, General)
 
     def prepare(self, pictures: Iterable[Picture], cache: Cache[Picture] | None = None) -> None:
         """Compute as many of these images' features as the cache holds, while other threads decode the next."""
@@ -71,14 +83,15 @@ class ImageFeatures:
             self.base = shared
 
     def _prefetch(self, pictures: Sequence[Picture]) -> Generator[Picture, None, None]:
+        window = 2 * _FIXED_BATCH_SIZE if self._in_batches else 1 + _PREFETCH
         try:
             with ThreadPoolExecutor(_PREFETCH) as threads:
                 for index, picture in enumerate(pictures):
-                    ahead = pictures[index : index + 1 + _PREFETCH]
+                    ahead = pictures[index : index + window]
                     self._decoded = {p: self._decoded.get(p) or threads.submit(p.load) for p in ahead}
                     yield picture
         finally:
-            self._decoded = {}
+            self._decoded, self._encoded_ahead = {}, {}
 
     def _process(self, picture: Picture) -> ImageTensors:
         decoded = self._decoded.get(picture)
@@ -86,7 +99,7 @@ class ImageFeatures:
 
     def _encode_with_gradient(self, pictures: Iterable[Picture]) -> dict[Picture, ImageTensors]:
         images = {picture: self.processed[picture] for picture in pictures}
-        by_shape = map_reduce(images, lambda picture: tuple(t.shape for t in images[picture].values()))
+        by_shape = map_reduce(images, lambda picture: _shape(images[picture]))
         features: dict[Picture, ImageTensors] = {}
         for group in by_shape.values():
             for batch in chunked(group, _MAX_BATCH_SIZE):
@@ -96,8 +109,23 @@ class ImageFeatures:
 
     @torch.no_grad()
     def _encode_one(self, picture: Picture) -> ImageTensors:
-        # One image at a time, so that its features do not depend on which others were wanted with it.
-        return self._family.encode_images([self._process(picture)])[0]
+        """Return features that do not depend on which other images were wanted with this one."""
+        if not self._in_batches:
+            return self._family.encode_images([self._process(picture)])[0]
+        if picture not in self._encoded_ahead:
+            self._encoded_ahead |= self._encode_with_the_next(picture)
+        return self._encoded_ahead.pop(picture)
+
+    def _encode_with_the_next(self, picture: Picture) -> dict[Picture, ImageTensors]:
+        """Encode it with the next images of its shape. The shape alone sets the batch's size, and so its rounding."""
+        images = {picture: self.processed[picture]}
+        values = sum(tensor.numel() for name, tensor in images[picture].items() if name != "ids")
+        size = max(1, min(_FIXED_BATCH_SIZE, _FIXED_BATCH_VALUES // values))
+        for other in list(self._decoded)[1:size]:
+            if other not in self._encoded_ahead and _shape(self.processed[other]) == _shape(images[picture]):
+                images[other] = self.processed[other]
+        batch = list(padded(images.values(), images[picture], size))
+        return dict(zip(images, self._family.encode_images(batch), strict=False))
 
     def _encode_without_adapters(self, picture: Picture) -> ImageTensors:
         with self._adapters.disabled():
