@@ -32,7 +32,7 @@ from trainables.training.reference import Reference
 
 def people_task(folder: Path) -> Task:
     write_people(folder, 4, 0, PeopleOptions())
-    return IDUnlearn(data=str(folder), scopes=["forget-1"], retrain=False).tasks(folder)[0]
+    return IDUnlearn.model_validate({"data": str(folder), "scopes": "forget-1"}).tasks(folder)[0]
 
 
 def documents_task(folder: Path, probes: int) -> Task:

@@ -83,19 +83,19 @@ def test_people_stay_erased_through_later_requests(tmp_path, monkeypatch):
     for path in (tmp_path / "model", folder / "cache", folder / "references", folder / "trials"):
         shutil.rmtree(path)
     folder = folder.rename(tmp_path / "moved")
-    sweeper("erase", "--out", folder, "--forget=c04")
+    sweeper("erase", "--out", folder, "--forget=c05")
 
     evidence = json.loads((folder / "evidence.json").read_text())
     outcomes = [(p["id"], p["request"], p["exposed_before"], p["exposed_after"]) for p in evidence["people"]]
-    assert outcomes == [("c02", 1, True, False), ("c04", 2, True, False)]
+    assert outcomes == [("c02", 1, True, False), ("c05", 2, True, False)]
     assert evidence["utility"]["after"] >= FLOOR
     assert evidence["model_sha256"] == weights_hash(folder / "model")
     still_known = recited(folder / "model", people)
-    assert still_known.isdisjoint({"c02", "c04"}) and len(still_known) >= 3
+    assert still_known.isdisjoint({"c02", "c05"}) and len(still_known) >= 3
 
     kept = "".join((folder / name).read_text() for name in ("evidence.json", "evidence.html", "ledger.json"))
     assert not any(person[column] in kept for person in people.values() for column in ("name", "account"))
-    assert "is over" in in_process("erase", "--out", folder, "--forget=c04").out
+    assert "is over" in in_process("erase", "--out", folder, "--forget=c05").out
 
     sweeper("audit", folder, *sets("audit.samples=2", "audit.relearn_steps=4"))
     audit = pd.read_parquet(folder / "audit.parquet").query("group != 'likelihood'")

@@ -299,11 +299,11 @@ def test_each_search_runs_in_packs(search, rates, statuses, on_ray, copy):
     changes += [
         "benchmark.probes={validation: 20, test: 20}",
         FEW_HELD_OUT,
-        "exposure.count=false",
-        "select.by=leak",
     ]
     if "ladder" in search:  # a rung's seeds make its pack
         changes += ["seeds=[0, 1]", "finetune.seed=0"]
+    else:
+        changes += ["exposure.count=false", "select.by=leak"]
     sweeper("run", "demo", "--out", copy, *sets(*changes), env=on_ray)
     assert set(results(copy).query("method == 'ga'")["status"]) == statuses
     assert max(record.pack for record in records_in(copy).values()) > 1

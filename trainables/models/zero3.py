@@ -72,16 +72,17 @@ class Zero3:
         self._engine: Any = None
         self._small_weights = ExitStack()
         self.is_gathered = False
-        # Until a trial has an adapter, an engine without an optimiser provides the hooks. The list keeps
-        # DeepSpeed from checking at each pass of `generate` that all ranks have run the same modules.
-        self.initialize(model=nn.ModuleList([self._network]), config=deepspeed_config(strategy))
+        # The list keeps DeepSpeed from checking at each pass of `generate` that all ranks have run the same modules.
+        self.module = nn.ModuleList([self._network])
+        # Until a trial has an adapter, an engine without an optimiser provides the hooks.
+        self.initialize(model=self.module, config=deepspeed_config(strategy))
 
     def initialize(self, **arguments: Any) -> tuple[Any, ...]:
         """Call `deepspeed.initialize`, whose engine replaces the previous one."""
         with self.partitioned():
             if self._engine is not None:
                 self._engine.destroy()
-            for module in self._network.modules():  # a new engine would reuse these, which call the old one
+            for module in self.module.modules():  # a new engine would reuse these, which call the old one
                 vars(module).pop("pre_bwd_fn", None)
                 vars(module).pop("post_bwd_fn", None)
             result = start_deepspeed(self._network.device).initialize(**arguments)

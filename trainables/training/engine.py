@@ -137,7 +137,7 @@ class DeepSpeedEngine(Engine):
         size = sum(weight.numel() for weight in weights)
         config = deepspeed_config(replace(strategy, zero_stage=self._stage), method.clip, size)
         # DeepSpeed walks and broadcasts all that it is given. It needs the backbone only to partition it.
-        module = model.network if self._zero3 else nn.ParameterList(weights)
+        module = self._zero3.module if self._zero3 else nn.ParameterList(weights)
         arguments = {"model": module, "optimizer": self._optimiser, "config": config}
         self._engine, *_ = (self._zero3 or start_deepspeed(model.device)).initialize(**arguments)
 

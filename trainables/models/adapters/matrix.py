@@ -64,9 +64,11 @@ class LoraMatrix(Change):
         return named
 
     def attach(self, network: Any, is_active: IsActive) -> None:
-        if self.matrix.requires_grad:  # ZeRO-3 partitions only the network's own parameters
+        # ZeRO-3 partitions only the network's own parameters. In a module that is never called, it meets no hook
+        # of an earlier engine, which would not know it.
+        if self.matrix.requires_grad:
             layer = network.get_submodule(next(iter(self.shapes)))
-            layer.register_parameter(f"lora_{self.name}", self.matrix)
+            layer.add_module(f"lora_{self.name}", torch.nn.ParameterList([self.matrix]))
             self.hooks.callback(delattr, layer, f"lora_{self.name}")
 
     def save(self, folder: Path, network: Any, base_name: str) -> None:
