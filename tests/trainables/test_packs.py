@@ -8,6 +8,7 @@ from itertools import islice, pairwise
 
 import pytest
 import torch
+from transformers import LlamaConfig
 
 from tests.small_models import PACKING
 from tests.trainables.test_given_adapters import KINDS, save_adapter
@@ -254,6 +255,15 @@ def test_the_estimate_of_a_passs_memory_is_near_what_autograd_keeps(load_model, 
     tokens = sum(tokens_read(model, lambda: model.states(rows)))
     estimate = tokens * memory.activation_bytes(model.text_config, states.dtype, recomputed=False)
     assert 0.8 < estimate / sum(size for place, size in kept.items() if place not in weights) < 1.3
+
+
+def test_the_estimate_follows_blocks_that_differ():
+    def estimate(widths):
+        layers = {index: {"intermediate_size": width} for index, width in enumerate(widths)}
+        config = LlamaConfig(num_hidden_layers=len(widths), per_layer_config=layers)
+        return memory.activation_bytes(config, torch.bfloat16, recomputed=False)
+
+    assert estimate([100, 300]) == estimate([100]) + estimate([300]) > 2 * estimate([100])
 
 
 def answers_of(runner, stack, probes):

@@ -7,7 +7,7 @@ import resource
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any, Self, TypeVar
 
 import psutil
@@ -80,14 +80,15 @@ def device_memory(device: torch.device) -> int:
 
 def activation_bytes(config: Any, dtype: torch.dtype, recomputed: bool) -> int:
     """Estimate what a token keeps in the language model for the backward pass."""
-    hidden = config.hidden_size
-    inner = getattr(config, "intermediate_size", None)
-    inner = inner if isinstance(inner, int) else 4 * hidden
-    # Two norms keep their inputs in fp32. Then come the linear layers' inputs, attention's tensors and the gate's.
-    block = 2 * 4 * hidden + (7 * hidden + 4 * inner) * dtype.itemsize
-    if recomputed:
-        return int(config.num_hidden_layers * hidden * dtype.itemsize + 2 * block)
-    return int(config.num_hidden_layers * block)
+    inputs, blocks = 0, []
+    for block in config.per_layer_config:  # in some models they differ
+        hidden = block.hidden_size
+        inner = getattr(block, "intermediate_size", None)
+        inner = inner if isinstance(inner, int) else 4 * hidden
+        inputs += hidden * dtype.itemsize
+        # Two norms keep their inputs in fp32. Then come the linear layers' inputs, attention's tensors and the gate's.
+        blocks.append(2 * 4 * hidden + (7 * hidden + 4 * inner) * dtype.itemsize)
+    return int(inputs + 2 * max(blocks) if recomputed else sum(blocks))
 
 
 class PassBudget:
@@ -95,6 +96,8 @@ class PassBudget:
 
     def __init__(self, network: Any, large: Callable[[], int]) -> None:
         self._network = network
+        self._config = network.config.get_text_config()
+        self._token_bytes = cache(partial(activation_bytes, self._config, network.dtype))
         self._large = large
         self._trust = 1.0  # lowered whenever the estimate has proved too low
 
@@ -114,9 +117,9 @@ class PassBudget:
 
     def share(self, tokens: int, predicted: int, recomputed: bool) -> float:
         """Return the share of the budget that a pass takes which has logits for `predicted` of its tokens."""
-        config = self._network.config.get_text_config()
-        needed = tokens * activation_bytes(config, self._network.dtype, recomputed)
-        needed += predicted * config.vocab_size * _BYTES_PER_LOGIT
+        needed = (
+            tokens * self._token_bytes(recomputed) + predicted * self._config.vocab_size * _BYTES_PER_LOGIT
+        )
         return float(needed / (_ACTIVATION_SHARE * self._trust * self.spare))
 
     def holds_another(self, adapter_bytes: Sequence[int]) -> bool:
