@@ -26,6 +26,7 @@ def planned_gb(*overrides):
 
 def fp32_storages():
     tensors = [each for each in gc.get_objects() if issubclass(type(each), torch.Tensor)]
+    tensors = [each for each in tensors if not each.is_sparse]  # another test's, which has no storage
     tensors += [tensor.grad for tensor in tensors if tensor.is_leaf and tensor.grad is not None]
     storages = [each.untyped_storage() for each in tensors if each.dtype == torch.float32 and each.is_cpu]
     return {storage.data_ptr(): storage for storage in storages}
