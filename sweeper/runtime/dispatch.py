@@ -1,4 +1,4 @@
-"""Turns references and trials into jobs for this cluster, and says when another job fits."""
+"""Turns references and trials into jobs for this cluster."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field

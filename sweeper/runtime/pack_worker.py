@@ -78,9 +78,8 @@ class PackWorker:
             entry.heard.set()
         event = entry.events.get()
         if event == _ENDED or isinstance(event, Exception):
-            entry.events.put(
-                event
-            )  # this call may be that of a trial which died, and its successor's still waits
+            # This call may be that of a trial which died, while its successor's still waits.
+            entry.events.put(event)
         if isinstance(event, Exception):
             raise event
         return event

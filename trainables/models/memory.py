@@ -62,6 +62,11 @@ def out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
 
 
+def is_partitioned(network: Any) -> bool:
+    """Return whether ZeRO-3 has split the network's weights over the ranks."""
+    return any(hasattr(weight, "ds_id") for weight in network.parameters())
+
+
 def peak_memory(device: torch.device) -> int:
     """Return the most bytes that this process has used on its device."""
     if device.type == "cuda":
@@ -104,9 +109,8 @@ class PassBudget:
     @cached_property
     def _beside_backbone(self) -> int:
         available = device_memory(self._network.device)
-        if (
-            self._network.device.type != "cuda"
-        ):  # other workers share the machine, and running out ends them all
+        # On a CPU other workers share the machine, and running out ends them all.
+        if self._network.device.type != "cuda":
             available //= 2
         frozen = (weight for name, weight in self._network.named_parameters() if ".delta_" not in name)
         return available - sum(weight.nbytes for weight in frozen if not weight.requires_grad)

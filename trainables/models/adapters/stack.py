@@ -126,9 +126,8 @@ class Adapters:
         if self._product:
             return self._product
         product = self._join([self._blend])
-        if all(
-            change.folder for change in self._blend.changes
-        ):  # weights that train are joined for each pass
+        # Weights that train are joined anew for each pass.
+        if all(change.folder for change in self._blend.changes):
             self._product = product
         return product
 

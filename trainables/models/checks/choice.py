@@ -23,6 +23,7 @@ from trainables.models.families.general import General
 from trainables.models.families.lookup import image_text_types
 from trainables.models.families.ways import Way
 from trainables.models.inference import Decoding, FastInference
+from trainables.models.memory import is_partitioned
 from trainables.models.source import Source
 
 if TYPE_CHECKING:
@@ -144,17 +145,13 @@ def _compare(family: Family, source: Source, build: Build) -> Choice:
 def _packed(source: Source, comparison: Comparison, build: Build) -> Choice:
     """Return the choice for a model that packs, with the fastest way to decode that gives the same."""
     model = build(Way.PACKED)
-    if not model.saves_launches or _is_partitioned(model):
+    # Under ZeRO-3 the weights move, and a CUDA graph would keep reading where they were.
+    if not model.saves_launches or is_partitioned(model.network):
         return Choice(Way.PACKED)
     decoding, difference = comparison.best_decoding(model)
     slower = "launches each kernel of a decoding step from Python"
     notice = difference and f"{source.name} {slower}. A faster way did not give the same ({difference})."
     return Choice(Way.PACKED, notice, decoding)
-
-
-def _is_partitioned(model: "Model") -> bool:
-    """Under ZeRO-3 the weights move, and a CUDA graph would keep reading where they were."""
-    return any(hasattr(weight, "ds_id") for weight in model.network.parameters())
 
 
 def _slower(source: Source, way: Way, difference: str) -> Choice:

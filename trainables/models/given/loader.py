@@ -10,6 +10,7 @@ from trainables.models.families import Family
 from trainables.models.given import checkpoint
 from trainables.models.given.replacement import Replacement, differences, load_on_copy
 from trainables.models.given.tensors import Names, SavedAdapter
+from trainables.models.memory import is_partitioned
 
 
 class ReplacementLoader:
@@ -24,7 +25,7 @@ class ReplacementLoader:
 
     def of_adapter(self, name: str, adapter: SavedAdapter) -> Replacement:
         folder = adapter.folder
-        if self._is_partitioned:
+        if is_partitioned(self._network):
             folder.require_lora_for_zero3()
 
         def load() -> Any:
@@ -37,7 +38,7 @@ class ReplacementLoader:
         return self._cached(name, folder.path, folder.key, load)
 
     def of_checkpoint(self, name: str, folder: Path) -> Replacement:
-        if self._is_partitioned:
+        if is_partitioned(self._network):
             raise checkpoint.not_under_zero3(folder)
 
         def load() -> Any:
@@ -57,7 +58,3 @@ class ReplacementLoader:
                 name=name, folder=folder, key=key, backbone=self._backbone, wrappers=layers, weights=weights
             )
         return self.latest
-
-    @property
-    def _is_partitioned(self) -> bool:
-        return any(hasattr(weight, "ds_id") for weight in self._network.parameters())
