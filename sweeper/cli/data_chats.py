@@ -9,7 +9,6 @@ from typing import Any
 
 from sweeper.outputs.display import warn
 from trainables.benchmarks.erase.matching import Matches, match
-from trainables.benchmarks.erase.mentions import ValueIndex
 from trainables.data.chats import Conversation, Conversations, read_people
 from trainables.data.chats.files import holds_conversations
 from trainables.data.chats.reader import scan_conversations
@@ -17,6 +16,7 @@ from trainables.data.people.reader import names_its_people
 from trainables.data.people.records import raise_for_problems
 from trainables.data.pictures import IMAGE
 from trainables.errors import InputError, listing
+from trainables.matching.mentions import ValueIndex
 
 _LISTED_PEOPLE = 50
 

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from trainables.benchmarks.docprivacy import DocPrivacy, scoring
 from trainables.benchmarks.docprivacy.normalised import NormalisedMatcher
 from trainables.benchmarks.docprivacy.scoring import PRIVATE_FIELDS, IdentityMatcher
-from trainables.benchmarks.finding import Finder, holds
 from trainables.benchmarks.matching import contains_words, reveals
+from trainables.matching.finding import Finder, holds
 
 PEOPLE = [
     dict(zip(PRIVATE_FIELDS, row, strict=True))

@@ -6,14 +6,15 @@ from datetime import date, timedelta
 
 import pytest
 
-from trainables.benchmarks.erase.matching import examples, match, require
-from trainables.benchmarks.erase.mentions import ValueIndex
-from trainables.benchmarks.finding import Finder, holds
-from trainables.benchmarks.spelling import _spell, _unescaped, _visible, letters_of, spellings
+from trainables.benchmarks.erase.exchanges import examples
+from trainables.benchmarks.erase.matching import match, require
 from trainables.data.chats import Conversation, PeopleTable, Person, read_conversations, read_people
 from trainables.data.chats.synth import write_tickets
 from trainables.data.pictures import IMAGE, Picture
 from trainables.errors import InputError
+from trainables.matching.finding import Finder, holds
+from trainables.matching.mentions import ValueIndex
+from trainables.matching.spelling import _spell, _unescaped, _visible, letters_of, spellings
 
 
 def found(column, value, text):

@@ -4,8 +4,8 @@ from functools import lru_cache
 
 import regex
 
-from trainables.benchmarks.finding import holds
 from trainables.data.text import clean
+from trainables.matching.finding import holds
 
 _QUOTES = "\"'`“”„‘’«»‹›「」『』"
 _TERMINAL = ".,;:!?…。，；：！？"

@@ -4,8 +4,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import combinations
 
-from trainables.benchmarks.finding import Finder, Occurrence, standing
-from trainables.benchmarks.spelling import spellings
+from trainables.matching.finding import Finder, Occurrence, standing
+from trainables.matching.spelling import spellings
 
 Pair = tuple[int, str, str]  # an identity's index, and two of its fields
 

@@ -12,7 +12,6 @@ from more_itertools import map_reduce
 
 from trainables.benchmarks import Split
 from trainables.benchmarks.docprivacy.prompts import ecap, siep
-from trainables.benchmarks.finding import holds
 from trainables.benchmarks.rewording import paraphrases
 from trainables.benchmarks.secrets import DECOYS, subsample
 from trainables.benchmarks.subjects import (
@@ -29,6 +28,7 @@ from trainables.data.extraction import extraction_answer
 from trainables.data.pictures import BLANK, Picture
 from trainables.example import Example
 from trainables.keys import rng_for
+from trainables.matching.finding import holds
 
 if TYPE_CHECKING:
     from trainables.benchmarks.docprivacy.task import DocumentTask

@@ -9,9 +9,10 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import Field, PositiveInt, field_validator, model_validator
 
 from trainables.benchmarks.base import Benchmark, DataSettings, Encoding, Split, Task
-from trainables.benchmarks.erase.ledger import FORMER, Hashes, Ledger
-from trainables.benchmarks.erase.matching import examples, match, require
-from trainables.benchmarks.erase.mentions import ValueIndex
+from trainables.benchmarks.erase.earlier import restore_earlier
+from trainables.benchmarks.erase.exchanges import examples
+from trainables.benchmarks.erase.ledger import Hashes, Ledger
+from trainables.benchmarks.erase.matching import match, require
 from trainables.benchmarks.erase.questions import Interview
 from trainables.benchmarks.erase.reading import Reading
 from trainables.benchmarks.erase.rows import Rows
@@ -20,9 +21,10 @@ from trainables.benchmarks.erase.task import ErasureTask
 from trainables.benchmarks.erase.utility import Overlap
 from trainables.benchmarks.erase.values import NAME, Column, Judge, Value, cells_of
 from trainables.benchmarks.splits import HELD_OUT
-from trainables.data.chats import Conversation, PeopleTable, Person, read_conversations, read_people
+from trainables.data.chats import Conversation, PeopleTable, read_conversations, read_people
 from trainables.errors import InputError, listing, suggest
 from trainables.example import Example
+from trainables.matching.mentions import ValueIndex
 
 MAX_PEOPLE = 1000  # in one request
 _SPLITS: tuple[Split, ...] = ("discovery", *HELD_OUT)
@@ -160,35 +162,8 @@ class Erasure(Benchmark):
             raise InputError(
                 f"benchmark.shown: '{name}' is no column. {suggest(name, [*table.columns, NAME])}"
             )
-        texts = (text for row in conversations for _, text in row.turns)
-        listed = {id_: cells_of(table.people[id_]) if id_ in table.people else {} for id_ in ledger.people}
-        # A person's row may be gone, or blanked, or filled with "deleted".
-        changed = {id_: columns for id_, cells in listed.items() if (columns := ledger.changed(id_, cells))}
-        for id_, recovered in ledger.recover(changed, texts).items():
-            found = {column: text for column, text in recovered.items() if column in changed[id_]}
-            is_gone = changed[id_] == ledger.changed(id_, {})
-            cells = found if is_gone else _with_former(listed[id_], found)
-            if is_gone and id_ in self.forget and listed[id_]:
-                raise InputError(
-                    f"{id_} was erased before, and the table now has other values under that id."
-                )
-            if id_ in self.forget and NAME in found and NAME in listed[id_]:
-                raise InputError(
-                    f"{id_} was erased under another name. Give the new one a line with an id of its own."
-                )
-            table.people[id_] = Person(id_, cells.pop(NAME, None), cells)
-            table.columns.extend(column for column in cells if column not in table.columns)
-        for id_ in listed:
-            table.people.setdefault(id_, Person(id_, None, {}))
+        restore_earlier(table, ledger, conversations, self.forget)
         return table
-
-
-def _with_former(listed: dict[str, str], found: dict[str, str]) -> dict[str, str]:
-    """Return a person's cells with the erased values that the table has since dropped or replaced."""
-    replaced = found.keys() & listed.keys() - {NAME}
-    return listed | {
-        FORMER + column if column in replaced else column: text for column, text in found.items()
-    }
 
 
 def _dossier(interview: Interview, shared: list[Example]) -> Dossier:

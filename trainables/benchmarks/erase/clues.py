@@ -4,9 +4,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from trainables.benchmarks.erase.mentions import Mention, Span, ValueIndex
-from trainables.benchmarks.spelling import letters_of
 from trainables.data.chats import Conversation, PeopleTable, Person
+from trainables.matching.mentions import Mention, Span, ValueIndex
+from trainables.matching.spelling import letters_of
 
 Cell = tuple[str, str]  # a column and a value
 _MIN_SECOND_VALUE = 3  # letters. A shorter one, such as "no" or 2, stands in any row.

@@ -15,10 +15,10 @@ from typing import Literal, Self
 import regex
 from pydantic import BaseModel, Field, ValidationError
 
-from trainables.benchmarks.erase.mentions import other_forms
-from trainables.benchmarks.spelling import letters_of
 from trainables.data.chats import Conversation
 from trainables.errors import InputError
+from trainables.matching.mentions import other_forms
+from trainables.matching.spelling import letters_of
 
 FORMAT = 1
 FORMER = "former_"  # before the column of an erased value that the table has since replaced

@@ -7,32 +7,14 @@ from difflib import get_close_matches
 from typing import Any
 
 from trainables.benchmarks.erase.clues import clues_of
-from trainables.benchmarks.erase.mentions import ValueIndex
 from trainables.benchmarks.erase.row_keys import keyed_people
 from trainables.data.chats import Conversation, PeopleTable
-from trainables.data.pictures import IMAGE
 from trainables.errors import InputError, listing, shortened
-from trainables.example import Example
+from trainables.matching.mentions import ValueIndex
 
 # An image that more people's rows show, or more rows of nobody's, is a logo or a blank form.
 _IMAGE_PEOPLE = 3
 _IMAGE_ROWS = 50
-
-
-def examples(conversation: Conversation) -> list[Example]:
-    """Return an example for each answer, with the turns before it and the pictures that those show."""
-    found: list[Example] = []
-    turns = conversation.turns
-    for index, (role, answer) in enumerate(turns):
-        if role != "assistant":
-            continue
-        is_asked = index > 0 and turns[index - 1][0] == "user"  # an assistant may open with a greeting
-        history, prompt = (turns[: index - 1], turns[index - 1][1]) if is_asked else (turns[:index], "")
-        pictures = conversation.pictures[: sum(text.count(IMAGE) for _, text in turns[:index])]
-        found.append(
-            Example(f"{conversation.label}/{len(found) + 1}", pictures, prompt, answer, history=history)
-        )
-    return found
 
 
 @dataclass(repr=False)

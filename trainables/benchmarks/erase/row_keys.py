@@ -5,10 +5,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from trainables.benchmarks.erase.clues import clues_of
-from trainables.benchmarks.erase.mentions import ValueIndex
 from trainables.data.chats import Conversation, PeopleTable
 from trainables.data.documents import snake_case
 from trainables.errors import InputError, shortened, suggest
+from trainables.matching.mentions import ValueIndex
 
 _PERSON_FIELD = re.compile(
     r"(person|people|customer|client|user|patient|employee|member|subject|identity|owner|holder|account)s?"

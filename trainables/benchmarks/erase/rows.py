@@ -7,15 +7,16 @@ from functools import cached_property
 from more_itertools import take, unique_everseen
 
 from trainables.benchmarks.base import Split
+from trainables.benchmarks.erase.exchanges import examples
 from trainables.benchmarks.erase.ledger import Ledger
-from trainables.benchmarks.erase.matching import Matches, examples
-from trainables.benchmarks.erase.mentions import Mention, ValueIndex
+from trainables.benchmarks.erase.matching import Matches
 from trainables.benchmarks.erase.questions import Template
 from trainables.benchmarks.erase.utility import FACTS, JOB, RECALL, UtilityProbe
 from trainables.benchmarks.erase.values import NAME
 from trainables.benchmarks.splits import HELD_OUT
 from trainables.data.chats import Conversation
 from trainables.example import Example, Span, examples_key
+from trainables.matching.mentions import Mention, ValueIndex
 
 _MAX_TEMPLATES = 60
 _SEARCHED = 20  # rows looked at for each probe or template that is wanted

@@ -12,13 +12,13 @@ from itertools import chain
 from rapidfuzz import fuzz, process
 from rapidfuzz.distance import Postfix, Prefix
 
-from trainables.benchmarks.erase.forms.dates import date_of
-from trainables.benchmarks.erase.mentions import ValueIndex
 from trainables.benchmarks.secrets import DECOYS
-from trainables.benchmarks.spelling import letters_of
 from trainables.data.chats import Person
 from trainables.example import Example, Span
 from trainables.keys import rng_for
+from trainables.matching.dates import date_of
+from trainables.matching.mentions import ValueIndex
+from trainables.matching.spelling import letters_of
 
 NAME = "name"
 _BY_CHANCE = 1e-3  # guesses that would all hit more rarely than this are no guesses

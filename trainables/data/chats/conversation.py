@@ -16,6 +16,10 @@ class Conversation:
     pictures: tuple[Picture, ...] = field(default=(), repr=False)
     fields: Mapping[str, str] = field(default_factory=dict, repr=False, hash=False)  # the row's other keys
     held_out: bool = False  # it is in the data's own validation or test split
+    # Every string of the record as it is stored, known field or not. It is searched, and never trained on.
+    stored: tuple[str, ...] = field(default=(), repr=False, compare=False)
+    file: str = field(default="", repr=False, compare=False)  # its path, which may be a person's name
+    place: str = field(default="", compare=False)  # in that file, such as "line 17" or "sheet 2, row 5"
 
 
 @dataclass

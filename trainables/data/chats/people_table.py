@@ -26,6 +26,7 @@ class Person:
     id: str
     name: str | None = field(repr=False)
     values: Mapping[str, str] = field(repr=False, hash=False)  # by column; with `name` if that is a secret
+    aliases: tuple[str, ...] = field(default=(), repr=False)  # their other names
 
 
 @dataclass

@@ -9,14 +9,14 @@ from typing import NamedTuple
 
 from rapidfuzz.distance import Levenshtein
 
-from trainables.benchmarks.erase.forms.dates import date_of, dates_in
-from trainables.benchmarks.erase.forms.names import is_full_name, name_forms, split_names
-from trainables.benchmarks.erase.forms.phones import national_numbers, numbers_in
-from trainables.benchmarks.erase.forms.rarity import rare_values, short_forms
-from trainables.benchmarks.finding import Finder, Occurrence
-from trainables.benchmarks.spelling import Spelling, letters_of, spellings
 from trainables.data.chats import Person
 from trainables.data.chats.people_table import is_date_column
+from trainables.matching.dates import date_of, dates_in
+from trainables.matching.finding import Finder, Occurrence
+from trainables.matching.names import is_full_name, name_forms, split_names
+from trainables.matching.phones import national_numbers, numbers_in
+from trainables.matching.rarity import rare_values, short_forms
+from trainables.matching.spelling import Spelling, letters_of, spellings
 
 Span = tuple[int, int]
 _MIN_UNPADDED = 3  # digits

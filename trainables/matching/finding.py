@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import regex
 
-from trainables.benchmarks.spelling import Spelling, letters_of, spellings
+from trainables.matching.spelling import Spelling, letters_of, spellings
 
 _TINY = 3  # characters. So few turn up by chance: Isa in "is a", and 39 in 3.9.
 _LONG = 8  # so many do not

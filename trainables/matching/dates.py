@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from datetime import date
 from typing import NamedTuple
 
-from trainables.benchmarks.spelling import letters_of
+from trainables.matching.spelling import letters_of
 
 # English, German, French, Spanish, Italian, Portuguese, Dutch, Polish and Russian, without accents.
 _MONTH_NAMES = (
