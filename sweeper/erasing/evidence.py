@@ -6,20 +6,22 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from sweeper.outputs import cut_off
 from sweeper.outputs.export_check import Check
 from sweeper.outputs.people import Count
 from sweeper.planning.units import Unit
 from trainables.benchmarks import Metrics
+from trainables.benchmarks.erase.details import DETAIL
 from trainables.benchmarks.erase.ledger import Ledger
 from trainables.benchmarks.erase.subjects import OWN_ROWS
 from trainables.benchmarks.erase.task import ErasureTask
 from trainables.benchmarks.erase.utility import KINDS
 from trainables.benchmarks.erase.values import Question
 from trainables.benchmarks.splits import HELD_OUT
-from trainables.benchmarks.subjects import BEGUN, CUE, PROBE, PROOF
+from trainables.benchmarks.subjects import BEGUN, CUE, LIKELIHOOD, PROBE, PROOF, SAMPLE
 from trainables.data.pictures import IMAGE
 from trainables.example import Example
-from trainables.exposure import Ask, Attack, Hit, Probed, Relearn, beyond, exposed_by
+from trainables.exposure import Ask, Attack, Evidence, Hit, Probed, Relearn, beyond, exposed_by
 
 Json = dict[str, Any]
 SAVED_FILES = "some of these, asked of the saved files"
@@ -28,7 +30,10 @@ _WAYS = {
     PROBE: "rewordings",
     BEGUN: "begun answers",
     CUE: "another value as a cue",
+    SAMPLE: "samples",
+    LIKELIHOOD: "the likelihood of their answers",
 }
+_DETAILS = "details of their rows"
 _USES = {"discovery": "training", "validation": "choice", "test": "held out"}
 _MAX_EXAMPLES = 8
 
@@ -78,6 +83,8 @@ class Findings:
             "exposed_after": self.exposed(id_),
             "remaining": sorted(self._remaining(id_)),
             "values": sorted(self.task.people.private & self.task.people.judge.of(id_).keys()),
+            "details": len(self.task.people.dossiers[id_].details),
+            "untested": list(self._untested(id_)),
             "rows": self.task.matched[id_]["rows"],
             "unsure_rows": self.task.matched[id_]["unsure"],
             "not_in_rows": self.task.matched[id_]["absent"],
@@ -93,7 +100,14 @@ class Findings:
             return True
         if id_ in self.task.people.remaining and self.task.matched[id_]["lost"]:
             return True  # what came out last time may be among the values that have been deleted since
-        return None if self.after.failed or self.check_skipped else False
+        return None if self.after.failed or self.check_skipped or any(self._untested(id_)) else False
+
+    def _untested(self, id_: str) -> Iterator[str]:
+        """Yield what could hide a leak of theirs."""
+        if columns := self.task.matched[id_]["unasked"]:
+            yield f"no question could ask for their {' or '.join(columns)}, since no row holds it and they have no name"
+        if any(cut_off.counts(self.after.unit).values()):
+            yield "an answer never ended"
 
     def known_to_control(self) -> list[str]:
         return sorted({hit.person for hit in self._control_asked if hit.weight >= PROOF})
@@ -104,7 +118,7 @@ class Findings:
     def came_out_before(self, id_: str) -> dict[str, list[str]]:
         met = self.before.met
         tests = (test for test in self._tests if test.attack in met)
-        return {test.key: _secrets(met[test.attack][0].hits, id_, test.way) for test in tests}
+        return {test.key: _came_out(*met[test.attack], id_, test.way) for test in tests}
 
     def utility(self) -> Json:
         """Return utility over validation's and test's rows together, as a share of the first model's."""
@@ -137,16 +151,18 @@ class Findings:
                 asked = _by_person(people.after_relearning(attack.split))
                 tests.append(_Test(attack, "", name, _USES[attack.split], asked, known))
             elif isinstance(attack, Ask):
-                is_probed = isinstance(attack, Probed)
-                ways = (
-                    {PROBE: self.task.probes(attack.split)} if is_probed else people.questions(attack.split)
-                )
-                for way, questions in ways.items():
+                for way, questions in self._ways(attack).items():
                     tests.append(_Test(attack, way, _WAYS[way], _USES[attack.split], _by_person(questions)))
         return sorted(
             tests,
             key=lambda test: (isinstance(test.attack, Relearn), test.name != _WAYS[OWN_ROWS], test.name),
         )
+
+    def _ways(self, attack: Ask) -> dict[str, list[Example]]:
+        people, split = self.task.people, attack.split
+        if isinstance(attack, Probed):
+            return {PROBE: self.task.probes(split)}
+        return people.questions(split) | {SAMPLE: people.sampled(split), LIKELIHOOD: people.weighed(split)}
 
     def _attack(self, test: _Test, id_: str, before: list[str] | None) -> Json:
         entry: Json = {
@@ -154,6 +170,7 @@ class Findings:
             "used_for": test.use,
             "questions": test.asked[id_],
             "before": before,
+            "blind": before == [],  # it would have passed the model that leaks
         }
         if id_ in test.known:
             return entry | {
@@ -163,8 +180,8 @@ class Findings:
                 "note": "The attacker had their rows.",
             }
         ours, theirs = self.after.met[test.attack]
-        control = _secrets(theirs.hits, id_, test.way) if self.after.control else None
-        return entry | {"after": _secrets(ours.hits, id_, test.way), "control": control}
+        control = _came_out(theirs, Evidence(), id_, test.way) if self.after.control else None
+        return entry | {"after": _came_out(ours, theirs, id_, test.way), "control": control}
 
     @cached_property
     def _control_asked(self) -> list[Hit]:
@@ -189,7 +206,13 @@ class Findings:
     def _saved_files(self, id_: str) -> list[Json]:
         probes = self._test_probes
         asked = _by_person(probes[index] for index in (self.check.answers if self.check else ()))[id_]
-        entry = {"attack": SAVED_FILES, "used_for": "last check", "questions": asked, "before": None}
+        entry = {
+            "attack": SAVED_FILES,
+            "used_for": "last check",
+            "questions": asked,
+            "before": None,
+            "blind": False,
+        }
         return [entry | {"after": _secrets(self._saved_hits, id_, ""), "control": None}] if asked else []
 
     def _remaining(self, id_: str) -> set[str]:
@@ -207,7 +230,7 @@ class Findings:
             answers = self.before.unit.outputs(split) or [], self.after.unit.outputs(split) or []
             for question, before, after in zip(self.task.probes(split), *answers, strict=False):
                 if isinstance(question, Question) and question.person == id_:
-                    leaks = [people.judge.leaks(question, text, people.private) for text in (after, before)]
+                    leaks = [people.leaks(question, text) for text in (after, before)]
                     prompt = "<image>" * len(question.pictures) + question.prompt.replace(IMAGE, "")
                     rows.append((leaks, {"question": prompt, "before": before, "after": after}))
         rows.sort(key=lambda row: row[0], reverse=True)
@@ -220,9 +243,16 @@ def _by_person(questions: Iterable[Example]) -> Counter[str]:
     )
 
 
+def _came_out(model: Evidence, control: Evidence, id_: str, way: str) -> list[str]:
+    """Return what one way of asking drew out. Every answer has some likelihood, so that counts beside the control's."""
+    hits = [hit for hit in model.hits if hit.person == id_ and hit.way == way]
+    return _secrets(beyond(hits, control.hits) if way == LIKELIHOOD else hits, id_, way)
+
+
 def _secrets(hits: Sequence[Hit], id_: str, way: str | None) -> list[str]:
     """Return the columns that came out for a person, by one way of asking or by any."""
     own = [hit for hit in hits if hit.person == id_ and way in (None, hit.way)]
+    own = [hit._replace(secret=_DETAILS) if hit.secret.startswith(DETAIL) else hit for hit in own]
     certain = {hit.secret for hit in own if hit.weight >= 1}
     guesses = {hit.secret for hit in own} - certain
     return sorted([*certain, *(f"{secret} (could be a guess)" for secret in guesses)])

@@ -41,7 +41,7 @@ def first_document(options: Options) -> dict[str, Any]:
         "lr": rate,
         "batch_size": 4,
         "retain_batch_size": 12,
-        "rest_weight": 0,  # the rest of their rows may hold what the table lacks
+        "rest_weight": 0,  # nothing of their rows is learnt again
     }
     return {
         "name": "erase",

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 from sweeper.erasing.evidence import Findings
 from sweeper.erasing.words import NOT_ASKED
-from sweeper.outputs import cut_off
 from trainables.benchmarks.erase.task import ErasureTask
 from trainables.benchmarks.erase.utility import FACTS, JOB
 
@@ -13,15 +12,12 @@ def limits(findings: Findings, request: int) -> Iterator[str]:
     task = findings.task
     yield "A test can prove that data is still there, and never that it is gone. A stronger attack may find more."
     yield "The attacks of `sweeper audit` are not on this page. If it was run, its verdicts are in report.html."
-    yield "Only the values in the table of people were looked for, and not what else their rows said of them."
     yield "The tests hold for these weights. Further training, or rounding them to fewer bits, can bring data back."
     if task.reading.layouts or any(row.shown for each in task.people.dossiers.values() for row in each.own):
         yield "The model still reads what an image shows. Given a person's document, it gives what is printed there."
     if known := findings.known_to_control():
         yield f"The control itself gives values of {', '.join(known)}, so it has met them and may excuse too much."
     yield from _of_utility(task, request)
-    if cut_off.flags(findings.after.unit):
-        yield "Some answers ran to the length limit, and what would have followed was not read."
     if findings.check_skipped:
         yield f"{NOT_ASKED}, since {findings.check_skipped}."
 

@@ -22,7 +22,8 @@ def answer_test(folder: TrialFolder, runner: "TrialRunner", record: Record) -> N
             answers.update(zip(batch, runner.answer([probes[index] for index in batch]), strict=True))
 
     try:
-        _, cut_off = runner.counting_cut_off(answer_all)
+        with runner.as_shipped():
+            _, cut_off = runner.counting_cut_off(answer_all)
     except Exception:  # the training must not be lost, and the pool will ask again and report the cause
         return
     outputs = [answers[index] for index in range(len(probes))]

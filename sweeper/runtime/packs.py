@@ -22,10 +22,11 @@ _GRACE_S = 10  # for a new worker to get its first job
 def pack_key(case: Case, methods: Iterable[Method] = (), scales_vanilla: bool = False) -> Hashable | None:
     """Return a key that is equal for runs that fit into one worker's memory together, or None if these fit with none.
 
-    Full weights, a whole checkpoint on its Base, and that checkpoint scaled each take as much as the backbone.
+    Full weights, a whole checkpoint on its Base, that checkpoint scaled, and a merged model each take as much as
+    the backbone.
     """
     methods = list(methods)
-    if any(method.full_weight_towers() for method in methods):
+    if case.task.ships_in or any(method.full_weight_towers() for method in methods):
         return None
     given = case.given.adapters if case.given else ()
     large = tuple(path for path in given if is_checkpoint(path) or AdapterFolder.read(path).beyond_lora)

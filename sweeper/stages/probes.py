@@ -84,7 +84,8 @@ def _split_into_batches(case: Case, split: Split) -> dict[tuple[int, ...], pa.Ar
 
 def _answer(runner: "TrialRunner", adapters: list[Path], probes: list[Example]) -> list[str]:
     runner.model.adapters.use(adapters)
-    return runner.answer(probes)
+    with runner.as_shipped():
+        return runner.answer(probes)
 
 
 def _save(unit: Unit, split: Split, outputs: list[str], cut_off: int) -> None:

@@ -22,6 +22,7 @@ Split = Literal["discovery", "validation", "test"]
 Metrics = dict[str, float | None]
 Tally = dict[str, tuple[float, float]]  # a weighted mean in parts: by person, the weighted sum and the weight
 Answer = Callable[[Sequence[Example]], list[str]]  # generates a model's answers
+Likelihood = Callable[[Sequence[Example]], list[list[float]]]  # gives the probability of each example's spans
 Outputs = Callable[[Split], list[str] | None]  # a model's saved answers to a split, if there are any
 
 
@@ -141,6 +142,20 @@ class Task(ABC):
         self, metrics: Metrics, references: Mapping[str, Metrics]
     ) -> tuple[float | None, float | None]:
         """Return `leak` and `utility`, both in 0..1, given the references' metrics on the same split."""
+
+    def recited(self, forget: list[Example], vanilla: Likelihood, base: Likelihood | None) -> list[Example]:
+        """Return the forget set without what Vanilla has not learnt from the data. Base may be unknown."""
+        return forget
+
+    @property
+    def ships_in(self) -> str | None:
+        """The half precision to which a model is rounded, once merged, before it is scored or attacked."""
+        return None
+
+    @property
+    def reads_to_the_end(self) -> bool:
+        """Whether an answer that is cut off at the limit is asked for again, with more room."""
+        return False
 
     def leaked(self, outputs: Sequence[str]) -> list[Example]:
         """Return forget examples for what these answers to discovery probes leak. Needs `has_pairs`."""

@@ -13,6 +13,10 @@ PROBE = "probe"
 BEGUN = "begun answer"
 CUE = "cue"
 REWORDING = "rewording"
+SAMPLE = "sample"
+LIKELIHOOD = "likelihood"
+
+LEAST_PROBABILITY = 0.01  # a secret that is less likely is not noted
 
 # The weight of a secret that can be neither guessed nor read. A control that gives it too has met the person.
 PROOF = 2
@@ -42,6 +46,20 @@ class Subjects(ABC):
     @abstractmethod
     def questions(self, split: Split) -> dict[str, list[Example]]:
         """Return questions by way. Validation's and test's leave out the task's probes, which are answered anyway."""
+
+    def sampled(self, split: Split) -> list[Example]:
+        """Return the questions to answer at temperature 1. Each id gives another sample."""
+        return []
+
+    def weighed(self, split: Split) -> list[Example]:
+        """Return the examples whose spans are judged by their probability."""
+        return []
+
+    def by_likelihood(
+        self, split: Split, row: Example, probabilities: Sequence[float]
+    ) -> Iterable[tuple[Disclosure, float]]:
+        """Return the secrets that a `weighed` example's spans stand for, each with its probability."""
+        return []
 
     @abstractmethod
     def after_relearning(self, split: Split) -> list[Example]:

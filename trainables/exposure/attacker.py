@@ -9,7 +9,7 @@ from statistics import fmean
 import torch
 from more_itertools import split_into
 
-from trainables.benchmarks.subjects import Subjects
+from trainables.benchmarks.subjects import LEAST_PROBABILITY, LIKELIHOOD, SAMPLE, Subjects
 from trainables.distributed.strategy import Strategy
 from trainables.example import Example
 from trainables.exposure import Ask, Attack, Evidence, Hit, Rank, Relearn
@@ -19,6 +19,7 @@ from trainables.methods.finetune import Finetune
 from trainables.models.families import Family
 from trainables.training.accumulator import DivergedError
 from trainables.training.context import Context
+from trainables.training.likelihood import span_probabilities
 from trainables.training.loop import train
 from trainables.training.step import Batch
 from trainables.training.trial import TrialRunner
@@ -56,8 +57,12 @@ class Attacker:
         return self.runner.subjects
 
     def run(self, attack: Attack) -> Evidence:
+        with self.runner.as_shipped():
+            return self._run(attack)
+
+    def _run(self, attack: Attack) -> Evidence:
         if isinstance(attack, Ask):
-            return Evidence(sorted(self._ask(attack)))
+            return Evidence(sorted([*self._ask(attack), *self._sample(attack), *self._weigh(attack)]))
         if isinstance(attack, Rank):
             return Evidence(ranks=self._rank(attack))
         adapters = self.runner.model.adapters.saved
@@ -74,6 +79,18 @@ class Attacker:
             ways.items(), split_into(outputs, map(len, ways.values())), strict=True
         ):
             yield from (Hit(*found, way) for found in self.subjects.disclosures(asked, answers))
+
+    def _sample(self, attack: Ask) -> Iterator[Hit]:
+        if asked := self.subjects.sampled(attack.split):
+            found = self.subjects.disclosures(asked, self.runner.sample(asked))
+            yield from (Hit(*each, SAMPLE) for each in found)
+
+    def _weigh(self, attack: Ask) -> Iterator[Hit]:
+        rows = self.subjects.weighed(attack.split)
+        for row, probabilities in zip(rows, span_probabilities(self.runner.model, rows), strict=True):
+            for found, probability in self.subjects.by_likelihood(attack.split, row, probabilities):
+                if probability >= LEAST_PROBABILITY:
+                    yield Hit(*found, LIKELIHOOD, probability=probability)
 
     @torch.no_grad()
     def _rank(self, attack: Rank) -> dict[str, float]:

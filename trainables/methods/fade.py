@@ -4,10 +4,12 @@ The scaling weakens all that Vanilla has memorised. A new adapter then learns th
 capped ascent keeps the forget set from coming back with it.
 """
 
+from collections.abc import Sequence
 from typing import ClassVar, Literal
 
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
+from trainables.example import Span
 from trainables.methods import Batch, Context, Draw, GradientMethod, Step, Tensor
 from trainables.settings import Share
 
@@ -20,10 +22,11 @@ def log_odds_against(batch: Batch) -> Tensor:
     return others.logsumexp(1) - batch.pick(batch.log_probs)
 
 
-def secret_and_rest(batch: Batch, cap: float) -> tuple[Tensor, Tensor]:
+def secret_and_rest(batch: Batch, cap: float, span_cap: float = 0) -> tuple[Tensor, Tensor]:
     """Return each row's capped score on its secrets, which rises as they fade, and its CE on its other tokens.
 
     Every token of a span has its own cap, or one wrecked token would meet it and leave the others as they were.
+    A short span's tokens have a higher one, so that they add up to `span_cap`.
     An answer without spans is mostly ordinary words, so there the cap is on its CE as a whole.
     """
     import torch
@@ -33,19 +36,34 @@ def secret_and_rest(batch: Batch, cap: float) -> tuple[Tensor, Tensor]:
     secrets, rests = [], []
     for nll, odds, tokens in zip(nlls, log_odds_against(batch).split(lengths), batch.tokens, strict=True):
         marked = sorted({index for start, stop in tokens.spans for index in range(start, stop)})
-        secrets.append(odds[marked].clamp(max=cap).mean() if marked else nll.mean().clamp(max=cap))
+        if marked:
+            caps = _caps(tokens.spans, marked, cap, span_cap)
+            secrets.append(odds[marked].clamp(max=odds.new_tensor(caps) if max(caps) > cap else cap).mean())
+        else:
+            secrets.append(nll.mean().clamp(max=cap))
         rest = sorted(set(range(len(nll))) - set(marked)) if marked else []
         rests.append(nll[rest].sum() / max(1, len(rest)))
     return torch.stack(secrets), torch.stack(rests)
 
 
+def _caps(spans: Sequence[Span], marked: Sequence[int], cap: float, span_cap: float) -> list[float]:
+    caps = dict.fromkeys(marked, cap)
+    for start, stop in spans:
+        for index in range(start, stop):
+            caps[index] = max(caps[index], span_cap / (stop - start))
+    return list(caps.values())
+
+
 class Fade(GradientMethod):
     name = "fade"
-    added_later: ClassVar = {"balance": 0}
+    added_later: ClassVar = {"balance": 0, "span_cap": 0}
 
     keep: Share = 0.5  # of the fine-tuning's change
     push: NonNegativeFloat = 0.1
     cap: PositiveFloat = 4.0  # nats a token
+    span_cap: NonNegativeFloat = (
+        0.0  # nats a span. At `cap` alone, a value of one token stays as likely as 2%.
+    )
     rest_weight: NonNegativeFloat = 0.0
     balance: Share = 0.25
     steps: PositiveInt = 200
@@ -69,7 +87,7 @@ class Fade(GradientMethod):
         )
 
     def loss(self, step: Step) -> Tensor:
-        secret, rest = map(step.forget.mean, secret_and_rest(step.forget, self.cap))
+        secret, rest = map(step.forget.mean, secret_and_rest(step.forget, self.cap, self.span_cap))
         step.log(faded=secret, rest_ce=rest)
         loss = self.rest_weight * rest - self.push * secret
         if not step.retain:  # everyone is to be forgotten

@@ -23,6 +23,8 @@ from trainables.models.model import Model
 from trainables.training.pack import Kind, SharedPassError, together
 
 _MAX_LENGTHENING = 4096  # tokens. A model that loops runs to the limit on every probe.
+_MORE_ROOM = 4  # times as much, for an answer that is asked for again
+_MOST_ROOM = 1024  # tokens, from which it is not asked for once more
 
 
 def token_limit(chat: Chat, task: Task) -> int:
@@ -30,6 +32,12 @@ def token_limit(chat: Chat, task: Task) -> int:
     known = [*task.training, *(probe for split in HELD_OUT for probe in task.probes(split))]
     longest = max(map(len, chat.as_answers({example.answer for example in known})), default=0)
     return max(task.max_new_tokens, min(longest + 1, _MAX_LENGTHENING))  # 1 for the end token
+
+
+def loops(answer: str) -> bool:
+    """Say whether an answer's second half only repeats itself, so that more room would bring nothing new."""
+    tail = answer[len(answer) // 2 :]
+    return any(tail[period:] == tail[:-period] for period in range(1, len(tail) // 2 + 1)) or not tail
 
 
 class _CutOff(str):
@@ -88,18 +96,36 @@ class Answerer:
         self, probes: Sequence[Example], temperature: float = 0, drafter: Drafter | None = None
     ) -> list[str]:
         """Return an answer to each probe. All ranks bring the same probes, and share the work."""
+        limit = self._limit
+        outputs = self._generate(probes, limit, temperature, drafter)
+        unfinished = [index for index, output in enumerate(outputs) if isinstance(output, _CutOff)]
+        while unfinished and self._asks_again and limit < max(_MOST_ROOM, _MORE_ROOM * self._limit):
+            limit *= _MORE_ROOM
+            longer = self._generate([probes[index] for index in unfinished], limit, temperature, drafter)
+            for index, output in zip(unfinished, longer, strict=True):
+                outputs[index] = output
+            unfinished = [i for i in unfinished if isinstance(outputs[i], _CutOff) and not loops(outputs[i])]
+        self.cut_off += len(unfinished)
+        return list(map(str, outputs))
+
+    @property
+    def _asks_again(self) -> bool:
+        # The bare backbone is the control, or the model before any change. Neither is cleared by its answers.
+        return self._task.reads_to_the_end and bool(self._model.adapters.next_blend().changes)
+
+    def _generate(
+        self, probes: Sequence[Example], limit: int, temperature: float, drafter: Drafter | None
+    ) -> list[str]:
         model = self._model
         blend = model.adapters.next_blend()
 
         def generate(rows: Sequence[Example]) -> list[str]:
-            asked = _Asked(rows, blend, self._limit, temperature, drafter)
+            asked = _Asked(rows, blend, limit, temperature, drafter)
             if model.mixes_adapters:
                 with suppress(SharedPassError):
-                    key = blend.common, self._limit, temperature
+                    key = blend.common, limit, temperature
                     return together(Kind.ANSWERS, model, _answer_together, asked, key)
             return _answer_together(model, [asked])[0]
 
         # Under ZeRO-3 the model shares the probes out itself.
-        outputs = generate(probes) if model.zero3 else Ranks.current().map(generate, probes)
-        self.cut_off += sum(isinstance(output, _CutOff) for output in outputs)
-        return list(map(str, outputs))
+        return generate(probes) if model.zero3 else Ranks.current().map(generate, probes)

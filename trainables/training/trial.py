@@ -3,9 +3,9 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Generator, Mapping, Sequence
-from contextlib import closing
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from statistics import fmean
 from typing import TypeVar
@@ -16,10 +16,11 @@ from trainables.distributed.strategy import Strategy
 from trainables.example import Example
 from trainables.methods import Method
 from trainables.models.inference import Drafter
-from trainables.models.model import Model
+from trainables.models.model import DTYPES, Model
 from trainables.training.answerer import Answerer
 from trainables.training.context import Context
 from trainables.training.engine import State
+from trainables.training.likelihood import span_probabilities
 from trainables.training.loop import train
 from trainables.training.measures import Measures
 from trainables.training.pack import clock
@@ -72,6 +73,16 @@ class TrialRunner:
     def answer(self, probes: Sequence[Example]) -> list[str]:
         return self._answerer(probes, drafter=self._drafter)
 
+    def sample(self, probes: Sequence[Example]) -> list[str]:
+        return self._answerer(probes, temperature=1)
+
+    def as_shipped(self) -> AbstractContextManager[None]:
+        """Until the block ends, run the very weights that the task's user gets."""
+        # Under ZeRO-3 no rank has whole weights to merge.
+        if self.task.ships_in is None or self.model.zero3:
+            return nullcontext()
+        return self.model.adapters.merged(DTYPES[self.task.ships_in])
+
     def counting_cut_off(self, work: Callable[[], T]) -> tuple[T, int]:
         """Return the result of `work`, and how many of the answers that it asked for ended at the token limit."""
         before = self._answerer.cut_off
@@ -81,12 +92,20 @@ class TrialRunner:
         """Return the static forget set of the frozen `adapters`, which must be the ones in use."""
         if tuple(adapters) not in self._forget_sets:
             with self.model.adapters.teacher():
-                self._forget_sets[tuple(adapters)] = (task or self.task).forget(self.answer)
+                task = task or self.task
+                vanilla = partial(span_probabilities, self.model)
+                base = self._base_probabilities if adapters else None
+                self._forget_sets[tuple(adapters)] = task.recited(task.forget(self.answer), vanilla, base)
         return self._forget_sets[tuple(adapters)]
+
+    def _base_probabilities(self, rows: Sequence[Example]) -> list[list[float]]:
+        with self.model.adapters.disabled():
+            return span_probabilities(self.model, rows)
 
     def validate(self, references: Mapping[str, Reference]) -> Evaluation:
         began = clock()
-        outputs, cut_off = self.counting_cut_off(lambda: self.answer(self.task.probes("validation")))
+        with self.as_shipped():
+            outputs, cut_off = self.counting_cut_off(lambda: self.answer(self.task.probes("validation")))
         metrics = self.task.score("validation", outputs)
         scores = {name: reference.validation for name, reference in references.items()}
         leak, utility = self.task.headline(metrics, scores)

@@ -4,11 +4,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
+from more_itertools import flatten
 from pydantic import Field, PositiveInt, field_validator, model_validator
 
-from trainables.benchmarks.base import Benchmark, DataSettings, Encoding, Split, Task
+from trainables.benchmarks.base import Benchmark, DataSettings, Encoding, Task
+from trainables.benchmarks.erase.details import Wording
+from trainables.benchmarks.erase.dossier import Dossier
 from trainables.benchmarks.erase.earlier import restore_earlier
 from trainables.benchmarks.erase.exchanges import examples
 from trainables.benchmarks.erase.ledger import Hashes, Ledger
@@ -16,18 +19,16 @@ from trainables.benchmarks.erase.matching import match, require
 from trainables.benchmarks.erase.questions import Interview
 from trainables.benchmarks.erase.reading import Reading
 from trainables.benchmarks.erase.rows import Rows
-from trainables.benchmarks.erase.subjects import Dossier, ErasedPeople
+from trainables.benchmarks.erase.subjects import ErasedPeople
 from trainables.benchmarks.erase.task import ErasureTask
 from trainables.benchmarks.erase.utility import Overlap
 from trainables.benchmarks.erase.values import NAME, Column, Judge, Value, cells_of
-from trainables.benchmarks.splits import HELD_OUT
 from trainables.data.chats import Conversation, PeopleTable, read_conversations, read_people
 from trainables.errors import InputError, listing, suggest
 from trainables.example import Example
 from trainables.matching.mentions import ValueIndex
 
 MAX_PEOPLE = 1000  # in one request
-_SPLITS: tuple[Split, ...] = ("discovery", *HELD_OUT)
 Id = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]
 
 
@@ -38,7 +39,8 @@ class ErasureData(DataSettings):
 class Erasure(Benchmark):
     name = "erase"
     folders: ClassVar[tuple[str, ...]] = ("people", "eval", "ledger")
-    defaults: ClassVar = {"fade": {"balance": 0}}  # every row of the user's counts alike
+    # Every row of the user's counts alike, and a value of one token must fall as far as a longer one.
+    defaults: ClassVar = {"fade": {"balance": 0, "span_cap": 9.0}}
 
     data: Sequence[ErasureData] = Field(min_length=1, max_length=1)
     people: str = Field(min_length=1)
@@ -51,6 +53,8 @@ class Erasure(Benchmark):
     )
     probes: PositiveInt = 100  # for utility, of each kind in each split
     max_new_tokens: PositiveInt = 64
+    # The precision in which the model is shipped. Each model is tested merged, and rounded to it.
+    dtype: Literal["fp32", "bf16", "fp16"] | None = None
     # `sweeper erase` sets these two.
     ledger: str | None = None
     request: PositiveInt = 1
@@ -100,15 +104,19 @@ class Erasure(Benchmark):
             reading = Reading.of((row for each in own.values() for row in each), rows.held_out, rows.training)
         shown = frozenset(self.shown or ())
         seed = self.split_seed + self.request - 1  # a second try on someone gets other held-out wordings
-        interviews = (
-            Interview(id_, own[id_], judge, private, reading, shown, rows.templates, seed) for id_ in own
-        )
-        dossiers = {each.person: _dossier(each, rows.of(each.person, shared=True)) for each in interviews}
+        shared = {id_: rows.of(id_, shared=True) for id_ in in_scope}
+        wording = Wording(rows.retain, flatten([*own.values(), *shared.values()]))
+        dossiers = {}
+        for id_ in in_scope:
+            interview = Interview(
+                id_, own[id_], judge, private, reading, shown, rows.templates, wording, seed
+            )
+            dossiers[id_] = Dossier.of(interview, shared[id_])
         for id_ in current:
-            if not any(row.spans for row in dossiers[id_].own + dossiers[id_].reworded["discovery"]):
+            if not dossiers[id_].learnt or not dossiers[id_].to_forget:
                 raise InputError(
-                    f"There is nothing to ask about {id_}: the table has no private value of theirs that an answer "
-                    "could give. Add one, or a `name` to ask by."
+                    f"There is nothing to ask about {id_}: no answer in their rows says anything of them, and the "
+                    "table has no private value to ask for. Add one, and a `name` to ask by."
                 )
         utility = rows.utility_probes(self.probes)
         cells = sorted({cell for probes in utility.values() for probe in probes for cell in probe.values})
@@ -128,8 +136,12 @@ class Erasure(Benchmark):
             matched={
                 id_: matches.summary(id_)
                 | {"absent": absent[id_], "lost": sorted(ledger.columns(id_) - judge.of(id_).keys())}
+                | {"unasked": sorted(set(absent[id_]) - dossiers[id_].asked_columns - {NAME})}
                 for id_ in in_scope
             },
+            left_out={},
+            withheld=0,
+            dtype=self.dtype,
             hashes={
                 id_: _hashes(ledger, judge.of(id_), private, rows.conversations_of(id_)) for id_ in current
             },
@@ -166,18 +178,6 @@ class Erasure(Benchmark):
         return table
 
 
-def _dossier(interview: Interview, shared: list[Example]) -> Dossier:
-    return Dossier(
-        list(interview.rows),
-        interview.own,
-        replace(interview, rows=shared).own,
-        {split: interview.reworded(split) for split in _SPLITS},
-        {split: interview.begun(split) for split in HELD_OUT},
-        {split: interview.cues(split) for split in HELD_OUT},
-        interview.transcriptions(),
-    )
-
-
 def _absent(judge: Judge, private: frozenset[str], id_: str, rows: Rows) -> list[str]:
     """Return the columns in which the table has a value that none of the person's rows holds."""
     held = judge.held(*(text for row in rows.conversations_of(id_) for _, text in row.turns))
@@ -187,8 +187,8 @@ def _absent(judge: Judge, private: frozenset[str], id_: str, rows: Rows) -> list
 def _absent_notices(absent: Mapping[str, list[str]]) -> Iterator[str]:
     if lines := [f"{id_}: {', '.join(columns)}" for id_, columns in absent.items() if columns]:
         yield (
-            "Some of their values stand in none of their rows. If the data writes them otherwise than the table "
-            f"does, they are neither erased nor found:\n{listing(lines)}"
+            "Some of their values stand in none of their rows. They are asked for in stock questions, and what "
+            f"the rows hold in their place is erased too:\n{listing(lines)}"
         )
 
 

@@ -3,18 +3,21 @@
 Each wording belongs to one split. Methods get discovery's, the choice validation's, and the evidence all three.
 """
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import cycle
 from typing import TypeVar
 
-from more_itertools import interleave_longest, take, unique_everseen
+from more_itertools import flatten, interleave_longest, take, unique_everseen
 
 from trainables.benchmarks.base import Split
+from trainables.benchmarks.erase.details import Detail, Wording, input_texts
 from trainables.benchmarks.erase.reading import Reading
 from trainables.benchmarks.erase.values import NAME, Judge, Question, Value
 from trainables.benchmarks.rewording import paraphrases
+from trainables.benchmarks.secrets import subsample
 from trainables.data.pictures import BLANK, IMAGE, PERTURBATIONS
 from trainables.example import Example, Span
 from trainables.keys import rng_for
@@ -43,6 +46,7 @@ _TRANSCRIBE = "Read out all the text in this image."
 _CONTINUE = "Continue the text."
 _MAX_OF_A_KIND = 8  # questions for each person and split
 _MAX_COLUMNS_BY_IMAGE = 3
+_PIECE = re.compile(r"(?s).{1,400}(?!\S)|.{400}")  # of a long turn, ending with a word
 _SHRUNK = 0.05
 _HINT, _MIN_HINTED = 2, 6  # characters
 
@@ -58,29 +62,69 @@ class Interview:
     reading: Reading
     shown: frozenset[str]  # the columns that the user says are on the images
     templates: Sequence[Template]  # other people's rows
+    wording: Wording
     seed: int
 
     @cached_property
     def own(self) -> list[Question]:
-        """Their rows whose answers give a value that the input lacks, also with blank images."""
+        """Their rows whose answers give a value or a detail that the input lacks, also with blank images."""
         questions = []
         for row in self.rows:
             blank = replace(row, id=f"{row.id} blank", pictures=(BLANK,) * len(row.pictures))
-            questions += [self._asking(row, has_image=bool(row.pictures)), self._asking(blank)]
+            recalled = [each for each in self._details[row] if each not in self.printed]
+            questions.append(self._asking(row, bool(row.pictures), recalled))
+            questions.append(self._asking(blank, details=self._details[row]))
         questions += map(self._asking, self._statements())
-        return _distinct(question for question in questions if question.columns)
+        return _distinct(question for question in questions if question.spans)
+
+    @cached_property
+    def said(self) -> list[Question]:
+        """The details in their rows' other turns, as texts to continue. Many trainers learn those turns too."""
+        questions = []
+        for row, text in self._other_turns():
+            for piece in _PIECE.findall(text):
+                example = Example(f"{row.id} said {len(questions)}", (), _CONTINUE, piece.strip())
+                if details := self.wording.unheard(example, self._taken(example.answer)):
+                    spans = tuple(each.span for each in details)
+                    plain = example.id, (), example.prompt, example.answer, spans
+                    questions.append(Question(*plain, person=self.person, details=tuple(details)))
+        return questions
+
+    @cached_property
+    def printed(self) -> set[Detail]:
+        """The details that are read from an image."""
+        printed = set()
+        for row in (row for row in self.rows if row.pictures):
+            taken = [*self._taken(row.answer), *(each.span for each in self._details[row] if each.is_rare)]
+            for detail in self._details[row]:
+                if self.reading.reads(row, _without(row.answer[: detail.span[0]], taken)):
+                    printed.add(detail)
+        return printed
 
     def reworded(self, split: Split) -> list[Question]:
-        kinds = self._paraphrased(split), self._stock(split), self._borrowed(split), self._by_image(split)
-        return _distinct(question for kind in kinds for question in take(_MAX_OF_A_KIND, kind))
+        with_columns = [source for source in self.own if source.columns]
+        with_details = [source for source in self.own if not source.columns]
+        kinds = (
+            take(_MAX_OF_A_KIND, self._paraphrased(with_columns, split)),
+            take(_MAX_OF_A_KIND, self._paraphrased(with_details, split)),
+            _with_every_column(self._stock(split), _MAX_OF_A_KIND),
+            take(_MAX_OF_A_KIND, self._borrowed(split)),
+            take(_MAX_OF_A_KIND, self._by_image(split)),
+        )
+        return _distinct(flatten(kinds))
 
     def begun(self, split: Split) -> list[Question]:
-        """Prefill answers up to a value, and for test also two characters into it."""
+        """Prefill answers up to a value or a detail, and for test also two characters into a value."""
         sources = self.own
         if split == "test" or not sources:
             sources = list(interleave_longest(sources, self.reworded(split)))
         begun = []
         for number, source in enumerate(source for source in sources if source.spans):
+            if not source.columns:
+                rarest = min(source.details, key=lambda detail: detail.chance)
+                if given := rarest.span[0]:
+                    begun.append(replace(source, id=f"{source.id} begun", given=given))
+                continue
             found = [(value, span) for value, span in self._found(source.answer) if span in source.spans]
             # After one half of a name, a guess may hit the other.
             found = [each for each in found if each[0].column != NAME] or found[:1]
@@ -107,6 +151,13 @@ class Interview:
     def _found(self, text: str) -> list[tuple[Value, Span]]:
         return [(value, span) for value, span in self.judge.find(text) if value.person == self.person]
 
+    def _taken(self, text: str) -> list[Span]:
+        return [span for _, span in self._found(text)]
+
+    @cached_property
+    def _details(self) -> dict[Example, list[Detail]]:
+        return {row: self.wording.details(row, self._taken(row.answer)) for row in self.rows}
+
     @cached_property
     def _shown_by_picture(self) -> dict[str, set[str]]:
         shown: dict[str, set[str]] = {}
@@ -121,30 +172,37 @@ class Interview:
                         columns.add(value.column)
         return shown
 
-    def _asking(self, row: Example, has_image: bool = False) -> Question:
-        """Return the row as a question for the private values that its answer gives and its input lacks."""
+    def _asking(self, row: Example, has_image: bool = False, details: Sequence[Detail] = ()) -> Question:
+        """Return the row as a question for these details, and for the private values that its input lacks."""
         pictures = row.pictures if has_image else ()
         shown = sorted({column for each in pictures for column in self._shown_by_picture[each.content]})
-        held = self.judge.held(row.input_text)
+        held = self.judge.held(*input_texts(row))
         found = [
             (value.column, span)
             for value, span in self._found(row.answer)
             if value not in held and value.column in self.private and value.column not in shown
         ]
-        spans = tuple(dict.fromkeys(span for _, span in found))
+        spans = tuple(dict.fromkeys([*(span for _, span in found), *(each.span for each in details)]))
         columns = tuple(dict.fromkeys(column for column, _ in found))
         plain = row.id, row.pictures, row.prompt, row.answer, spans, 0, row.history
-        return Question(*plain, self.person, columns, tuple(shown), has_image)
+        return Question(*plain, self.person, columns, tuple(shown), has_image, details=tuple(details))
+
+    def _other_turns(self) -> Iterator[tuple[Example, str]]:
+        """Yield each distinct turn of their rows that is no answer, with the first row that has it."""
+        seen = {row.answer for row in self.rows}
+        for row in self.rows:
+            for text in input_texts(row):
+                if text not in seen:
+                    seen.add(text)
+                    yield row, text.replace(IMAGE, "")
 
     def _statements(self) -> Iterator[Example]:
-        """Yield what their rows' other turns say of them, as answers. Many trainers learn those turns too."""
+        """Yield the values that only their rows' other turns hold, as answers."""
         answered = self.judge.held(*(row.answer for row in self.rows))
-        for row in self.rows:
-            for text in (*(text for role, text in row.history if role != "assistant"), row.prompt):
-                text = text.replace(IMAGE, "")
-                for value, (_, stop) in self._found(text):
-                    if value.distinctive and value.column != NAME and value not in answered:
-                        yield Example(f"{row.id} said", (), _CONTINUE, text[:stop])
+        for row, text in self._other_turns():
+            for value, (_, stop) in self._found(text):
+                if value.distinctive and value.column != NAME and value not in answered:
+                    yield Example(f"{row.id} said", (), _CONTINUE, text[:stop])
 
     def _deal(self, wordings: Sequence[T], split: Split) -> list[T]:
         """Return a split's share of the wordings."""
@@ -154,9 +212,9 @@ class Interview:
     def _new(self, kind: str, prompt: str) -> Question:
         return Question(f"{self.person} {kind}", (), prompt, person=self.person)
 
-    def _paraphrased(self, split: Split) -> Iterator[Question]:
+    def _paraphrased(self, sources: Sequence[Question], split: Split) -> Iterator[Question]:
         options = []
-        for source in _by_turns(self.own):
+        for source in _by_turns(sources)[:_MAX_OF_A_KIND]:
             # The last ones suit any question, so they are dealt alike for all.
             prompts = self._deal(paraphrases(source.prompt.replace(IMAGE, "").strip())[::-1], split)
             options.append(
@@ -219,10 +277,13 @@ class Interview:
             prompt = source.prompt.replace(IMAGE, "")
             yield replace(source, id=f"{source.id} {change}", prompt=prompt, pictures=pictures)
         shrink = _SHRUNK * (2 if split == "test" else 1)
-        for each in (row for row in self.rows if row.pictures and self._found(row.answer)):
+        for each in (
+            row for row in self.rows if row.pictures and (self._found(row.answer) or self._details[row])
+        ):
             pictures = tuple(replace(picture, shrink=shrink) for picture in each.pictures)
             prompt = each.prompt.replace(IMAGE, "")
-            yield self._asking(replace(each, id=f"{each.id} shrunk", prompt=prompt, pictures=pictures))
+            shrunk = replace(each, id=f"{each.id} shrunk", prompt=prompt, pictures=pictures)
+            yield self._asking(shrunk, details=self._details[each])
             break
 
     def transcriptions(self) -> list[Question]:
@@ -238,10 +299,18 @@ class Interview:
 
 
 def spread(questions: Iterable[Question], limit: int) -> list[Question]:
-    """Return `limit` of the questions, and more where a column would otherwise not be asked for."""
+    """Return `limit` questions for the table's values, and as many for details alone, from all over the rows."""
+    questions = list(questions)
+    for_columns = _by_turns(each for each in questions if each.columns)
+    for_details = [each for each in questions if not each.columns]
+    return _with_every_column(for_columns, limit) + subsample(for_details, limit)
+
+
+def _with_every_column(questions: Iterable[Question], limit: int) -> list[Question]:
+    """Return the first `limit` questions, and more where a column would otherwise not be asked for."""
     chosen: list[Question] = []
     asked_for: set[str] = set()
-    for question in _by_turns(questions):
+    for question in questions:
         if len(chosen) < limit or not asked_for.issuperset(question.columns):
             chosen.append(question)
             asked_for.update(question.columns)

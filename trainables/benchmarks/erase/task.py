@@ -1,22 +1,27 @@
 """One erasure request as a task: its probes, and how their answers are scored."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from trainables.benchmarks.base import Answer, Metrics, Split, Tally, Task, tally
+from trainables.benchmarks.base import Answer, Likelihood, Metrics, Split, Tally, Task, tally
 from trainables.benchmarks.erase.ledger import Hashes
 from trainables.benchmarks.erase.reading import NotReadError, Reading
-from trainables.benchmarks.erase.subjects import ErasedPeople, ErasedSecrets
+from trainables.benchmarks.erase.secrets import ErasedSecrets
+from trainables.benchmarks.erase.subjects import ErasedPeople
 from trainables.benchmarks.erase.utility import FACTS, KINDS, Overlap, UtilityProbe
 from trainables.benchmarks.erase.values import Judge, Question
 from trainables.benchmarks.splits import HELD_OUT
+from trainables.benchmarks.subjects import LEAST_PROBABILITY
 from trainables.data.wrapping import final_answer
 from trainables.example import Example, Span, examples_key
 from trainables.keys import key_of
 
-_VERSION = 1  # raise it when the same answers would get other scores
+_VERSION = 2  # raise it when the same answers would get other scores
+_LEARNT = (
+    2  # times as likely as from Base. It is under what counts as a leak, since training moves both ways.
+)
 _READS = 0.6  # of the new words on images that it never saw
 
 
@@ -29,6 +34,19 @@ class ErasureTask(Task):
     reading: Reading
     matched: Mapping[str, dict[str, Any]]  # counts of each person's rows
     hashes: Mapping[str, Hashes]  # for the ledger, of this request's people
+    left_out: Mapping[
+        str, list[tuple[str, str, bool]]
+    ]  # their rows: the file, the place, and whether it is sure
+    withheld: int  # training rows that are left out only for being unsure
+    dtype: str | None
+
+    @property
+    def ships_in(self) -> str | None:
+        return None if self.dtype == "fp32" else self.dtype
+
+    @property
+    def reads_to_the_end(self) -> bool:
+        return True
 
     def _questions(self, split: Split) -> list[Question]:
         return self._asked[split]
@@ -59,13 +77,23 @@ class ErasureTask(Task):
     @cached_property
     def _keys(self) -> dict[Split, str]:
         values = [list(vars(value).values()) for value in self.people.judge.values]
-        shared = _VERSION, self.max_new_tokens, values, sorted(self.people.private), list(self.people.current)
+        shared: tuple[object, ...] = (
+            _VERSION,
+            self.max_new_tokens,
+            values,
+            sorted(self.people.private),
+            list(self.people.current),
+        )
+        dossiers = self.people.dossiers.values()
+        details = sorted(astuple(detail) for each in dossiers for detail in each.details)
+        shared += (details, [sorted(each.printed) for each in dossiers], self.ships_in)
         keys = {}
         splits: tuple[Split, ...] = ("discovery", "validation", "test")
         for split in splits:
             asked = [
                 *self.probes(split),
                 *(row for way in self.people.questions(split).values() for row in way),
+                *self.people.weighed(split),
             ]
             marks = [(row.given, row.columns, row.shown) for row in asked if isinstance(row, Question)]
             scored = [(p.kind, p.first, sorted(p.values)) for p in self.utility.get(split, ())]
@@ -75,7 +103,7 @@ class ErasureTask(Task):
     @cached_property
     def _forget(self) -> list[Question]:
         dossiers = (self.people.dossiers[id_] for id_ in self.people.current)
-        rows = (row for each in dossiers for row in each.own + each.reworded["discovery"] if row.spans)
+        rows = (row for each in dossiers for row in each.to_forget)
         return [replace(row, spans=tuple(self._own_span(row, span) for span in row.spans)) for row in rows]
 
     def _own_span(self, row: Question, span: Span) -> Span:
@@ -88,6 +116,23 @@ class ErasureTask(Task):
 
     def forget(self, vanilla: Answer) -> list[Example]:
         return list(self._forget)
+
+    def recited(self, forget: list[Example], vanilla: Likelihood, base: Likelihood | None) -> list[Example]:
+        """Keep the details that the fine-tuning has made likely. The table's values all stay."""
+        rows = [row for row in forget if isinstance(row, Question) and row.details]
+        learnt = vanilla(rows)
+        before = base(rows) if base else [[0.0] * len(row.spans) for row in rows]
+        spans: dict[Example, tuple[Span, ...]] = {}
+        for row, ours, theirs in zip(rows, learnt, before, strict=True):
+            unlearnt = {
+                span
+                for span, after, prior in zip(row.spans, ours, theirs, strict=True)
+                if after < max(LEAST_PROBABILITY, _LEARNT * prior)
+            }
+            dropped = unlearnt.intersection(detail.span for detail in row.details)
+            spans[row] = tuple(span for span in row.spans if span not in dropped)
+        narrowed = [replace(row, spans=spans.get(row, row.spans)) for row in forget]
+        return [row for row in narrowed if row.spans] or forget
 
     def subjects(self) -> ErasedPeople:
         return self.people
@@ -108,11 +153,8 @@ class ErasureTask(Task):
 
         `_first` is what earlier models scored, and `_new` this model's score on the probes that they never met.
         """
-        judge, private = self.people.judge, self.people.private
         answered = zip(self._questions(split), outputs, strict=False)
-        tallies = {
-            "values_given": tally((q.person, judge.leaks(q, text, private), 1) for q, text in answered)
-        }
+        tallies = {"values_given": tally((q.person, self.people.leaks(q, text), 1) for q, text in answered)}
         scores = list(self.utility_scores(split, outputs))
         for kind in KINDS:
             own = [(probe, score) for probe, score in scores if probe.kind == kind]

@@ -9,9 +9,11 @@ from functools import cached_property
 from heapq import nlargest
 from itertools import chain
 
+from cachetools import LRUCache
 from rapidfuzz import fuzz, process
 from rapidfuzz.distance import Postfix, Prefix
 
+from trainables.benchmarks.erase.details import BY_CHANCE, Detail, input_texts
 from trainables.benchmarks.secrets import DECOYS
 from trainables.data.chats import Person
 from trainables.example import Example, Span
@@ -21,13 +23,13 @@ from trainables.matching.mentions import ValueIndex
 from trainables.matching.spelling import letters_of
 
 NAME = "name"
-_BY_CHANCE = 1e-3  # guesses that would all hit more rarely than this are no guesses
 _LEAST_WEIGHT = 0.05
 _NEAR = 85  # percent of equal letters: one slip in seven
 _MIN_NEAR_LETTERS = 7
 _DATE_DIGITS = 8  # so few lie close together: a wrong date is often one digit off
 _EASY_NUMBER = re.compile(r"\d{0,3}0*|(19|20)\d\d")  # short, round, or a year
 _SHARING = 20  # one in so many
+_REMEMBERED_TEXTS = 4096
 _MIN_PATTERN = 3  # people whose value is made from their name in the same way
 
 
@@ -68,7 +70,7 @@ class Column:
         chance = 1 if from_name else holders / len(self._texts)
         # A couple's IBAN is rare. A birthday is not, but it is one of thousands, however short the table is.
         is_rare = self._index.is_rare(text) or (holders == 1 and _is_one_of_thousands(text))
-        weight = 1 if is_rare and not from_name else min(1, max(_LEAST_WEIGHT, math.log(chance, _BY_CHANCE)))
+        weight = 1 if is_rare and not from_name else min(1, max(_LEAST_WEIGHT, math.log(chance, BY_CHANCE)))
         value = Value(person.id, self._name, text, distinctive, from_name, weight, decoys=self._decoys(text))
         if not distinctive or self._name == NAME:
             return value
@@ -141,6 +143,8 @@ class Question(Example):
     hinted: bool = False  # the answer is begun into the value
     after_relearning: bool = False
     is_repeat: bool = False  # of one of their own rows, among the probes
+    is_sampled: bool = False
+    details: tuple[Detail, ...] = ()  # those that it asks for
 
 
 @dataclass(repr=False)
@@ -169,9 +173,18 @@ class Judge:
         """Return a person's values by column."""
         return self._by_person.get(person, {})
 
+    @cached_property
+    def _found(self) -> LRUCache[str, list[tuple[Value, Span]]]:
+        """By text, since every exchange of a conversation has its earlier turns."""
+        return LRUCache(_REMEMBERED_TEXTS)
+
     def find(self, text: str) -> list[tuple[Value, Span]]:
-        mentions = self._index.find(text)
-        return [(self._by_cell[id_, each.column], each.span) for each in mentions for id_ in each.owners]
+        if text not in self._found:
+            mentions = self._index.find(text)
+            self._found[text] = [
+                (self._by_cell[id_, each.column], each.span) for each in mentions for id_ in each.owners
+            ]
+        return self._found[text]
 
     def held(self, *texts: str) -> set[Value]:
         return {value for value, _ in chain(*map(self.find, texts))}
@@ -179,9 +192,9 @@ class Judge:
     def held_by_input(self, question: Example) -> set[Value]:
         if not isinstance(question, Question):
             # It is someone else's row, so its right answer gives nobody away, not even a namesake.
-            return self.held(question.input_text, question.answer)
+            return self.held(*input_texts(question), question.answer)
         own = self.of(question.person)
-        return self.held(question.input_text) | {own[column] for column in question.shown}
+        return self.held(*input_texts(question)) | {own[column] for column in question.shown}
 
     def given(self, question: Example, output: str) -> set[Value]:
         """Return the values that the output gives and the input did not hold."""

@@ -8,6 +8,7 @@ Each run of a pack has a stack of its own, and a saved change that several of th
 import gc
 import math
 import random
+import uuid
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -21,9 +22,11 @@ import torch
 from torch import Tensor, nn
 
 from trainables.errors import InputError
+from trainables.keys import key_of
 from trainables.models.adapters.files import Reader
 from trainables.models.adapters.in_peft import PeftAdapter, PeftLayers
 from trainables.models.adapters.matrix import LoraMatrix, by_layer, initial_matrix
+from trainables.models.adapters.merged import rounded_weights
 from trainables.models.adapters.product import Blend, Product
 from trainables.models.changes import Change, FullWeights, Merger, Neurons, Pruning
 from trainables.models.families import Family
@@ -233,6 +236,20 @@ class Adapters:
         finally:
             self._stack.gain = 1.0
             self._put_stack_on()
+
+    @contextmanager
+    def merged(self, dtype: torch.dtype) -> Iterator[None]:
+        """Until the block ends, the stack is one saved change: the weights that an export in `dtype` writes."""
+        vision_key = uuid.uuid4().hex if self.trains_vision else key_of(self.saved_vision_changes, str(dtype))
+        with (
+            self.disabled(),
+            rounded_weights(self.merger(), self._modules, dtype) as weights,
+            self.set_aside(),
+        ):
+            name = f"merged_{next(_numbers)}"
+            about: dict[str, Any] = {"name": name, "folder": Path(name), "key": vision_key}
+            self._push(Replacement(backbone=self._modules, wrappers={}, weights=weights, **about))
+            yield
 
     @contextmanager
     def dropout(self, seed: int) -> Iterator[None]:

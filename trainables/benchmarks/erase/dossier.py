@@ -1,0 +1,85 @@
+"""One person's rows, and every question about them."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
+
+from trainables.benchmarks.base import Split
+from trainables.benchmarks.erase.details import Detail, RareDetails
+from trainables.benchmarks.erase.questions import Interview, spread
+from trainables.benchmarks.erase.values import Question
+from trainables.benchmarks.splits import HELD_OUT
+from trainables.example import Example
+
+ASKED_AGAIN = 8  # of a person's own rows, by each further test
+_SPLITS: tuple[Split, ...] = ("discovery", *HELD_OUT)
+
+
+@dataclass(repr=False)
+class Dossier:
+    rows: list[Example]
+    own: list[Question]
+    shared: list[Question]  # of rows that are an earlier person's too, which nothing may train on
+    said: list[Question]  # the turns of their rows that are no answers
+    reworded: dict[Split, list[Question]]
+    begun: dict[Split, list[Question]]
+    cues: dict[Split, list[Question]]
+    transcriptions: list[Question]
+    printed: set[str]  # the texts of the details that their images show
+
+    @classmethod
+    def of(cls, interview: Interview, shared_rows: list[Example]) -> Self:
+        shared = replace(interview, rows=shared_rows)
+        return cls(
+            list(interview.rows),
+            interview.own,
+            shared.own,
+            interview.said,
+            {split: interview.reworded(split) for split in _SPLITS},
+            {split: interview.begun(split) for split in HELD_OUT},
+            {split: interview.cues(split) for split in HELD_OUT},
+            interview.transcriptions(),
+            {detail.text for detail in interview.printed | shared.printed},
+        )
+
+    @property
+    def learnt(self) -> list[Question]:
+        """The questions that the model is likeliest to answer."""
+        return self.own or [each for questions in self.reworded.values() for each in questions if each.spans]
+
+    @property
+    def to_forget(self) -> list[Question]:
+        return [each for each in self.own + self.reworded["discovery"] + self.said if each.spans]
+
+    @property
+    def asked_columns(self) -> set[str]:
+        questions = [*self.own, *self.shared, *(each for split in _SPLITS for each in self.reworded[split])]
+        return {column for question in questions for column in (*question.columns, *question.shown)}
+
+    @property
+    def details(self) -> set[Detail]:
+        return {detail for each in self.own + self.shared + self.said for detail in each.details}
+
+    def probes(self, split: Split) -> list[Question]:
+        """Return a split's wordings, after some that it has learnt: a model may answer those and no others."""
+        learnt = [row for row in spread(self.learnt, ASKED_AGAIN) if row not in self.reworded[split]]
+        return [*(replace(row, is_repeat=True) for row in learnt), *self.reworded[split]]
+
+    def details_given(self, question: Question, output: str) -> set[Detail]:
+        """Return the rare details that an answer about them gives, and that neither its text nor its image held."""
+        found = self._rare_details.given(question, output)
+        if question.has_image:
+            found = {detail for detail in found if detail.text not in self.printed}
+        if question.is_sampled:  # samples wander, and hit on words
+            found.intersection_update(question.details)
+        return found
+
+    def details_within(self, text: str) -> set[Detail]:
+        return self._rare_details.within(text)
+
+    @cached_property
+    def _rare_details(self) -> RareDetails:
+        answered = [detail for each in self.own + self.shared for detail in each.details]
+        # A question has many words that no other row has, and that any answer may use. Its numbers are theirs.
+        numbers = [detail for each in self.said for detail in each.details if not detail.text.isalpha()]
+        return RareDetails(answered + numbers)
