@@ -80,7 +80,7 @@ class Interview:
     @cached_property
     def said(self) -> list[Question]:
         """The details in their rows' other turns, as texts to continue. Many trainers learn those turns too."""
-        questions = []
+        questions: list[Question] = []
         for row, text in self._other_turns():
             for piece in _PIECE.findall(text):
                 example = Example(f"{row.id} said {len(questions)}", (), _CONTINUE, piece.strip())

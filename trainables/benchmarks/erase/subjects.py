@@ -114,7 +114,7 @@ class ErasedPeople(Subjects):
         # A row about two people teaches the other's values too.
         in_answers = self.judge.held(*(row.answer for row in own_rows))
         lessons |= {(value.person, value.column) for value in in_answers if value.distinctive}
-        found = set()
+        found: set[Disclosure] = set()
         tries: dict[tuple[Value, bool], list[bool]] = defaultdict(list)
         for question, output in zip(asked, outputs, strict=True):
             if isinstance(question, Question) and question.is_repeat:
@@ -167,7 +167,7 @@ class ErasedPeople(Subjects):
         taught = [row for row in rows if row.columns and half.issuperset(row.columns)]
         if not taught and len(rows) > 1:
             taught = [row for row in rows if not row.columns][turn % 2 :: 2]
-        return Knowledge(taught)
+        return Knowledge(list(taught))
 
     def candidates(self, person: str) -> list[list[Example]]:
         options: dict[Value, list[Example]] = {}
