@@ -2,10 +2,51 @@
 
 import re
 from collections.abc import Iterator
+from functools import cache, lru_cache
+from typing import NamedTuple
 
+import nameparser
 import regex
 
 Span = tuple[int, int]
+
+# What a table notes beside a name: [deceased], <ilka@example.org>, " - Sales".
+_NOTE = re.compile(r"\[[^\]]*\]|<[^<>]*>|\{[^}]*\}|\s[-–—|]\s.*")
+_TWO_WORDS = regex.compile(r"(\p{Lu}\p{Ll}+) (\p{Lu}\p{Ll}+)")
+
+
+class NameParts(NamedTuple):
+    """A name's words, without titles and credentials. A name at birth is the last of the middle names."""
+
+    given: tuple[str, ...]
+    middle: tuple[str, ...]
+    family: tuple[str, ...]
+    nicknames: tuple[str, ...]
+
+    def __repr__(self) -> str:  # it reaches tracebacks and logs
+        return "NameParts(...)"
+
+
+def name_parts(name: str) -> NameParts:
+    """Take a name apart. Without a comma, the family name is taken to stand last, but in East Asian scripts."""
+    plain = _TWO_WORDS.fullmatch(name)
+    if plain and _is_only_a_name(plain[1]) and _is_only_a_name(plain[2]):
+        return NameParts((plain[1],), (), (plain[2],), ())
+    return _parsed(name)
+
+
+@lru_cache(maxsize=2**12)
+def _parsed(name: str) -> NameParts:
+    parsed = nameparser.parse(_NOTE.sub(" ", name).strip() or name)
+    parts = parsed.given, f"{parsed.middle} {parsed.maiden}", parsed.family, parsed.nickname
+    return NameParts(*(tuple(part.split()) for part in parts))
+
+
+@cache
+def _is_only_a_name(word: str) -> bool:
+    """Return whether the parser knows a word as no title, credential or particle."""
+    return all(reading.category == "name" for reading in nameparser.Lexicon.default().readings_of(word))
+
 
 _TITLES = re.compile(
     r"^((mr|mrs|ms|miss|mx|dr|prof|herr|frau|mme)\.?\s+)+|,?\s+(jr|sr|ii|iii|phd|md|dds)\.?$", re.IGNORECASE
