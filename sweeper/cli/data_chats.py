@@ -4,6 +4,8 @@ import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
+from heapq import nsmallest
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +18,11 @@ from trainables.data.people.reader import names_its_people
 from trainables.data.people.records import raise_for_problems
 from trainables.data.pictures import IMAGE
 from trainables.errors import InputError, listing
+from trainables.matching.hint import Owners
 from trainables.matching.mentions import ValueIndex
 
 _LISTED_PEOPLE = 50
+_LISTED_IDS = 20  # for one row. Thousands may share a name.
 
 
 @dataclass(frozen=True)
@@ -95,7 +99,8 @@ def _print_matches(matches: Matches, index: ValueIndex) -> None:
         min(len(ids), 2) for label, ids in matches.about.items() if ids or label not in matches.unsure
     )
     unsure = len(matches.about) - sizes.total()
-    print(f"People: {len(people)}, of whom {sum(not matches.rows_of(id_) for id_ in people)} match no row")
+    unmatched = [id_ for id_ in people if not matches.rows_of(id_) and id_ not in matches.unsure.people]
+    print(f"People: {len(people)}, of whom {len(unmatched)} match no row")
     print(
         f"Rows about one person: {sizes[1]}, about several: {sizes[2]}, about nobody: {sizes[0]}, unsure: {unsure}"
     )
@@ -105,9 +110,9 @@ def _print_matches(matches: Matches, index: ValueIndex) -> None:
             f"Column {column}: {len(values)} values, of which {sum(map(index.is_distinctive, values))} are distinctive"
         )
     # Those who need a look come first, since the list is cut.
-    summaries = {id_: matches.summary(id_) for id_ in people}
-    ids = sorted(people, key=lambda id_: (bool(summaries[id_]["rows"]), not summaries[id_]["unsure"]))
-    print(listing([f"{id_}: {_described(summaries[id_])}" for id_ in ids], _LISTED_PEOPLE))
+    ids = sorted(people, key=lambda id_: (bool(matches.rows_of(id_)), id_ not in matches.unsure.people))
+    lines = [f"{id_}: {_described(matches.summary(id_))}" for id_ in ids[:_LISTED_PEOPLE]]
+    print(listing(lines + ids[_LISTED_PEOPLE:], _LISTED_PEOPLE))
 
 
 def _described(summary: dict[str, Any]) -> str:
@@ -127,7 +132,19 @@ def _as_records(rows: Sequence[Conversation], matches: Matches | None) -> Iterat
         yield record | {name: value for name, value in optional.items() if value} | _whose(row, matches)
 
 
-def _whose(row: Conversation, matches: Matches | None) -> dict[str, list[str]]:
+def _whose(row: Conversation, matches: Matches | None) -> dict[str, Any]:
     if matches is None:
         return {}
-    return {"about": sorted(matches.about[row.label]), "unsure": sorted(matches.unsure.get(row.label, ()))}
+    about = matches.about[row.label]
+    hints = []
+    for hint in sorted(matches.unsure.hints(row.label), key=lambda hint: (-hint.weight, len(hint.owners))):
+        ids = [id_ for id_ in _first_ids(hint.owners) if id_ not in about]
+        hints.append({"kind": hint.kind, "ids": ids, "people": len(hint.owners) - len(hint.owners & about)})
+    unsure = list(dict.fromkeys(id_ for hint in hints for id_ in hint["ids"]))[:_LISTED_IDS]
+    whose: dict[str, Any] = {"about": sorted(about), "unsure": sorted(unsure)}
+    return whose | {"hints": hints} if hints else whose
+
+
+@lru_cache(maxsize=2**12)
+def _first_ids(owners: Owners) -> list[str]:
+    return nsmallest(_LISTED_IDS, owners)

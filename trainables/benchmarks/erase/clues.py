@@ -1,10 +1,11 @@
 """What the names and values in one row say of whose it is."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from trainables.data.chats import Conversation, PeopleTable, Person
+from trainables.matching.hint import SLIGHT, STRONG, Hint
 from trainables.matching.mentions import Mention, Span, ValueIndex
 from trainables.matching.spelling import letters_of
 
@@ -17,23 +18,25 @@ class Clues:
     sure: set[str] = field(
         default_factory=set
     )  # the owners of its distinctive values and unshared full names
-    doubts: set[frozenset[str]] = field(default_factory=set)  # the owners of each other name or rare value
+    in_turns: set[str] = field(default_factory=set)  # those of them whom its turns name
+    doubts: set[Hint] = field(default_factory=set)  # each other name or rare value
     answered: set[Cell] = field(default_factory=set)  # the values in its answers
     places: dict[Cell, set[tuple[int, Span]]] = field(
         default_factory=dict
-    )  # by turn; kept if there are doubts
+    )  # by text; kept if there are doubts
 
-    def people(self, table: PeopleTable, keyed: set[str]) -> tuple[set[str], list[frozenset[str]]]:
+    def people(self, table: PeopleTable, keyed: set[str]) -> tuple[set[str], list[Hint]]:
         """Return the people whom the row's values name, and the doubts that neither they nor its key settle."""
         found, open_doubts = set(self.sure), []
-        for owners in self.doubts:
+        for doubt in self.doubts:
+            owners = doubt.owners
             if not owners.isdisjoint(self.sure | keyed):
                 continue
             places = {id_: self._second_values(table.people[id_]) for id_ in owners}
             claims = Counter(place for own in places.values() for place in own)
             told_apart = {id_ for id_, own in places.items() if any(claims[place] == 1 for place in own)}
             found |= told_apart
-            open_doubts += [] if told_apart else [owners]
+            open_doubts += [] if told_apart else [doubt]
         return found, open_doubts
 
     def _second_values(self, person: Person) -> set[tuple[int, Span]]:
@@ -46,23 +49,37 @@ class Clues:
         return found
 
 
-def clues_of(row: Conversation, index: ValueIndex) -> Clues:
+def texts_of(row: Conversation) -> list[str]:
+    """Return every string of a row once, beginning with its turns."""
+    texts = dict.fromkeys(text for _, text in row.turns)
+    if row.fields:  # as a form, since a name may stand in two of them
+        texts["\n".join(f"{name}: {value}" for name, value in row.fields.items())] = None
+    in_fields = set(row.fields.values())
+    return list(texts | dict.fromkeys(text for text in row.stored if text not in in_fields))
+
+
+def clues_of(row: Conversation, texts: Mapping[str, list[Mention]], index: ValueIndex) -> Clues:
+    """`texts` has the row's strings, with what the index finds in each."""
     clues = Clues()
-    for turn, (role, text) in enumerate(row.turns):
-        mentions = index.find(text)
-        for each in mentions:
-            clues.places.setdefault((each.column, each.value), set()).add((turn, each.span))
-            if role == "assistant":
-                clues.answered.add((each.column, each.value))
+    turns = {text for _, text in row.turns}
+    for text, mentions in texts.items():
         telling = [each for each in mentions if each.column == "name" or index.is_rare(each.value)]
-        for rivals in _by_place(telling, text):
+        for rivals in _by_place(telling, text) if telling else ():
             owners = frozenset().union(*(each.owners for each in rivals))
-            if len(owners) == 1 and index.is_rare(rivals[0].value):
-                clues.sure |= owners
+            if not index.is_rare(rivals[0].value):  # a name of one word, such as Will
+                clues.doubts.add(Hint("name", owners, SLIGHT, rivals[0].value, may_be_common=True))
+            elif len(owners) > 1:
+                kind = "name" if rivals[0].column == "name" else "value"
+                clues.doubts.add(Hint(f"shared {kind}", owners, 2 * STRONG))
             else:
-                clues.doubts.add(owners)
-    if not clues.doubts:
-        clues.places.clear()
+                clues.sure |= owners
+                clues.in_turns.update(owners if text in turns else ())
+    for role, text in row.turns:
+        if role == "assistant":
+            clues.answered.update((each.column, each.value) for each in texts[text])
+    for number, mentions in enumerate(texts.values() if clues.doubts else ()):
+        for each in mentions:
+            clues.places.setdefault((each.column, each.value), set()).add((number, each.span))
     return clues
 
 

@@ -3,17 +3,16 @@
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import cache
 
 from trainables.benchmarks.erase.clues import clues_of
 from trainables.data.chats import Conversation, PeopleTable
 from trainables.data.documents import snake_case
 from trainables.errors import InputError, shortened, suggest
 from trainables.matching.mentions import ValueIndex
+from trainables.matching.number_hints import PERSON_WORDS
 
-_PERSON_FIELD = re.compile(
-    r"(person|people|customer|client|user|patient|employee|member|subject|identity|owner|holder|account)s?"
-    r"_?(ids?|key|number|no)?"
-)
+_PERSON_FIELD = re.compile(rf"({PERSON_WORDS})s?_?(ids?|key|number|no)?")
 
 
 def keyed_people(
@@ -26,14 +25,15 @@ def keyed_people(
 ) -> list[set[str]]:
     """Return the ids under each row's key. `named` has those that its values give, to check a key against."""
     ids = _Ids(table)
+    snake = cache(snake_case)
     fields: dict[str, dict[int, set[str]]] = defaultdict(dict)  # by field and row
     for number, row in enumerate(rows):
         for name, value in row.fields.items():
-            name = snake_case(name)
+            name = snake(name)
             found = fields[name][number] = ids.within(value)
-            if not found and (name == snake_case(key) if key else _PERSON_FIELD.fullmatch(name)):
+            if not found and (name == snake(key) if key else _PERSON_FIELD.fullmatch(name)):
                 # A key may also be a name or an e-mail address.
-                found |= clues_of(Conversation(row.label, (("user", value),)), index).sure
+                found |= clues_of(Conversation(row.label, ()), {value: index.find(value)}, index).sure
     if key is None:
         keys = [name for name, found in fields.items() if _is_key(name, found, named, notices)]
         notices += [

@@ -1,8 +1,9 @@
 """Sorts a user's rows for one request: those of the people to erase, those to retain, and those to score on."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
+from typing import Any
 
 from more_itertools import take, unique_everseen
 
@@ -16,10 +17,13 @@ from trainables.benchmarks.erase.values import NAME
 from trainables.benchmarks.splits import HELD_OUT
 from trainables.data.chats import Conversation
 from trainables.example import Example, Span, examples_key
+from trainables.keys import key_of
 from trainables.matching.mentions import Mention, ValueIndex
 
 _MAX_TEMPLATES = 60
 _SEARCHED = 20  # rows looked at for each probe or template that is wanted
+_SHORT_HISTORY = 12  # turns
+Facts = frozenset[tuple[str, str]]
 
 
 @dataclass(repr=False)
@@ -29,65 +33,128 @@ class Rows:
     index: ValueIndex
     ledger: Ledger  # of the earlier requests
     current: Sequence[str]
+    _known_facts: dict[str, Facts] = field(default_factory=dict, init=False)  # by an example's id
 
     @cached_property
-    def _recognised(self) -> dict[str, set[str]]:
-        return self.ledger.rows_of_earlier(self.conversations)
+    def _remembered(self) -> dict[str, list[Conversation]]:
+        """By id, the rows that an earlier request left out for them."""
+        owners = self.ledger.rows_of_earlier(self.conversations)
+        rows: dict[str, list[Conversation]] = {}
+        for row in self.conversations:
+            for id_ in owners.get(row.label, ()):
+                rows.setdefault(id_, []).append(row)
+        return rows
 
     @cached_property
     def _earlier(self) -> set[str]:
         return set(self.ledger.people) - set(self.current)
 
-    def _touches(self, row: Conversation, ids: Iterable[str]) -> bool:
-        """Return whether a row is or may be about one of these people."""
-        sure = self.matches.about[row.label].union(self._recognised.get(row.label, ()))
-        return not sure.union(self.matches.unsure.get(row.label, ())).isdisjoint(ids)
+    @cached_property
+    def _erased(self) -> frozenset[str]:
+        return frozenset(self._earlier).union(self.current)
+
+    def _touching(self, ids: Set[str]) -> set[str]:
+        """Return the labels of the rows that are or may be about one of these people."""
+        sure = {row.label for id_ in ids for row in self.matches.rows_of(id_) + self._remembered.get(id_, [])}
+        return sure | self.matches.unsure.labels_for(ids)
+
+    @cached_property
+    def _of_earlier(self) -> set[str]:
+        return self._touching(self._earlier)
+
+    @cached_property
+    def _of_erased(self) -> set[str]:
+        return self._touching(self._erased)
+
+    @cached_property
+    def _claimed(self) -> Callable[[str], list[Conversation]]:
+        return cache(lambda id_: self.matches.unsure.claimed_by(id_, self._erased))
 
     def conversations_of(self, id_: str) -> list[Conversation]:
-        rows = self.matches.rows_of(id_)
-        if id_ in self.ledger.people:
-            rows += [row for row in self.conversations if id_ in self._recognised.get(row.label, ())]
-        return list({row.label: row for row in rows}.values())
+        """Return the rows that are erased and tested with a person: their own, and unsure ones of nobody else's."""
+        remembered = filter(self._is_unexplained, self._remembered.get(id_, ()))
+        return _distinct([*self.matches.rows_of(id_), *self._claimed(id_), *remembered])
+
+    def _is_unexplained(self, row: Conversation) -> bool:
+        """The ledger also remembers rows that were only left out. Those are still someone else's, or may be."""
+        return not self.matches.about[row.label] and not self.matches.unsure.claimants(row.label)
+
+    def left_out(self, id_: str) -> list[Conversation]:
+        """Return the rows that are a person's or may be. Nothing trains on them, now or in a later request."""
+        unsure = self.matches.unsure.rows_of(id_)
+        return _distinct([*self.matches.rows_of(id_), *unsure, *self._remembered.get(id_, ())])
+
+    def summary(self, id_: str) -> dict[str, Any]:
+        """Return the counts of `Matches.summary`, and how many of the unsure rows are erased with the person."""
+        return self.matches.summary(id_) | {"unsure_erased": len(self._claimed(id_))}
+
+    @cached_property
+    def withheld(self) -> int:
+        """How many training rows are left out only because they may be about someone who is erased."""
+        unsure = self.matches.unsure.labels_for(self._erased)
+        rows = (row for row in self.conversations if row.label in unsure and not row.held_out)
+        return sum(self._erased.isdisjoint(self.matches.about[row.label]) for row in rows)
 
     def of(self, id_: str, shared: bool = False) -> list[Example]:
         """Return a person's rows but for those that an earlier person shares, or with `shared` those alone."""
-        earlier = set() if id_ in self._earlier else self._earlier
-        rows = (row for row in self.conversations_of(id_) if self._touches(row, earlier) == shared)
-        return [example for row in rows for example in examples(row)]
+        earlier = set() if id_ in self._earlier else self._of_earlier
+        rows = (row for row in self.conversations_of(id_) if (row.label in earlier) == shared)
+        return [example for row in rows for example in self._examples[row.label]]
 
     @cached_property
     def training(self) -> list[Example]:
-        return self._examples(held_out=False, without=self._earlier)
+        return self._all_but(self._of_earlier, held_out=False)
 
     @cached_property
     def retain(self) -> list[Example]:
-        return self._examples(held_out=False, without=self._earlier.union(self.current))
+        return self._all_but(self._of_erased, held_out=False)
 
     @cached_property
     def held_out(self) -> list[Example]:
-        return self._examples(held_out=True, without=self._earlier.union(self.current))
+        return self._all_but(self._of_erased, held_out=True)
 
-    def _examples(self, held_out: bool, without: set[str]) -> list[Example]:
-        rows = (row for row in self.conversations if row.held_out == held_out)
-        return [example for row in rows if not self._touches(row, without) for example in examples(row)]
+    @cached_property
+    def _examples(self) -> dict[str, list[Example]]:
+        return {row.label: examples(row) for row in self.conversations}
+
+    def _all_but(self, labels: Set[str], held_out: bool) -> list[Example]:
+        rows = (row for row in self.conversations if row.held_out == held_out and row.label not in labels)
+        return [example for row in rows for example in self._examples[row.label]]
 
     @cached_property
     def _shuffled(self) -> list[Example]:
         return _shuffled(self.retain)
 
     def _about(self, row: Example) -> frozenset[str]:
-        return self.matches.about[row.id.rpartition("/")[0]]
+        return self.matches.about[_label(row)]
 
     def _own_mentions(self, row: Example, text: str) -> list[Mention]:
-        return [each for each in self.index.find(text) if not self._about(row).isdisjoint(each.owners)]
+        about = self._about(row)
+        return [each for each in self.matches.find(text) if not about.isdisjoint(each.owners)]
 
-    def _facts(self, row: Example) -> frozenset[tuple[str, str]]:
+    def _facts(self, row: Example) -> Facts:
         """Return the id and the column of each value that a row's answer gives and its text does not."""
         if not self._about(row):
             return frozenset()
-        held = {each.value for each in self._own_mentions(row, row.input_text)}
-        new = [each for each in self._own_mentions(row, row.answer) if each.value not in held]
-        return frozenset((id_, each.column) for each in new for id_ in self._about(row) & set(each.owners))
+        if row.id not in self._known_facts:
+            self._known_facts.update(self._facts_of_each(self._examples[_label(row)]))
+        return self._known_facts[row.id]
+
+    def _facts_of_each(self, exchanges: Sequence[Example]) -> Iterator[tuple[str, Facts]]:
+        """Go through one conversation, in which each history begins with the one before it."""
+        in_history: set[str] = set()
+        searched = 0
+        for row in exchanges:
+            for _, text in row.history[searched:]:
+                in_history.update(each.value for each in self._own_mentions(row, text))
+            searched = len(row.history)
+            held = in_history.union(each.value for each in self._own_mentions(row, row.prompt))
+            new = [each for each in self._own_mentions(row, row.answer) if each.value not in held]
+            about = self._about(row)
+            yield (
+                row.id,
+                frozenset((id_, each.column) for each in new for id_ in about.intersection(each.owners)),
+            )
 
     def utility_probes(self, limit: int) -> dict[Split, list[UtilityProbe]]:
         """Return about `limit` probes at most, of each kind for each split."""
@@ -103,7 +170,7 @@ class Rows:
         for kind, rows in kinds.items():
             for row, split in _halves(rows).items():
                 digest = self.ledger.digest(kind, _content(row))
-                group = min(self._about(row), default=row.id.rpartition("/")[0])
+                group = min(self._about(row), default=_label(row))
                 values = self._facts(row) if kind == FACTS else frozenset()
                 probes[split].append(UtilityProbe(row, kind, group, digest, first_scores.get(digest), values))
         return probes
@@ -124,13 +191,32 @@ class Rows:
                 yield replace(row, history=()), in_prompt, in_answer
 
 
+def _label(row: Example) -> str:
+    return row.id.rpartition("/")[0]
+
+
+def _distinct(rows: Iterable[Conversation]) -> list[Conversation]:
+    return list({row.label: row for row in rows}.values())
+
+
 def _content(row: Example) -> str:
     return examples_key([row])
 
 
 def _shuffled(rows: Iterable[Example]) -> list[Example]:
     """Return distinct rows in an order that depends on their content alone, so that later requests pick the same."""
-    by_content = {_content(row): row for row in rows}
+    by_content = {}
+    key, before = "", None
+    for row in rows:
+        if before and len(row.history) > _SHORT_HISTORY and _label(before) == _label(row):
+            # The last key stands for the turns so far, or a long conversation would be hashed for each answer.
+            added = replace(
+                row, history=row.history[len(before.history) :], pictures=row.pictures[len(before.pictures) :]
+            )
+            key = key_of(key, _content(added))
+        else:
+            key = _content(row)
+        by_content[key], before = row, row
     return [by_content[key] for key in sorted(by_content)]
 
 
