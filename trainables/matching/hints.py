@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cache
 
 from trainables.data.chats import Person
-from trainables.matching.hint import FAINT, FEW, SLIGHT, Hint, Owners
+from trainables.matching.hint import CLEAR, FAINT, FEW, SLIGHT, Hint, Owners
 from trainables.matching.mentions import Mention, ValueIndex
 from trainables.matching.name_hints import NameHints
 from trainables.matching.number_hints import NumberHints, by_chance
@@ -36,27 +36,35 @@ class HintIndex:
         self._numbers = NumberHints(people)
         values = {value for person in people for value in person.values.values()}
         self._sizes = Counter(len(value) for value in values if value.isdigit())
-        self._of_value = cache(self._hint_of_value)
+        self._of_value, self._of_name = cache(self._hint_of_value), cache(self._hint_of_name)
+        self._explains = cache(self._explains_its_words)
 
     def within(self, texts: Mapping[str, Sequence[Mention]], about: Owners) -> tuple[Hint, ...]:
         """Return the hints in a row, given its texts with what the index finds there, and whose it surely is."""
         hints: list[Hint | None] = []
         rests = []
         for text, mentions in texts.items():
-            # A word within someone's full name or e-mail address is theirs, and so is their own town.
-            settled = [each for each in mentions if self._is_settled(each, about)]
-            for each in mentions if len(settled) < len(mentions) else ():
-                if not any(
-                    other.span[0] <= each.span[0] and each.span[1] <= other.span[1] for other in settled
-                ):
+            settled = [each for each in mentions if self._index.is_rare(each.value)]
+            for each in mentions:
+                if each.column == "name":
+                    hints.append(self._of_name(each.value))
+                elif about.isdisjoint(each.owners) and not _is_within(each, settled):
                     hints.append(self._of_value(each.value, each.column, each.owners))
-            rests.append(_without(text, settled))
+            rests.append(_without(text, [each for each in mentions if self._explains(each.value, each.column)]))
         rest = _readable("\n".join(rests))
         hints += self._names.within(rest, about) + self._numbers.within(rest)
         return tuple(hint for hint in dict.fromkeys(hints) if hint and not hint.owners <= about)
 
-    def _is_settled(self, mention: Mention, about: Owners) -> bool:
-        return self._index.is_rare(mention.value) or not about.isdisjoint(mention.owners)
+    def _explains_its_words(self, value: str, column: str) -> bool:
+        """Return whether a word within this value means nobody else, as in a full name or an e-mail address."""
+        if _PLACE.search(column):  # Port Daniel is a town, and Jackson may be a person
+            return not self._names.words.is_family_name(value) and not self._names.words.is_given_name(value)
+        is_prose = column != "name" and " " in value and not any(map(str.isdigit, value))
+        return self._index.is_rare(value) and not is_prose
+
+    def _hint_of_name(self, name: str) -> Hint | None:
+        owners = self._names.words.nicknamed(name)
+        return Hint("nickname", owners, CLEAR) if owners else None
 
     def _hint_of_value(self, value: str, column: str, owners: tuple[str, ...]) -> Hint | None:
         letters = letters_of(value)[0]
@@ -68,6 +76,11 @@ class HintIndex:
             return None
         is_faint = value.isdigit() and by_chance(self._sizes[len(value)], len(value))
         return Hint("value", frozenset(owners), FAINT if is_faint else SLIGHT, letters, may_be_common=True)
+
+
+def _is_within(mention: Mention, others: Iterable[Mention]) -> bool:
+    start, end = mention.span
+    return any(each.span[0] <= start and end <= each.span[1] for each in others)
 
 
 def _without(text: str, mentions: Iterable[Mention]) -> str:

@@ -11,14 +11,14 @@ from trainables.matching.hint import CLEAR, FEW, NOBODY, SLIGHT, STRONG, Hint, O
 from trainables.matching.name_words import NameWords, Word, latin, word_pattern
 from trainables.matching.vocabulary import calendar_words, is_ordinary
 
-_REACH = 40  # characters on either side of a word that say how it is used
+_REACH = 9  # words and gaps on either side of a word that say how it is used
+_BOTH = "family name, with given name or initial"
 _NAME = r"[\p{L}\p{M}]+"
 _TITLES = frozenset(
-    "mr mrs ms miss mx dr prof sir madam herr herrn frau mme mlle monsieur madame sr sra senor senora sig "
+    "mr mrs ms miss mx dr prof sir madam herr herrn frau mme mlle monsieur madame sr sra señor señora sig "
     "signor signora pan pani dhr mevrouw".split()
 )
-_BEFORE = regex.compile(rf"(?r)({_NAME})([ ,._-]{{1,2}})$")
-_AFTER = regex.compile(rf"([ ,._-]{{1,2}})({_NAME})")
+_JOINS = frozenset([" ", "  ", ", ", ",", ". ", ".", "_", "-", "\n"])  # between the words of a name
 _THEN_NAME = regex.compile(rf" (?:\p{{Lu}}\. |(?:van|von|de|der|del|di|da|la|al) )*(\p{{Lu}}{_NAME})")
 _OPENS = regex.compile(r"""(?r)(?:^|[\n.!?])[\s"'*#(-]*$""")
 _AS_SUBJECT = re.compile(r"['’]s\b|,| (?:is|was|has|had|said|paid|[a-z]{2,}(?:ed|[^si]s))\b")
@@ -39,8 +39,21 @@ class _Use(NamedTuple):
 
     written: str
     word: Word
-    before: str
-    after: str
+    pieces: list[str]  # the text's gaps and words, in turn
+    at: int
+
+    @property
+    def before(self) -> str:
+        return "".join(self.pieces[max(self.at - _REACH, 0) : self.at])
+
+    @property
+    def after(self) -> str:
+        return "".join(self.pieces[self.at + 1 : self.at + 1 + _REACH])
+
+    def neighbour(self, side: int) -> str:
+        """Return the word before (-1) or after (1) this one, if both may belong to one name."""
+        at = self.at + 2 * side
+        return self.pieces[at] if 0 < at < len(self.pieces) and self.pieces[at - side] in _JOINS else ""
 
 
 class _Form(NamedTuple):
@@ -52,38 +65,35 @@ class _Form(NamedTuple):
 
 class NameHints:
     def __init__(self, people: Iterable[Person]) -> None:
-        self._words = NameWords(people)
+        self.words = NameWords(people)
 
     def within(self, text: str, about: Owners) -> list[Hint]:
         """Return the hints in a row's text. `about` has the people whose row it surely is."""
-        look_up, pattern = self._words.look_up, word_pattern(text)
-        if not any(map(look_up, pattern.findall(text))):
+        pieces = word_pattern(text).split(text)
+        words = enumerate(map(self.words.look_up, pieces[1::2]))
+        uses = [_Use(pieces[2 * number + 1], word, pieces, 2 * number + 1) for number, word in words if word]
+        if not uses:
             return []
-        uses = []
-        for match in pattern.finditer(text):
-            if word := look_up(match[0]):
-                start, end = match.span()
-                uses.append(
-                    _Use(match[0], word, text[max(start - _REACH, 0) : start], text[end : end + _REACH])
-                )
         form = _form_in(text)
         # After "Samira Patel", Samira alone is she too.
         strangers = {use.written for use in uses if self._is_strangers_given_name(use, form)}
-        hints = [hint for use in uses for hint in self._hints(use, form, use.written in strangers)]
+        hints = [hint for use in uses for hint in self._hints(use, form, use.written in strangers, about)]
         return list(_unexplained(hints, about))
 
-    def _hints(self, use: _Use, form: _Form | None, is_strangers: bool) -> Iterator[Hint]:
+    def _hints(self, use: _Use, form: _Form | None, is_strangers: bool, about: Owners) -> Iterator[Hint]:
         word = use.word
-        beside, has_title = self._beside(use)
+        beside, has_title = self._beside(use), _has_title(use)
         if beside:
-            yield Hint("given name or initial, with family name", beside, STRONG)
+            yield Hint(_BOTH, beside, STRONG)
+        elif not has_title and not about.isdisjoint(word.given):
+            return  # Thomas, in a Thomas's own row, is not Mr Thomas
         is_labelled = form is not None and word.letters in form.given | form.family
         if form and is_labelled and not has_title:
-            others = form.family if word.letters in form.given else form.given
-            if both := common_to(word.anyone, self._named_by(others)):
-                yield Hint("given name or initial, with family name", both, STRONG)
+            is_given = word.letters in form.given
+            if both := NOBODY if is_given else common_to(word.any_family, self._called(form.given)):
+                yield Hint(_BOTH, both, STRONG)
             # A form gives a person's real name, so Kevin Kline is not Robert Kline. Sepp may well be Josef.
-            elif word.letters in form.given or all(map(self._words.is_given_name, form.given)):
+            elif is_given or all(map(self.words.is_given_name, form.given)):
                 return
         is_name = bool(beside) or has_title or is_labelled
         if word.is_ordinary and not is_name and not _may_be_name(use):
@@ -103,31 +113,26 @@ class NameHints:
         if word.near_given and not is_strangers and not use.written.islower():
             yield Hint("like their given name", word.near_given, SLIGHT, letters, may_be_common)
 
-    def _named_by(self, words: Iterable[str]) -> Owners:
-        found = [word.anyone for word in map(self._words.look_up, words) if word]
+    def _called(self, words: Iterable[str]) -> Owners:
+        found = [word.given or word.near_given for word in map(self.words.look_up, words) if word]
         return found[0] if len(found) == 1 else NOBODY.union(*found)
 
-    def _beside(self, use: _Use) -> tuple[Owners, bool]:
-        """Return those whose family name the word is, beside their given name or initial, and if it has a title."""
-        neighbours = []
-        if before := _BEFORE.search(use.before):
-            neighbours.append((before[1], before[2]))
-        if after := _AFTER.match(use.after):
-            neighbours.append((after[2], use.after[after.end() :][:1]))
-        has_title = before is not None and latin(before[1])[0] in _TITLES and "," not in before[2]
-        found = NOBODY
-        for neighbour, mark in neighbours:
+    def _beside(self, use: _Use) -> Owners:
+        """Return those whose family name the word is or resembles, and whose given name or initial it has."""
+        word, found = use.word, NOBODY
+        for side in (-1, 1):
+            neighbour = use.neighbour(side)
             if len(neighbour) == 1:
                 # "I will" and "a price" hold no initial.
-                if mark[:1] in (".", "_") or (neighbour not in "AIai" and not use.written.islower()):
-                    named = use.word.family or use.word.near_family or use.word.given
-                    found = found or common_to(named, self._words.with_initial(neighbour))
-            elif (other := self._words.look_up(neighbour)) and other.letters != use.word.letters:
-                is_prose = use.word.is_ordinary and other.is_ordinary and neighbour.islower()
-                if not is_prose and use.word.anyone is not use.word.given:
-                    named = use.word.anyone if not use.word.given else use.word.anyone - use.word.given
-                    found = found or common_to(named, other.given or other.near_given)
-        return found, has_title
+                has_mark = use.pieces[use.at + 2 * side + 1][:1] in (".", "_")
+                if has_mark or (neighbour not in "AIai" and not use.written.islower()):
+                    named = word.family or word.near_family or word.given
+                    found = found or common_to(named, self.words.with_initial(neighbour))
+            elif other := self.words.look_up(neighbour):
+                is_prose = word.is_ordinary and other.is_ordinary and neighbour.islower()
+                if not is_prose and other.letters != word.letters:
+                    found = found or common_to(word.any_family, other.given or other.near_given)
+        return found
 
     def _is_strangers_given_name(self, use: _Use, form: _Form | None) -> bool:
         """Return whether a given name has a family name with it. If that is anyone's, it is a hint by itself."""
@@ -138,13 +143,17 @@ class NameHints:
         if use.written.islower():
             return False
         if after := _THEN_NAME.match(use.after):
-            is_known = self._words.is_family_name(after[1])
+            is_known = self.words.is_family_name(after[1])
             is_shouted = after[1].isupper() and use.written.isupper()
             return is_known or not (is_shouted or is_ordinary(latin(after[1])[0]))
-        before = _BEFORE.search(use.before)  # as in "Patel, Samira"
-        if not before or before[2] != ", " or before[1].islower():
+        before = use.neighbour(-1)  # as in "Patel, Samira"
+        if not before or use.pieces[use.at - 1] != ", " or before.islower():
             return False
-        return self._words.is_family_name(before[1]) and not is_ordinary(latin(before[1])[0])
+        return self.words.is_family_name(before) and not is_ordinary(latin(before)[0])
+
+
+def _has_title(use: _Use) -> bool:
+    return use.neighbour(-1).lower() in _TITLES and "," not in use.pieces[use.at - 1]
 
 
 def _form_in(text: str) -> _Form | None:

@@ -18,8 +18,8 @@ from trainables.matching.vocabulary import is_ordinary, known_names, nicknames_o
 
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}ー\p{Hangul}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 _IS_UNSPACED = regex.compile(f"[{_UNSPACED}]")
-_WORD = regex.compile(rf"[{_UNSPACED}]+|[[\p{{L}}\p{{M}}]--[{_UNSPACED}\u02b9-\u02bf]]+", regex.V1)
-_ASCII_WORD = re.compile("[A-Za-z]+")
+_WORD = regex.compile(rf"([{_UNSPACED}]+|[[\p{{L}}\p{{M}}]--[{_UNSPACED}\u02b9-\u02bf]]+)", regex.V1)
+_ASCII_WORD = re.compile("([A-Za-z]+)")
 _CAMEL = regex.compile(r"\p{Lu}?\p{Ll}+|\p{Lu}+(?!\p{Ll})")
 _PARTICLES = frozenset("van von der den de del della di da dos das du la al el bin ibn zu ter ten".split())
 # A family name of one character is a name only beside one of these.
@@ -37,7 +37,7 @@ class Word(NamedTuple):
     given: Owners  # or a nickname
     near_family: Owners
     near_given: Owners
-    anyone: Owners  # all of these, and those whom it names only beside another part of their name
+    any_family: Owners  # also those whose family name it resembles only enough to count beside their given name
     is_ordinary: bool
     is_made_of_name: bool  # as ibrandl and Веретенниковой are. No word of a language looks so by chance.
 
@@ -113,7 +113,8 @@ class NameWords:
                     (family if is_family else given)[word].add(person.id)
                     initials[word[0]].add(person.id)
         self._formal = known_names()[0].union(given)
-        for word, ids in [(word, set(ids)) for word, ids in given.items()]:
+        self._called = {word: frozenset(ids) for word, ids in given.items()}
+        for word, ids in self._called.items():
             for nickname in nicknames_of(word):
                 given[nickname] |= ids
         self._family, self._given = _Names(family), _Names(given)
@@ -123,6 +124,14 @@ class NameWords:
 
     def with_initial(self, letter: str) -> Owners:
         return self._initials.get(latin(letter)[0][:1], NOBODY)
+
+    def nicknamed(self, name: str) -> Owners:
+        """Return those who may be called by another person's full name, as Jennifer Hall is by Jenny Hall."""
+        words = [latin(word)[0] for word in word_pattern(name).findall(name)]
+        family = self._family.bearers(words[-1:])
+        if len(words) != 2 or len(family) < 2:
+            return NOBODY
+        return NOBODY.union(*(family & self._called.get(each, NOBODY) for each in nicknames_of(words[0])))
 
     def is_given_name(self, word: str) -> bool:
         return latin(word)[0] in self._formal
@@ -140,10 +149,11 @@ class NameWords:
         family, given = self._family.bearers(forms), self._given.bearers(forms)
         ordinary = len(letters) < 3 or is_ordinary(letters)
         misspelt = self._family.misspelt(letters)
-        inflected = [] if ordinary else self._family.inflected(letters)
-        joined = near_family = near_given = NOBODY
-        if not ordinary:
-            near_family = self._family.bearers(inflected) - family
+        inflected = [] if ordinary or letters in self._formal else self._family.inflected(letters)
+        if family:  # Веретенникова is also the genitive of her husband's name, but Osborn is no form of Osborne
+            inflected = [name for name in inflected if name != letters and letters.startswith(name)]
+        near_family = self._family.bearers(inflected)
+        joined = near_given = NOBODY
         if not (ordinary or family or given):
             joined = self._joined(written, letters)
             near_family |= joined | self._family.bearers(each for each in misspelt if len(each) >= _MIN_NEAR)
@@ -152,14 +162,14 @@ class NameWords:
                 near_given = self._given.bearers(
                     self._formal.intersection(slips + self._given.inflected(letters))
                 )
-        groups = [each for each in (family, given, near_family, near_given) if each]
+        groups = [each for each in (family, near_family) if each]
         if misspelt and (not ordinary or not written.islower()):
             groups.append(self._family.bearers(misspelt))
-        if not groups:
+        if not (groups or given or near_given):
             return None
-        anyone = groups[0] if len(groups) == 1 else NOBODY.union(*groups)
+        any_family = groups[0] if len(groups) == 1 else NOBODY.union(*groups)
         is_made = bool(joined) or any(len(name) > _MIN_NEAR + 1 for name in inflected)
-        return Word(letters, family, given, near_family, near_given, anyone, ordinary, is_made)
+        return Word(letters, family, given, near_family, near_given, any_family, ordinary, is_made)
 
     def _joined(self, written: str, letters: str) -> Owners:
         """Return those whose family name is a part of the word, as in MsBerg, aberg, bobkline or UTOHALVORSEN."""
@@ -189,7 +199,7 @@ class NameWords:
         if not family and not given:
             return None
         found = sorted(each for each in pieces if each in self._family.owners or each in self._given.owners)
-        return Word(found[0], family, given, NOBODY, NOBODY, family | given, False, False)
+        return Word(found[0], family, given, NOBODY, NOBODY, family, False, False)
 
 
 def _words_of(name: str) -> Iterator[tuple[str, bool]]:

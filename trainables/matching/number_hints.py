@@ -61,7 +61,7 @@ class NumberHints:
                     self._add_number(_digits(number)[:_MAX_DIGITS], person.id)
         self._sizes = Counter(map(len, self._numbers))
         self._id_sizes = Counter(len(id_) for id_ in self._ids if id_.isdigit())
-        self._in_code = lru_cache(maxsize=2**17)(self._hints_in_code)
+        self._in_code = lru_cache(maxsize=2**17)(self._hints_in_word)
 
     def _add_number(self, digits: str, id_: str) -> None:
         entry = digits, id_
@@ -70,7 +70,7 @@ class NumberHints:
 
     def within(self, text: str) -> list[Hint]:
         text = text.casefold()
-        hints = [hint for found in map(self._in_code, _CODE.findall(text)) if found for hint in found]
+        hints = [hint for found in filter(None, map(self._in_code, text.split())) for hint in found]
         for label in _LABELLED.findall(text):
             if (label.isdigit() or not is_ordinary(label)) and (ids := self._ids.get(_plain(label))):
                 hints.append(Hint("id", frozenset(ids), STRONG))
@@ -79,6 +79,9 @@ class NumberHints:
         for digits in _MASKED.findall(text):
             hints += self._part(_digits(digits), is_end=True)
         return hints
+
+    def _hints_in_word(self, word: str) -> list[Hint]:
+        return [hint for code in _CODE.findall(word) for hint in self._hints_in_code(code)]
 
     def _hints_in_code(self, code: str) -> list[Hint]:
         """Return the ids and users among a word's pieces, as in c17_front.png."""

@@ -85,6 +85,9 @@ def clues_of(row: Conversation, texts: Mapping[str, list[Mention]], index: Value
 
 def _by_place(mentions: list[Mention], text: str) -> Iterator[list[Mention]]:
     """Yield the mentions that each place in the text may be."""
+    if len(mentions) == 1:
+        yield mentions
+        return
     places = defaultdict(list)
     for mention in mentions:
         places[mention.span].append(mention)

@@ -72,12 +72,14 @@ class Rows:
 
     def conversations_of(self, id_: str) -> list[Conversation]:
         """Return the rows that are erased and tested with a person: their own, and unsure ones of nobody else's."""
-        remembered = filter(self._is_unexplained, self._remembered.get(id_, ()))
+        remembered = (row for row in self._remembered.get(id_, ()) if self._is_unexplained(row, id_))
         return _distinct([*self.matches.rows_of(id_), *self._claimed(id_), *remembered])
 
-    def _is_unexplained(self, row: Conversation) -> bool:
-        """The ledger also remembers rows that were only left out. Those are still someone else's, or may be."""
-        return not self.matches.about[row.label] and not self.matches.unsure.claimants(row.label)
+    def _is_unexplained(self, row: Conversation, id_: str) -> bool:
+        """Return whether only the ledger says whose a row is. It also has those that were just left out."""
+        unsure = self.matches.unsure
+        is_judged = any(id_ in hint.owners for hint in unsure.hints(row.label))
+        return not (is_judged or self.matches.about[row.label] or unsure.claimants(row.label))
 
     def left_out(self, id_: str) -> list[Conversation]:
         """Return the rows that are a person's or may be. Nothing trains on them, now or in a later request."""
