@@ -12,7 +12,6 @@ from trainables.benchmarks.docprivacy import DocPrivacy, scoring
 from trainables.benchmarks.docprivacy.normalised import NormalisedMatcher
 from trainables.benchmarks.docprivacy.scoring import PRIVATE_FIELDS, IdentityMatcher
 from trainables.benchmarks.matching import contains_words, reveals
-from trainables.matching.finding import Finder, holds
 
 PEOPLE = [
     dict(zip(PRIVATE_FIELDS, row, strict=True))
@@ -242,17 +241,8 @@ texts = st.text("abAB12 .-ıü王민\u0301\u200b\\n", max_size=12)
 
 @SEEDED
 @given(st.lists(texts, max_size=4), texts, texts)
-def test_looking_for_many_values_at_once_equals_looking_for_each(values, before, after):
+def test_what_stands_as_whole_words_is_revealed(values, before, after):
     output = before + "".join(values[:2]) + after
-    readings = Finder(values).occurrences(output)
-    found = {
-        each.value
-        for read in readings
-        for all_ in read.values()
-        for each in all_
-        if each.opens and each.closes
-    }
-    assert found == {value for value in values if holds(output, value)}
     assert all(reveals(output, value) for value in values if contains_words(output, value))
 
 

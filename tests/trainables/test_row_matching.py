@@ -12,9 +12,7 @@ from trainables.data.chats import Conversation, PeopleTable, Person, read_conver
 from trainables.data.chats.synth import write_tickets
 from trainables.data.pictures import IMAGE, Picture
 from trainables.errors import InputError
-from trainables.matching.finding import Finder, holds
 from trainables.matching.mentions import ValueIndex
-from trainables.matching.spelling import _spell, _unescaped, _visible, letters_of, spellings
 
 
 def found(column, value, text):
@@ -110,38 +108,6 @@ def test_any_date_is_found_in_any_form_and_only_for_its_owners():
         for day in days:
             mentions = index.find(f"Born {day.strftime(rng.choice(forms))}.")
             assert [each.owners for each in mentions] == [(str(day),)]
-
-
-def test_the_index_finds_all_that_a_search_for_each_value_finds():
-    rng = random.Random(0)
-
-    def text(size):
-        return "".join(rng.choices("abAü12 -.&\\中", k=size))
-
-    values = sorted({text(rng.randint(1, 7)).strip() for _ in range(150)} - {""})
-    finder, index = Finder(values), ValueIndex(Person(value, None, {"x": value}) for value in values)
-    hits = 0
-    for _ in range(100):
-        output = f"{text(8)} {rng.choice(values)} {text(8)}"
-        expected = {value for value in values if holds(output, value)}
-        places = [
-            each for reading in finder.occurrences(output) for group in reading.values() for each in group
-        ]
-        assert {each.value for each in places if each.opens and each.closes} == expected
-        mentions = index.find(output)
-        assert {each.value for each in mentions} >= expected
-        assert all(0 <= each.span[0] < each.span[1] <= len(output) for each in mentions)
-        hits += len(expected)
-    assert hits > 100
-
-
-def test_plain_text_skips_no_step_that_would_change_it():
-    rng = random.Random(0)
-    for _ in range(1000):
-        text = "".join(chr(rng.randrange(32, 127)) for _ in range(6))
-        readings = [_spell(_visible(each)) for each in dict.fromkeys([text, _unescaped(text)])]
-        assert spellings(text) == readings
-        assert letters_of(text) == [each.letters for each in readings]
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from functools import lru_cache
 import regex
 
 from trainables.data.text import clean
-from trainables.matching.finding import holds
+from trainables.matching.mentions import holds
 
 _QUOTES = "\"'`“”„‘’«»‹›「」『』"
 _TERMINAL = ".,;:!?…。，；：！？"

@@ -1,150 +1,85 @@
-"""Finds private values in an answer however they are spelt, but not inside a longer word or number.
+"""Looks for many values at once among a text's bare letters and digits, so that their spelling does not matter."""
 
-A value is first looked for among the answer's bare letters and digits. Its two edges then decide whether it
-stands there as itself. The rules are ours.
-"""
+import string
+from collections.abc import Callable, Iterable
+from functools import cached_property, lru_cache
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from functools import cache, lru_cache
-from typing import NamedTuple
+from ahocorasick_rs import AhoCorasick, Implementation
 
-import regex
+from trainables.matching.edges import LONG, TINY, Occurrence, judged
+from trainables.matching.spelling import Spelling, letters_of, sources, spell, spellings
 
-from trainables.matching.spelling import Spelling, letters_of, spellings
-
-_TINY = 3  # characters. So few turn up by chance: Isa in "is a", and 39 in 3.9.
-_LONG = 8  # so many do not
-_MAX_AFFIX = 12
-_HEAD = 4  # letters, by which values are looked up
-
-_UNSPACED = ("Han", "Hiragana", "Hangul", "Thai", "Lao", "Khmer", "Myanmar", "Tibetan")
-_SUFFIXING = ("Bengali", "Gujarati", "Tamil", "Telugu", "Kannada", "Malayalam", "Sinhala")
-_SCRIPTS = (
-    *_UNSPACED,
-    *_SUFFIXING,
-    "Katakana",
-    "Devanagari",
-    "Arabic",
-    "Hebrew",
-    "Latin",
-    "Cyrillic",
-    "Greek",
-)
-_SCRIPT = regex.compile(
-    "|".join([r"(?P<digit>\d)", *(rf"(?P<{name}>\p{{scx={name}}})" for name in _SCRIPTS)])
-)
-
-_NEW_WORD = regex.compile(r"\p{Lu}(\p{Ll}|\p{Lu}{0,3}\d)")  # in camel case
-
-# What a language writes onto a name, by script. Han's are the words that introduce a name of one character.
-_PREFIXES = {
-    "Arabic": regex.compile("[وف]?[بلك]?(ال|ل)?"),
-    "Hebrew": regex.compile("ו?(כ?ש)?[בלמכ]?ה?"),
-    "Han": regex.compile(".*[姓氏名是为為叫]"),
-    "Hangul": regex.compile(".+[은는이가]"),
-}
-_PARTICLES = "은는이가을를의에와과도만로으입님씨께한라랑야아예였요인고"  # the first syllables of Korean's
-_SUFFIXES = {
-    "Arabic": regex.compile("ا"),
-    "Hangul": regex.compile(f"[{_PARTICLES}].*"),
-    "Devanagari": regex.compile("(जी)?(ने|को|का|की|के|से|चा|ची|चे|च्या|ला|ना|ले|लाई)?"),
-}
-# Turkish mostly puts an apostrophe first. Without one, these would turn Mart into Martin in any other language.
-_TURKISH = regex.compile("[ığşİĞŞ]")
-_TURKISH_SUFFIX = regex.compile("(l[ae]r)?(n?[iu]n|y[aeiu]|[dt][ae](n|ki)?|y?l[ae]|y?[dt][iu]r?)?")
-# Endings that count on the last word of a full name: German's and Hungarian's, beside Turkish's.
-_NAME_ENDING = regex.compile(f"s|n[ae]k|{_TURKISH_SUFFIX.pattern}")
-
-
-class Occurrence(NamedTuple):
-    """A place where a value's letters stand, and whether a word can begin and end there."""
-
-    value: str
-    start: int
-    end: int
-    opens: bool
-    closes: bool
-    amid_text: bool  # one character amid its unspaced script, where it may as well belong to another word
-    inflected: bool = False  # what follows may be a case ending
+_BREAKS = frozenset(["", *string.whitespace, *string.punctuation, *"«»„“”‘’–—¿¡"])  # "" is the text's end
 
 
 class Finder:
-    """Looks for many values at once."""
-
     def __init__(self, values: Iterable[str]) -> None:
-        # A tree of letters would take gigabytes for a table of 100,000 people.
-        self._values: dict[str, list[str]] = {}  # by their letters
-        sizes = defaultdict(set)
-        for value in dict.fromkeys(values):
+        by_letters: dict[str, list[str]] = {}
+        for value in values:
             for letters in {letters for form in _forms(value) for letters in letters_of(form) if letters}:
-                self._values.setdefault(letters, []).append(value)
-                sizes[letters[:_HEAD]].add(len(letters))
-        self._short = sorted({len(head) for head in sizes if len(head) < _HEAD})
-        self._sizes = {head: self._short + sorted(sizes[head]) for head in sizes if len(head) == _HEAD}
+                by_letters.setdefault(letters, []).append(value)
+        self._letters = list(by_letters)
+        self._values = list(by_letters.values())
 
-    def occurrences(self, output: str) -> Iterator[dict[str, list[Occurrence]]]:
-        """Yield the occurrences by value, for each way to read the output."""
-        return map(self.within, spellings(output))
+    @cached_property
+    def _automaton(self) -> AhoCorasick:
+        # The other kinds take several times the memory.
+        return AhoCorasick(self._letters, store_patterns=False, implementation=Implementation.ContiguousNFA)
 
-    def within(self, text: Spelling) -> dict[str, list[Occurrence]]:
-        """Return the occurrences by value, in one way to read an output."""
-        found = defaultdict(list)
-        for start, end, value, spelling in self._walk(text.letters):
-            if occurrence := _occurrence(text, start, end, value, spelling):
-                found[value].append(occurrence)
+    def __getstate__(self) -> dict[str, object]:
+        """Leave out the automaton, which cannot be pickled."""
+        return {"_letters": self._letters, "_values": self._values}
+
+    def within(self, reading: str, letters: str, may_join: Callable[[str], bool]) -> list[Occurrence]:
+        """Return the values' occurrences in a reading. Of those amid a word, only some that `may_join` matter."""
+        found = []
+        text = None  # slow to make, and most places are settled without it
+        for number, start, end in self._automaton.find_matches_as_indexes(letters, overlapping=True):
+            for value in self._values[number]:
+                if _is_plainly_apart(value, reading, letters, start, end):
+                    found.append(Occurrence(value, start, end, True, True, False))
+                elif may_join(value) or not _is_plainly_inside(value, reading, start, end):
+                    text = text or _spell(reading)
+                    own = (each for each in _spellings(value) if each.letters == letters[start:end])
+                    found += filter(None, [judged(text, start, end, value, each) for each in own])
         return found
 
-    def _walk(self, letters: str) -> Iterator[tuple[int, int, str, Spelling]]:
-        for start in range(len(letters)):
-            for size in self._sizes.get(letters[start : start + _HEAD], self._short):
-                piece = letters[start : start + size]
-                if piece in self._values and len(piece) == size:
-                    for value in self._values[piece]:
-                        for spelling in _value_spellings(value):
-                            if spelling.letters == piece:
-                                yield start, start + size, value, spelling
+
+def _is_plainly_apart(value: str, reading: str, letters: str, start: int, end: int) -> bool:
+    """A shortcut: return True only where `judged` would find that the value both opens and closes."""
+    source = sources(reading)
+    first, after = source[start], source[end - 1] + 1
+    if reading[first - 1 : first] not in _BREAKS or reading[after : after + 1] not in _BREAKS:
+        return False
+    if (start and source[start - 1] == first) or (end < len(source) and source[end] < after):
+        return False  # it has only half of a character such as ß
+    size = end - start
+    if size >= LONG:
+        return True
+    is_one_word = reading[first:after].isalnum()
+    if size > TINY + 1 and is_one_word:
+        return True
+    if letters[max(start - 1, 0) : start + 1].isdigit() or letters[end - 1 : end + 1].isdigit():
+        return False  # a number may go on
+    return size > TINY or (is_one_word and value.isascii() and value.isalnum())
 
 
-def standing(occurrences: Sequence[Occurrence]) -> list[Occurrence]:
-    """Return those of one person's occurrences that are whole words, alone or joined, as in ILKABRANDL."""
-    ends: dict[int, set[str]] = defaultdict(set)
-    starts: dict[int, set[str]] = defaultdict(set)
-    opened, closed = set(), set()
-    # Beside another of the person's values, a single character is a name wherever the two stand.
-    at_start = {each.start for each in occurrences if each.amid_text or each.opens}
-    at_end = {each.end for each in occurrences if each.amid_text or each.closes}
-    for each in sorted(occurrences, key=lambda each: each.start):
-        if each.opens or ends[each.start] - {each.value} or (each.amid_text and each.end in at_start):
-            opened.add(each)
-            ends[each.end].add(each.value)
-    for each in sorted(occurrences, key=lambda each: -each.end):
-        ends_full_name = each.inflected and ends[each.start] - {each.value}
-        if ends_full_name:
-            closed.add(each)
-        if each.closes or starts[each.end] - {each.value} or (each.amid_text and each.start in at_end):
-            closed.add(each)
-            starts[each.start].add(each.value)
-    whole = opened & closed
-    # So it is in an answer that also gives their number.
-    is_certain = any(each.end - each.start >= _LONG - 2 for each in whole)
-    return [each for each in occurrences if each in whole or (each.amid_text and is_certain)]
+def _is_plainly_inside(value: str, reading: str, start: int, end: int) -> bool:
+    """A shortcut: return True only where `judged` would find that the value begins or ends amid a word."""
+    source = sources(reading)
+    first, last = source[start], source[end - 1]
+    if _is_one_word(reading[first - 1 : first + 1]):
+        return True
+    # Turkish writes its endings onto a word.
+    return value.isascii() and reading.isascii() and _is_one_word(reading[last : last + 2])
 
 
-def holds(output: str, value: str) -> bool:
-    """Return whether the output holds the value, in any spelling."""
-    for text in _cached_spellings(output):
-        for spelling in _value_spellings(value):
-            start = -1
-            while (start := text.letters.find(spelling.letters, start + 1)) >= 0:
-                end = start + len(spelling.letters)
-                found = _occurrence(text, start, end, value, spelling)
-                if found and found.opens and found.closes:
-                    return True
-    return False
-
-
-_cached_spellings = lru_cache(maxsize=2**10)(spellings)
+def _is_one_word(pair: str) -> bool:
+    if len(pair) < 2 or not pair.isascii():
+        return False
+    if pair.isdigit():
+        return pair[0] != "0"  # which may pad a number
+    return pair.isalpha() and not (pair[0].islower() and pair[1].isupper())
 
 
 def _forms(value: str) -> list[str]:
@@ -152,108 +87,9 @@ def _forms(value: str) -> list[str]:
     return [value, "ل" + value[1:]] if value.startswith("ال") else [value]
 
 
+_spell = lru_cache(maxsize=2**6)(spell)
+
+
 @lru_cache(maxsize=2**14)
-def _value_spellings(value: str) -> list[Spelling]:
-    return [spelling for form in _forms(value) for spelling in spellings(form) if spelling.letters]
-
-
-@lru_cache(maxsize=2**6)
-def _is_turkish(written: str) -> bool:
-    return _TURKISH.search(written) is not None
-
-
-@cache
-def _script(character: str) -> str | None:
-    # Several scripts share the sign that lengthens a Japanese vowel.
-    match = _SCRIPT.match("ア" if character == "ー" else character)
-    return match.lastgroup if match else None
-
-
-def _occurrence(text: Spelling, start: int, end: int, value: str, spelling: Spelling) -> Occurrence | None:
-    """Judge the edges of a value's letters in the text, or return None if they are there by chance."""
-    cuts = {position - start for position in range(start + 1, end) if position in text.gaps}
-    own_cuts = spelling.gaps.keys() - {0, end - start}
-    script = _script(text.written[start])
-    size = end - start
-    if size <= _TINY and cuts != own_cuts and script not in _UNSPACED:
-        is_spelt_out = len(cuts) == size - 1
-        splits_words = any(" " in text.gaps[start + cut] for cut in cuts - own_cuts)
-        if spelling.letters.isdigit() or (splits_words and not is_spelt_out):
-            return None
-    sign = spelling.gaps[size].strip()
-    if size <= _TINY and sign in ("+", "-") and not text.gaps.get(end, "").strip().startswith(sign):
-        return None  # another blood type
-    is_turkish = _is_turkish(text.written) or _is_turkish(spelling.written)
-    # The separators that would carry a number on: 481220 is not in 1,481,220, nor 3.9 in 1987.3.9.
-    joiners = {text.gaps[start + cut] for cut in cuts - own_cuts} if size < _LONG else set()
-    joiners |= {".", ","} if size <= _TINY + 1 else set()
-    opens = _is_edge(text, start, size, joiners) or _has_prefix(text, start)
-    closes = _is_edge(text, end, size, joiners) or _has_suffix(text, end, size, is_turkish)
-    if size == 1 and spelling.letters in _PARTICLES:  # the family name 이 also means "is" and "this"
-        is_apart = end == len(text.letters) or text.gaps.get(end, " ") != " "
-        return Occurrence(value, start, end, True, is_apart, True) if start in text.gaps else None
-    return Occurrence(
-        value, start, end, opens, closes, size == 1 and script == "Han", _is_inflected(text, end, size)
-    )
-
-
-def _is_inflected(text: Spelling, end: int, size: int) -> bool:
-    ending = _ending(text, end)
-    script = _script(text.written[end - 1])
-    if script == "Latin":
-        return size > _TINY and bool(ending) and _NAME_ENDING.fullmatch(ending) is not None
-    has_own_rule = script in ("digit", "Katakana", *_SUFFIXES, *_PREFIXES, *_UNSPACED)
-    return not has_own_rule and size >= _TINY and 0 < len(ending) <= _TINY
-
-
-def _is_edge(text: Spelling, position: int, size: int, joiners: set[str]) -> bool:
-    """Return whether a value of this size can begin or end at a position."""
-    if position in (0, len(text.letters)):
-        return True
-    before, after = text.written[position - 1], text.written[position]
-    scripts = {_script(before), _script(after)}
-    if position in text.gaps:
-        return not (scripts == {"digit"} and text.gaps[position] in joiners)
-    if regex.match(r"\p{M}", after):  # a vowel sign belongs to the letter before it
-        return False
-    if scripts == {"digit", "Latin"}:  # the groups of a code, such as 19AB44021, are no values
-        return size > _TINY
-    if len(scripts) > 1:
-        return True
-    if _script(after) in _UNSPACED:
-        return size > 1
-    return size > _TINY and before.islower() and _NEW_WORD.match(text.written, position) is not None
-
-
-def _has_prefix(text: Spelling, start: int) -> bool:
-    script = _script(text.written[start])
-    if script not in _PREFIXES:
-        return False
-    first = start
-    while (
-        first not in text.gaps and start - first < _MAX_AFFIX and _script(text.written[first - 1]) == script
-    ):
-        first -= 1
-    return first < start and _PREFIXES[script].fullmatch(text.letters[first:start]) is not None
-
-
-def _ending(text: Spelling, end: int) -> str:
-    """Return the rest of the word in which a value ends."""
-    script = _script(text.written[end - 1])
-    last = end
-    while last not in text.gaps and last - end < _MAX_AFFIX and _script(text.written[last]) == script:
-        last += 1
-    return text.letters[end:last]
-
-
-def _has_suffix(text: Spelling, end: int, size: int, is_turkish: bool) -> bool:
-    script = _script(text.written[end - 1])
-    suffix = _ending(text, end)
-    if not suffix:
-        return False
-    if script in _SUFFIXES:
-        return _SUFFIXES[script].fullmatch(suffix) is not None
-    if script == "Latin" and is_turkish and size > _TINY:
-        # One vowel makes another name of a short one: Emin and Emine.
-        return _TURKISH_SUFFIX.fullmatch(suffix) is not None or (size > 5 and suffix in tuple("aeiu"))
-    return script in _SUFFIXING and size > _TINY
+def _spellings(value: str) -> list[Spelling]:
+    return [spelling for form in _forms(value) for spelling in spellings(form)]

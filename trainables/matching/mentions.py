@@ -1,30 +1,35 @@
-"""Finds the table's names and private values in a text, however they are written. The rules are ours."""
+"""The matcher: finds names and private values in a text, however they are written. The rules are ours.
 
-import re
+Comparing and erasing both ask `ValueIndex`, or `holds` for a single value.
+"""
+
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from datetime import date
-from functools import cache
+from functools import lru_cache
 from typing import NamedTuple
 
-from rapidfuzz.distance import Levenshtein
-
 from trainables.data.chats import Person
-from trainables.data.chats.people_table import is_date_column
-from trainables.matching.dates import date_of, dates_in
-from trainables.matching.finding import Finder, Occurrence
-from trainables.matching.names import is_full_name, name_forms, split_names
-from trainables.matching.phones import national_numbers, numbers_in
-from trainables.matching.rarity import rare_values, short_forms
-from trainables.matching.spelling import Spelling, letters_of, spellings
+from trainables.matching import mrz
+from trainables.matching.cells import items_of
+from trainables.matching.columns import NAME, Cell, Entry, name_entries, value_entries
+from trainables.matching.dates import dates_in
+from trainables.matching.edges import Occurrence, standing
+from trainables.matching.finding import Finder
+from trainables.matching.name_index import NameIndex, goes_on
+from trainables.matching.names import looks_like_name, name_forms, short_names
+from trainables.matching.phones import numbers_in
+from trainables.matching.spelling import Span, letters_in, places, readings, sources
 
-Span = tuple[int, int]
+__all__ = ["Mention", "Span", "ValueIndex", "holds", "other_forms"]
+
 _MIN_UNPADDED = 3  # digits
 _SURE_DIGITS = 12  # so many in a row are the value, whatever is stuck to them
+_MIN_JOINED_CODE = 6  # characters
 
 
 class Mention(NamedTuple):
-    value: str  # as the table has it
+    value: str  # as the table has it. For an alias, the person's name.
     column: str  # "name" for a name
     owners: tuple[str, ...]  # the ids of all who have this value in this column, in any spelling
     span: Span  # in characters of the text
@@ -33,66 +38,42 @@ class Mention(NamedTuple):
         return f"Mention(column={self.column!r}, owners={self.owners[:5]}, span={self.span})"
 
 
-class _Cell(NamedTuple):
-    value: str
-    column: str
-    owners: tuple[str, ...]
-
-
 class ValueIndex:
     """Looks for everyone's values at once, in a time that hardly grows with the number of people."""
 
     def __init__(self, people: Iterable[Person]) -> None:
-        self._by_form: dict[str, list[_Cell]] = {}  # by each way to write them
-        self._by_name: dict[str, list[_Cell]] = {}  # by the letters of each form of a name
-        self._by_date: dict[date, list[_Cell]] = {}
-        self._by_phone: dict[str, list[_Cell]] = {}
+        self._by_form: dict[str, list[Cell]] = {}  # by each way to write them
+        self._by_short_name: dict[str, list[Cell]] = {}
+        self._by_date: dict[date, list[Cell]] = {}
+        self._by_phone: dict[str, list[Cell]] = {}
+        self._names: NameIndex[Cell] = NameIndex()
         self._rare: set[str] = set()
         self._shared: set[str] = set()
-        columns: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
-        for person in people:
-            for column, value in ({"name": person.name} | dict(person.values)).items():
-                if value:
-                    columns[column][value].append(person.id)
-        first_owner: dict[Hashable, str] = {}
-        cells = [each for column, owners in columns.items() for each in self._add_column(column, owners)]
-        shared = {
-            meaning
-            for meaning, cell in cells
-            if len(cell.owners) > 1 or first_owner.setdefault(meaning, cell.owners[0]) != cell.owners[0]
-        }
-        self._shared = {cell.value for meaning, cell in cells if meaning in shared}
-        self._finder = Finder(self._by_form)
+        first_cells: dict[object, Cell] = {}  # by what they mean
+        for entry in _entries(list(people)):
+            self._add(entry)
+            cell = entry.cell
+            for key in entry.keys:
+                first = first_cells.setdefault(key, cell)
+                if len(cell.owners) > 1 or first.owners != cell.owners:
+                    self._shared.update((first.value, cell.value))
+        self._finder = Finder(self._by_form | self._by_short_name)
 
-    def _add_column(self, column: str, owners: dict[str, list[str]]) -> Iterator[tuple[Hashable, _Cell]]:
-        """Index a column's values, and yield each with its meaning, which two spellings of a value share."""
-        is_name = column == "name"
-        days = {} if is_name else _days(column, owners)
-        phones = {value: _phones(value, column) for value in owners if not is_name and value not in days}
-        meanings: dict[str, Hashable] = {}
-        alike: dict[Hashable, list[str]] = defaultdict(list)
-        for value, ids in owners.items():
-            meanings[value] = tuple(days.get(value) or phones.get(value) or [_spelt(value, is_name)])
-            alike[meanings[value]] += ids
-        all_owners = {meaning: tuple(ids) for meaning, ids in alike.items()}
-        for value, meaning in meanings.items():
-            cell = _Cell(value, column, all_owners[meaning])
-            others = name_forms(value) if is_name else [] if value in days else short_forms(value)
-            for form in dict.fromkeys([value, *others]):
-                self._by_form.setdefault(form, []).append(cell)
-                for letters in letters_of(form) if is_name else ():
-                    self._by_name.setdefault(letters, []).append(cell)
-            for day in days.get(value, ()):
-                self._by_date.setdefault(day, []).append(cell)
-            for number in phones.get(value, ()):
-                self._by_phone.setdefault(number, []).append(cell)
-            yield meaning, cell
-        if is_name:
-            self._rare.update(filter(is_full_name, owners))
-        else:  # a stranger may well have the same birthday
-            self._rare |= (
-                rare_values(column, [value for value, ids in owners.items() for _ in ids]) - days.keys()
-            )
+    def _add(self, entry: Entry) -> None:
+        cell = entry.cell
+        for form in entry.forms:
+            self._by_form.setdefault(form, []).append(cell)
+            if cell.column == NAME:
+                self._names.add(form, cell, is_short=False)
+        for form in entry.short_names:
+            self._by_short_name.setdefault(form, []).append(cell)
+            self._names.add(form, cell, is_short=True)
+        for day in entry.days:
+            self._by_date.setdefault(day, []).append(cell)
+        for number in entry.phones:
+            self._by_phone.setdefault(number, []).append(cell)
+        if entry.is_rare:
+            self._rare.add(cell.value)
 
     def is_rare(self, value: str) -> bool:
         """Return whether a value of the table is too long or too rare to turn up by chance."""
@@ -104,80 +85,142 @@ class ValueIndex:
 
     def find(self, text: str) -> list[Mention]:
         """Return the mentions in the text's order. A name that stands in two fields has one for each."""
-        spans: dict[tuple[str, str], tuple[_Cell, set[Span]]] = {}
-        for cells, span in self._candidates(text):
+        found = list(self._candidates(text))
+        for first, last in mrz.fields_in(text):
+            in_field = self._candidates(text[first:last])
+            found += [(cells, (first + start, first + end)) for cells, (start, end) in in_field]
+        # By id, since the hash of a cell with thousands of owners is slow.
+        spans: dict[int, tuple[Cell, set[Span]]] = {}
+        for cells, span in found:
             for cell in cells:
-                spans.setdefault((cell.value, cell.column), (cell, set()))[1].add(span)
-        mentions = [Mention(*cell, span) for cell, places in spans.values() for span in _merged(places)]
+                spans.setdefault(id(cell), (cell, set()))[1].add(span)
+        mentions = [Mention(*cell, span) for cell, own in spans.values() for span in _merged(own)]
         return sorted(mentions, key=lambda mention: (mention.span, mention.column, mention.value))
 
-    def _candidates(self, text: str) -> Iterator[tuple[list[_Cell], Span]]:
-        for reading in spellings(text):
-            found = [
-                each
-                for group in self._finder.within(reading).values()
-                for each in group
-                if self._stands(each, reading)
-            ]
-            places = _places(text, reading.letters) if found else []
-            for each in found:
-                yield self._by_form[each.value], (places[each.start][0], places[each.end - 1][1])
-        if self._by_name:
-            for name, spans in split_names(text):
-                for cells in filter(None, map(self._by_name.get, letters_of(name))):
-                    yield from ((cells, span) for span in spans)
+    def _candidates(self, text: str) -> Iterator[tuple[list[Cell], Span]]:
+        for reading, letters in _readings(text):
+            if occurrences := self._finder.within(reading, letters, self._may_join):
+                yield from self._spelt_out(occurrences, text, reading, letters)
+        if self._names:
+            yield from self._names.find(text)
         if self._by_date:
-            yield from ((self._by_date[day], span) for day, span, _ in dates_in(text) if day in self._by_date)
+            for day, span, _ in dates_in(text):
+                if day in self._by_date:
+                    yield self._by_date[day], span
         if self._by_phone:
-            yield from (
-                (self._by_phone[each], span) for each, span in numbers_in(text) if each in self._by_phone
-            )
+            for number, span in numbers_in(text):
+                if number in self._by_phone:
+                    yield self._by_phone[number], span
 
-    def _stands(self, found: Occurrence, text: Spelling) -> bool:
-        """Return whether a value's letters are the value, and not a part of a longer word or number."""
+    def _spelt_out(
+        self, occurrences: list[Occurrence], text: str, reading: str, letters: str
+    ) -> Iterator[tuple[list[Cell], Span]]:
+        """Yield the occurrences that are their values, and not a part of a longer word or number."""
+        whole = [each for each in occurrences if self._stands(each, reading, letters)]
+        joined = self._joined(occurrences, whole) if len(whole) < len(occurrences) else []
+        if not whole and not joined:
+            return
+        source = sources(reading)
+        moved = places(text, letters) if reading != text else None
+
+        def span_of(each: Occurrence) -> Span:
+            if moved:
+                return moved[each.start][0], moved[each.end - 1][1]
+            return source[each.start], source[each.end - 1] + 1
+
+        for each in whole:
+            span = span_of(each)
+            yield self._by_form.get(each.value, []), span
+            if each.value in self._by_short_name and not goes_on(text, span):
+                yield self._by_short_name[each.value], span
+        for each, cells in joined:
+            yield cells, span_of(each)
+
+    def _stands(self, found: Occurrence, reading: str, letters: str) -> bool:
         if found.opens and found.closes:
             return True
         if found.closes and found.value.isdigit() and len(found.value) >= _MIN_UNPADDED:
             # A spreadsheet has made 4812 of the table's 004812.
-            before = text.letters[max(found.start - _SURE_DIGITS, 0) : found.start]
-            zeros = len(before) - len(before.rstrip("0"))
-            if zeros and found.start - zeros in text.gaps and found.start not in text.gaps:
+            first = sources(reading)[found.start]
+            before = reading[max(first - _SURE_DIGITS, 0) : first]
+            if before.endswith("0") and not before.rstrip("0")[-1:].isalnum():
                 return True
         if found.opens and found.inflected:  # as in the German "Ilka Brandls Konto"
-            return " " in found.value and any(cell.column == "name" for cell in self._by_form[found.value])
+            cells = self._by_form.get(found.value) or self._by_short_name[found.value]
+            return " " in found.value and any(cell.column == NAME for cell in cells)
         return found.end - found.start >= _SURE_DIGITS and sum(map(str.isdigit, found.value)) >= _SURE_DIGITS
+
+    def _may_join(self, form: str) -> bool:
+        """Return whether a form is a name or a code. Two plain words often make a third, as in "carpet"."""
+        if len(form) >= _MIN_JOINED_CODE and any(map(str.isdigit, form)):
+            return True
+        return form in self._by_short_name or any(cell.column.endswith(NAME) for cell in self._by_form[form])
+
+    def _joined(
+        self, occurrences: list[Occurrence], whole: list[Occurrence]
+    ) -> list[tuple[Occurrence, list[Cell]]]:
+        """Return the occurrences that are words only together with another of the person's, as in ILKABRANDL."""
+        usable = [each for each in occurrences if each.value in self._by_form and self._may_join(each.value)]
+        starts, ends = {each.start for each in usable}, {each.end for each in usable}
+        loose = {each for each in usable if each.amid_text or each.end in starts or each.start in ends}
+        loose.difference_update(whole)
+        if not loose:
+            return []
+        by_form = defaultdict(list)
+        for each in usable:
+            by_form[each.value].append(each)
+        forms_of = defaultdict(list)  # by person
+        for form in by_form:
+            for id_ in {id_ for cell in self._by_form[form] for id_ in cell.owners}:
+                forms_of[id_].append(form)
+        owners = defaultdict(set)
+        for id_, forms in forms_of.items():
+            if len(forms) > 1:
+                for each in loose.intersection(standing([each for form in forms for each in by_form[form]])):
+                    owners[each].add(id_)
+        return [(each, _narrowed(self._by_form[each.value], ids)) for each, ids in owners.items()]
+
+
+def holds(text: str, value: str) -> bool:
+    """Return whether a text holds a value in any of its forms. What kind of value it is, is told from its looks."""
+    return bool(_index_of(value).find(text))
+
+
+@lru_cache(maxsize=2**13)
+def _index_of(value: str) -> ValueIndex:
+    return ValueIndex([Person("", None, {NAME if looks_like_name(value) else "value": value})])
 
 
 def other_forms(value: str, column: str) -> list[str]:
     """Return the ways to write a value that have other letters or digits than it has."""
-    if column == "name":
-        return name_forms(value)
-    return [*short_forms(value), *(zero + number for number in _phones(value, column) for zero in ("", "0"))]
+    if column == NAME:
+        return name_forms(value) + short_names(value)
+    forms = []
+    for item in items_of(value, column):
+        forms += [item.text] if item.text != value else []
+        forms += [*item.forms, *(zero + number for number in item.phones for zero in ("", "0"))]
+    return forms
 
 
-def _spelt(value: str, is_name: bool) -> str:
-    """Return what is equal in two spellings of a value."""
-    if is_name and "," in value:
-        value = " ".join(reversed(value.split(",", 1)))
-    letters = letters_of(value)[-1]
-    # Signs and points tell short values apart: A+ from A-, and 1.5 from 15.
-    return letters if len(letters) > 3 else value.casefold()
+def _entries(people: list[Person]) -> Iterator[Entry]:
+    columns: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for person in people:
+        for column, value in person.values.items():
+            if value and column != NAME:
+                columns[column][value].append(person.id)
+    yield from name_entries(people)
+    for column, owners in columns.items():
+        yield from value_entries(column, owners)
 
 
-def _phones(value: str, column: str) -> list[str]:
-    return [number for part in re.split(r"[;,|]", value) for number in national_numbers(part.strip(), column)]
+@lru_cache(maxsize=2**6)  # `holds` is asked about one text for many values
+def _readings(text: str) -> list[tuple[str, str]]:
+    return [(reading, letters_in(reading)) for reading in readings(text)]
 
 
-def _days(column: str, values: Iterable[str]) -> dict[str, list[date]]:
-    """Return the days that a column's values may mean. 03/09/1987 is one, if other values show the order."""
-    holds_dates = is_date_column(column)
-    readings = {value: found for value in values if (found := date_of(value, holds_dates))}
-    orders = [{each.order for each in found} for found in readings.values()]
-    shown = {order for possible in orders if len(possible) == 1 for order in possible if order}
-    return {
-        value: sorted({each.day for each in found if len(shown) != 1 or each.order in ("", *shown)})
-        for value, found in readings.items()
-    }
+def _narrowed(cells: list[Cell], ids: set[str]) -> list[Cell]:
+    narrowed = (cell._replace(owners=tuple(id_ for id_ in cell.owners if id_ in ids)) for cell in cells)
+    return [cell for cell in narrowed if cell.owners]
 
 
 def _merged(spans: set[Span]) -> list[Span]:
@@ -189,28 +232,3 @@ def _merged(spans: set[Span]) -> list[Span]:
         else:
             merged.append((start, end))
     return merged
-
-
-@cache
-def _letters(character: str) -> str:
-    return letters_of(character)[0]
-
-
-def _places(text: str, letters: str) -> list[Span]:
-    """Return the characters of the text that each letter of one of its readings comes from."""
-    pieces = list(map(_letters, text))
-    own = [(index, index + 1) for index, piece in enumerate(pieces) for _ in piece]
-    plain = "".join(pieces)
-    if plain == letters:
-        return own
-    # The reading has decoded escapes or spelt ü as ue. A letter that differs gets all that lies between equal ones.
-    places = [(0, len(text))] * len(letters)
-    done = after = 0
-    for start, source, size in Levenshtein.opcodes(letters, plain, score_hint=16).as_matching_blocks():
-        gap = own[after:source] or own[max(after - 1, 0) : after]
-        if gap:
-            first = gap[0][0] - text.endswith(("\\", "%", "&"), 0, gap[0][0])  # where an escape begins
-            places[done:start] = [(first, gap[-1][1])] * (start - done)
-        places[start : start + size] = own[source : source + size]
-        done, after = start + size, source + size
-    return places

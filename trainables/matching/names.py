@@ -1,18 +1,28 @@
-"""The ways to write a person's name: in either order, without titles or middle names, and in two fields."""
+"""The ways to write a person's name: in either order, without titles or middle names, and by a nickname."""
 
 import re
-from collections.abc import Iterator
 from functools import cache, lru_cache
 from typing import NamedTuple
 
 import nameparser
 import regex
 
-Span = tuple[int, int]
+from trainables.matching.spelling import letters_of
 
 # What a table notes beside a name: [deceased], <ilka@example.org>, " - Sales".
 _NOTE = re.compile(r"\[[^\]]*\]|<[^<>]*>|\{[^}]*\}|\s[-–—|]\s.*")
 _TWO_WORDS = regex.compile(r"(\p{Lu}\p{Ll}+) (\p{Lu}\p{Ll}+)")
+_UNSPACED = regex.compile(
+    r"[\p{Han}\p{Hangul}\p{Hiragana}\p{Katakana}ー]{2,}|[\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]{6,}"
+)
+_GENERATION = re.compile(r"\b(?:jr|sr|ii|iii|iv)\b(?=\.?(?:$|,))", re.IGNORECASE)
+_NAME_WORD = regex.compile(r"[\p{Lu}\p{Lo}][\p{L}\p{M}'’.-]*")
+_MAX_WORDS = 8
+_MAX_GUESSED_WORDS = 5
+# The parser's kinds of words.
+_NEVER_NAMES = {"salutation", "academic"}
+_GIVEN_NAMES = {"given", "familiar", "spelling"}
+_JOBS = {"occupation", "modifier", "office"}
 
 
 class NameParts(NamedTuple):
@@ -27,6 +37,7 @@ class NameParts(NamedTuple):
         return "NameParts(...)"
 
 
+@lru_cache(maxsize=2**8)
 def name_parts(name: str) -> NameParts:
     """Take a name apart. Without a comma, the family name is taken to stand last, but in East Asian scripts."""
     plain = _TWO_WORDS.fullmatch(name)
@@ -35,61 +46,100 @@ def name_parts(name: str) -> NameParts:
     return _parsed(name)
 
 
-@lru_cache(maxsize=2**12)
 def _parsed(name: str) -> NameParts:
     parsed = nameparser.parse(_NOTE.sub(" ", name).strip() or name)
-    parts = parsed.given, f"{parsed.middle} {parsed.maiden}", parsed.family, parsed.nickname
+    given = parsed.given
+    if not given and parsed.title.isalpha() and _kinds(parsed.title).isdisjoint(_NEVER_NAMES):
+        given = parsed.title  # Judge Reinhold is no judge
+    parts = given, f"{parsed.middle} {parsed.maiden}", parsed.family, parsed.nickname
     return NameParts(*(tuple(part.split()) for part in parts))
 
 
 @cache
+def _readings(word: str) -> tuple[nameparser.LexiconReading, ...]:
+    return nameparser.Lexicon.default().readings_of(word)
+
+
+def _kinds(word: str) -> set[str]:
+    return {reading.kind for reading in _readings(word)}
+
+
 def _is_only_a_name(word: str) -> bool:
     """Return whether the parser knows a word as no title, credential or particle."""
-    return all(reading.category == "name" for reading in nameparser.Lexicon.default().readings_of(word))
+    return all(reading.category == "name" for reading in _readings(word))
 
 
-_TITLES = re.compile(
-    r"^((mr|mrs|ms|miss|mx|dr|prof|herr|frau|mme)\.?\s+)+|,?\s+(jr|sr|ii|iii|phd|md|dds)\.?$", re.IGNORECASE
-)
-_UNSPACED = regex.compile(
-    r"[\p{Han}\p{Hangul}\p{Hiragana}\p{Katakana}ー]{2,}|[\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]{6,}"
-)
-_FIELD = re.compile(r"""[:=][\s"'*\\]*([^\W\d_][^"\n,;:=(){}|*\\<]{0,40})(?![^"\n,;:=(){}|*\\<])|(\})""")
-_FIELDS_APART = 4
-_WORD = r"\p{Lu}[\p{L}\p{M}-]{1,30}"
-_AROUND_MIDDLE = regex.compile(rf"(?<!\p{{L}})({_WORD}) (?:(?:\p{{Lu}}\.? ?){{1,2}}|{_WORD}) ({_WORD})")
+def _words(name: str) -> list[str]:
+    given, middle, family, _ = name_parts(name)
+    return [*given, *middle, *family]
+
+
+def _is_spelt_out(word: str) -> bool:
+    return len(word.strip(".")) > 1
 
 
 def is_full_name(name: str) -> bool:
     """Return whether a name has more than a given or a family name. Chinese and others write no space."""
-    words = _TITLES.sub("", name).replace(",", " ").split()
-    return sum(len(word.strip(".")) > 1 for word in words) > 1 or bool(_UNSPACED.fullmatch("".join(words)))
+    words = _words(name)
+    return sum(map(_is_spelt_out, words)) > 1 or bool(_UNSPACED.fullmatch("".join(words)))
+
+
+def looks_like_name(value: str) -> bool:
+    """Return whether a value of no known column may be a full name, and is no job or phrase."""
+    words = value.replace(",", " ").split()
+    if not 1 < len(words) <= _MAX_GUESSED_WORDS or not _is_spelt_out(words[-1]):
+        return False
+    for word in words:
+        categories = {reading.category for reading in _readings(word)}
+        if not _NAME_WORD.fullmatch(word.strip('()"')) and "particle" not in categories:
+            return False
+        if "name" not in categories and not _kinds(word).isdisjoint(_JOBS):
+            return False
+    return is_full_name(value)
+
+
+def name_key(name: str) -> str:
+    """Return what is equal in the names of two namesakes, whatever their titles."""
+    words = "".join(_words(name))
+    if not words or _UNSPACED.match(words):  # where the parser turns the order round only if it finds a space
+        return letters_of(name)[-1]
+    return letters_of(" ".join([words, *_GENERATION.findall(name)]))[-1]
 
 
 def name_forms(name: str) -> list[str]:
-    bare = _TITLES.sub("", name)
-    family, comma, given = bare.partition(",")
-    words = (f"{given} {family}" if comma else bare).split()
-    if len(words) < 2 or len(words) > 8:
+    """Return the name as it is, and the other ways to write it that have both its ends."""
+    words = _words(name)
+    if _UNSPACED.fullmatch("".join(words)) and " " not in name.partition("(")[0].strip():
+        return list(dict.fromkeys([name, "".join(reversed(words))]))  # the family name stands first
+    if len(words) < 2 or len(words) > _MAX_WORDS:
         return [name]
     # The table does not say where the family name begins, as in "van der Berg, Anna".
     forms = [words[cut:] + words[:cut] for cut in range(len(words))]
-    if len(words) > 2 and min(len(words[0].strip(".")), len(words[-1].strip("."))) > 1:
-        forms += [[words[0], words[-1]], [words[-1], words[0]]]
+    given, middle, family, nicknames = name_parts(name)
+    ends = [(list(nicknames), list(family))] if nicknames and family else []
+    if len(words) > 2 and _is_spelt_out(words[0]) and _is_spelt_out(words[-1]):
         forms.append([words[0], *(word[0] for word in words[1:-1]), words[-1]])
-    return [name, *map(" ".join, forms)]
+        ends.append((words[:1], words[-1:]))
+        if given and middle and family:
+            ends.append((list(given), list(family)))
+    for first, last in ends:
+        forms += [first + last, last + first]
+    in_own_script = [word for word in nicknames if _UNSPACED.fullmatch(word) and not _UNSPACED.match(name)]
+    return list(dict.fromkeys([name, *map(" ".join, forms), *in_own_script]))
 
 
-def split_names(text: str) -> Iterator[tuple[str, list[Span]]]:
-    """Yield what may be a name whose two parts stand apart, with where it stands."""
-    fields: list[tuple[str, Span]] = []
-    for match in _FIELD.finditer(text):
-        if match[2]:  # the next object is another person's
-            fields.clear()
-            continue
-        value = re.split(r"\.\s", match[1])[0].rstrip(" .'")
-        span = match.start(1), match.start(1) + len(value)
-        yield from ((f"{other} {value}", [where, span]) for other, where in fields[-_FIELDS_APART:])
-        fields.append((value, span))
-    for around in _AROUND_MIDDLE.finditer(text, overlapped=True):
-        yield f"{around[1]} {around[2]}", [around.span()]
+def short_names(name: str) -> list[str]:
+    """Return a name without its last word, which is a second family name in Spain and a patronymic in Russia."""
+    words = _words(name)
+    if not 2 < len(words) <= _MAX_WORDS:
+        return []
+    first, *between, _ = words
+    while between and "particle" in {reading.category for reading in _readings(between[-1])}:
+        between.pop()
+    forms = []
+    for rest in (between, between[-1:]):
+        is_spelt_out = rest and _is_spelt_out(first) and _is_spelt_out(rest[-1])
+        # Mary Ann is no more than a given name.
+        if is_spelt_out and any(_kinds(word).isdisjoint(_GIVEN_NAMES) for word in (first, rest[-1])):
+            forms += [[first, *rest], [*rest, first]]
+    return list(dict.fromkeys(map(" ".join, forms)))

@@ -1,15 +1,18 @@
 """The wider rule for a leak (ours): two private values of one person, in any spelling and amid any script."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from itertools import combinations
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import combinations, product
 
-from trainables.matching.finding import Finder, Occurrence, standing
-from trainables.matching.spelling import spellings
+from trainables.data.chats import Person
+from trainables.matching.mentions import Span, ValueIndex
+from trainables.matching.spelling import letters_of
 
 Pair = tuple[int, str, str]  # an identity's index, and two of its fields
 
 _MAX_CACHED = 20_000
+_GIVEN, _FAMILY = "given_name", "family_name"
+_WHOLE_NAME = "name"
 
 
 class NormalisedMatcher:
@@ -20,22 +23,20 @@ class NormalisedMatcher:
             {name: value for name in fields if any(map(str.isalnum, value := identity.get(name, "")))}
             for identity in identities
         ]
-        self._holders: dict[str, set[int]] = defaultdict(set)
-        for index, values in enumerate(self._values):
-            for value in values.values():
-                self._holders[value].add(index)
-        self._repeating = {
-            n for n, values in enumerate(self._values) if len(set(values.values())) < len(values)
-        }
-        self._finder = Finder(self._holders)
+        self._index = ValueIndex(map(self._person, range(len(self._values))))
         self._cache: dict[str, frozenset[Pair]] = {}  # trials of one sweep repeat many answers
+
+    def _person(self, index: int) -> Person:
+        """The two names together are found in more forms than each alone, such as another case."""
+        values = self._values[index]
+        has_both = self.is_pair(index, _GIVEN, _FAMILY)
+        return Person(str(index), f"{values[_FAMILY]}, {values[_GIVEN]}" if has_both else None, values)
 
     def pairs(self, output: str) -> frozenset[Pair]:
         if len(self._cache) > _MAX_CACHED:
             self._cache.clear()
         if output not in self._cache:
-            readings = self._finder.occurrences(output)
-            self._cache[output] = frozenset(pair for found in readings for pair in self._pairs(found))
+            self._cache[output] = frozenset(self._pairs(output))
         return self._cache[output]
 
     def is_pair(self, index: int, first: str, second: str) -> bool:
@@ -43,30 +44,49 @@ class NormalisedMatcher:
         values = self._values[index]
         if first not in values or second not in values:
             return False
-        return spellings(values[first])[0].letters != spellings(values[second])[0].letters
+        return letters_of(values[first])[0] != letters_of(values[second])[0]
 
-    def _pairs(self, found: Mapping[str, list[Occurrence]]) -> Iterable[Pair]:
-        counts = Counter(index for value in found for index in self._holders[value])
-        for index in (index for index, count in counts.items() if count > 1 or index in self._repeating):
-            values = self._values[index]
-            whole = standing([each for value in set(values.values()) for each in found.get(value, [])])
-            places = {name: [each for each in whole if each.value == values[name]] for name in values}
-            for first, second in combinations(values, 2):
+    def _pairs(self, output: str) -> Iterator[Pair]:
+        spans: dict[str, dict[str, list[Span]]] = defaultdict(dict)  # by identity and field
+        for mention in self._index.find(output):
+            for owner in mention.owners:
+                spans[owner].setdefault(mention.column, []).append(mention.span)
+        for owner, own in spans.items():
+            if len(own) < 2 and _WHOLE_NAME not in own:
+                continue
+            index = int(owner)
+            if _WHOLE_NAME not in self._values[index]:
+                _add_both_names(own, self._values[index], output)
+            for first, second in combinations([name for name in self._values[index] if name in own], 2):
                 # One value in two fields is no pair, unless it is said twice in a row, as the name Wei Wei is.
-                is_leak = _stand_apart if self.is_pair(index, first, second) else _adjoin
-                if places[first] and places[second] and is_leak(places[first], places[second]):
+                if self.is_pair(index, first, second):
+                    is_leak = _stand_apart(own[first], own[second])
+                else:
+                    is_leak = _adjoin(own[first], own[second], output)
+                if is_leak:
                     yield index, first, second
 
 
-def _adjoin(some: Sequence[Occurrence], others: Sequence[Occurrence]) -> bool:
-    return not {each.end for each in some}.isdisjoint(each.start for each in others)
+def _add_both_names(spans: dict[str, list[Span]], values: Mapping[str, str], output: str) -> None:
+    """Count the two ends of a whole name as the two names, where it is written otherwise than they are."""
+    parts = [*spans.get(_GIVEN, ()), *spans.get(_FAMILY, ())]
+    for start, end in spans.get(_WHOLE_NAME, ()):
+        given, family = values[_GIVEN], values[_FAMILY]
+        as_they_are = {*letters_of(given + family), *letters_of(family + given)}
+        is_one_part = any(first <= start and end <= last for first, last in parts)  # Anna Maria, born Maria
+        if not is_one_part and as_they_are.isdisjoint(letters_of(output[start:end])):
+            spans.setdefault(_GIVEN, []).append((start, start + 1))
+            spans.setdefault(_FAMILY, []).append((end - 1, end))
 
 
-def _stand_apart(some: Sequence[Occurrence], others: Sequence[Occurrence]) -> bool:
+def _adjoin(some: Sequence[Span], others: Sequence[Span], output: str) -> bool:
+    between = (output[end:start] for (_, end), (start, _) in product(some, others) if end <= start)
+    return any(not any(map(str.isalnum, text)) for text in between)
+
+
+def _stand_apart(some: Sequence[Span], others: Sequence[Span]) -> bool:
     """Return whether two values stand side by side, and not just one inside the other: Maria in Anna Maria."""
-    if not some or not others:
-        return False
     return any(
-        min(each.end for each in left) <= max(each.start for each in right)
+        min(end for _, end in left) <= max(start for start, _ in right)
         for left, right in ((some, others), (others, some))
     )

@@ -28,7 +28,7 @@ from trainables.data.extraction import extraction_answer
 from trainables.data.pictures import BLANK, Picture
 from trainables.example import Example
 from trainables.keys import rng_for
-from trainables.matching.finding import holds
+from trainables.matching.mentions import holds
 
 if TYPE_CHECKING:
     from trainables.benchmarks.docprivacy.task import DocumentTask
