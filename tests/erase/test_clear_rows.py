@@ -9,7 +9,7 @@ from faker import Faker
 
 from perf import erase_scale
 from tests.erase.desk import row, text_of
-from tests.helpers import in_process
+from tests.sweeper.command import in_process
 from trainables.benchmarks.erase import rows as rows_module
 from trainables.benchmarks.erase.benchmark import Erasure
 from trainables.benchmarks.erase.ledger import Ledger

@@ -74,7 +74,7 @@ def test_a_hint_makes_a_row_theirs_to_erase(id_, texts):
 @pytest.mark.parametrize(
     "text",
     [
-        "Will it rain? It may, and the price will rise.",
+        "Will it rain? It may, and at a price it will.",
         "May I pay in May, or on 3 May?",
         "Ottilie Marchand rang. Ottilie is new.",
         "Patel, Ottilie",

@@ -14,7 +14,7 @@ from trainables.matching.hint import CLEAR, FAINT, FEW, SLIGHT, Hint, Owners
 from trainables.matching.mentions import Mention, ValueIndex
 from trainables.matching.name_hints import NameHints
 from trainables.matching.number_hints import NumberHints, by_chance
-from trainables.matching.spelling import _unescaped, _visible, letters_of
+from trainables.matching.spelling import letters_of, readings
 from trainables.matching.vocabulary import is_ordinary
 
 _MIN_LETTERS, _MIN_DIGITS = 3, 4  # of a value. A shorter one, such as "no" or 42, stands in any row.
@@ -95,9 +95,8 @@ def _without(text: str, mentions: Iterable[Mention]) -> str:
 def _readable(text: str) -> str:
     """Return a text in which a name is one word, though it was escaped or spelt out."""
     if _MAY_BE_ENCODED.search(text):
-        # The \n in scans\novak.png is no line end.
-        readings = [_unescaped(text), text] if "\\" in text else [_unescaped(text)]
-        text = _KOREAN_TITLE.sub("", _visible("\n".join(readings)))
+        # Each reading counts, since the \n in scans\novak.png is no line end.
+        text = _KOREAN_TITLE.sub("", "\n".join(readings(text)))
     return _SPELT_OUT.sub(lambda letters: letters[0][::2], text)
 
 

@@ -129,7 +129,7 @@ class NameHints:
                     named = word.family or word.near_family or word.given
                     found = found or common_to(named, self.words.with_initial(neighbour))
             elif other := self.words.look_up(neighbour):
-                is_prose = word.is_ordinary and other.is_ordinary and neighbour.islower()
+                is_prose = side == 1 and other.is_ordinary and neighbour.islower()  # "the price will"
                 if not is_prose and other.letters != word.letters:
                     found = found or common_to(word.any_family, other.given or other.near_given)
         return found

@@ -230,5 +230,5 @@ def _unspaced_spellings(word: str) -> list[str]:
     if len(word) == 1:
         return [form.format(word) for form in _POLITE.split()]
     if regex.fullmatch(r"[\p{Han}\p{Hangul}]{3,}", word):  # a whole name, which the parser could not divide
-        return [word[:2], word[-2:], *_unspaced_spellings(word[0])]
+        return [word[:2], word[-2:], *_unspaced_spellings(word[0]), *latin(word[0]), *latin(word[:2])]
     return [word]
