@@ -55,7 +55,7 @@ def claimed(matches, id_, *others):
         ("c18", "Bob Kessling|Bob, it is late|Skip Kessling|bobkessling|the magpie|heron71|900461"),
         ("c18", '{"first_name": "Bob", "last_name": "Kessling"}|First name: Sepp\nSurname: Kessling'),
         ("7", "Mr Price|mr price|W. Price|bill price|Price has gout|ask Will|Will, hello|price_scan.png"),
-        ("7", "customer 7|patient no. 007|user_id=7|ID 7|person_7/face.png"),
+        ("7", "customer 7|patient no. 007|user_id=7|ID: 7|person_7/face.png"),
         ("k-1", "May is ill|Tell May|May's card|Toliver"),
         ("k-2", "Счёт Заболоцкой|Звонили Варваре|Zabolotskaya|Frau Zabolotskaja"),
         ("k-3", "张先生的电话|请问小明在吗|Mr Zhang"),

@@ -44,6 +44,9 @@ class HintIndex:
         hints: list[Hint | None] = []
         rests = []
         for text, mentions in texts.items():
+            if not mentions:
+                rests.append(text)
+                continue
             settled = [each for each in mentions if self._index.is_rare(each.value)]
             for each in mentions:
                 if each.column == "name":

@@ -28,9 +28,10 @@ _MASKED = re.compile(
 _CODE = re.compile(r"[^\W_]+(?:[-_.][^\W_]+)*")
 _PIECE = re.compile(r"\d+|[^\W\d_]+")
 _LABELLED = re.compile(
-    rf"(?:(?:{PERSON_WORDS}|kunden?|cliente)s?(?:[ _-]?(?:id|key|number|no|nr|nummer))?|(?<![^ ])id(?= ))"
-    r"""[\s"'#:=/._-]{0,5}(?:is )?(\d+|(?<![a-z])[a-z]+)(?![^\W_])"""
+    rf"""(?:(?:{PERSON_WORDS}|kunden?|cliente)s?(?:[\s_-]?(?:id|key|number|no|nr|nummer))?[\s"'#:=/._-]{{0,5}}"""
+    r"""|\bid[ "'#:=]{1,5})(?:is )?(\d+|(?<![a-z])[a-z]+)(?![^\W_])"""
 )
+_DIGIT = re.compile(r"\d")
 _EMAIL_USER = re.compile(r"([\w.+-]{5,64})@")
 
 
@@ -61,7 +62,8 @@ class NumberHints:
                     self._add_number(_digits(number)[:_MAX_DIGITS], person.id)
         self._sizes = Counter(map(len, self._numbers))
         self._id_sizes = Counter(len(id_) for id_ in self._ids if id_.isdigit())
-        self._in_code = lru_cache(maxsize=2**17)(self._hints_in_word)
+        self._needs_labels = any(id_.isdigit() or id_.isalpha() for id_ in self._ids)
+        self._in_word = lru_cache(maxsize=2**17)(self._hints_in_word)
 
     def _add_number(self, digits: str, id_: str) -> None:
         entry = digits, id_
@@ -70,10 +72,12 @@ class NumberHints:
 
     def within(self, text: str) -> list[Hint]:
         text = text.casefold()
-        hints = [hint for found in filter(None, map(self._in_code, text.split())) for hint in found]
-        for label in _LABELLED.findall(text):
+        hints = [hint for found in filter(None, map(self._in_word, text.split())) for hint in found]
+        for label in _LABELLED.findall(text) if self._needs_labels else ():
             if (label.isdigit() or not is_ordinary(label)) and (ids := self._ids.get(_plain(label))):
                 hints.append(Hint("id", frozenset(ids), STRONG))
+        if not _DIGIT.search(text):
+            return hints
         for number in _NUMBER.findall(text):
             hints += self._parts_in(number)
         for digits in _MASKED.findall(text):

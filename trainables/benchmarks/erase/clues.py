@@ -53,7 +53,9 @@ def texts_of(row: Conversation) -> list[str]:
     """Return every string of a row once, beginning with its turns."""
     texts = dict.fromkeys(text for _, text in row.turns)
     if row.fields:  # as a form, since a name may stand in two of them
-        texts["\n".join(f"{name}: {value}" for name, value in row.fields.items())] = None
+        # A field `id` numbers the rows, whereas "ID: 7" in a turn may be a person's.
+        lines = (value if name.lower() == "id" else f"{name}: {value}" for name, value in row.fields.items())
+        texts["\n".join(lines)] = None
     in_fields = set(row.fields.values())
     return list(texts | dict.fromkeys(text for text in row.stored if text not in in_fields))
 
