@@ -1,9 +1,8 @@
 """Erasing at a company's size: the share of rows that requests leave out, and the time of a dry run.
 
-python -m perf.erase_scale [--rows 100000] [--people 20000] [--model DIR]
+python -m perf.erase_scale [--rows 100000] [--people 20000]
 
-The names are Faker's, as frequent as in the United States. The dry run is timed if --model names a fine-tuned
-`tiny-llava`, or else on an untrained copy of it.
+The names are Faker's, as frequent as in the United States. The dry run is that of ten people and a tiny model.
 """
 
 import argparse
@@ -14,7 +13,6 @@ import resource
 import subprocess
 import sys
 import tempfile
-import time
 from collections import Counter
 from pathlib import Path
 from statistics import mean
@@ -29,7 +27,7 @@ from trainables.matching.mentions import ValueIndex
 from trainables.matching.vocabulary import nicknames_of
 
 REQUESTS = (1, 10, 100, 1000)  # people
-DRAWS = 20  # requests of each size
+DRAWS = 10  # requests of each size
 # How a row names its person, with the share of rows that do it so.
 NAMINGS = {
     "{given} {family}": 55,
@@ -107,9 +105,7 @@ def report_shares(folder: Path, truth: list[str]) -> list[str]:
     """Print what requests of each size leave out. Return ten people whom a request can name."""
     conversations, table = read_conversations(folder / "train.jsonl").rows, read_people(folder / "people.csv")
     index = ValueIndex(table.people.values())
-    start = time.process_time()
     matches = match(conversations, table, index)
-    print(f"Matching: {time.process_time() - start:.0f} s of CPU time")
     whose = {row.label: id_ for row, id_ in zip(conversations, truth, strict=True)}
     sizes = Counter(truth)
     ids, rng = [id_ for id_ in table.people if matches.rows_of(id_)], random.Random(0)
@@ -131,9 +127,13 @@ def report_shares(folder: Path, truth: list[str]) -> list[str]:
     return ids[:10]
 
 
-def time_dry_run(folder: Path, ids: list[str], model: str) -> None:
+def time_dry_run(folder: Path, ids: list[str]) -> None:
+    from tests.small_models import BUILDERS  # it imports torch, which the shares do not need
+
+    for part in BUILDERS["llava"]():
+        part.save_pretrained(folder / "model")
     files = ["--data", folder / "train.jsonl", "--people", folder / "people.csv", "--out", folder / "erased"]
-    options = ["--dry-run", "--model", model, "--base", "tiny-llava", "--forget", ",".join(ids), *files]
+    options = ["--dry-run", "--model", folder / "model", "--forget", ",".join(ids), *files]
     subprocess.run([sys.executable, "-m", "sweeper", "erase", *map(str, options)], check=True)
     used = resource.getrusage(resource.RUSAGE_CHILDREN)
     seconds = used.ru_utime + used.ru_stime
@@ -144,12 +144,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=100_000)
     parser.add_argument("--people", type=int, default=20_000)
-    parser.add_argument("--model")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         ids = report_shares(folder, write(folder, options.rows, options.people))
-        time_dry_run(folder, ids, options.model)
+        time_dry_run(folder, ids)
 
 
 if __name__ == "__main__":

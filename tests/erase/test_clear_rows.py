@@ -60,7 +60,14 @@ def hiding_places(text, mark):
         {"messages": [user, assistant], "metadata": {"crm": {"notes": [{"by": text}]}}},
         {"messages": [user | {"name": text}, assistant]},
         {"messages": [user, assistant | {"scratch": f"It is for {text}."}]},
-        {"messages": [user, {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "ok"}, assistant]},
+        {
+            "messages": [
+                user,
+                {"role": "assistant", "tool_calls": [call]},
+                {"role": "tool", "content": "ok"},
+                assistant,
+            ]
+        },
     ]
 
 
@@ -73,7 +80,10 @@ def test_a_person_hidden_in_any_field_and_spelling_is_never_retained(tmp_path, s
         name = f"{fake.unique.first_name()} {fake.unique.last_name()}"
         numbers = {"account": str(rng.randrange(10**11, 10**12)), "pin": str(rng.randrange(3000, 9000))}
         if name.count(" ") == 1 and min(map(len, name.split())) > 3:
-            people.append({"id": f"c{len(people)}", "name": name, "aliases": f"Zor{'bcdfghklmnpr'[len(people)] * 3}ax"} | numbers)
+            people.append(
+                {"id": f"c{len(people)}", "name": name, "aliases": f"Zor{'bcdfghklmnpr'[len(people)] * 3}ax"}
+                | numbers
+            )
     erased = people[:3]
     hidden = [
         record
@@ -88,7 +98,9 @@ def test_a_person_hidden_in_any_field_and_spelling_is_never_retained(tmp_path, s
     (tmp_path / "people.json").write_text(json.dumps(people))
     erasure = Erasure(data=str(data), people=str(tmp_path / "people.json"), forget=["c0", "c1", "c2"])
     retain = erasure.task(data, Ledger()).retain
-    assert [hidden[int(each.id.split()[-1].split("/")[0]) - 13] for each in retain if "HIDDEN" in each.answer] == []
+    assert [
+        hidden[int(each.id.split()[-1].split("/")[0]) - 13] for each in retain if "HIDDEN" in each.answer
+    ] == []
     assert sum(each.answer == "CLEAR." for each in retain) == 20
 
 
@@ -144,7 +156,10 @@ def test_common_names_leave_most_rows_and_hide_none(tmp_path):
 def long_talk(size):
     texts = ["Omar Haddad here.", "Hello."]
     for number in range(size):
-        texts += [f"Question {number}, from Linz?" if number == 5 else f"Question {number}?", "Linz." if number % 2 else "FR1420041010050500013M02606"]
+        texts += [
+            f"Question {number}, from Linz?" if number == 5 else f"Question {number}?",
+            "Linz." if number % 2 else "FR1420041010050500013M02606",
+        ]
     return row(*texts)
 
 
@@ -155,7 +170,9 @@ def test_the_facts_of_a_long_conversation_are_those_of_each_exchange_alone(desk)
         about = rows._about(each)
         held = {found.value for found in rows.index.find(each.input_text)}
         new = [found for found in rows.index.find(each.answer) if found.value not in held]
-        assert rows._facts(each) == {(id_, found.column) for found in new for id_ in about & set(found.owners)}
+        assert rows._facts(each) == {
+            (id_, found.column) for found in new for id_ in about & set(found.owners)
+        }
 
 
 def test_shuffling_hashes_a_long_conversation_once_and_keeps_the_order_of_short_ones(desk, monkeypatch):

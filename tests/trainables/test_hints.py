@@ -13,8 +13,12 @@ from trainables.matching.mentions import ValueIndex
 from trainables.matching.name_words import _Names
 
 PEOPLE = [
-    Person("c17", "Ottilie Wendrich", {"iban": "DE44 5001 0517 5407 3249 31", "pin": "4812", "note": "lupus"}),
-    Person("c18", "Robert Kessling", {"phone": "+44 7700 900461", "mail": "heron71@example.org"}, ("Magpie",)),
+    Person(
+        "c17", "Ottilie Wendrich", {"iban": "DE44 5001 0517 5407 3249 31", "pin": "4812", "note": "lupus"}
+    ),
+    Person(
+        "c18", "Robert Kessling", {"phone": "+44 7700 900461", "mail": "heron71@example.org"}, ("Magpie",)
+    ),
     Person("7", "Will Price", {"city": "Ulm"}),
     Person("k-1", "May Tolliver", {}),
     Person("k-2", "Варвара Заболоцкая", {}),
@@ -32,7 +36,9 @@ def row(text, number=0, image=None, **more):
 
 def matched(rows, people=PEOPLE):
     rows = [row(each, number) if isinstance(each, str) else each for number, each in enumerate(rows)]
-    table = PeopleTable({each.id: each for each in people}, sorted({c for each in people for c in each.values}))
+    table = PeopleTable(
+        {each.id: each for each in people}, sorted({c for each in people for c in each.values})
+    )
     return match(rows, table, ValueIndex(people))
 
 
@@ -47,7 +53,10 @@ def claimed(matches, id_, *others):
 @pytest.mark.parametrize(
     ("id_", "texts"),
     [
-        ("c17", "Ms Wendrich|O. Wendrich|ask wendrich|WENDRICH|Wendrichs Konto|Wendirch rang|W e n d r i c h"),
+        (
+            "c17",
+            "Ms Wendrich|O. Wendrich|ask wendrich|WENDRICH|Wendrichs Konto|Wendirch rang|W e n d r i c h",
+        ),
         ("c17", "owendrich@example.org|scans/wendrich_2.png|MrsWendrich|Wend\u200brich|Вендрих Ottilie"),
         ("c17", "Ottilie, it is on its way|Hi Ottilie|Ottilie W. rang|Tell Ottilie That|scans\\nwendrich"),
         ("c17", "It is 4812|a case of lupus|ends in 324931|5001 0517 5407|****4931|Room 12 5407 3249 31"),
@@ -147,7 +156,9 @@ def test_a_number_that_thousands_could_hit_is_left_out_and_not_erased():
 
 
 def test_an_image_passes_a_hint_on_and_is_no_logo_for_being_in_many_rows():
-    matches = matched([row("Ms Wendrich", 0, image=1), row("Her illness?", 1, image=1), row("Hi", 2, image=2)])
+    matches = matched(
+        [row("Ms Wendrich", 0, image=1), row("Her illness?", 1, image=1), row("Hi", 2, image=2)]
+    )
     assert claimed(matches, "c17") == ["line 0", "line 1"]
     album = matched([row("Ottilie Wendrich", 0, image=1), *(row("And?", n, image=1) for n in range(1, 60))])
     assert len(claimed(album, "c17")) == 59

@@ -53,7 +53,9 @@ class HintIndex:
                     hints.append(self._of_name(each.value))
                 elif about.isdisjoint(each.owners) and not _is_within(each, settled):
                     hints.append(self._of_value(each.value, each.column, each.owners))
-            rests.append(_without(text, [each for each in mentions if self._explains(each.value, each.column)]))
+            rests.append(
+                _without(text, [each for each in mentions if self._explains(each.value, each.column)])
+            )
         rest = _readable("\n".join(rests))
         hints += self._names.within(rest, about) + self._numbers.within(rest)
         return tuple(hint for hint in dict.fromkeys(hints) if hint and not hint.owners <= about)

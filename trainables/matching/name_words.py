@@ -37,7 +37,9 @@ class Word(NamedTuple):
     given: Owners  # or a nickname
     near_family: Owners
     near_given: Owners
-    any_family: Owners  # also those whose family name it resembles only enough to count beside their given name
+    any_family: (
+        Owners  # also those whose family name it resembles only enough to count beside their given name
+    )
     is_ordinary: bool
     is_made_of_name: bool  # as ibrandl and Веретенниковой are. No word of a language looks so by chance.
 
@@ -150,7 +152,9 @@ class NameWords:
         ordinary = len(letters) < 3 or is_ordinary(letters)
         misspelt = self._family.misspelt(letters)
         inflected = [] if ordinary or letters in self._formal else self._family.inflected(letters)
-        if family:  # Веретенникова is also the genitive of her husband's name, but Osborn is no form of Osborne
+        if (
+            family
+        ):  # Веретенникова is also the genitive of her husband's name, but Osborn is no form of Osborne
             inflected = [name for name in inflected if name != letters and letters.startswith(name)]
         near_family = self._family.bearers(inflected)
         joined = near_given = NOBODY
