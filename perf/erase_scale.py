@@ -2,7 +2,7 @@
 
 python -m perf.erase_scale [--rows 100000] [--people 20000]
 
-The names are Faker's, as frequent as in the United States. The dry run is that of ten people and a tiny model.
+The names are Faker's, as frequent as in the United States. The dry run is that of ten people and an untrained `tiny-llava`.
 """
 
 import argparse
@@ -128,9 +128,9 @@ def report_shares(folder: Path, truth: list[str]) -> list[str]:
 
 
 def time_dry_run(folder: Path, ids: list[str]) -> None:
-    from tests.small_models import BUILDERS  # it imports torch, which the shares do not need
+    from trainables.models.tiny.cards import start  # it imports torch, which the shares do not need
 
-    for part in BUILDERS["llava"]():
+    for part in start():
         part.save_pretrained(folder / "model")
     files = ["--data", folder / "train.jsonl", "--people", folder / "people.csv", "--out", folder / "erased"]
     options = ["--dry-run", "--model", folder / "model", "--forget", ",".join(ids), *files]
