@@ -1,14 +1,16 @@
 """One exchange with a model: a training record or a probe."""
 
+import hashlib
+import json
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 from trainables.data.pictures import IMAGE, Picture
-from trainables.keys import key_of
 
 Span = tuple[int, int]
-Turn = tuple[str, str]  # a role (system, user or assistant) and its text
+Turn = tuple[str, str]  # a role (system, user, assistant, or one in `data/tool_calls.py`) and its text
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,15 @@ class Example:
 
 def examples_key(examples: Iterable[Example]) -> str:
     """Return a hash of the examples' content and order, which ignores where their files are."""
-    return key_of([(e.picture_keys, e.prompt, e.answer, e.spans, *e.history) for e in examples])
+    # This is key_of([(picture_keys, prompt, answer, spans, *history), ...]), without writing a turn's JSON
+    # again for each later answer of its conversation.
+    turn_json = lru_cache(maxsize=2**12)(lambda turn: f", {json.dumps(turn)}".encode())
+    digest = hashlib.sha256(b"[[")
+    for index, each in enumerate(examples):
+        own = json.dumps((each.picture_keys, each.prompt, each.answer, each.spans)).removesuffix("]")
+        digest.update(b"".join([b", " if index else b"", own.encode(), *map(turn_json, each.history), b"]"]))
+    digest.update(b"]]")
+    return digest.hexdigest()[:16]
 
 
 def as_messages(history: Iterable[Turn], prompt: str, images: int) -> list[dict[str, Any]]:

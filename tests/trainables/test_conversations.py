@@ -77,7 +77,8 @@ def test_every_layout_gives_the_same_conversation(folder):
     assert {picture.key for row in data.rows for picture in row.pictures} == {Picture.of_file(red).key}
     assert [colours(row) for row in pickle.loads(pickle.dumps(data.rows))] == [["red"]] * len(records)
     assert [row.label for row in data.rows] == [f"line {n}" for n in range(1, len(records) + 1)]
-    assert (data.layout, data.notices) == ("messages, sharegpt, llava, questions, imagefolder", [])
+    assert data.layout == "messages, sharegpt, llava, questions, imagefolder"
+    assert [notice.partition(": ")[2].partition(".")[0] for notice in data.notices] == ["`id` (1 rows)"]
     assert "Ilka" not in repr(data)
 
 
@@ -118,7 +119,7 @@ def test_text_stays_as_it_was_trained_on_and_images_stay_in_order(folder):
     assert [(row.turns, colours(row)) for row in read_conversations(write(folder, *records)).rows] == expected
 
 
-def test_tool_calls_and_their_results_are_kept_as_text(folder):
+def test_tool_calls_and_their_results_are_searched_as_text(folder):
     record = chat(
         "Her IBAN?", None, "DE44 5001", "Found it.", roles="user assistant tool assistant", tools=[{}]
     )
@@ -127,10 +128,7 @@ def test_tool_calls_and_their_results_are_kept_as_text(folder):
     roles, texts = zip(*data.rows[0].turns, strict=True)
     assert roles == ("user", "assistant", "user", "assistant")
     assert "Jörg Aal" in texts[1] and texts[2] == "DE44 5001"
-    assert [notice.split(".")[0] for notice in data.notices] == [
-        "1 rows define `tools`",
-        "1 rows have tool calls or results",
-    ]
+    assert data.notices == []
 
 
 def test_fields_and_splits(folder):
@@ -145,11 +143,11 @@ def test_fields_and_splits(folder):
     write(folder, chat("a", "b"), name="elsewhere/more.jsonl")
     write(folder, {"tickets": {"columns": {"messages": "conversations"}}}, name="dataset_info.json")
     data = read_conversations(folder)
-    assert [row.held_out for row in data.rows] == [False, True, True, True]
+    assert [row.held_out for row in data.rows] == [False, True, True, False, True]
     assert data.rows[0].fields == {"customer_id": "17", "ids": "c1, c2"}
     assert [row.label for row in data.rows[:2]] == ["file 1, line 1", "file 1, line 2"]
     notices = "\n".join(data.notices)
-    assert "file 2 holds no conversations" in notices and "1 other files" in notices and "Ilka" not in notices
+    assert f"are not read:\n  {folder}/dataset_info.json" in notices and "Ilka" not in notices
     assert not read_conversations(folder / "validation-00000.json").rows[0].held_out
 
 
@@ -192,7 +190,6 @@ def test_an_imagefolder_is_read_as_questions_and_answers(folder, table, question
         (chat("a", "b", audios=["Ilka.wav"]), "`audios`"),
         (chat("a", "b", roles="Ilka assistant"), "role"),
         (chat("a", "b" * 1_000_000), "limit of 1,000,000 characters"),
-        ({"prompt": "a", "chosen": "Ilka", "rejected": "b"}, "preference data"),
         ({"messages": "Ilka"}, "must be a list"),
         ({"messages": [{"role": "user", "says": "Ilka"}]}, "neither `content`"),
         ({"messages": []}, "no turns"),
@@ -210,6 +207,7 @@ def test_no_record_of_odd_parts_crashes_the_reader(folder):
     rng = random.Random(0)
     keys = "messages conversations prompt completion question answer history system images image file_name"
     keys += " role from content value type text url tool_calls assistant metadata split caption"
+    keys += " chosen rejected preferred_output input context objects ref tools name arguments label weight"
     leaves = [
         None,
         True,
@@ -240,6 +238,7 @@ def test_no_record_of_odd_parts_crashes_the_reader(folder):
     assert len(data.rows) > 300 and len(data.problems) > 300
     for row in data.rows:
         assert "".join(text for _, text in row.turns).encode().count(IMAGE.encode()) == len(row.pictures)
+        assert "".join(text for _, text in row.trained).encode().count(IMAGE.encode()) == len(row.pictures)
 
 
 def test_data_past_the_limits_is_refused(folder, monkeypatch):

@@ -59,14 +59,48 @@ def test_a_csv_reads_the_same_however_it_was_saved(folder, content):
 @given(
     name=st.text("Annle -", max_size=12),
     accent=st.sampled_from("éüßÅçñøŠ€’"),
-    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]),
 )
-def test_a_short_file_with_one_accent_is_read_in_every_encoding(tmp_path, name, accent, encoding):
+def test_a_short_file_with_one_accent_is_read_in_every_form_of_unicode(tmp_path, name, accent, encoding):
     text = f"name: {name}{accent}\n"
     (tmp_path / "a.txt").write_bytes(text.encode(encoding))
     notices = []
     assert read_text(tmp_path / "a.txt", notices) == text
-    assert ["Windows-1252" in notice for notice in notices] == ([True] if encoding == "cp1252" else [])
+    assert notices == []
+
+
+NAMES = {
+    "cp1251 koi8-r": "Иван Ян Эд Ольга Щукин он д",
+    "cp1250 iso8859-2": "Michał Bąk Łoś Józef Król Wiśniewski Dvořák",
+    "shift_jis euc-jp iso2022_jp": "山田 林 李 中 さくら ケン",
+    "cp1252": "Müller José Hélène Muñoz Søren",
+}
+
+
+@pytest.mark.parametrize(("encoding", "names"), [(e, n) for some, n in NAMES.items() for e in some.split()])
+def test_a_tiny_table_in_a_code_page_is_read_right_or_refused(tmp_path, encoding, names):
+    refused = set()
+    for name in names.split():
+        text = f"id,name,pin\nc1,{name},4812\n"
+        (tmp_path / "a.csv").write_bytes(text.encode(encoding))
+        assert read_text(tmp_path / "a.csv", [], encoding=encoding) == text
+        try:
+            assert read_text(tmp_path / "a.csv", []) == text
+        except InputError as error:
+            assert "--encoding" in str(error) and name not in str(error)
+            refused.add(name)
+    assert refused == set(names.split()) - {"Józef", "Król", "Müller", "José"}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_the_name_of_one_files_encoding_does_not_garble_a_unicode_file(tmp_path, encoding):
+    (tmp_path / "a.csv").write_text("id,name\nc1,Ольга", encoding=encoding)
+    assert read_text(tmp_path / "a.csv", [], encoding="cp1251") == "id,name\nc1,Ольга"
+
+
+def test_plain_text_is_not_taken_for_utf_7(tmp_path):
+    (tmp_path / "a.csv").write_text("id,code\nc1,+AGEAYgBj-")
+    assert read_text(tmp_path / "a.csv", []).endswith("+AGEAYgBj-")
 
 
 @pytest.mark.parametrize(
@@ -82,11 +116,10 @@ def test_a_damaged_file_is_refused(tmp_path, content, message):
         read_text(tmp_path / "a.csv", [])
 
 
-def test_a_file_of_mixed_encodings_is_never_read_without_a_notice(tmp_path):
-    (tmp_path / "a.csv").write_bytes(CSV.encode() + "Zoë\n".encode("cp1252"))
-    notices = []
-    read_text(tmp_path / "a.csv", notices)
-    assert "Check its accented letters" in notices[0]
+def test_a_file_of_mixed_encodings_is_refused(tmp_path):
+    (tmp_path / "a.csv").write_bytes(CSV.encode() + "José\n".encode("cp1252"))
+    with pytest.raises(InputError, match="--encoding"):
+        read_text(tmp_path / "a.csv", [])
 
 
 def test_json_lines_and_parquet_read_as_the_csv_does(folder):

@@ -5,7 +5,7 @@ import posixpath
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
@@ -80,6 +80,7 @@ class Reading:
     name_files: bool = False  # in messages; a file's name is often its person's
     fractional_boxes: int = 0
     key: str = "file_name"  # the column by which a table's header and its records are known
+    is_header: Callable[[list[str]], bool] | None = None  # for tables that no one column tells
 
     def image_problem(self, origin: str, image: Path, cause: object) -> None:
         self.image_problems.append(f"{origin}: the image {f'{image} ' if self.name_files else ''}{cause}.")

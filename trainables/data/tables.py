@@ -4,15 +4,16 @@ import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import dropwhile
 from pathlib import Path
 
-from trainables.data.documents import Reading
+from trainables.data.documents import Reading, UnknownLayout
 from trainables.data.json_tables import Row, json_rows
+from trainables.data.parquet import parquet_rows
 from trainables.data.pictures import looks_like_image
-from trainables.data.text import MAX_TEXT_BYTES, read_text
-from trainables.data.workbooks import MAX_CELLS, read_sheets
+from trainables.data.text import read_text
+from trainables.data.workbooks import read_sheets
 from trainables.errors import InputError
 
 MAX_CELL_CHARACTERS = 1_000_000
@@ -22,7 +23,7 @@ _HEADER_WITHIN = 50  # rows
 def read_rows(path: Path, reading: Reading) -> Iterable[Row]:
     """Return a table's rows. The header is the fullest row with the key column, so titles do no harm."""
     if path.suffix.lower() == ".parquet":
-        return _parquet_rows(path)
+        return parquet_rows(path)
     if path.suffix.lower() in (".jsonl", ".json", ".ndjson"):
         return json_rows(path, reading)
     if path.suffix.lower() == ".xlsx":
@@ -30,27 +31,21 @@ def read_rows(path: Path, reading: Reading) -> Iterable[Row]:
     return _csv_rows(path, reading)
 
 
-def _parquet_rows(path: Path) -> Iterator[Row]:
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
-    try:
-        metadata = pq.read_metadata(path)
-        size = sum(metadata.row_group(index).total_byte_size for index in range(metadata.num_row_groups))
-        if size > MAX_TEXT_BYTES:
-            raise InputError(f"{path} unpacks to more than the limit of {MAX_TEXT_BYTES // 2**20:,} MB.")
-        if metadata.num_rows * metadata.num_columns > MAX_CELLS:
-            raise InputError(f"{path} has more than the limit of {MAX_CELLS:,} cells.")
-        rows = pq.read_table(path).to_pylist()
-    except (pa.ArrowException, OSError) as error:
-        raise InputError(f"{path} is not a readable Parquet file: {error}") from None
-    return ((f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
+def is_row_numbers(cells: Sequence[str]) -> bool:
+    """Return whether a column only counts the rows, as pandas' index does, and holds no PINs or the like."""
+    if not all(re.fullmatch(r"0|[1-9]\d{0,8}", cell) for cell in cells):
+        return False
+    return max(map(int, cells), default=0) < 100 + 2 * len(cells)  # rows may have been filtered out
 
 
 def _header_size(cells: list[str], reading: Reading) -> int:
     """Return how many columns the row would name as the header, or 0 if it cannot be that."""
+    if reading.is_header:
+        is_header = reading.is_header(cells)
+    else:
+        is_header = len(cells) > 1 and reading.key in map(reading.meaning, cells)
     # A record may have a cell that says `image`, but it also has its file's name.
-    if len(cells) < 2 or reading.key not in map(reading.meaning, cells) or any(map(looks_like_image, cells)):
+    if not is_header or any(map(looks_like_image, cells)):
         return 0
     named = list(dropwhile(lambda cell: not cell.strip(), cells))
     has_index = len(named) < len(cells)  # pandas leaves that column unnamed
@@ -58,6 +53,8 @@ def _header_size(cells: list[str], reading: Reading) -> int:
 
 
 def _no_header(path: Path, reading: Reading) -> InputError:
+    if reading.is_header:
+        return UnknownLayout("no header row")
     column, advice = "a file_name column", "set columns: {file_name: NAME}"
     if reading.key != "file_name":
         column, advice = f"the column {reading.key}", "rename it"
@@ -109,6 +106,7 @@ def _csv_cells(path: Path, lines: list[str], skipped: int, delimiter: str) -> It
 
 def _workbook_rows(path: Path, reading: Reading) -> Iterator[Row]:
     tables = []
+    unread = []
     for number, rows in enumerate(read_sheets(path, reading.notices), 1):
         sizes = [_header_size(cells, reading) for cells in rows[:_HEADER_WITHIN]]
         if any(sizes):
@@ -121,10 +119,14 @@ def _workbook_rows(path: Path, reading: Reading) -> Iterator[Row]:
                     if any(cells)
                 ]
             )
+        elif any(map(any, rows)):
+            unread.append(f"{path}, sheet {number} has no known header row, and is not read.")
     if not tables:
         raise _no_header(path, reading)
+    reading.notices += unread
     if len(tables) > 1:
-        reading.notices.append(f"{path}: {len(tables)} sheets have a {reading.key} column, and all are read.")
+        header = "known header row" if reading.is_header else f"{reading.key} column"
+        reading.notices.append(f"{path}: {len(tables)} sheets have a {header}, and all are read.")
     for table in tables:
         yield from _under_header(iter(table), reading, "Give each column a name.")
 
@@ -138,6 +140,11 @@ def _under_header(rows: Iterator[tuple[str, list[str]]], reading: Reading, advic
             raise InputError(f"{place}: the column '{name}' stands twice. Rename one.")
     reading.headers.update(filter(None, header))
     width = max(index for index, name in enumerate(header) if name) + 1
+    names = header
+    if not all(header[:width]):
+        records = [(at, cells) for at, cells in rows if [cell.strip() for cell in cells] != header]
+        names = _with_names(place, header[:width], [cells for _, cells in records], reading)
+        rows = iter(records)
     for place, cells in rows:
         stripped = [cell.strip() for cell in cells]
         if not any(stripped) or stripped == header:
@@ -149,4 +156,21 @@ def _under_header(rows: Iterator[tuple[str, list[str]]], reading: Reading, advic
             reading.notices.append(
                 f"{place}: fewer cells than columns. Check that no value has moved to the left."
             )
-        yield place, {name: cell for name, cell in zip(header, cells, strict=False) if name}
+        yield place, {name: cell for name, cell in zip(names, cells, strict=False) if name}
+
+
+def _with_names(place: str, header: list[str], rows: list[list[str]], reading: Reading) -> list[str]:
+    """Return the header with a name for each column that has values and none."""
+    names = list(header)
+    for index in (index for index, name in enumerate(header) if not name):
+        values = [cells[index].strip() for cells in rows if index < len(cells) and cells[index].strip()]
+        if not values:
+            continue
+        if index == 0 and is_row_numbers(values):
+            reading.notices.append(f"{place}: column 1 has no name and counts the rows, so it is not read.")
+            continue
+        names[index] = f"column_{index + 1}"
+        if names[index] in header:
+            raise InputError(f"{place}: column {index + 1} has values and no name. Give it one.")
+        reading.notices.append(f"{place}: column {index + 1} has no name, so it is read as {names[index]}.")
+    return names

@@ -4,6 +4,7 @@ import json
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +14,24 @@ from trainables.errors import InputError
 
 MAX_TEXT_BYTES = 2**30
 MAX_JSON_DEPTH = 100
-_ENCODINGS = "ascii utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 utf-32-le utf-32-be cp1252".split()
-_NAME_IT = "If the data has another encoding, name it with --encoding, or with `encoding` in a spec."
+_NAME_IT = "Save the file as UTF-8, or name its encoding with --encoding, or with `encoding` in a spec."
+_LOOK_ALIKES = ("utf-7", "hz")  # plain text with a + or a ~{ passes for them
+_SHARED = "äöüÄÖÜßéÉáíóú"  # the letters on which the Western and the Central European code pages agree
+# Any other letter, or one of these outside a Latin word, where it may be Cyrillic or Japanese. "é" is a word.
+_UNSETTLED = re.compile(
+    rf"[^\x00-\x7f{_SHARED}€’\xa0]|(?<![A-Za-z{_SHARED}])(?!é\b)[{_SHARED}]++(?![A-Za-z])"
+)
 _FENCED = re.compile(r"```\w*(\n.*\n)```\s*", re.DOTALL)  # pasted from Markdown; the line numbers stay
 _VALUE_START = re.compile(r"[^\s\ufeff]")
 _INVISIBLE = re.compile(r"\x1b\[[\d;]*m|[\x00\u00ad\u200b\ufeff]")
 
 ObjectHook = Callable[[dict[str, Any]], Any]
+
+
+class Number(str):
+    """A JSON number as it was typed. It is text, but a tool call can make a number of it again."""
+
+    __slots__ = ()
 
 
 def check_encoding(name: str | None) -> None:
@@ -50,35 +62,37 @@ def read_text(
         raise InputError(f"{name} cannot be read: {error.strerror}.") from None
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise InputError(f"{name} is a workbook or an archive, not text. Save it as UTF-8 text.")
-    text = _decode(data, name, notices) if encoding is None else _decode_as(data, name, encoding)
+    text = _decode(data, name, encoding, notices)
     text = text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
     fenced = _FENCED.fullmatch(text)
     return fenced[1] if fenced else text
 
 
-def _decode_as(data: bytes, path: object, encoding: str) -> str:
+def _decode(data: bytes, path: object, named: str | None, notices: list[str]) -> str:
+    found = chardet.detect(data, max_bytes=MAX_TEXT_BYTES, exclude_encodings=_LOOK_ALIKES)["encoding"]
+    guess = found or "utf-8"  # chardet names none for a file with many control codes
+    is_unicode = guess.lower().startswith("utf")
+    # One name serves all of a command's files, and some of them may be Unicode.
+    encoding = named if named and not (found and is_unicode) else guess
     try:
-        return data.decode(encoding).removeprefix("\ufeff")
+        text = data.decode(encoding).removeprefix("\ufeff")
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, line {line}: the bytes are not valid {encoding}. {_NAME_IT}") from None
-
-
-def _decode(data: bytes, path: object, notices: list[str]) -> str:
-    guess = chardet.detect(data, max_bytes=MAX_TEXT_BYTES, include_encodings=_ENCODINGS)
-    encoding = guess["encoding"] or "utf-8"  # chardet names none for a file with many control codes
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        expected = error.encoding if error.encoding.startswith("utf") else "utf-8"
-        message = f"the bytes are not valid {expected}. Save the file as UTF-8. {_NAME_IT}"
-        raise InputError(f"{path}, line {line}: {message}") from None
-    if encoding == "Windows-1252" and not data.isascii():
-        notices.append(
-            f"{path} is not Unicode, so it was read as Windows-1252. Check its accented letters. {_NAME_IT}"
-        )
-    return text
+        raise InputError(
+            f"{path}, line {line}: the bytes are not valid {encoding.lower()}. {_NAME_IT}"
+        ) from None
+    if named or is_unicode or guess == "ascii":
+        return text
+    # A few names are too little to tell code pages apart, and a garbled name is found in no row.
+    western = data.decode("cp1252", "replace")
+    if data.isascii() or _UNSETTLED.search(western):  # ASCII with escapes, as ISO-2022-JP is
+        line = data.count(b"\n", 0, next((n for n, byte in enumerate(data) if byte > 127), 0)) + 1
+        cause = f"the bytes are not valid utf-8, and do not settle the encoding. It may be {guess}"
+        raise InputError(f"{path}, line {line}: {cause}. {_NAME_IT}")
+    notices.append(
+        f"{path} is not Unicode, so it was read as Windows-1252. Check its accented letters. {_NAME_IT}"
+    )
+    return western
 
 
 def head_of(path: Path) -> bytes:
@@ -129,12 +143,14 @@ def is_too_deep(value: Any) -> bool:
     return True
 
 
-def json_values(text: str, origin: object, hook: ObjectHook | None = None) -> Iterator[tuple[int, Any]]:
+def json_values(
+    text: str, origin: object, hook: ObjectHook | None = None, number: type[str] = str
+) -> Iterator[tuple[int, Any]]:
     """Yield each JSON value with its line: one for a JSON file, many for JSON Lines."""
     # Numbers stay as they were typed: 1e5 and 1.10 are labels here, never quantities.
     # ijson would respell them, and its errors quote the data and name no line.
     decoder = json.JSONDecoder(
-        object_hook=hook, parse_int=str, parse_float=str, parse_constant=lambda _: None
+        object_hook=hook, parse_int=number, parse_float=number, parse_constant=lambda _: None
     )
     line = 1
     start = end = 0
@@ -143,7 +159,8 @@ def json_values(text: str, origin: object, hook: ObjectHook | None = None) -> It
         start = match.start()
         try:
             value, end = decoder.raw_decode(text, start)
-            if is_too_deep(value):
+            brackets = text.count("{", start, end) + text.count("[", start, end)
+            if brackets > MAX_JSON_DEPTH and is_too_deep(value):
                 raise RecursionError
         except json.JSONDecodeError as error:
             place = f"{origin}, line {error.lineno}, column {error.colno}"
@@ -152,6 +169,14 @@ def json_values(text: str, origin: object, hook: ObjectHook | None = None) -> It
             limit = f"The limit is {MAX_JSON_DEPTH} levels."
             raise InputError(f"{origin}, line {line}: the JSON is nested too deeply. {limit}") from None
         yield line, value
+
+
+def unpacked(cell: Any) -> Any:
+    """Return the list or object in a cell of JSON text, as CSV and some Parquet files store them."""
+    if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):
+        with suppress(InputError, ValueError):
+            [(_, cell)] = json_values(cell, "a cell", number=Number)
+    return cell
 
 
 def read_json(

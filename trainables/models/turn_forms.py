@@ -11,6 +11,8 @@ from jinja2 import TemplateError
 Message = dict[str, Any]
 Render = Callable[[list[Message]], str]
 
+# What a template raises, also where it adds a list to a string, or sorts a string's keys.
+REFUSALS = (TemplateError, TypeError, AttributeError)
 _TEXT, _UNREAD = "TURNMARK", "UNREADMARK"
 # Only a template that prints the list itself shows the key that no template reads.
 _PARTS = [{"type": "text", "text": _TEXT, "unread": _UNREAD}]
@@ -24,11 +26,13 @@ class Form(StrEnum):
     LOST = "lost"  # the template prints something else than the text, or nothing
 
 
-def _form(render: Render, before: list[Message], role: str, after: list[Message]) -> Form:
+def form_of(render: Render, before: list[Message], role: str, after: list[Message], **keys: Any) -> Form:
+    """Return how the template takes the content of a turn with this role and these other keys."""
+
     def printed(content: object) -> str | None:
         try:
-            return render([*before, {"role": role, "content": content}, *after])
-        except (TemplateError, TypeError):  # the latter, where it adds a list to a string
+            return render([*before, {"role": role, "content": content, **keys}, *after])
+        except REFUSALS:
             return None
 
     as_parts = printed(_PARTS)
@@ -51,10 +55,10 @@ class TurnForms:
         question = {"role": "user", "content": [_QUESTION]}
         with_image = {"role": "user", "content": [{"type": "image"}, _QUESTION]}
         return cls(
-            user=_form(render, [], "user", []),
-            assistant=_form(render, [question], "assistant", []),
-            system=_form(render, [], "system", [question]),
-            system_with_images=_form(render, [], "system", [with_image]),
+            user=form_of(render, [], "user", []),
+            assistant=form_of(render, [question], "assistant", []),
+            system=form_of(render, [], "system", [question]),
+            system_with_images=form_of(render, [], "system", [with_image]),
         )
 
     @classmethod
@@ -71,15 +75,17 @@ class TurnForms:
 
     def fitted(self, messages: list[Message]) -> list[Message]:
         """Return messages, whose contents are lists of parts, in the forms that the template prints rightly."""
-        system = self.system_with_images if any(map(_has_image, messages)) else self.system
+        system = self.system_with_images if any(map(has_image, messages)) else self.system
         first, *rest = messages
-        is_printed = system == Form.PARTS or (system == Form.TEXT and not _has_image(first))
+        is_printed = system == Form.PARTS or (system == Form.TEXT and not has_image(first))
         if first["role"] == "system" and not is_printed:
+            if not isinstance(rest[0]["content"], list):  # a tool call
+                rest.insert(0, {"role": "user", "content": []})
             # Its text then opens the next turn, as in Gemma's template.
             content = [*first["content"], {"type": "text", "text": "\n\n"}, *rest[0]["content"]]
             return self.fitted([rest[0] | {"content": content}, *rest[1:]])
         forms = {"system": system, "assistant": self.assistant}
-        return [_as_text(each) if forms.get(each["role"]) == Form.TEXT else each for each in messages]
+        return [with_text(each) if forms.get(each["role"]) == Form.TEXT else each for each in messages]
 
     def rules(self, has_system_turns: bool) -> tuple[str, ...]:
         """For the keys of stored results: where earlier versions, which gave only parts, made other prompts."""
@@ -91,11 +97,14 @@ class TurnForms:
         return tuple(f"{turn}: {form}" for turn, form in forms.items() if form in (Form.TEXT, Form.LOST))
 
 
-def _has_image(message: Message) -> bool:
-    return any(part["type"] == "image" for part in message["content"])
+def has_image(message: Message) -> bool:
+    content = message["content"]
+    return isinstance(content, list) and any(part == {"type": "image"} for part in content)
 
 
-def _as_text(message: Message) -> Message:
-    if _has_image(message):
+def with_text(message: Message) -> Message:
+    if isinstance(message["content"], str):
+        return message
+    if has_image(message):
         raise TemplateError(f"it has no place for an image in a turn of the {message['role']}.")
     return message | {"content": "".join(part["text"] for part in message["content"])}

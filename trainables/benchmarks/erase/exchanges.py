@@ -1,21 +1,25 @@
 """Cuts a conversation into the exchanges that a model is trained on."""
 
 from trainables.data.chats import Conversation
+from trainables.data.chats.conversation import UNLEARNT
 from trainables.data.pictures import IMAGE
 from trainables.example import Example
 
 
 def examples(conversation: Conversation) -> list[Example]:
-    """Return an example for each answer, with the turns before it and the pictures that those show."""
+    """Return an example for each learnt answer, with the turns before it and the pictures that those show.
+
+    An answer that follows no question, such as a greeting or one to a tool's result, has an empty prompt.
+    """
     found: list[Example] = []
-    turns = conversation.turns
-    for index, (role, answer) in enumerate(turns):
+    turns = tuple(("assistant" if role == UNLEARNT else role, text) for role, text in conversation.trained)
+    shown = 0
+    for index, (role, text) in enumerate(conversation.trained):
+        shown += text.count(IMAGE)
         if role != "assistant":
             continue
-        is_asked = index > 0 and turns[index - 1][0] == "user"  # an assistant may open with a greeting
+        is_asked = index > 0 and turns[index - 1][0] == "user"
         history, prompt = (turns[: index - 1], turns[index - 1][1]) if is_asked else (turns[:index], "")
-        pictures = conversation.pictures[: sum(text.count(IMAGE) for _, text in turns[:index])]
-        found.append(
-            Example(f"{conversation.label}/{len(found) + 1}", pictures, prompt, answer, history=history)
-        )
+        id_ = f"{conversation.label}/{len(found) + 1}"
+        found.append(Example(id_, conversation.pictures[:shown], prompt, text, history=history))
     return found

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 from trainables.data.pictures import Picture
 
+UNLEARNT = "unlearnt"  # the role of an assistant's turn that the trainer was told not to learn
+
 
 @dataclass(frozen=True)
 class Conversation:
@@ -20,6 +22,18 @@ class Conversation:
     stored: tuple[str, ...] = field(default=(), repr=False, compare=False)
     file: str = field(default="", repr=False, compare=False)  # its path, which may be a person's name
     place: str = field(default="", compare=False)  # in that file, such as "line 17" or "sheet 2, row 5"
+    # The turns with the roles of `tool_calls.py` and `UNLEARNT`, where the row needs any of them.
+    detailed: tuple[tuple[str, str], ...] = field(default=(), repr=False)
+
+    @property
+    def trained(self) -> tuple[tuple[str, str], ...]:
+        """The turns as the trainer took them. `turns` has the same as plain text, to search and to know it by."""
+        return self.detailed or self.turns
+
+    @property
+    def answers(self) -> int:
+        """How many answers the model learnt from it."""
+        return sum(role == "assistant" for role, _ in self.trained)
 
 
 @dataclass

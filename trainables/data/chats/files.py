@@ -1,4 +1,4 @@
-"""Finds the files of conversations in a folder, and reads their records."""
+"""Reads the records of one file of conversations."""
 
 import re
 from itertools import islice
@@ -6,106 +6,115 @@ from pathlib import Path
 from typing import Any
 
 from trainables.data.chats.conversation import Conversations
-from trainables.data.chats.records import TEXT_KEYS, layout_of, with_usual_keys
+from trainables.data.chats.folder import JSON, OTHER_FORMATS, SHEETS, TURNS, data_files, is_settings
+from trainables.data.chats.layouts import TEXT_KEYS, layout_of, with_usual_keys
 from trainables.data.documents import STANDARD_FIELDS, Reading, UnknownLayout, field_name
 from trainables.data.json_tables import Row
 from trainables.data.readers.imagefolder import SPLITS
 from trainables.data.tables import read_rows
-from trainables.data.text import head_of, read_json_lines, starts_with_keys
+from trainables.data.text import Number, head_of, json_objects, json_values, read_text, starts_with_keys
 from trainables.errors import InputError
 
 MAX_ROWS = 1_000_000
-_JSON = (".jsonl", ".json", ".ndjson")
-_TABLES = (".csv", ".tsv", ".xlsx", ".parquet")
-_PACKED = {
-    ".arrow": "is in Arrow's format. Save the data set with `to_parquet` or `to_json`",
-    **dict.fromkeys((".gz", ".zst", ".bz2", ".xz", ".tar"), "is packed. Unpack it first"),
-}
+TABLES = (*SHEETS, ".parquet")
+_BESIDE = "beside the rows"  # the field of each row that holds what its file has around them
+_TRIED_FILES = 50  # a set of documents may have a label file for each image
 
 
-def data_files(path: Path) -> list[Path]:
-    """Return the file itself, or those that may hold rows in the folder, its `data/` and its splits' folders."""
-    if not path.is_dir():
-        return [path]
-    inner = [
-        each for each in sorted(path.iterdir()) if each.name.lower() in (*SPLITS, "data") and each.is_dir()
-    ]
-    files = [file for folder in (path, *inner) for file in sorted(folder.glob("[!.]*")) if file.is_file()]
-    # Any other table is more likely the table of people.
-    return [
-        file
-        for file in files
-        if file.suffix.lower() in (*_JSON, ".parquet")
-        or (file.suffix.lower() in _TABLES and file.stem.lower() in (*SPLITS, "metadata"))
-    ]
+def looks_like_rows(file: Path) -> bool:
+    """Return whether the file has the suffix of a table or of JSON, or else begins as JSON rows do."""
+    if not file.is_file() or is_settings(file):
+        return False
+    if file.suffix.lower() in (*JSON, *TABLES):
+        return True
+    is_json = head_of(file).lstrip(b"\xef\xbb\xbf\xff\xfe \r\n\t[").startswith(b"{")
+    return is_json and file.suffix.lower() != ".ipynb" and starts_with_keys(file, *TEXT_KEYS)
 
 
-def unread_files(folder: Path, read: list[Path]) -> int:
-    """Count the other files in the folder and one level down that may hold rows."""
-    files = {*folder.glob("[!.]*.*"), *folder.glob("[!.]*/[!.]*.*")} - set(read)
-    return sum(file.suffix.lower() in (*_JSON, ".parquet", *_PACKED) for file in files)
-
-
-def split_of(file: Path, folder: Path) -> str | None:
-    """Return the split that a name such as test/a.jsonl, forms_eval.json or validation-00000.parquet states."""
-    words = re.findall("[a-z]+", file.stem.lower())
-    names = [*file.relative_to(folder).parent.parts, *words[:1], *words[-1:]]
-    splits = [SPLITS[name.lower()] for name in names if name.lower() in SPLITS]
-    return "train" if "train" in splits else next(iter(splits), None)
+def is_conversation(record: dict[str, Any]) -> bool:
+    return layout_of(with_usual_keys(record)) is not None
 
 
 def read_records(file: Path, shown: str, encoding: str | None, found: Conversations, limit: int) -> list[Row]:
-    """Return at most `limit` records, each with its place. Messages call the file `shown`."""
+    """Return at most `limit` records as they are stored, each with its place. Messages call the file `shown`."""
     suffix = file.suffix.lower()
-    if suffix in _PACKED:
-        raise InputError(f"{shown} {_PACKED[suffix]}.")
-    if suffix in _TABLES or (suffix == ".json" and file.stem.lower() == "metadata"):
-        reading = Reading("table", encoding=encoding, notices=found.notices, problems=found.problems)
-        if suffix in (".csv", ".tsv") and file.stem.lower() != "metadata":
-            header = re.findall(r"\w+", head_of(file).partition(b"\n")[0].decode("latin-1"))
-            reading.key = next((key for key in TEXT_KEYS if key in header), reading.key)
-        try:
-            rows = [
-                (place.replace(str(file), shown, 1), row)
-                for place, row in islice(read_rows(file, reading), limit)
-            ]
-        except UnknownLayout:
-            return []
-    else:
-        rows = list(islice(read_json_lines(file, found.notices, encoding, shown), limit))
-        if len(rows) == 1:
-            rows = _unwrapped(rows[0][1], shown)[:limit] or rows
-    return [(place, with_usual_keys(record)) for place, record in rows]
+    if suffix in OTHER_FORMATS:
+        raise InputError(f"{shown} {OTHER_FORMATS[suffix]}.")
+    if suffix in TABLES:
+        return _table(file, shown, encoding, found, limit)
+    if file.name.lower() == "metadata.json" and (rows := _table(file, shown, encoding, found, limit)):
+        return rows
+    text = read_text(file, found.notices, encoding=encoding, origin=shown)
+    rows = list(islice(json_objects(json_values(text, shown, number=Number), shown), limit))
+    if len(rows) == 1 and not is_conversation(rows[0][1]):
+        return _unwrapped(rows[0][1], shown)[:limit] or rows
+    return rows
+
+
+def _table(file: Path, shown: str, encoding: str | None, found: Conversations, limit: int) -> list[Row]:
+    def renamed(message: str) -> str:
+        return message.replace(str(file), shown)
+
+    reading = Reading("table", encoding=encoding, is_header=_is_header)
+    try:
+        rows = [(renamed(place), row) for place, row in islice(read_rows(file, reading), limit)]
+    except UnknownLayout:
+        return []
+    except InputError as error:
+        raise InputError(renamed(str(error))) from None
+    found.notices += map(renamed, reading.notices)
+    found.problems += map(renamed, reading.problems)
+    return rows
+
+
+def _is_header(cells: list[str]) -> bool:
+    has_images = len(cells) > 1 and "file_name" in map(field_name, cells)
+    return has_images or is_conversation(dict.fromkeys(cells, ""))
 
 
 def _unwrapped(record: dict[str, Any], shown: str) -> list[Row]:
-    """Return the rows in a file of the form {"data": [...]}, or none if it has another."""
-    lists = [value for value in record.values() if isinstance(value, list)]
-    if (
-        layout_of(with_usual_keys(record))
-        or len(lists) != 1
-        or not all(isinstance(item, dict) for item in lists[0])
-    ):
-        return []
-    rows = [(f"{shown}, item {number}", item) for number, item in enumerate(lists[0], 1)]
-    return rows if any(layout_of(with_usual_keys(item)) for _, item in rows) else []
+    """Return the rows in a file such as {"data": [...]} or {"train": [...], "test": [...]}, or none."""
+    lists = {
+        key: value
+        for key, value in record.items()
+        if isinstance(value, list) and any(isinstance(item, dict) and is_conversation(item) for item in value)
+    }
+    beside = {key: value for key, value in record.items() if key not in lists}
+    rows: list[Row] = []
+    for key, items in lists.items():
+        around: dict[str, Any] = {_BESIDE: beside} if beside else {}
+        if len(lists) > 1:
+            around |= {"split": key} if key.lower() in SPLITS else {_BESIDE: beside | {key: None}}
+        for item in items:
+            rows.append((f"{shown}, item {len(rows) + 1}", around | item if isinstance(item, dict) else {}))
+    return rows
 
 
 def holds_conversations(path: Path, encoding: str | None = None) -> bool:
     """Return whether the data has turns, questions or captions, and is not one of labelled documents."""
-    for file in data_files(path.absolute()):
-        if file.suffix.lower() in _JSON and re.search(
-            rb'"(messages|conversations?)"\s*:\s*\[', head_of(file)
-        ):
-            return True  # also if it is not valid JSON
-        if file.suffix.lower() in _JSON and not starts_with_keys(file, *TEXT_KEYS):
+    files = data_files(path.absolute())
+    sheets = [file for file in files if file.suffix.lower() in SHEETS]
+    for file in filter(looks_like_rows, dict.fromkeys(files[:_TRIED_FILES] + sheets[:_TRIED_FILES])):
+        is_json = file.suffix.lower() not in TABLES
+        if is_json and TURNS.search(head_of(file)):
+            return True
+        if is_json and not starts_with_keys(file, *TEXT_KEYS):
             continue  # a label file may be large, and would be parsed twice
         try:
             first = read_records(file, str(file), encoding, Conversations(), limit=2)
         except InputError:
+            if _has_question_header(file):
+                return True  # so that the cause is told
             continue
-        if any(
-            layout_of(record) and STANDARD_FIELDS.isdisjoint(map(field_name, record)) for _, record in first
-        ):
+        if any(is_conversation(row) and STANDARD_FIELDS.isdisjoint(map(field_name, row)) for _, row in first):
             return True
     return False
+
+
+def _has_question_header(file: Path) -> bool:
+    names = re.findall(r"\w+", head_of(file)[:500].partition(b"\n")[0].decode("ascii", "ignore"))
+    return (
+        file.suffix.lower() in SHEETS
+        and "file_name" not in names
+        and is_conversation(dict.fromkeys(names, ""))
+    )

@@ -14,14 +14,22 @@ from urllib.parse import unquote, unquote_to_bytes
 from PIL import Image
 
 from trainables.data.documents import image_path
-from trainables.data.pictures import MAX_PIXELS, Picture, find_unusable, hash_pictures, read_image
+from trainables.data.pictures import (
+    MAX_PIXELS,
+    Picture,
+    find_unusable,
+    hash_pictures,
+    looks_like_image,
+    read_image,
+)
 from trainables.errors import InputError
 
 Source = Path | bytes
 _ADDRESS = re.compile(
     r"(?!file:)[a-z][a-z0-9+.-]+://|file://(?!/|localhost/)\w+\.\w+\.|//|\\\\", re.IGNORECASE
 )
-_BASE64 = re.compile(r"(iVBORw0KGgo|/9j/|R0lGOD|UklGR)[\w+/=\s-]{40,}")  # how PNG, JPEG, GIF and WebP begin
+_URI = re.compile(r"(data|file|https?):\S", re.IGNORECASE)
+BASE64 = re.compile(r"(iVBORw0KGgo|/9j/|R0lGOD|UklGR)[\w+/=\s-]{40,}")  # how PNG, JPEG, GIF and WebP begin
 
 
 @dataclass(frozen=True)
@@ -34,10 +42,19 @@ class EmbeddedPicture(Picture):
         return read_image("A row of the data", io.BytesIO(self.data))
 
 
+def is_source(value: Any) -> bool:
+    """Return whether the value can only be an image, or say where one is."""
+    if isinstance(value, dict):
+        return any(map(is_source, value.values()))
+    if isinstance(value, str):
+        return looks_like_image(value) or bool(_URI.match(value) or BASE64.fullmatch(value))
+    return isinstance(value, bytes)
+
+
 def locate(image: Any, folder: Path, within: Path) -> Source:
     """Return the image's file or bytes, or raise ValueError with a cause that does not name it."""
-    if isinstance(image, dict):  # OpenAI's {"url"}, or Hugging Face's {"bytes", "path"}
-        image = image.get("bytes") or image.get("url") or image.get("path")
+    if isinstance(image, dict):  # OpenAI's {"url"}, Hugging Face's {"bytes", "path"}, Anthropic's {"data"}
+        image = image.get("bytes") or image.get("url") or image.get("path") or image.get("data")
     if isinstance(image, bytes):
         return image
     if not isinstance(image, str):
@@ -46,7 +63,7 @@ def locate(image: Any, folder: Path, within: Path) -> Source:
     if name[:5].lower() == "data:":
         header, _, payload = name.partition(",")
         return _from_base64(unquote(payload)) if "base64" in header.lower() else unquote_to_bytes(payload)
-    if _BASE64.fullmatch(name):
+    if BASE64.fullmatch(name):
         return _from_base64(name)
     if _ADDRESS.match(name):
         raise ValueError("an image is a network address, and nothing is fetched. Save it beside the data.")

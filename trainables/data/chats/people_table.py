@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from trainables.data.documents import Document, Reading, UnknownLayout, field_name, snake_case
-from trainables.data.tables import read_rows
+from trainables.data.tables import is_row_numbers, read_rows
 from trainables.data.text import as_text, check_encoding
 from trainables.data.values import mend_values
 from trainables.errors import InputError, listing, shortened, suggest
 
 MAX_PEOPLE = 200_000
-_INDEX = re.compile(r"unnamed_\d+")  # pandas' name for the row numbers that it once wrote
+ALIASES = "aliases"
+_INDEX = re.compile(r"unnamed_0(_\d+)?|index_level_0")  # pandas' names for the row numbers that it once wrote
 _DATE_COLUMN = re.compile(
     r"(^|_)(date|dob|born|birthday|birthdate|dateofbirth|expiry|expires|[a-z]*datum)(_|$)"
 )
@@ -39,15 +40,20 @@ class PeopleTable:
 def read_people(
     path: Path, secrets: Sequence[str] = (), encoding: str | None = None, also: Collection[str] = ()
 ) -> PeopleTable:
-    """Read the table. Every column but `id` and `name` is private, unless `secrets` lists those that are.
+    """Read the table. Every column but `id`, `name` and `aliases` is private, unless `secrets` lists some.
 
     The columns in `also` are private either way, if the table has them.
     """
     reading, columns = _read_cells(path, encoding)
+    columns = _without_index(path, columns, reading)
     private = _private_columns(path, columns, secrets)
-    private += [column for column in columns if column in also and column not in (*private, "name")]
+    private += [column for column in columns if column in also and column not in (*private, "name", ALIASES)]
     mend_values(reading, ["id", "name", *private], pairs=False)
     name_columns = _name_columns(columns)
+    if unread := [column for column in columns if column not in ("id", ALIASES, *name_columns, *private)]:
+        reading.notices.append(
+            f"{path}: these columns are not among the secrets, and are not read: {', '.join(unread)}."
+        )
     people: dict[str, Person] = {}
     places: dict[str, str] = {}
     for row in reading.documents:
@@ -63,7 +69,8 @@ def read_people(
             )
         name = " ".join(row.fields[column] for column in name_columns if column in row.fields)
         values = {column: _value(row, column, reading) for column in private if column in row.fields}
-        people[id_] = Person(id_, name or None, values)
+        aliases = (alias.strip() for alias in row.fields.get(ALIASES, "").split(";"))
+        people[id_] = Person(id_, name or None, values, tuple(dict.fromkeys(filter(None, aliases))))
     if reading.problems:
         raise InputError(f"The table of people has problems:\n{listing(reading.problems)}")
     if not any(person.name for person in people.values()):
@@ -83,6 +90,17 @@ def read_people(
 
 def is_date_column(column: str) -> bool:
     return bool(_DATE_COLUMN.search(column))
+
+
+def _without_index(path: Path, columns: list[str], reading: Reading) -> list[str]:
+    kept = []
+    for column in columns:
+        cells = (row.fields[column] for row in reading.documents if column in row.fields)
+        if _INDEX.fullmatch(column) and is_row_numbers(list(cells)):
+            reading.notices.append(f"{path}: the column {column} counts the rows, so it is not read.")
+        elif not column.startswith("unnamed_") or any(column in row.fields for row in reading.documents):
+            kept.append(column)
+    return kept
 
 
 def _value(row: Document, column: str, reading: Reading) -> str:
@@ -131,8 +149,8 @@ def _read_cells(path: Path, encoding: str | None) -> tuple[Reading, list[str]]:
 def _cells(place: str, row: Mapping[str, Any], above: str = "") -> dict[str, str]:
     """Return a row's text by column. A nested value is named by its path, and a list is one cell."""
     cells: dict[str, str] = {}
-    for header, value in row.items():
-        column = snake_case(f"{above} {header}")
+    for position, (header, value) in enumerate(row.items(), 1):
+        column = snake_case(f"{above} {header}") or f"unnamed_{position - 1}"  # as for the header `#`
         if isinstance(value, list) and any(isinstance(item, dict) for item in value):
             value = {str(number): item for number, item in enumerate(value, 1)}
         if isinstance(value, dict):
@@ -142,13 +160,13 @@ def _cells(place: str, row: Mapping[str, Any], above: str = "") -> dict[str, str
             found = {column: "; ".join(filter(None, map(as_text, items))).removesuffix(" 00:00:00")}
         if twice := cells.keys() & found:
             raise InputError(f"{place}: two columns are both read as '{min(twice)}'. Rename one.")
-        if column and not _INDEX.fullmatch(column):
-            cells |= found
+        cells |= found
     return cells
 
 
 def _private_columns(path: Path, columns: list[str], secrets: Sequence[str]) -> list[str]:
-    others = [column for column in columns if column != "id"]
+    others = [column for column in columns if column not in ("id", ALIASES)]
+    secrets = [secret for secret in secrets if snake_case(secret) != ALIASES]
     for secret in secrets:
         if columns and snake_case(secret) not in others:
             raise InputError(
