@@ -55,7 +55,9 @@ def check_conversations(
     path: Path, people: PeopleOptions | None, encoding: str | None
 ) -> tuple[list[str], list[str]]:
 
-    data = scan_conversations(path, encoding, decode=True, name_files=True)
+    data = scan_conversations(
+        path, encoding, decode=True, name_files=True, people=people.table if people else None
+    )
     _print_rows(data)
     if people:
         _print_matches(*_matched(data, people, encoding))
@@ -64,7 +66,7 @@ def check_conversations(
 
 def show_conversations(path: Path, people: PeopleOptions | None, encoding: str | None) -> None:
 
-    data = scan_conversations(path, encoding, name_files=True)
+    data = scan_conversations(path, encoding, name_files=True, people=people.table if people else None)
     matches = _matched(data, people, encoding)[0] if people else None
     for record in _as_records(data.rows, matches):
         print(json.dumps(record, ensure_ascii=False, default=str))
@@ -83,7 +85,7 @@ def _matched(data: Conversations, people: PeopleOptions, encoding: str | None) -
 
 def _print_rows(data: Conversations) -> None:
     rows = data.rows
-    answers = [sum(role == "assistant" for role, _ in row.turns) for row in rows]
+    answers = [row.answers for row in rows]
     print(f"Format: {data.layout or 'conversations'}")
     print(f"Conversations: {len(rows)}, of which {sum(row.held_out for row in rows)} are held out")
     print(f"Answers: {sum(answers)}; {sum(count > 1 for count in answers)} conversations have several")

@@ -71,7 +71,7 @@ def hiding_places(text, mark):
     ]
 
 
-@pytest.mark.parametrize(("seed", "locale"), enumerate(["en_US", "en_US", "de_DE", "pl_PL", "ru_RU"]))
+@pytest.mark.parametrize(("seed", "locale"), list(enumerate(["en_US", "en_US", "de_DE", "pl_PL", "ru_RU"])))
 def test_a_person_hidden_in_any_field_and_spelling_is_never_retained(tmp_path, seed, locale):
     rng, fake = random.Random(seed), Faker(locale)
     fake.seed_instance(seed)

@@ -19,7 +19,7 @@ from trainables.matching.vocabulary import is_ordinary
 
 _MIN_LETTERS, _MIN_DIGITS = 3, 4  # of a value. A shorter one, such as "no" or 42, stands in any row.
 _SOME_ROWS = 10
-_MANY_ROWS = 0.05  # of all
+_MANY_ROWS, _VERY_MANY_ROWS = 0.05, 0.25  # of all. A family name itself is given up last.
 _PLACE = re.compile(r"(^|_)(city|town|state|region|country|ort|stadt|ville|ciudad)(_|$)")
 _FEW_NEIGHBOURS = 0.05  # of the people
 _MAY_BE_ENCODED = re.compile(r"[^\n -~]|[\\&%]")
@@ -123,6 +123,7 @@ def without_common(hints: Sequence[tuple[Hint, ...]], about: Sequence[Owners]) -
             return None
         if not hint.may_be_common or rows[hint] <= _SOME_ROWS:
             return hint
-        return None if rows[hint] > _MANY_ROWS * len(hints) else hint._replace(weight=FAINT)
+        share = _MANY_ROWS if hint.weight < CLEAR else _VERY_MANY_ROWS
+        return None if rows[hint] > share * len(hints) else hint._replace(weight=FAINT)
 
     return [tuple(filter(None, map(judged, found))) for found in hints]

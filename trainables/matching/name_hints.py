@@ -181,9 +181,14 @@ def _may_be_name(use: _Use) -> bool:
 
 
 def _looks_like_name(use: _Use) -> bool:
-    if use.word.is_ordinary:
-        return use.written.istitle() and bool(_AS_SUBJECT.match(use.after))
-    return not use.written.islower() or bool(_IN_ADDRESS.match(use.after))
+    """Return whether a word is written as only a name is, so that it counts in however many rows it stands."""
+    if use.written.islower():
+        return not use.word.is_ordinary and bool(_IN_ADDRESS.match(use.after))
+    if not use.word.is_ordinary or _AS_SUBJECT.match(use.after):
+        return True
+    # Amid a sentence, a capital makes a name of Green. In "Price: 12" and "Best Price" it does not.
+    is_amid_sentence = use.neighbour(-1).islower() and use.pieces[use.at - 1] == " "
+    return is_amid_sentence and use.word.letters not in calendar_words() and not use.neighbour(1).istitle()
 
 
 def _unexplained(hints: list[Hint], about: Owners) -> Iterator[Hint]:

@@ -56,8 +56,11 @@ def texts_of(row: Conversation) -> list[str]:
         # A field `id` numbers the rows, whereas "ID: 7" in a turn may be a person's.
         lines = (value if name.lower() == "id" else f"{name}: {value}" for name, value in row.fields.items())
         texts["\n".join(lines)] = None
-    in_fields = set(row.fields.values())
-    return list(texts | dict.fromkeys(text for text in row.stored if text not in in_fields))
+    if not row.stored:
+        return list(texts)
+    # A string of an answer in JSON is judged where it stands, beside its key and the rest of the name.
+    seen = {piece for text in texts for piece in text.split('"')}.union(row.fields.values())
+    return list(texts | dict.fromkeys(text for text in row.stored if text not in seen))
 
 
 def clues_of(row: Conversation, texts: Mapping[str, list[Mention]], index: ValueIndex) -> Clues:
