@@ -70,7 +70,7 @@ def claimed(matches, id_, *others):
         ("k-3", "张先生的电话|请问小明在吗|Mr Zhang"),
         ("k-4", "Herr Muessig|M\\u00fc\\u00dfig|M%C3%BC%C3%9Fig|M&uuml;&szlig;ig|odwyer|Joerg"),
         ("k-5", "민준이가 왔다|김 씨의 계좌"),
-        ("k-6", "aberg@example.org|Anna Borg|Frau Berg"),
+        ("k-6", "aberg@example.org|Anna Borg|Frau Berg|Ms Borg"),
     ],
 )
 def test_a_hint_makes_a_row_theirs_to_erase(id_, texts):

@@ -107,9 +107,9 @@ class NameHints:
         # Only its capital says that a word near to a name is one, and the first of a sentence has that anyway.
         if not is_name and (may_be_common or _OPENS.search(use.before)):
             may_be_common = not word.is_made_of_name
-        if word.near_family:
+        if alike := word.any_family if has_title and not word.family else word.near_family:
             weight = SLIGHT if may_be_common else CLEAR
-            yield Hint("like their family name", word.near_family, weight, letters, may_be_common)
+            yield Hint("like their family name", alike, weight, letters, may_be_common)
         if word.near_given and not is_strangers and not use.written.islower():
             yield Hint("like their given name", word.near_given, SLIGHT, letters, may_be_common)
 

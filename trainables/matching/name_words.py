@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import cache, lru_cache
+from itertools import filterfalse
 from typing import NamedTuple
 
 import regex
@@ -67,7 +68,7 @@ class _Names:
         self.owners = {name: frozenset(ids) for name, ids in owners.items()}
         self._by_stem: dict[str, list[str]] = defaultdict(list)
         self._by_deletion: dict[str, list[str]] = defaultdict(list)
-        for name in filter(str.isascii, owners):
+        for name in filterfalse(_IS_UNSPACED.match, owners):
             for stem in _stems(name):
                 self._by_stem[stem].append(name)
             for shorter in _deletions(name[:_MAX_WORD]):
@@ -121,7 +122,7 @@ class NameWords:
                 given[nickname] |= ids
         self._family, self._given = _Names(family), _Names(given)
         self._initials = {letter: frozenset(ids) for letter, ids in initials.items()}
-        self._sizes = {len(name) for name in (*family, *given) if not name.isascii()}
+        self._sizes = {len(name) for name in (*family, *given) if _IS_UNSPACED.match(name)}
         self.look_up = cache(self._look_up)
 
     def with_initial(self, letter: str) -> Owners:
@@ -151,6 +152,8 @@ class NameWords:
         family, given = self._family.bearers(forms), self._given.bearers(forms)
         ordinary = len(letters) < 3 or is_ordinary(letters)
         misspelt = self._family.misspelt(letters)
+        if not written.isascii():  # one Cyrillic letter may be four Latin ones
+            misspelt += self._family.misspelt(letters_of(written)[0])
         inflected = [] if ordinary or letters in self._formal else self._family.inflected(letters)
         if (
             family
@@ -226,8 +229,8 @@ def _spellings(part: str, is_family: bool) -> list[tuple[str, bool]]:
         if _IS_UNSPACED.match(word):
             found += [*_unspaced_spellings(letters_of(word)[0]), *latin(word)]
         elif word.lower() not in _PARTICLES or word.istitle():
-            found += latin(word)
-    return [(each, is_family) for each in found if len(each) > 1]
+            found += [*latin(word), letters_of(word)[0]]
+    return [(each, is_family) for each in dict.fromkeys(found) if len(each) > 1]
 
 
 def _unspaced_spellings(word: str) -> list[str]:
