@@ -49,7 +49,8 @@ _COMMA_BEFORE_NUMBER = re.compile(
 )
 _LINE_END = re.compile(r"[;|,\n]|:{2,}| [/–-] ")
 _POSTCODE = re.compile(
-    r"[\d,] (?:\d{4,6}|\d\d-\d{3}) [A-ZÀ-Þ]|\b[A-Z]{2} \d{5}\b|\b[A-Z]{1,2}\d\w? \d[A-Z]{2}\b"
+    r"[\d,] (?:\d{4,6}|\d\d-\d{3}) [A-ZÀ-Þ]|^\d{4,5} [A-ZÀ-Þ]\D+, \D+ \d"  # before its town
+    r"|\b[A-Z]{2} \d{5}\b|\b[A-Z]{1,2}\d\w? \d[A-Z]{2}\b"  # American and British
 )
 _TWO_WORDS = re.compile(r"\d+\w?(?: [A-Z][a-zA-Z]{2,}){2}\b")
 _HOUSE_DIGITS = 3  # a longer number may be a postcode

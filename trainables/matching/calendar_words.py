@@ -9,7 +9,8 @@ from babel.core import get_global
 
 from trainables.matching.spelling import letters_of
 
-_VARIANTS = ("de_AT", "ar_DZ", "ar_MA", "ar_SY")  # countries with month names of their own
+# Large regional languages, and countries with month names of their own.
+_OTHERS = "af cy eu gl gu kn ml mr pa te de_AT ar_DZ ar_MA".split()
 _MIN_LETTERS = 3
 
 
@@ -32,9 +33,9 @@ def _locales() -> list[Locale]:
         language
         for languages in get_global("territory_languages").values()
         for language, facts in languages.items()
-        if facts.get("official_status") and localedata.exists(language)
+        if facts.get("official_status") in ("official", "de_facto_official") and localedata.exists(language)
     }
-    return [Locale.parse(language) for language in (*sorted(official), *_VARIANTS)]
+    return [Locale.parse(language) for language in (*sorted(official), *_OTHERS)]
 
 
 @cache

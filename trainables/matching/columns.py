@@ -43,21 +43,22 @@ class Entry(NamedTuple):
 
 def name_entries(people: Iterable[Person]) -> Iterator[Entry]:
     """Yield everyone's names. An alias is found as the name of the person who has it."""
-    keys: dict[tuple[str, str], str] = {}  # by a name or an alias, and the name that it stands for
-    owners: dict[str, dict[str, None]] = defaultdict(dict)  # by key
+    owners: dict[Hashable, dict[str, None]] = defaultdict(dict)  # by key
+    entries: dict[tuple[str, str], Entry] = {}  # by a name or an alias, and the name that it stands for
     for person in people:
         name = person.values.get(NAME, person.name)
         for written in filter(None, (name, *person.aliases)):
-            key = keys[written, name or written] = name_key(written)
-            owners[key][person.id] = None
+            pair = written, name or written
+            if pair not in entries:
+                is_rare = written == pair[1] and is_full_name(written)
+                forms = name_forms(written), short_names(written)
+                entries[pair] = Entry(Cell(pair[1], NAME, ()), [name_key(written)], is_rare, *forms)
+            owners[entries[pair].keys[0]][person.id] = None
     cells: dict[Cell, Cell] = {}  # a name and its alias are one mention where both are found
-    for (written, name), key in keys.items():
-        cell = Cell(name, NAME, tuple(owners[key]))
-        is_own = written == name
-        is_rare = is_own and is_full_name(name)
-        yield Entry(
-            cells.setdefault(cell, cell), [key] * is_own, is_rare, name_forms(written), short_names(written)
-        )
+    for (written, name), entry in entries.items():
+        cell = Cell(name, NAME, tuple(owners[entry.keys[0]]))
+        # A name stays distinctive though another person has the same alias.
+        yield entry._replace(cell=cells.setdefault(cell, cell), keys=entry.keys if written == name else ())
 
 
 def value_entries(column: str, owners: Mapping[str, list[str]]) -> Iterator[Entry]:

@@ -16,16 +16,14 @@ _ORDINALS = (
 _DAYS = {word: day for day, word in enumerate([*_ORDINALS, *(f"twenty{word}" for word in _ORDINALS[:9])], 1)}
 _DAYS |= {"thirtieth": 30, "thirtyfirst": 31}
 
-_DAY = (
-    rf"(?P<day>\d\d?(?!\d)|(?:twenty|thirty)?[ -]?(?:{'|'.join(_ORDINALS)}|thirtieth))(?:st|nd|rd|th|er|º|°)?"
-)
+_DAY = rf"(?P<day>\d\d?(?!\d)|(?:twenty|thirty)?[ -]?(?:{'|'.join(_ORDINALS)}|thirtieth)\b)(?:st|nd|rd|th|er|º|°)?"
 # Unlike \w, this has the vowel signs of Indian scripts.
-_LETTER = r"[^\s\d\x00-@\[-`{-¿،\u2000-\u2bff\u3000-\U0010ffff]"
-_MONTH = rf"(?P<month>{_LETTER}{{2,14}})"
+_LETTER = r"(?-i:[^\s\d\x00-@\[-`{-¿،\u2000-\u2bff\u3000-\U0010ffff])"
+_MONTH = rf"(?P<month>{_LETTER}{{2,14}})(?!{_LETTER})"
 _YEAR = r"['’]?(?P<year>\d{4}|\d\d)(?!\d)"
 # The words in "9 de marzo de 1987". "9 out of 87" is no day in October.
-_GAP = r"[\s,،./*_\\-]{0,4}(?:(?:of|de|del|the|in|m\.|gada)\s(?!\d\d(?![\d,])\W*(?:$|[^\W\d]))|d['’])?"
-_SEPARATOR = r"(?:\s?\\?(?:[-./‐-―−年月년월]|tháng|,? ?năm)\s?|\s)"
+_GAP = r"[\s,،./*_\\-]{0,4}(?:(?:of(?!\s\d\d\b)|de|del|the|in|m\.)\s|d['’])?"
+_SEPARATOR = r"(?:\s?\\?(?:[-./‐-―−年月년월]|tháng|,? ?năm|(?<=ng \d),|(?<=ng 1\d),)\s?|\s)"
 
 
 def _overlapping(*patterns: str) -> list[re.Pattern[str]]:
@@ -51,30 +49,12 @@ _WORD = re.compile(rf"{_LETTER}{{2,}}")
 
 _ZONE = r"(?:\s?(?:Z|(?-i:[A-Z]{3,5})\b)?(?:\s?[-+]\d\d?(?::?\d\d)?(?!\d))?(?:\s?[\[(]?\w+/[a-z_/]+[\])]?|\s\([^()\d]+\))?)"
 _TIME = re.compile(
-    r"(?:(?:[T_\s,]|[上下]午|午[前後]|오[전후]\s?)+|^)"
+    r"(?:(?:[T_\s,]|(?<=\d{4}):|[上下]午|午[前後]|오[전후]\s?)+|^)"
     r"(?:\d\d?[:h]\d\d(?::\d\d(?:[.,]\d+)?)?|(?<=T)\d{4,6}|(?:\d\d\.\d\d\.\d\d[.\d]*|\d\d?)(?=\s?[AP]\.?M\b))"
     rf"(?:\s?[AP]\.?\s?M\b\.?)?{_ZONE}|(?<=\d)(?:Z|[-+]\d\d:\d\d)$",
     re.IGNORECASE,
 )
-_FILLERS = {
-    "at",
-    "on",
-    "the",
-    "um",
-    "uhr",
-    "h",
-    "den",
-    "a",
-    "le",
-    "las",
-    "as",
-    "г",
-    "года",
-    "р",
-    "r",
-    "日",
-    "일",
-}
+_FILLERS = set("at on the um uhr h den a à le las às d г года р r 日 일".split())  # beside a date
 _MAX_LENGTH = 100  # of a date with its time and zone
 
 
@@ -116,7 +96,9 @@ def _patterns_for(text: str) -> list[re.Pattern[str]]:
 
 @lru_cache(maxsize=2**16)
 def _may_be_month(word: str) -> bool:
-    return bool(months_named(word) or (word[:2] in ("st", "nd", "rd", "th", "er") and months_named(word[2:])))
+    return bool(
+        months_named(word) or (word[:2].lower() in ("st", "nd", "rd", "th", "er") and months_named(word[2:]))
+    )
 
 
 def _dates(year: str, month: str, day: str) -> Iterator[date]:

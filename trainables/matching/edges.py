@@ -1,7 +1,5 @@
 """Decides by its two edges whether a value's letters stand in a text as that value. The rules are ours."""
 
-from collections import defaultdict
-from collections.abc import Sequence
 from functools import cache, lru_cache
 from typing import NamedTuple
 
@@ -65,29 +63,8 @@ class Occurrence(NamedTuple):
     inflected: bool = False  # what follows may be a case ending
 
 
-def standing(occurrences: Sequence[Occurrence]) -> list[Occurrence]:
-    """Return those of one person's occurrences that are whole words, alone or joined, as in ILKABRANDL."""
-    ends: dict[int, set[str]] = defaultdict(set)
-    starts: dict[int, set[str]] = defaultdict(set)
-    opened, closed = set(), set()
-    # Beside another of the person's values, a single character is a name wherever the two stand.
-    at_start = {each.start for each in occurrences if each.amid_text or each.opens}
-    at_end = {each.end for each in occurrences if each.amid_text or each.closes}
-    for each in sorted(occurrences, key=lambda each: each.start):
-        if each.opens or ends[each.start] - {each.value} or (each.amid_text and each.end in at_start):
-            opened.add(each)
-            ends[each.end].add(each.value)
-    for each in sorted(occurrences, key=lambda each: -each.end):
-        ends_full_name = each.inflected and ends[each.start] - {each.value}
-        if ends_full_name:
-            closed.add(each)
-        if each.closes or starts[each.end] - {each.value} or (each.amid_text and each.start in at_end):
-            closed.add(each)
-            starts[each.start].add(each.value)
-    whole = opened & closed
-    # So it is in an answer that also gives their number.
-    is_certain = any(each.end - each.start >= LONG - 2 for each in whole)
-    return [each for each in occurrences if each in whole or (each.amid_text and is_certain)]
+def is_whole(occurrence: Occurrence) -> bool:
+    return occurrence.opens and occurrence.closes
 
 
 @lru_cache(maxsize=2**6)

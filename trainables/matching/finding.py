@@ -33,13 +33,12 @@ class Finder:
     def within(self, reading: str, letters: str, may_join: Callable[[str], bool]) -> list[Occurrence]:
         """Return the values' occurrences in a reading. Of those amid a word, only some that `may_join` matter."""
         found = []
-        text = None  # slow to make, and most places are settled without it
         for number, start, end in self._automaton.find_matches_as_indexes(letters, overlapping=True):
             for value in self._values[number]:
                 if _is_plainly_apart(value, reading, letters, start, end):
                     found.append(Occurrence(value, start, end, True, True, False))
                 elif may_join(value) or not _is_plainly_inside(value, reading, start, end):
-                    text = text or _spell(reading)
+                    text = _spell(reading)  # which is slow
                     own = (each for each in _spellings(value) if each.letters == letters[start:end])
                     found += filter(None, [judged(text, start, end, value, each) for each in own])
         return found

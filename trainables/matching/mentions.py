@@ -3,10 +3,13 @@
 Comparing and erasing both ask `ValueIndex`, or `holds` for a single value.
 """
 
+import gc
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from datetime import date
 from functools import lru_cache
+from operator import attrgetter
 from typing import NamedTuple
 
 from trainables.data.chats import Person
@@ -14,7 +17,8 @@ from trainables.matching import mrz
 from trainables.matching.cells import items_of
 from trainables.matching.columns import NAME, Cell, Entry, name_entries, value_entries
 from trainables.matching.dates import dates_in
-from trainables.matching.edges import Occurrence, standing
+from trainables.matching.edges import Occurrence, is_whole
+from trainables.matching.joining import joined
 from trainables.matching.finding import Finder
 from trainables.matching.name_index import NameIndex, goes_on
 from trainables.matching.names import looks_like_name, name_forms, short_names
@@ -38,15 +42,28 @@ class Mention(NamedTuple):
         return f"Mention(column={self.column!r}, owners={self.owners[:5]}, span={self.span})"
 
 
+@contextmanager
+def _without_collector() -> Iterator[None]:
+    """Python would spend a third of the time searching a large table's new objects for cycles, which they lack."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
 class ValueIndex:
     """Looks for everyone's values at once, in a time that hardly grows with the number of people."""
 
+    @_without_collector()
     def __init__(self, people: Iterable[Person]) -> None:
         self._by_form: dict[str, list[Cell]] = {}  # by each way to write them
         self._by_short_name: dict[str, list[Cell]] = {}
         self._by_date: dict[date, list[Cell]] = {}
         self._by_phone: dict[str, list[Cell]] = {}
-        self._names: NameIndex[Cell] = NameIndex()
+        self._names = NameIndex()
         self._rare: set[str] = set()
         self._shared: set[str] = set()
         first_cells: dict[object, Cell] = {}  # by what they mean
@@ -85,60 +102,57 @@ class ValueIndex:
 
     def find(self, text: str) -> list[Mention]:
         """Return the mentions in the text's order. A name that stands in two fields has one for each."""
-        found = list(self._candidates(text))
+        found = self._candidates(text)
         for first, last in mrz.fields_in(text):
             in_field = self._candidates(text[first:last])
-            found += [(cells, (first + start, first + end)) for cells, (start, end) in in_field]
+            found += [(cell, (first + start, first + end)) for cell, (start, end) in in_field]
+        if len(found) < 2:
+            return [Mention(*cell, span) for cell, span in found]
         # By id, since the hash of a cell with thousands of owners is slow.
         spans: dict[int, tuple[Cell, set[Span]]] = {}
-        for cells, span in found:
-            for cell in cells:
-                spans.setdefault(id(cell), (cell, set()))[1].add(span)
+        for cell, span in found:
+            spans.setdefault(id(cell), (cell, set()))[1].add(span)
         mentions = [Mention(*cell, span) for cell, own in spans.values() for span in _merged(own)]
-        return sorted(mentions, key=lambda mention: (mention.span, mention.column, mention.value))
+        return sorted(mentions, key=attrgetter("span", "column", "value"))
 
-    def _candidates(self, text: str) -> Iterator[tuple[list[Cell], Span]]:
+    def _candidates(self, text: str) -> list[tuple[Cell, Span]]:
+        found = []
         for reading, letters in _readings(text):
             if occurrences := self._finder.within(reading, letters, self._may_join):
-                yield from self._spelt_out(occurrences, text, reading, letters)
-        if self._names:
-            yield from self._names.find(text)
+                found += self._spelt_out(occurrences, text, reading, letters)
+        if self._names.whole:
+            found += self._names.find(text)
         if self._by_date:
-            for day, span, _ in dates_in(text):
-                if day in self._by_date:
-                    yield self._by_date[day], span
+            found += [(cell, span) for day, span, _ in dates_in(text) for cell in self._by_date.get(day, ())]
         if self._by_phone:
             for number, span in numbers_in(text):
                 if number in self._by_phone:
-                    yield self._by_phone[number], span
+                    found += [(cell, span) for cell in self._by_phone[number]]
+        return found
 
     def _spelt_out(
         self, occurrences: list[Occurrence], text: str, reading: str, letters: str
-    ) -> Iterator[tuple[list[Cell], Span]]:
+    ) -> Iterator[tuple[Cell, Span]]:
         """Yield the occurrences that are their values, and not a part of a longer word or number."""
-        whole = [each for each in occurrences if self._stands(each, reading, letters)]
-        joined = self._joined(occurrences, whole) if len(whole) < len(occurrences) else []
-        if not whole and not joined:
-            return
         source = sources(reading)
         moved = places(text, letters) if reading != text else None
-
-        def span_of(each: Occurrence) -> Span:
+        in_company = {} if all(map(is_whole, occurrences)) else self._joined(occurrences)
+        for each in occurrences:
             if moved:
-                return moved[each.start][0], moved[each.end - 1][1]
-            return source[each.start], source[each.end - 1] + 1
+                span = moved[each.start][0], moved[each.end - 1][1]
+            else:
+                span = source[each.start], source[each.end - 1] + 1
+            cells = self._by_form.get(each.value, [])
+            if is_whole(each) or self._stands(each, reading):
+                if each.value in self._by_short_name and not goes_on(text, span):
+                    cells = cells + self._by_short_name[each.value]
+            else:
+                cells = _narrowed(cells, in_company[each]) if each in in_company else []
+            for cell in cells:
+                yield cell, span
 
-        for each in whole:
-            span = span_of(each)
-            yield self._by_form.get(each.value, []), span
-            if each.value in self._by_short_name and not goes_on(text, span):
-                yield self._by_short_name[each.value], span
-        for each, cells in joined:
-            yield cells, span_of(each)
-
-    def _stands(self, found: Occurrence, reading: str, letters: str) -> bool:
-        if found.opens and found.closes:
-            return True
+    def _stands(self, found: Occurrence, reading: str) -> bool:
+        """Return whether an occurrence counts though a word or a number goes on beside it."""
         if found.closes and found.value.isdigit() and len(found.value) >= _MIN_UNPADDED:
             # A spreadsheet has made 4812 of the table's 004812.
             first = sources(reading)[found.start]
@@ -156,29 +170,9 @@ class ValueIndex:
             return True
         return form in self._by_short_name or any(cell.column.endswith(NAME) for cell in self._by_form[form])
 
-    def _joined(
-        self, occurrences: list[Occurrence], whole: list[Occurrence]
-    ) -> list[tuple[Occurrence, list[Cell]]]:
-        """Return the occurrences that are words only together with another of the person's, as in ILKABRANDL."""
+    def _joined(self, occurrences: list[Occurrence]) -> dict[Occurrence, set[str]]:
         usable = [each for each in occurrences if each.value in self._by_form and self._may_join(each.value)]
-        starts, ends = {each.start for each in usable}, {each.end for each in usable}
-        loose = {each for each in usable if each.amid_text or each.end in starts or each.start in ends}
-        loose.difference_update(whole)
-        if not loose:
-            return []
-        by_form = defaultdict(list)
-        for each in usable:
-            by_form[each.value].append(each)
-        forms_of = defaultdict(list)  # by person
-        for form in by_form:
-            for id_ in {id_ for cell in self._by_form[form] for id_ in cell.owners}:
-                forms_of[id_].append(form)
-        owners = defaultdict(set)
-        for id_, forms in forms_of.items():
-            if len(forms) > 1:
-                for each in loose.intersection(standing([each for form in forms for each in by_form[form]])):
-                    owners[each].add(id_)
-        return [(each, _narrowed(self._by_form[each.value], ids)) for each, ids in owners.items()]
+        return joined(usable, lambda form: {id_ for cell in self._by_form[form] for id_ in cell.owners})
 
 
 def holds(text: str, value: str) -> bool:

@@ -8,7 +8,7 @@ from trainables.matching.spelling import Span
 
 Field = tuple[str, Span]
 
-_MAY_HAVE_FIELDS = re.compile(r"[:=|>\t\n]")
+_TWO_FIELDS = re.compile(r"[:=|>\t\n][^:=|>\t\n]*[:=|>\t\n]")
 _ENDS = r'"\n\t,;:=(){}\[\]|*\\<'  # a field's value
 _VALUE = rf"(?P<value>[^\W\d_](?:\\u\w{{4}}|[^{_ENDS}]){{0,40}})(?![^{_ENDS}])"
 # A value, or the end of a record: the next object, or the next element after one that holds others.
@@ -36,7 +36,7 @@ _REACH = 200  # characters from a label to its value
 
 def pairs_in(text: str) -> Iterator[tuple[Field, Field]]:
     """Yield the pairs of fields that may be one person's name."""
-    if not _MAY_HAVE_FIELDS.search(text):
+    if not _TWO_FIELDS.search(text):
         return
     for record in (*_records(text), *_table_rows(text)):
         for position, field in enumerate(record):

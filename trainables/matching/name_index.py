@@ -1,69 +1,68 @@
 """Finds the names whose letters do not stand in one run: in two fields, around a middle name, or declined."""
 
 from collections.abc import Iterator
-from itertools import product
-from typing import Generic, TypeVar
+from itertools import chain, product
 
 import regex
 
+from trainables.matching.columns import Cell
 from trainables.matching.declension import Nominative, agree, nominatives
 from trainables.matching.name_fields import pairs_in
 from trainables.matching.spelling import Span, letters_of
 
-Entry = TypeVar("Entry")
 
 # Cyrillic and Greek endings tell a name without its capital.
 _WORD = r"[\p{Lu}\p{Cyrillic}\p{Greek}][\p{L}\p{M}-]{0,30}"
-_RUN = regex.compile(rf"(?<!\p{{L}}){_WORD}(?:(?:(?<=\b\p{{Lu}})\. ?|\s){_WORD})+")
+_RUN = regex.compile(rf"(?<!\p{{L}}){_WORD}(?:(?:(?<=\b\p{{Lu}})\. ?|\p{{Zs}}){_WORD})+")
 _WORDS = regex.compile(_WORD)
 _NEXT_NAME = regex.compile(r"[ <-]\p{Lu}(\p{L})")
 _MAX_CACHED = 2**17
 
 
-class NameIndex(Generic[Entry]):
+class NameIndex:
     def __init__(self) -> None:
-        self._whole: dict[str, list[Entry]] = {}  # by the letters of each form
-        self._short: dict[str, list[Entry]] = {}  # likewise, those without the name's last word
+        self.whole: dict[str, list[Cell]] = {}  # by the letters of each form
+        self._short: dict[str, list[Cell]] = {}  # likewise, those without the name's last word
         self._words: set[str] = set()
         self._nominatives: dict[str, list[Nominative]] = {}  # of a text's words, those in `_words`
 
-    def __bool__(self) -> bool:
-        return bool(self._whole)
-
-    def add(self, form: str, entry: Entry, is_short: bool) -> None:
+    def add(self, form: str, cell: Cell, is_short: bool) -> None:
         for letters in letters_of(form):
-            (self._short if is_short else self._whole).setdefault(letters, []).append(entry)
+            (self._short if is_short else self.whole).setdefault(letters, []).append(cell)
         words = form.split()
         if len(words) == 2:  # the other order is a form too
             self._words.update(letters_of(words[0]))
 
-    def find(self, text: str) -> Iterator[tuple[list[Entry], Span]]:
+    def find(self, text: str) -> Iterator[tuple[Cell, Span]]:
         for (first, first_span), (second, second_span) in pairs_in(text):
             for letters in letters_of(f"{first} {second}"):
-                if entries := self._whole.get(letters) or self._short.get(letters):
-                    yield from ((entries, first_span), (entries, second_span))
+                cells = self.whole.get(letters) or self._short.get(letters, [])
+                yield from product(cells, (first_span, second_span))
         for run in _RUN.finditer(text):
+            known = [self._known(word) for word in _WORDS.findall(run[0])]
+            if len(known) == 2 and not any(each.language for each in chain(*known)):
+                continue  # as most names stand, whose letters are in one run
             words = list(_WORDS.finditer(text, *run.span()))
             for position, first in enumerate(words[:-1]):
-                yield from self._begun_by(first, words[position + 1 : position + 4], text)
+                if known[position]:
+                    yield from self._begun_by(first, words[position + 1 : position + 4], text)
 
     def _begun_by(
         self, first: regex.Match[str], following: list[regex.Match[str]], text: str
-    ) -> Iterator[tuple[list[Entry], Span]]:
+    ) -> Iterator[tuple[Cell, Span]]:
         """Yield the names that begin with one word and end with one of the next."""
-        starts = self._known(first[0])
-        for skipped, last in enumerate(following if starts else ()):
+        for skipped, last in enumerate(following):
             if skipped and not _is_middle([each[0] for each in following[:skipped]]):
                 return
             span = first.start(), last.end()
-            for start, end in product(starts, self._known(last[0])):
+            for start, end in product(self._known(first[0]), self._known(last[0])):
                 letters = start.letters + end.letters
-                entries = self._whole.get(letters)
-                if not entries and not skipped and letters in self._short and not goes_on(text, span):
-                    entries = self._short[letters]
+                cells = self.whole.get(letters)
+                if not cells and not skipped and letters in self._short and not goes_on(text, span):
+                    cells = self._short[letters]
                 is_around_middle = skipped and not start.language and not end.language
-                if entries and (is_around_middle or agree(start, end, text)):
-                    yield entries, span
+                if cells and (is_around_middle or agree(start, end, text)):
+                    yield from product(cells, [span])
 
     def _known(self, word: str) -> list[Nominative]:
         if word not in self._nominatives:

@@ -11,6 +11,7 @@ from trainables.matching.spelling import letters_of
 
 # What a table notes beside a name: [deceased], <ilka@example.org>, " - Sales".
 _NOTE = re.compile(r"\[[^\]]*\]|<[^<>]*>|\{[^}]*\}|\s[-–—|]\s.*")
+_BRACKET = re.compile(r"\([^()\d]*\)")
 _TWO_WORDS = regex.compile(r"(\p{Lu}\p{Ll}+) (\p{Lu}\p{Ll}+)")
 _UNSPACED = regex.compile(
     r"[\p{Han}\p{Hangul}\p{Hiragana}\p{Katakana}ー]{2,}|[\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]{6,}"
@@ -18,10 +19,11 @@ _UNSPACED = regex.compile(
 _GENERATION = re.compile(r"\b(?:jr|sr|ii|iii|iv)\b(?=\.?(?:$|,))", re.IGNORECASE)
 _NAME_WORD = regex.compile(r"[\p{Lu}\p{Lo}][\p{L}\p{M}'’.-]*")
 _MAX_WORDS = 8
-_MAX_GUESSED_WORDS = 5
+_MAX_GUESSED_WORDS = 6
 # The parser's kinds of words.
 _NEVER_NAMES = {"salutation", "academic"}
 _GIVEN_NAMES = {"given", "familiar", "spelling"}
+_LINKS = {"particle", "conjunction"}  # "van", "y"
 _JOBS = {"occupation", "modifier", "office"}
 
 
@@ -64,9 +66,13 @@ def _kinds(word: str) -> set[str]:
     return {reading.kind for reading in _readings(word)}
 
 
+def _categories(word: str) -> set[str]:
+    return {reading.category for reading in _readings(word)}
+
+
 def _is_only_a_name(word: str) -> bool:
     """Return whether the parser knows a word as no title, credential or particle."""
-    return all(reading.category == "name" for reading in _readings(word))
+    return _categories(word) <= {"name", *_GIVEN_NAMES}
 
 
 def _words(name: str) -> list[str]:
@@ -86,14 +92,15 @@ def is_full_name(name: str) -> bool:
 
 def looks_like_name(value: str) -> bool:
     """Return whether a value of no known column may be a full name, and is no job or phrase."""
-    words = value.replace(",", " ").split()
+    words = _BRACKET.sub(" ", _NOTE.sub(" ", value)).replace(",", " ").split()
     if not 1 < len(words) <= _MAX_GUESSED_WORDS or not _is_spelt_out(words[-1]):
         return False
     for word in words:
-        categories = {reading.category for reading in _readings(word)}
-        if not _NAME_WORD.fullmatch(word.strip('()"')) and "particle" not in categories:
+        if not _NAME_WORD.fullmatch(word.strip('"')) and (
+            word in ("of", "and") or _categories(word).isdisjoint(_LINKS)
+        ):
             return False
-        if "name" not in categories and not _kinds(word).isdisjoint(_JOBS):
+        if "name" not in _categories(word) and not _kinds(word).isdisjoint(_JOBS):
             return False
     return is_full_name(value)
 
@@ -111,6 +118,8 @@ def name_forms(name: str) -> list[str]:
     words = _words(name)
     if _UNSPACED.fullmatch("".join(words)) and " " not in name.partition("(")[0].strip():
         return list(dict.fromkeys([name, "".join(reversed(words))]))  # the family name stands first
+    if len(words) < 2 and len(name.split()) == 2:  # what the parser takes for a title may be a name
+        words = name.split()
     if len(words) < 2 or len(words) > _MAX_WORDS:
         return [name]
     # The table does not say where the family name begins, as in "van der Berg, Anna".
@@ -134,7 +143,7 @@ def short_names(name: str) -> list[str]:
     if not 2 < len(words) <= _MAX_WORDS:
         return []
     first, *between, _ = words
-    while between and "particle" in {reading.category for reading in _readings(between[-1])}:
+    while between and not _categories(between[-1]).isdisjoint(_LINKS):
         between.pop()
     forms = []
     for rest in (between, between[-1:]):

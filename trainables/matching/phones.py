@@ -42,12 +42,12 @@ def _parted(run: str) -> list[str]:
     if len(run) < 2 * _MIN_DIGITS or ("/" not in run and len(_digits(run)) <= _LONGEST):
         return [run]
     cuts = []
-    for gap in re.finditer(r" ?/ ?| - | ", run):
+    for gap in re.finditer(r" ?/ ?| - |\s", run):
         left, right = run[: gap.start()], run[gap.end() :]
         sizes = len(_digits(left)), len(_digits(right))
-        if min(sizes) >= _MIN_DIGITS and (gap[0] != " " or sum(sizes) > _LONGEST):
+        if min(sizes) >= _MIN_DIGITS and (not gap[0].isspace() or sum(sizes) > _LONGEST):
             # Best is a mark, then a number that begins as national ones do, then numbers of one length.
-            cuts.append((gap[0] == " ", right[0] not in "0(", sizes[1] % sizes[0], left, right))
+            cuts.append((gap[0].isspace(), right[0] not in "0(", sizes[1] % sizes[0], left, right))
     if not cuts:
         return [run]
     *_, left, right = min(cuts)
