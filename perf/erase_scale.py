@@ -2,7 +2,8 @@
 
 python -m perf.erase_scale [--rows 100000] [--people 20000]
 
-The names are Faker's, as frequent as in the United States. The dry run is that of ten people and an untrained `tiny-llava`.
+The names are Faker's, as frequent as in the United States.
+The dry run is that of ten people and an untrained `tiny-llava`.
 """
 
 import argparse

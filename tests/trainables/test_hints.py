@@ -25,6 +25,7 @@ PEOPLE = [
     Person("k-3", "张小明", {}),
     Person("k-4", "Jörg Müßig-O'Dwyer", {}),
     Person("k-5", "김민준", {}),
+    Person("k-7", "Szekeres Julia", {}),
     Person("k-6", "Anna van der Berg", {}),
 ]
 
@@ -70,6 +71,7 @@ def claimed(matches, id_, *others):
         ("k-3", "张先生的电话|请问小明在吗|Mr Zhang"),
         ("k-4", "Herr Muessig|M\\u00fc\\u00dfig|M%C3%BC%C3%9Fig|M&uuml;&szlig;ig|odwyer|Joerg"),
         ("k-5", "민준이가 왔다|김 씨의 계좌"),
+        ("k-7", "Szekeres Juci"),
         ("k-6", "aberg@example.org|Anna Borg|Frau Berg|Ms Borg"),
     ],
 )

@@ -27,7 +27,7 @@ _DATE_BEFORE = re.compile(r"(?:\b(?:in|on|since|until|by|from|next|last|this|ear
 _DATE_AFTER = re.compile(r"\W{1,2}\d")
 # A form's label, which is not that of a closing tag, then markup of any kind, and then its value.
 _FIELD = (
-    r"(?:{})(?<!</\w*)(?![a-z])(?:[\s\"'*]*[:=|>]|</\w+>)"
+    r"(?:{})(?<!</\w{{0,40}})(?![a-z])(?:[\s\"'*]*[:=|>]|</\w+>)"
     r"(?:[\s\"'*|:={{\[]|</?\w+>|(?:value|text)\W+)*([^\W\d_]+(?:[ -][^\W\d_]+)?)"
 )
 _GIVEN = regex.compile(_FIELD.format("(?:given|first|fore|vor)[ _-]?names?|given|first|pr[eé]nom"))

@@ -24,7 +24,11 @@ _ASCII_WORD = re.compile("([A-Za-z]+)")
 _CAMEL = regex.compile(r"\p{Lu}?\p{Ll}+|\p{Lu}+(?!\p{Ll})")
 _PARTICLES = frozenset("van von der den de del della di da dos das du la al el bin ibn zu ter ten".split())
 # A family name of one character is a name only beside one of these.
-_POLITE = "{}先生 {}女士 {}小姐 {}太太 {}老师 {}医生 {}经理 {}总 {}某 老{} 小{} 姓{} {}さん {}様 {}氏 {}씨 {}님 {}선생 {}고객"
+_POLITE = [
+    f"{{}}{title}" for title in "先生 女士 小姐 太太 老师 医生 经理 总 某 さん 様 氏 씨 님 선생 고객".split()
+]
+_POLITE += ["老{}", "小{}", "姓{}"]
+_PATRONYMIC = ("vich", "vych", "vna")
 _VOWELS = "aeiouyj"
 _MIN_NEAR = 5  # letters. Shorter names lie one letter from many words.
 _MAX_WORD = 64
@@ -155,9 +159,8 @@ class NameWords:
         if not written.isascii():  # one Cyrillic letter may be four Latin ones
             misspelt += self._family.misspelt(letters_of(written)[0])
         inflected = [] if ordinary or letters in self._formal else self._family.inflected(letters)
-        if (
-            family
-        ):  # Веретенникова is also the genitive of her husband's name, but Osborn is no form of Osborne
+        # Веретенникова is also the genitive of her husband's name, but Osborn is no form of Osborne.
+        if family:
             inflected = [name for name in inflected if name != letters and letters.startswith(name)]
         near_family = self._family.bearers(inflected)
         joined = near_given = NOBODY
@@ -219,6 +222,15 @@ def _words_of(name: str) -> Iterator[tuple[str, bool]]:
         yield from _spellings(part, latin(part)[0] not in known_names()[0])
     for part in parts.family:
         yield from _spellings(part, True)
+    if parts.given and parts.family and _is_family_first(parts.given[0], parts.family[-1]):
+        yield from _spellings(parts.given[0], True)
+
+
+def _is_family_first(first: str, last: str) -> bool:
+    """Return whether a name may begin with the family name, though no comma says so: Kovács Anna, Zhang Wei."""
+    given, family = known_names()
+    first, last = latin(first)[0], latin(last)[0]
+    return first not in given and (first in family or last in given or last.endswith(_PATRONYMIC))
 
 
 @lru_cache(maxsize=2**16)
@@ -235,7 +247,7 @@ def _spellings(part: str, is_family: bool) -> list[tuple[str, bool]]:
 
 def _unspaced_spellings(word: str) -> list[str]:
     if len(word) == 1:
-        return [form.format(word) for form in _POLITE.split()]
+        return [form.format(word) for form in _POLITE]
     if regex.fullmatch(r"[\p{Han}\p{Hangul}]{3,}", word):  # a whole name, which the parser could not divide
         return [word[:2], word[-2:], *_unspaced_spellings(word[0]), *latin(word[0]), *latin(word[:2])]
     return [word]

@@ -1,6 +1,7 @@
 """Which words are English ones, and which are well-known names. For other languages, the data has to tell."""
 
 from functools import cache
+from typing import Literal
 
 from babel.dates import get_day_names, get_month_names
 from nicknames import NickNamer
@@ -12,6 +13,7 @@ _MORE_WORDS = (
     "joy faith rose dawn frank chase hunt hill lane gray grey stone field ward cash bond rush miles max min "
     "were been does did has had said paid sent got made found gave took went told"
 )
+_WIDTHS: tuple[Literal["wide", "abbreviated"], ...] = ("wide", "abbreviated")
 _ENDINGS = ("s", "es", "d", "ed", "ing", "ly")
 
 
@@ -27,9 +29,6 @@ def _words() -> frozenset[str]:
 def calendar_words() -> frozenset[str]:
     names = [get(width, locale="en") for get in (get_month_names, get_day_names) for width in _WIDTHS]
     return frozenset(name.lower() for each in names for name in each.values())
-
-
-_WIDTHS = ("wide", "abbreviated")
 
 
 def is_ordinary(word: str) -> bool:

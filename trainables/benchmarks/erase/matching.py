@@ -110,8 +110,9 @@ def _near(id_: str, table: PeopleTable) -> str:
 def _add_notices(matches: Matches) -> None:
     if matches.unsure:
         matches.notices.append(
-            f"{len(matches.unsure)} rows hold a hint of someone, such as a family name alone. They are not trained "
-            f"on once that person is erased, and `sweeper data show` lists them. The first is {next(iter(matches.unsure))}."
+            f"{len(matches.unsure)} rows hold a hint of someone, such as a family name alone. They are not "
+            "trained on once that person is erased, and `sweeper data show` lists them. "
+            f"The first is {next(iter(matches.unsure))}."
         )
     if unseen := [column for column in matches.table.columns if not matches._counts[f"column {column}"]]:
         matches.notices.append(
