@@ -138,7 +138,7 @@ def _whose(row: Conversation, matches: Matches | None) -> dict[str, Any]:
     if matches is None:
         return {}
     about = matches.about[row.label]
-    hints = []
+    hints: list[dict[str, Any]] = []
     for hint in sorted(matches.unsure.hints(row.label), key=lambda hint: (-hint.weight, len(hint.owners))):
         ids = [id_ for id_ in _first_ids(hint.owners) if id_ not in about]
         hints.append({"kind": hint.kind, "ids": ids, "people": len(hint.owners) - len(hint.owners & about)})

@@ -12,7 +12,7 @@ from tests.erase.desk import row, text_of
 from tests.sweeper.command import in_process
 from trainables.benchmarks.erase import rows as rows_module
 from trainables.benchmarks.erase.benchmark import Erasure
-from trainables.benchmarks.erase.ledger import Ledger
+from trainables.benchmarks.erase.ledger import Ledger, Request
 from trainables.benchmarks.erase.matching import match
 from trainables.benchmarks.erase.rows import Rows
 from trainables.data.chats import read_conversations, read_people
@@ -183,3 +183,13 @@ def test_shuffling_hashes_a_long_conversation_once_and_keeps_the_order_of_short_
     monkeypatch.setattr(rows_module, "examples_key", lambda rows: hashed.extend(rows) or examples_key(rows))
     assert len(rows_module._shuffled(retain)) == len(short) + 101
     assert sum(len(each.history) for each in hashed) < 3 * 2 * 101
+
+
+def test_what_the_ledger_remembers_stays_out_when_nothing_else_says_whose_it_is(desk):
+    desk.train += [row("And Ms Brandl?", "Gout."), row("Who rang Mei Tanaka?", "Brandl did.")]
+    hashes = desk.ledger.hashes_of({}, (), (), rows_at(desk, "c1").left_out("c1"))
+    desk.ledger.requests.append(Request(number=1, date="2026-01-01", people=["c1"], hashes={"c1": hashes}))
+    del desk.people[0]
+    rows = rows_at(desk, "c2")
+    assert "Brandl" not in text_of(rows.training + rows.retain)
+    assert "Gout." in text_of(rows.of("c1")) and "Brandl did" not in text_of(rows.of("c1"))
