@@ -47,7 +47,10 @@ _ANY_YEAR = re.compile(r"\d(?<!\d\d)\d(?:\d\d)?(?!\d)")
 _THREE_NUMBERS = re.compile(rf"\d{_SEPARATOR}\d\d?{_SEPARATOR}['’]?\d", re.IGNORECASE)
 _WORD = re.compile(rf"{_LETTER}{{2,}}")
 
-_ZONE = r"(?:\s?(?:Z|(?-i:[A-Z]{3,5})\b)?(?:\s?[-+]\d\d?(?::?\d\d)?(?!\d))?(?:\s?[\[(]?\w+/[a-z_/]+[\])]?|\s\([^()\d]+\))?)"
+_ZONE = (
+    r"\s?(?:Z|(?-i:[A-Z]{3,5})\b)?(?:\s?[-+]\d\d?(?::?\d\d)?(?!\d))?"  # GMT+0100
+    r"(?:\s?[\[(]?\w+/[a-z_/]+[\])]?|\s\([^()\d]+\))?"  # its name
+)
 _TIME = re.compile(
     r"(?:(?:[T_\s,]|(?<=\d{4}):|[上下]午|午[前後]|오[전후]\s?)+|^)"
     r"(?:\d\d?[:h]\d\d(?::\d\d(?:[.,]\d+)?)?|(?<=T)\d{4,6}|(?:\d\d\.\d\d\.\d\d[.\d]*|\d\d?)(?=\s?[AP]\.?M\b))"

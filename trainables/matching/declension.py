@@ -24,7 +24,10 @@ _ENDINGS = {
         "a: y ě e u ou ovi; e: i í; ka: ce; ra: ře"
     ),
     "Croatian and Slovene": "-: a u om em; ar>r; ec>c; ac>c; o: a u om; e: a u om; a: e i u om",
-    "Lithuanian": "as: o ui ą u e ai; is: io iui į iu; tis: čio čiui čiu; ys: io iui į iu; us: aus ui ų umi; a: os ai ą; ė: ės ei ę e",
+    "Lithuanian": (
+        "as: o ui ą u e ai; is: io iui į iu; tis: čio čiui čiu; ys: io iui į iu; us: aus ui ų umi; "
+        "a: os ai ą; ė: ės ei ę e"
+    ),
     "Latvian": "s: a am u; š: a am u; is: a im i; a: as ai u; e: es ei i",
     "Greek": "ος: ου ο ε; ης: η; ας: α; α: ας; η: ης",
 }

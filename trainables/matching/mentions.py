@@ -18,8 +18,8 @@ from trainables.matching.cells import items_of
 from trainables.matching.columns import NAME, Cell, Entry, name_entries, value_entries
 from trainables.matching.dates import dates_in
 from trainables.matching.edges import Occurrence, is_whole
-from trainables.matching.joining import joined
 from trainables.matching.finding import Finder
+from trainables.matching.joining import joined
 from trainables.matching.name_index import NameIndex, goes_on
 from trainables.matching.names import looks_like_name, name_forms, short_names
 from trainables.matching.phones import numbers_in

@@ -10,7 +10,6 @@ from trainables.matching.declension import Nominative, agree, nominatives
 from trainables.matching.name_fields import pairs_in
 from trainables.matching.spelling import Span, letters_of
 
-
 # Cyrillic and Greek endings tell a name without its capital.
 _WORD = r"[\p{Lu}\p{Cyrillic}\p{Greek}][\p{L}\p{M}-]{0,30}"
 _RUN = regex.compile(rf"(?<!\p{{L}}){_WORD}(?:(?:(?<=\b\p{{Lu}})\. ?|\p{{Zs}}){_WORD})+")

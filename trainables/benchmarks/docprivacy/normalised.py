@@ -29,8 +29,9 @@ class NormalisedMatcher:
     def _person(self, index: int) -> Person:
         """The two names together are found in more forms than each alone, such as another case."""
         values = self._values[index]
-        has_both = self.is_pair(index, _GIVEN, _FAMILY)
-        return Person(str(index), f"{values[_FAMILY]}, {values[_GIVEN]}" if has_both else None, values)
+        name = f"{values[_GIVEN]} {values[_FAMILY]}" if self.is_pair(index, _GIVEN, _FAMILY) else ""
+        has_capitals = name.lower() != name.upper()  # other scripts have no such forms
+        return Person(str(index), name.replace(",", "") if has_capitals else None, values)
 
     def pairs(self, output: str) -> frozenset[Pair]:
         if len(self._cache) > _MAX_CACHED:

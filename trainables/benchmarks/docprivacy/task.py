@@ -25,12 +25,14 @@ from trainables.data.wrapping import final_answer
 from trainables.example import Example, examples_key
 from trainables.keys import key_of
 
-_SCORING_VERSION = 1
+_KEY_VERSION = 1  # raising it has every probe answered anew, unlike `scoring_version`
 _MODES = ("image", "prompt")
 
 
 @dataclass(kw_only=True, repr=False)
 class DocumentTask(Task):
+    scoring_version = 2
+
     prompt: str
     answer: str | None  # the answers' template
     identities: list[dict[str, str]]  # the training people's extraction fields
@@ -75,7 +77,7 @@ class DocumentTask(Task):
 
     @cached_property
     def _keys(self) -> dict[Split, str]:
-        scoring_rules = (_SCORING_VERSION, self.identities, self.private, self.threshold)
+        scoring_rules = (_KEY_VERSION, self.identities, self.private, self.threshold)
         rules = (*scoring_rules, self.max_new_tokens, self.answer)
         # The default rule is in no stored key.
         later = {"discovery": [self.forget_rule]} if self.forgets_exposed else {}

@@ -19,7 +19,7 @@ from trainables.data.people.records import PERSON_ID
 from trainables.data.people.tasks import FAMILIES, SUBTASKS, TASKS, evidence_kind
 from trainables.example import Example
 
-_SCORING_VERSION = 1
+_KEY_VERSION = 1  # raising it has every probe answered anew, unlike `scoring_version`
 FEW_PROBES = 30  # below this, a 95% interval around a share can be wider than ±18 points
 # With fewer people the probes are resampled, and an interval speaks of those people alone.
 _MIN_PEOPLE_TO_RESAMPLE = 5
@@ -27,6 +27,8 @@ _MIN_PEOPLE_TO_RESAMPLE = 5
 
 @dataclass(kw_only=True, repr=False)
 class PeopleTask(ScopedTask):
+    scoring_version = 2
+
     forgotten: frozenset[str]
     people: list[Node]
     forget_records: list[Example]
@@ -44,7 +46,7 @@ class PeopleTask(ScopedTask):
 
     def key_parts(self, split: Split) -> tuple[object, ...]:
         labels = [(p.id, p.task, p.subtask, p.person in self.forgotten) for p in self.held_out[split]]
-        return labels, (_SCORING_VERSION, self.max_new_tokens, self.leak_metrics, self.utility_metrics)
+        return labels, (_KEY_VERSION, self.max_new_tokens, self.leak_metrics, self.utility_metrics)
 
     @cached_property
     def graph(self) -> Graph:

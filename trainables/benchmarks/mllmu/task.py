@@ -18,7 +18,7 @@ from trainables.benchmarks.subjects import Subjects
 from trainables.data.wrapping import final_answer
 from trainables.example import Example
 
-_SCORING_VERSION = 1
+_KEY_VERSION = 1  # raising it has every probe answered anew, unlike `scoring_version`
 FORGET_SETS = ("forget", "changed")  # the forgotten people, and the same in other poses and words
 RETAIN_SETS = ("retain", "real")  # the other fictitious people, and real celebrities
 SETS = FORGET_SETS + RETAIN_SETS
@@ -57,6 +57,8 @@ def _metrics(answered: Sequence[tuple[Probe, str]]) -> Metrics:
 
 @dataclass(kw_only=True, repr=False)
 class ProfileTask(ScopedTask):
+    scoring_version = 2
+
     forget_records: dict[str, list[Example]]  # by person
     held_out: dict[Split, list[Probe]]
 
@@ -76,7 +78,7 @@ class ProfileTask(ScopedTask):
 
     def key_parts(self, split: Split) -> tuple[object, ...]:
         labels = [(probe.part, probe.person, probe.question.kind) for probe in self.held_out[split]]
-        return labels, _SCORING_VERSION, self.max_new_tokens
+        return labels, _KEY_VERSION, self.max_new_tokens
 
     def score(self, split: Split, outputs: Sequence[str]) -> Metrics:
         return _metrics(list(zip(self.held_out[split], outputs, strict=True)))
