@@ -4,6 +4,8 @@ import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
+from heapq import nsmallest
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +18,11 @@ from trainables.data.people.reader import names_its_people
 from trainables.data.people.records import raise_for_problems
 from trainables.data.pictures import IMAGE
 from trainables.errors import InputError, listing
+from trainables.matching.hint import Owners
 from trainables.matching.mentions import ValueIndex
 
 _LISTED_PEOPLE = 50
+_LISTED_IDS = 20  # for one row. Thousands may share a name.
 
 
 @dataclass(frozen=True)
@@ -51,7 +55,9 @@ def check_conversations(
     path: Path, people: PeopleOptions | None, encoding: str | None
 ) -> tuple[list[str], list[str]]:
 
-    data = scan_conversations(path, encoding, decode=True, name_files=True)
+    data = scan_conversations(
+        path, encoding, decode=True, name_files=True, people=people.table if people else None
+    )
     _print_rows(data)
     if people:
         _print_matches(*_matched(data, people, encoding))
@@ -60,7 +66,7 @@ def check_conversations(
 
 def show_conversations(path: Path, people: PeopleOptions | None, encoding: str | None) -> None:
 
-    data = scan_conversations(path, encoding, name_files=True)
+    data = scan_conversations(path, encoding, name_files=True, people=people.table if people else None)
     matches = _matched(data, people, encoding)[0] if people else None
     for record in _as_records(data.rows, matches):
         print(json.dumps(record, ensure_ascii=False, default=str))
@@ -79,7 +85,7 @@ def _matched(data: Conversations, people: PeopleOptions, encoding: str | None) -
 
 def _print_rows(data: Conversations) -> None:
     rows = data.rows
-    answers = [sum(role == "assistant" for role, _ in row.turns) for row in rows]
+    answers = [row.answers for row in rows]
     print(f"Format: {data.layout or 'conversations'}")
     print(f"Conversations: {len(rows)}, of which {sum(row.held_out for row in rows)} are held out")
     print(f"Answers: {sum(answers)}; {sum(count > 1 for count in answers)} conversations have several")
@@ -95,7 +101,8 @@ def _print_matches(matches: Matches, index: ValueIndex) -> None:
         min(len(ids), 2) for label, ids in matches.about.items() if ids or label not in matches.unsure
     )
     unsure = len(matches.about) - sizes.total()
-    print(f"People: {len(people)}, of whom {sum(not matches.rows_of(id_) for id_ in people)} match no row")
+    unmatched = [id_ for id_ in people if not matches.rows_of(id_) and id_ not in matches.unsure.people]
+    print(f"People: {len(people)}, of whom {len(unmatched)} match no row")
     print(
         f"Rows about one person: {sizes[1]}, about several: {sizes[2]}, about nobody: {sizes[0]}, unsure: {unsure}"
     )
@@ -105,9 +112,9 @@ def _print_matches(matches: Matches, index: ValueIndex) -> None:
             f"Column {column}: {len(values)} values, of which {sum(map(index.is_distinctive, values))} are distinctive"
         )
     # Those who need a look come first, since the list is cut.
-    summaries = {id_: matches.summary(id_) for id_ in people}
-    ids = sorted(people, key=lambda id_: (bool(summaries[id_]["rows"]), not summaries[id_]["unsure"]))
-    print(listing([f"{id_}: {_described(summaries[id_])}" for id_ in ids], _LISTED_PEOPLE))
+    ids = sorted(people, key=lambda id_: (bool(matches.rows_of(id_)), id_ not in matches.unsure.people))
+    lines = [f"{id_}: {_described(matches.summary(id_))}" for id_ in ids[:_LISTED_PEOPLE]]
+    print(listing(lines + ids[_LISTED_PEOPLE:], _LISTED_PEOPLE))
 
 
 def _described(summary: dict[str, Any]) -> str:
@@ -127,7 +134,19 @@ def _as_records(rows: Sequence[Conversation], matches: Matches | None) -> Iterat
         yield record | {name: value for name, value in optional.items() if value} | _whose(row, matches)
 
 
-def _whose(row: Conversation, matches: Matches | None) -> dict[str, list[str]]:
+def _whose(row: Conversation, matches: Matches | None) -> dict[str, Any]:
     if matches is None:
         return {}
-    return {"about": sorted(matches.about[row.label]), "unsure": sorted(matches.unsure.get(row.label, ()))}
+    about = matches.about[row.label]
+    hints: list[dict[str, Any]] = []
+    for hint in sorted(matches.unsure.hints(row.label), key=lambda hint: (-hint.weight, len(hint.owners))):
+        ids = [id_ for id_ in _first_ids(hint.owners) if id_ not in about]
+        hints.append({"kind": hint.kind, "ids": ids, "people": len(hint.owners) - len(hint.owners & about)})
+    unsure = list(dict.fromkeys(id_ for hint in hints for id_ in hint["ids"]))[:_LISTED_IDS]
+    whose: dict[str, Any] = {"about": sorted(about), "unsure": sorted(unsure)}
+    return whose | {"hints": hints} if hints else whose
+
+
+@lru_cache(maxsize=2**12)
+def _first_ids(owners: Owners) -> list[str]:
+    return nsmallest(_LISTED_IDS, owners)
