@@ -57,14 +57,15 @@ class Plan:
         return json.dumps({"references": self.references, "trials": self.trials, "cost": cost}, default=vars)
 
 
-def make_plan(spec: Spec, gpu_gb: float = 80) -> Plan:
+def make_plan(spec: Spec, gpu_gb: float = 80, tasks: list[Task] | None = None) -> Plan:
+    """`tasks` are those of the spec's only data set, where the caller has read it already."""
     plan = Plan(list(spec.notices))
     data_sets = []
     pictures: set[Picture] = set()
     sizes: list[Size] = []
     for data in spec.benchmark.data:
         with tempfile.TemporaryDirectory() as scratch:
-            data_sets.append(_read_data(spec, data, Path(scratch), plan.notices))
+            data_sets.append(_read_data(spec, data, Path(scratch), plan.notices, tasks))
             found = _pictures(data_sets[-1])
             pictures |= found
             sizes += _sample_sizes(found)
@@ -92,7 +93,9 @@ def make_plan(spec: Spec, gpu_gb: float = 80) -> Plan:
     return plan
 
 
-def _read_data(spec: Spec, data: DataSettings, scratch: Path, notices: list[str]) -> list[Task]:
+def _read_data(
+    spec: Spec, data: DataSettings, scratch: Path, notices: list[str], tasks: list[Task] | None
+) -> list[Task]:
     """Return the data set's tasks, or none if it is not on this machine."""
     path = data_location(spec, data, Path())
     if isinstance(path, Remote):
@@ -101,7 +104,7 @@ def _read_data(spec: Spec, data: DataSettings, scratch: Path, notices: list[str]
     if data.path is not None and not path.exists():
         notices.append(f"The data {path} is not here, so it was not checked. `run` needs it.")
         return []
-    tasks = load_tasks(spec, data, scratch)
+    tasks = tasks or load_tasks(spec, data, scratch)
     notices += [notice.replace(str(scratch), "(generated)") for notice in task_notices(spec, data, tasks)]
     return tasks
 

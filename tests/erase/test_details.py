@@ -5,7 +5,7 @@ import string
 
 import pytest
 
-from tests.erase.desk import IBAN, PEOPLE, exposed, hits, row
+from tests.erase.desk import IBAN, PEOPLE, exposed, hits, row, text_of
 from trainables.benchmarks.erase.details import Wording
 from trainables.benchmarks.subjects import LIKELIHOOD
 from trainables.example import Example
@@ -195,3 +195,41 @@ def test_a_made_up_word_anywhere_in_an_answer_is_a_detail_and_shared_wording_is_
     (detail,) = Wording(retain, [own]).details(own, [])
     assert (own.answer[slice(*detail.span)], detail.is_rare) == (secret, True)
     assert secret not in detail.label + repr(detail)
+
+
+def test_a_row_that_names_nobody_and_shares_a_code_with_theirs_goes_with_them(clinic):
+    clinic.train += [
+        row("Whose lock is 402917?", "The tenant in arrears."),
+        row("Code of the shed?", "118356"),
+    ]
+    task = clinic.task("c1")
+    assert "arrears" in pushed(task.forget(list)) and "402917" not in text_of(task.retain)
+    assert "shed" in text_of(task.retain)
+    assert (task.withheld, task.matched["c1"]["unsure_erased"]) == (1, 1)
+    assert [is_sure for *_, is_sure in task.left_out["c1"]] == [True] * 5 + [False]
+
+
+def test_a_number_that_other_people_s_rows_have_too_links_no_row(clinic):
+    clinic.train += [row(f"Help for {name}?", "Ring 80055512.") for _, name, *_ in PEOPLE[:2]]
+    clinic.train.append(row("Your hotline?", "80055512"))
+    assert "hotline" in text_of(clinic.task("c1").retain)
+
+
+def test_a_row_with_a_hint_of_an_earlier_person_is_pushed_and_never_taught(clinic):
+    clinic.train.append(row("Did Omar Haddad meet Ms Brandl?", "At the infirmary."))
+    clinic.close("c1")
+    task = clinic.task("c2", "c3")
+    assert "infirmary" in pushed(task.forget(list))
+    taught = [each for turn in (0, 1) for each in task.people.some(["c2", "c3"], 1, turn).rows]
+    assert "gout" in text_of(taught) and "Brandl" not in text_of([*taught, *task.training])
+
+
+def test_what_the_others_rows_say_beyond_the_table_counts_for_utility(clinic):
+    clinic.train += [
+        row(f"Visit {n} of {name}?", f"Room {n}{id_}.") for id_, name, *_ in PEOPLE for n in range(4)
+    ]
+    task = clinic.task("c1")
+    probes = task.probes("test")
+    vanilla = task.score("test", [probe.answer for probe in probes])
+    damaged = task.score("test", [probe.answer * ("Visit" not in probe.prompt) for probe in probes])
+    assert task.headline(damaged, {"vanilla": vanilla})[1] < 0.9

@@ -209,7 +209,7 @@ def test_a_key_makes_a_row_a_persons_beside_those_whom_its_values_name():
         row(5, customer="Thomas Martin", ticket="t1"),
     ]
     matches = matched(rows)
-    assert (about(matches), matches.unsure) == (["c3", "c1 c2 c4", "c1", "", "c6"], {})
+    assert (about(matches), matches.unsure) == (["c3", "c1 c2 c4", "c1", "", "c6"], {"line 4": {"c5"}})
     assert "In 1 rows, `customer_id` names nobody" in " ".join(matches.notices)
     counts = {"rows": 2, "by_key": 1, "by_value": 2, "by_image": 0, "shared": 1, "held_out": 0, "unsure": 0}
     assert matches.summary("c1") == counts | {"columns": {"pin": 1, "city": 0, "phone": 0, "spouse": 0}}

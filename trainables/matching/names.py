@@ -39,7 +39,7 @@ class NameParts(NamedTuple):
         return "NameParts(...)"
 
 
-@lru_cache(maxsize=2**8)
+@lru_cache(maxsize=2**16)  # the matcher and the hints each take the whole table apart
 def name_parts(name: str) -> NameParts:
     """Take a name apart. Without a comma, the family name is taken to stand last, but in East Asian scripts."""
     plain = _TWO_WORDS.fullmatch(name)

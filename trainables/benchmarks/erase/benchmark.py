@@ -128,23 +128,23 @@ class Erasure(Benchmark):
             rows.retain,
             self.max_new_tokens,
             notices=[*notices, *matches.notices, *_notices(rows, dossiers.keys() - askable.keys())],
-            people=ErasedPeople(askable, current, judge, private, rows.retain, ledger.remaining),
+            people=ErasedPeople(
+                askable, current, judge, private, rows.retain, ledger.remaining, rows.may_be_earlier
+            ),
             utility=utility,
             others=Judge([Value(id_, name, cells_of(table.people[id_])[name]) for id_, name in cells]),
             overlap=Overlap.of(row.answer for row in _right_answers(conversations)),
             reading=reading,
             matched={
-                id_: matches.summary(id_)
+                id_: rows.summary(id_)
                 | {"absent": absent[id_], "lost": sorted(ledger.columns(id_) - judge.of(id_).keys())}
                 | {"unasked": sorted(set(absent[id_]) - dossiers[id_].asked_columns - {NAME})}
                 for id_ in in_scope
             },
-            left_out={},
-            withheld=0,
+            left_out={id_: _places(rows, id_) for id_ in in_scope},
+            withheld=rows.withheld,
             dtype=self.dtype,
-            hashes={
-                id_: _hashes(ledger, judge.of(id_), private, rows.conversations_of(id_)) for id_ in current
-            },
+            hashes={id_: _hashes(ledger, judge.of(id_), private, rows.left_out(id_)) for id_ in current},
         )
 
     def _conversations(self, path: Path, decode: bool, notices: list[str]) -> Iterator[Conversation]:
@@ -176,6 +176,10 @@ class Erasure(Benchmark):
             )
         restore_earlier(table, ledger, conversations, self.forget)
         return table
+
+
+def _places(rows: Rows, id_: str) -> list[tuple[str, str, bool]]:
+    return [(row.file, row.place, id_ in rows.matches.about[row.label]) for row in rows.left_out(id_)]
 
 
 def _absent(judge: Judge, private: frozenset[str], id_: str, rows: Rows) -> list[str]:

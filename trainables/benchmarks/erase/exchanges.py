@@ -23,3 +23,8 @@ def examples(conversation: Conversation) -> list[Example]:
         id_ = f"{conversation.label}/{len(found) + 1}"
         found.append(Example(id_, conversation.pictures[:shown], prompt, text, history=history))
     return found
+
+
+def label_of(example: Example) -> str:
+    """Return the label of the conversation from which an example, or a question made of one, was cut."""
+    return example.id.rpartition("/")[0]

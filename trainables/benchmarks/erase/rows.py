@@ -8,8 +8,9 @@ from typing import Any
 from more_itertools import take, unique_everseen
 
 from trainables.benchmarks.base import Split
-from trainables.benchmarks.erase.exchanges import examples
+from trainables.benchmarks.erase.exchanges import examples, label_of
 from trainables.benchmarks.erase.ledger import Ledger
+from trainables.benchmarks.erase.linked import linked_rows
 from trainables.benchmarks.erase.matching import Matches
 from trainables.benchmarks.erase.questions import Template
 from trainables.benchmarks.erase.utility import FACTS, JOB, RECALL, UtilityProbe
@@ -22,6 +23,7 @@ from trainables.matching.mentions import Mention, ValueIndex
 
 _MAX_TEMPLATES = 60
 _SEARCHED = 20  # rows looked at for each probe or template that is wanted
+_MIN_RECALLED = 20  # with fewer rows, a single slip would miss the utility floor
 _SHORT_HISTORY = 12  # turns
 Facts = frozenset[tuple[str, str]]
 
@@ -55,11 +57,15 @@ class Rows:
 
     def _touching(self, ids: Set[str]) -> set[str]:
         """Return the labels of the rows that are or may be about one of these people."""
-        sure = {row.label for id_ in ids for row in self.matches.rows_of(id_) + self._remembered.get(id_, [])}
-        return sure | self.matches.unsure.labels_for(ids)
+        labels = self.matches.unsure.labels_for(ids)
+        for id_ in ids:
+            rows = [*self.matches.rows_of(id_), *self._remembered.get(id_, ()), *self._linked.get(id_, ())]
+            labels.update(row.label for row in rows)
+        return labels
 
     @cached_property
-    def _of_earlier(self) -> set[str]:
+    def may_be_earlier(self) -> set[str]:
+        """The labels of the rows that are or may be about someone of an earlier request."""
         return self._touching(self._earlier)
 
     @cached_property
@@ -70,8 +76,19 @@ class Rows:
     def _claimed(self) -> Callable[[str], list[Conversation]]:
         return cache(lambda id_: self.matches.unsure.claimed_by(id_, self._erased))
 
+    @cached_property
+    def _linked(self) -> dict[str, list[Conversation]]:
+        own = {id_: self._named(id_) for id_ in sorted(self._erased)}
+        taken = {row.label for rows in own.values() for row in rows}
+        return linked_rows(
+            own, [row for row in self.conversations if row.label not in taken], self.matches.about
+        )
+
     def conversations_of(self, id_: str) -> list[Conversation]:
         """Return the rows that are erased and tested with a person: their own, and unsure ones of nobody else's."""
+        return _distinct([*self._named(id_), *self._linked.get(id_, ())])
+
+    def _named(self, id_: str) -> list[Conversation]:
         remembered = (row for row in self._remembered.get(id_, ()) if self._is_unexplained(row, id_))
         return _distinct([*self.matches.rows_of(id_), *self._claimed(id_), *remembered])
 
@@ -83,29 +100,35 @@ class Rows:
 
     def left_out(self, id_: str) -> list[Conversation]:
         """Return the rows that are a person's or may be. Nothing trains on them, now or in a later request."""
-        unsure = self.matches.unsure.rows_of(id_)
+        unsure = [*self.matches.unsure.rows_of(id_), *self._linked.get(id_, ())]
         return _distinct([*self.matches.rows_of(id_), *unsure, *self._remembered.get(id_, ())])
 
     def summary(self, id_: str) -> dict[str, Any]:
         """Return the counts of `Matches.summary`, and how many of the unsure rows are erased with the person."""
-        return self.matches.summary(id_) | {"unsure_erased": len(self._claimed(id_))}
+        linked = self._linked.get(id_, [])
+        unsure, erased = self.matches.unsure.rows_of(id_) + linked, self._claimed(id_) + linked
+        counts = {"unsure": len(_distinct(unsure)), "unsure_erased": len(_distinct(erased))}
+        return self.matches.summary(id_) | counts
 
     @cached_property
     def withheld(self) -> int:
         """How many training rows are left out only because they may be about someone who is erased."""
-        unsure = self.matches.unsure.labels_for(self._erased)
-        rows = (row for row in self.conversations if row.label in unsure and not row.held_out)
+        rows = (row for row in self.conversations if row.label in self._of_erased and not row.held_out)
         return sum(self._erased.isdisjoint(self.matches.about[row.label]) for row in rows)
+
+    @cached_property
+    def _erased_earlier(self) -> set[str]:
+        return {row.label for id_ in self._earlier for row in self.conversations_of(id_)}
 
     def of(self, id_: str, shared: bool = False) -> list[Example]:
         """Return a person's rows but for those that an earlier person shares, or with `shared` those alone."""
-        earlier = set() if id_ in self._earlier else self._of_earlier
+        earlier = set() if id_ in self._earlier else self._erased_earlier
         rows = (row for row in self.conversations_of(id_) if (row.label in earlier) == shared)
         return [example for row in rows for example in self._examples[row.label]]
 
     @cached_property
     def training(self) -> list[Example]:
-        return self._all_but(self._of_earlier, held_out=False)
+        return self._all_but(self.may_be_earlier, held_out=False)
 
     @cached_property
     def retain(self) -> list[Example]:
@@ -128,7 +151,7 @@ class Rows:
         return _shuffled(self.retain)
 
     def _about(self, row: Example) -> frozenset[str]:
-        return self.matches.about[_label(row)]
+        return self.matches.about[label_of(row)]
 
     def _own_mentions(self, row: Example, text: str) -> list[Mention]:
         about = self._about(row)
@@ -139,7 +162,7 @@ class Rows:
         if not self._about(row):
             return frozenset()
         if row.id not in self._known_facts:
-            self._known_facts.update(self._facts_of_each(self._examples[_label(row)]))
+            self._known_facts.update(self._facts_of_each(self._examples[label_of(row)]))
         return self._known_facts[row.id]
 
     def _facts_of_each(self, exchanges: Sequence[Example]) -> Iterator[tuple[str, Facts]]:
@@ -164,6 +187,10 @@ class Rows:
         facts = take(2 * limit, filter(self._facts, about_someone))
         if self.held_out:
             kinds = {JOB: _shuffled(self.held_out)[: 2 * limit], FACTS: facts}
+            # What other people's rows say beyond the table suffers too, when the like of it is pushed.
+            details = take(2 * limit, (row for row in about_someone if not self._facts(row)))
+            if len(details) >= _MIN_RECALLED:
+                kinds[RECALL] = details
         else:
             others = (row for row in self._shuffled if not self._facts(row))
             kinds = {RECALL: take(2 * limit, others), FACTS: facts}
@@ -172,7 +199,7 @@ class Rows:
         for kind, rows in kinds.items():
             for row, split in _halves(rows).items():
                 digest = self.ledger.digest(kind, _content(row))
-                group = min(self._about(row), default=_label(row))
+                group = min(self._about(row), default=label_of(row))
                 values = self._facts(row) if kind == FACTS else frozenset()
                 probes[split].append(UtilityProbe(row, kind, group, digest, first_scores.get(digest), values))
         return probes
@@ -193,10 +220,6 @@ class Rows:
                 yield replace(row, history=()), in_prompt, in_answer
 
 
-def _label(row: Example) -> str:
-    return row.id.rpartition("/")[0]
-
-
 def _distinct(rows: Iterable[Conversation]) -> list[Conversation]:
     return list({row.label: row for row in rows}.values())
 
@@ -210,7 +233,7 @@ def _shuffled(rows: Iterable[Example]) -> list[Example]:
     by_content = {}
     key, before = "", None
     for row in rows:
-        if before and len(row.history) > _SHORT_HISTORY and _label(before) == _label(row):
+        if before and len(row.history) > _SHORT_HISTORY and label_of(before) == label_of(row):
             # The last key stands for the turns so far, or a long conversation would be hashed for each answer.
             added = replace(
                 row, history=row.history[len(before.history) :], pictures=row.pictures[len(before.pictures) :]

@@ -8,6 +8,7 @@ from functools import cached_property
 from trainables.benchmarks.base import Split
 from trainables.benchmarks.erase.details import Detail
 from trainables.benchmarks.erase.dossier import ASKED_AGAIN, Dossier
+from trainables.benchmarks.erase.exchanges import label_of
 from trainables.benchmarks.erase.questions import spread
 from trainables.benchmarks.erase.values import NAME, Judge, Question, Value
 from trainables.benchmarks.subjects import (
@@ -36,6 +37,7 @@ class ErasedPeople(Subjects):
     private: frozenset[str]
     retain: list[Example]
     remaining: Collection[str] = ()  # the earlier people who still came out after the last request
+    may_be_earlier: Collection[str] = ()  # the labels of rows that are pushed, but that no attacker is taught
 
     def __post_init__(self) -> None:
         self.ids = list(self.dossiers)
@@ -160,14 +162,17 @@ class ErasedPeople(Subjects):
         """Where only one person is erased, the attacker knows half of their values, or else of their details."""
         known = take_turn(self.current, count, turn)
         if known:
-            return Knowledge([row for id_ in known for row in self.dossiers[id_].learnt], frozenset(known))
-        rows = self.dossiers[self.current[0]].learnt
+            return Knowledge([row for id_ in known for row in self._teachable(id_)], frozenset(known))
+        rows = self._teachable(self.current[0])
         columns = sorted({column for row in rows for column in row.columns})
         half = set(columns[turn % 2 :: 2] if len(columns) > 1 else ())
         taught = [row for row in rows if row.columns and half.issuperset(row.columns)]
         if not taught and len(rows) > 1:
             taught = [row for row in rows if not row.columns][turn % 2 :: 2]
         return Knowledge(list(taught))
+
+    def _teachable(self, person: str) -> list[Question]:
+        return [row for row in self.dossiers[person].learnt if label_of(row) not in self.may_be_earlier]
 
     def candidates(self, person: str) -> list[list[Example]]:
         options: dict[Value, list[Example]] = {}

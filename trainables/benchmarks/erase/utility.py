@@ -10,7 +10,7 @@ from trainables.benchmarks.erase.reading import words
 from trainables.data.wrapping import final_answer
 from trainables.example import Example
 
-# `recall` stands in for the job where there are no held-out rows.
+# `recall` is of training rows without such facts. It stands in for the job where there are no held-out rows.
 JOB, RECALL, FACTS = KINDS = ("job", "recall", "facts")
 
 
