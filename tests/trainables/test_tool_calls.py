@@ -10,6 +10,7 @@ import transformers
 from tests.trainables.test_conversations import write
 from trainables.benchmarks.erase.exchanges import examples
 from trainables.data.chats import Conversation, read_conversations
+from trainables.data.chats.shown import as_shown
 from trainables.models.chat import Chat
 
 TEXT = (
@@ -175,6 +176,18 @@ def test_a_result_that_is_stored_as_data_is_read_as_its_json(rows_of):
         each | {"content": [{"n": 1}, 2]} if each["role"] == "tool" else each for each in conversation()
     ]
     assert rows_of({"messages": messages})[1].history[-1] == ("tool", '[{"n": 1}, 2]')
+
+
+def test_a_call_is_whole_after_a_prompt_that_opens_a_thought(processor, chat_with, rows_of):
+    chat = chat_with(TEMPLATES["Qwen"] + "{{ '<think>' if add_generation_prompt }}")
+    assert processor.decode(chat.tokens(rows_of(LAYOUTS["TRL"])[0]).answer).startswith("<tool_call>{")
+
+
+def test_a_row_is_shown_with_its_tools_and_what_was_not_learnt(tmp_path):
+    messages = conversation()
+    messages[2]["weight"] = 0
+    record = {"messages": messages, "tools": TOOLS}
+    assert as_shown(read_conversations(write(tmp_path, record)).rows[0]) == record
 
 
 def test_a_call_without_an_id_gets_one_where_the_template_wants_it(processor, chat_with, rows_of):

@@ -8,7 +8,7 @@ from datetime import datetime
 from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
-from trainables.data.tool_calls import CALL
+from trainables.data.tool_calls import CALL, TOOLS
 from trainables.errors import InputError
 from trainables.example import Example, Span, Turn, as_messages
 from trainables.models.alignment import Alignment
@@ -16,12 +16,13 @@ from trainables.models.tool_forms import ToolForms, tools_of, uses_tools
 from trainables.models.turn_forms import REFUSALS, Form, TurnForms
 
 _MARK = "ANSWERMARK"
+_TAG_BEGUN = re.compile(r"[<\[][^\s<>\[\]]*\Z")
 _FIXED_DATE = datetime(2024, 7, 26)  # the date that Llama's templates write where they have no clock
 # transformers hands a template plain data only, so its clock is replaced from inside, and not by a keyword.
 _CLOCK = """\
 {% macro strftime_now(format) %}
 {% set date = namespace(text=format) %}
-{% for code, part in date_parts.items() %}{% set date.text = date.text.replace(code, part) %}{% endfor %}
+{% for code, part in fixed_date_parts.items() %}{% set date.text = date.text.replace(code, part) %}{% endfor %}
 {{ date.text }}{% endmacro %}
 """
 # transformers takes one list of tools for a batch, so each conversation brings its own in its first message.
@@ -49,7 +50,7 @@ def _fixed_clock(processor: Any) -> dict[str, Any]:
     if "strftime_now" not in template:
         return {}
     parts = {code: _FIXED_DATE.strftime(code) for code in re.findall(r"%[-_0^]?[A-Za-z]", template)}
-    return {"chat_template": _CLOCK + template, "date_parts": parts}
+    return {"chat_template": _CLOCK + template, "fixed_date_parts": parts}
 
 
 def _message(role: str, text: str) -> dict[str, Any]:
@@ -198,7 +199,10 @@ class Chat:
         whole = self._rendered(
             self._tool_forms.messages(*asked, example.answer), example.history, is_open=False
         )
-        return whole[len(os.path.commonprefix([opening, whole])) :].rstrip()  # noqa: RUF071
+        if not whole.startswith(opening):
+            # The prompt opens a thought that a finished turn lacks. Their next tags may begin alike.
+            opening = _TAG_BEGUN.sub("", os.path.commonprefix([opening, whole]))  # noqa: RUF071
+        return whole[len(opening) :].rstrip()
 
     def _after(self, prompt: _Prompt, text: str) -> tuple[list[int], list[Span]]:
         """Return the tokens of a text that follows the prompt, and the characters that each stands for."""
@@ -214,7 +218,8 @@ class Chat:
         return encoded["input_ids"][first_token:], offsets
 
     def _tokenize(self, example: Example) -> Tokens:
-        for text in (*(text for _, text in example.history), example.prompt, example.answer):
+        history = (text for role, text in example.history if role != TOOLS or self._tool_forms.tools)
+        for text in (*history, example.prompt, example.answer):
             if token := self._reserved_in(text):
                 raise InputError(
                     f"{example.id}: its text holds {token[0]}, which this model reserves. Remove it."

@@ -120,7 +120,8 @@ class ToolForms:
             tool_calls.append(
                 {**keys, "type": "function", "function": {"name": call.name, "arguments": arguments}}
             )
-        content = [{"type": "text", "text": said}] if said and self.beside_calls == Form.PARTS else said
+        parts = [{"type": "text", "text": said}] if said else []
+        content = parts if self.beside_calls == Form.PARTS else said
         return {"role": "assistant", "content": content, "tool_calls": tool_calls}
 
     def _result(self, message: Message, details: dict[str, Any]) -> Message:

@@ -38,7 +38,7 @@ def read_calls(stored: Any) -> tuple[str, list[Details]] | None:
         if not isinstance(function.get("name"), str):
             return None
         given = (function.get(key) for key in ("arguments", "parameters", "input"))
-        arguments = next((each for each in given if each not in (None, "")), {})
+        arguments: Any = next((each for each in given if each not in (None, "")), {})
         details.append({"id": call["id"]} if call.get("id") else {})
         written = as_json(unpacked(arguments))
         # Some templates print such a string as it is. With escapes in it, its values would not be found.

@@ -157,7 +157,7 @@ def _tool_parts(content: Any, kind: str) -> list[dict[str, Any]]:
     return [part for part in content if kind_of(part) == "tool" and part.get("type") == kind]
 
 
-def _text_beside(parts: list[dict[str, Any]], content: list[Any], parsed: Parsed) -> str:
+def _text_beside(parts: list[dict[str, Any]], content: Any, parsed: Parsed) -> str:
     return read_content([part for part in content if part not in parts], [], parsed.layout == "llava")
 
 
