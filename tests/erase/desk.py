@@ -7,6 +7,7 @@ from PIL import Image
 
 from trainables.benchmarks.erase.benchmark import Erasure
 from trainables.benchmarks.erase.ledger import Ledger, Request
+from trainables.benchmarks.erase.ledger_key import first_key
 from trainables.exposure import Hit, exposed_by
 
 PEOPLE = [
@@ -56,7 +57,8 @@ class Desk:
 
     def task(self, *forget, **settings):
         self.write()
-        (self.folder / "ledger.json").write_text(self.ledger.model_dump_json())
+        self.ledger.key_file = self.ledger.key_file or first_key(None, self.folder)
+        (self.folder / "ledger.json").write_text(self.ledger.sealed())
         data = self.folder / "train.jsonl"
         files = {"people": "people.csv", "ledger": "ledger.json"} | (
             {"eval": "eval.jsonl"} if self.eval else {}

@@ -1,6 +1,6 @@
 """The people of earlier requests, whose lines in the table may since have been changed or deleted."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from trainables.benchmarks.erase.ledger import FORMER, Ledger
 from trainables.benchmarks.erase.values import NAME, cells_of
@@ -12,24 +12,37 @@ def restore_earlier(
     table: PeopleTable, ledger: Ledger, conversations: Sequence[Conversation], forget: Collection[str]
 ) -> None:
     """Put the earlier people back into the table, as far as the rows still tell of them."""
-    texts = (text for row in conversations for _, text in row.turns)
-    listed = {id_: cells_of(table.people[id_]) if id_ in table.people else {} for id_ in ledger.people}
-    # A person's row may be gone, or blanked, or filled with "deleted".
-    changed = {id_: columns for id_, cells in listed.items() if (columns := ledger.changed(id_, cells))}
-    for id_, recovered in ledger.recover(changed, texts).items():
-        found = {column: text for column, text in recovered.items() if column in changed[id_]}
-        is_gone = changed[id_] == ledger.changed(id_, {})
-        cells = found if is_gone else _with_former(listed[id_], found)
-        if is_gone and id_ in forget and listed[id_]:
+    for id_ in ledger.people:
+        table.people.setdefault(id_, Person(id_, None, {}))
+    # A person's line may be gone, or blanked, or filled with "deleted".
+    altered = [id_ for id_ in ledger.people if _has_lost_something(table.people[id_], ledger)]
+    for id_, recovered in ledger.recover(altered, _texts(conversations)).items():
+        listed = cells_of(table.people[id_])
+        changed = ledger.changed(id_, listed)
+        found = {column: text for column, text in recovered.values.items() if column in changed}
+        is_gone = bool(changed) and changed == ledger.changed(id_, {})
+        cells = found if is_gone else _with_former(listed, found)
+        if is_gone and id_ in forget and listed:
             raise InputError(f"{id_} was erased before, and the table now has other values under that id.")
-        if id_ in forget and NAME in found and NAME in listed[id_]:
+        if id_ in forget and NAME in found and NAME in listed:
             raise InputError(
                 f"{id_} was erased under another name. Give the new one a line with an id of its own."
             )
-        table.people[id_] = Person(id_, cells.pop(NAME, None), cells)
+        aliases = recovered.aliases if is_gone else (*table.people[id_].aliases, *recovered.aliases)
+        table.people[id_] = Person(id_, cells.pop(NAME, None), cells, tuple(dict.fromkeys(aliases)))
         table.columns.extend(column for column in cells if column not in table.columns)
-    for id_ in listed:
-        table.people.setdefault(id_, Person(id_, None, {}))
+
+
+def _has_lost_something(person: Person, ledger: Ledger) -> bool:
+    return bool(ledger.changed(person.id, cells_of(person))) or ledger.has_lost_alias(
+        person.id, person.aliases
+    )
+
+
+def _texts(conversations: Sequence[Conversation]) -> Iterator[str]:
+    for row in conversations:
+        yield from (text for _, text in row.turns)
+        yield from row.stored
 
 
 def _with_former(listed: dict[str, str], found: dict[str, str]) -> dict[str, str]:

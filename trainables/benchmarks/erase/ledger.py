@@ -1,50 +1,39 @@
 """`ledger.json`: an erasure folder's requests, and what a later one must know of the earlier ones.
 
-People leave the user's table once they are erased. So the ledger keeps salted hashes by which their rows are
-still recognised, and no value in the clear.
+People leave the user's table once they are erased. So the ledger keeps hashes by which their rows are still
+recognised, and no value. A short value could be found by trying them all, so the hashes and the secret that
+they are made with are stored only encrypted, under a key that lies outside the folder.
 """
 
 import hashlib
 import json
+import os
 import secrets
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from functools import lru_cache
+from itertools import chain
 from pathlib import Path
 from typing import Literal, Self
 
-import regex
-from pydantic import BaseModel, Field, ValidationError
+import nameparser
+from pydantic import BaseModel, Field
 
+from trainables.benchmarks.erase.hashed_values import Hash, Search, hash_of, opening_of
+from trainables.benchmarks.erase.hashes import Hashes, Recovered, recovered
+from trainables.benchmarks.erase.ledger_key import KEY_VARIABLE, check_place, key_path, seal, unseal
 from trainables.data.chats import Conversation
 from trainables.errors import InputError
 from trainables.matching.mentions import other_forms
-from trainables.matching.spelling import letters_of
 
-FORMAT = 1
+FORMAT = 2  # the first had no key
 FORMER = "former_"  # before the column of an erased value that the table has since replaced
-# In a script without spaces, a value may begin at any character.
-WORD = regex.compile(
-    r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
-    r"|[[\p{L}\p{M}\p{N}]--[\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]]+",
-    regex.V1,
-)
-Hash = tuple[int, str]  # how many letters and digits a text has, and their digest
-
-
-class Hashes(BaseModel):
-    """What recognises one person."""
-
-    values: dict[str, Hash]  # by column
-    forms: dict[str, list[Hash]]  # the values' other spellings, such as "Brandl, Ilka"
-    columns: list[str]  # the private ones in which they had a value
-    line: str  # all of their values together, the common ones too
-    rows: list[str]
+_SEALED = ("hashes", "first_scores")  # of each request
 
 
 class Request(BaseModel):
     number: int
     date: str
     people: list[str]
+    references: dict[str, str] = Field(default_factory=dict)  # the user's name for the request, by id
     # It is open until it has written a model.
     status: Literal["open", "erased", "incomplete"] = "open"
     remaining: list[str] = Field(default_factory=list)  # who was still exposed, also of earlier requests
@@ -56,29 +45,51 @@ class Request(BaseModel):
     came_out_before: dict[str, dict[str, list[str]]] = Field(
         default_factory=dict
     )  # columns, by id and attack
-    hashes: dict[str, Hashes] = Field(default_factory=dict)
+    hashes: dict[str, Hashes] = Field(default_factory=dict, repr=False)
     # What its starting model scored on each utility probe that no earlier request had, by the probe's hash.
-    first_scores: dict[str, float] = Field(default_factory=dict)
+    first_scores: dict[str, float] = Field(default_factory=dict, repr=False)
+
+    def reference(self, id_: str) -> str:
+        return self.references.get(id_, str(self.number))
 
 
 class Ledger(BaseModel):
     format: int = FORMAT
-    salt: str = Field(default_factory=lambda: secrets.token_hex(16))
+    key_file: str = ""  # empty until it is first stored with a key
+    salt: str = Field(default_factory=lambda: secrets.token_hex(16), repr=False)
     first_model: str = ""  # as the user gave it
     requests: list[Request] = Field(default_factory=list)
 
     @classmethod
-    def read(cls, path: Path) -> Self:
+    def read(cls, path: Path, key: Path | None = None) -> Self:
+        """Open a ledger with this key, or else the one that the environment names, or else its own."""
         try:
             stored = json.loads(path.read_bytes())
             if stored["format"] > FORMAT:
                 raise InputError(f"{path} was written by a newer Sweeper. Upgrade to open it.")
-            return cls.model_validate(stored)
-        except (FileNotFoundError, ValueError, TypeError, KeyError, ValidationError):
+            if "salt" in stored:  # it has no key yet
+                return cls.model_validate(stored | {"format": FORMAT})
+            if named := key or os.environ.get(KEY_VARIABLE):
+                stored["key_file"] = str(Path(named).expanduser().absolute())
+            key = key_path(stored["key_file"])
+            check_place(key, path.parent)
+            secret = unseal(stored["sealed"], key)
+            for request in stored["requests"]:
+                request |= secret["requests"][str(request["number"])]
+            return cls.model_validate(stored | {"salt": secret["salt"]})
+        except (FileNotFoundError, ValueError, TypeError, KeyError):
             raise InputError(
                 f"{path} is missing or damaged. Restore it from a backup: without it, a new request could train "
                 "the people of earlier ones back in."
             ) from None
+
+    def sealed(self) -> str:
+        """Return the text of the file. What could confirm a guess at a value is encrypted in it."""
+        stored = self.model_dump(mode="json")
+        hidden = {each["number"]: {name: each.pop(name) for name in _SEALED} for each in stored["requests"]}
+        secret = {"salt": stored.pop("salt"), "requests": hidden}
+        stored["sealed"] = seal(secret, key_path(self.key_file))
+        return json.dumps(stored, indent=1) + "\n"
 
     def before(self, number: int) -> Self:
         """Return the ledger as the request with this number found it."""
@@ -118,24 +129,30 @@ class Ledger(BaseModel):
         telling: Collection[str],
         private: Collection[str],
         rows: Iterable[Conversation],
+        aliases: Iterable[str] = (),
     ) -> Hashes:
-        """Only the `telling` cells get a hash each. That of a common value, such as a city, would hide nothing."""
+        """Only the `telling` cells get a hash each. A common value, such as a city, does not say whose a row is."""
         values = {column: text for column, text in cells.items() if column in telling}
-        forms = {column: set(map(self._hash, other_forms(text, column))) for column, text in values.items()}
+        forms = {column: other_forms(text, column) for column, text in values.items()}
+        names = _name_forms(aliases)
+        family = nameparser.parse(cells["name"]).family if "name" in cells else ""
+        spellings = chain(values.values(), *forms.values(), names, filter(None, [family]))
         return Hashes(
             values={column: self._hash(text) for column, text in values.items()},
-            forms={column: sorted(hashes) for column, hashes in forms.items() if hashes},
+            forms={column: sorted(set(map(self._hash, texts))) for column, texts in forms.items() if texts},
             columns=sorted(column for column in cells if column in private),
             line=self._line(cells),
-            rows=sorted({self._row_digest(row) for row in rows}),
+            rows=sorted({digest for row in rows for digest in self._row_digests(row)}),
+            aliases=sorted(set(map(self._hash, names))),
+            family_name=self._hash(family) if family else None,
+            openings=sorted({opening_of(text, self.digest) for text in spellings}),
         )
 
     def _line(self, cells: Mapping[str, str]) -> str:
         return self.digest(sorted(item for item in cells.items() if not item[0].startswith(FORMER)))
 
     def _hash(self, text: str) -> Hash:
-        letters = "".join(map(_letters, WORD.findall(text)))
-        return len(letters), self.digest(letters)
+        return hash_of(text, self.digest)
 
     def rows_of_earlier(self, rows: Sequence[Conversation]) -> dict[str, set[str]]:
         """Return, by their labels, the rows that an earlier request found to be someone's, with whose they were."""
@@ -144,8 +161,11 @@ class Ledger(BaseModel):
             for id_, hashes in request.hashes.items():
                 for digest in hashes.rows:
                     owners.setdefault(digest, set()).add(id_)
-        digests = {row.label: self._row_digest(row) for row in rows} if owners else {}
-        return {label: owners[digest] for label, digest in digests.items() if digest in owners}
+        found: dict[str, set[str]] = {}
+        for row in rows if owners else ():
+            for digest in owners.keys() & self._row_digests(row):
+                found.setdefault(row.label, set()).update(owners[digest])
+        return found
 
     def changed(self, id_: str, cells: Mapping[str, str]) -> set[str]:
         """Return the columns in which an earlier person had another value than these."""
@@ -163,41 +183,34 @@ class Ledger(BaseModel):
         tested = {item for each in hashes for item in each.values.items()}
         return {column for column, text in cells.items() if (column, self._hash(text)) not in tested}
 
-    def recover(self, ids: Iterable[str], texts: Iterable[str]) -> dict[str, dict[str, str]]:
-        """Return, by id and column, those of the earlier people's values that the texts still hold."""
-        found: dict[str, dict[str, str]] = {id_: {} for id_ in ids}
-        wanted: dict[Hash, list[tuple[str, str, bool]]] = {}
-        for id_ in found:
-            for hashes in self._hashes(id_):
-                for column, value in hashes.values.items():
-                    for form in (value, *hashes.forms.get(column, ())):
-                        wanted.setdefault(form, []).append((id_, column, form == value))
-        sizes = {size for size, _ in wanted}
-        for text in texts if wanted else ():
-            for letters, written in _runs_of_words(text, sizes):
-                for id_, column, is_whole in wanted.get((len(letters), self.digest(letters)), ()):
-                    if is_whole or column not in found[id_]:
-                        found[id_][column] = written
-        return found
+    def has_new_alias(self, id_: str, aliases: Iterable[str]) -> bool:
+        """Say whether an earlier person has a name by which no request has looked for their rows."""
+        return not self._aliases(id_).issuperset(map(self._hash, aliases))
 
-    def _row_digest(self, row: Conversation) -> str:
-        return self.digest(row.turns, [picture.content for picture in row.pictures])
+    def has_lost_alias(self, id_: str, aliases: Iterable[str]) -> bool:
+        """Say whether an earlier person had a name that is not among these."""
+        return not self._aliases(id_).issubset(map(self._hash, _name_forms(aliases)))
+
+    def _aliases(self, id_: str) -> set[Hash]:
+        return {alias for each in self._hashes(id_) for alias in each.aliases}
+
+    def recover(self, ids: Iterable[str], texts: Iterable[str]) -> dict[str, Recovered]:
+        """Return, by id, those of the earlier people's values and aliases that the texts still hold."""
+        hashes = {id_: self._hashes(id_) for id_ in ids}
+        search = Search(self.digest)
+        for each in chain(*hashes.values()):
+            names = filter(None, [*each.aliases, each.family_name])
+            search.want(chain(each.values.values(), *each.forms.values(), names), each.openings)
+        written = search.find(texts)
+        return {id_: recovered(own, written) for id_, own in hashes.items()}
+
+    def _row_digests(self, row: Conversation) -> Iterator[str]:
+        """Yield one of the turns, which outlasts a change of format, and one that outlasts a change of reader."""
+        pictures = [picture.content for picture in row.pictures]
+        yield self.digest(row.turns, pictures)
+        if row.stored:
+            yield self.digest(sorted(row.stored), pictures)
 
 
-@lru_cache(maxsize=2**16)
-def _letters(word: str) -> str:
-    return letters_of(word)[0]
-
-
-def _runs_of_words(text: str, sizes: set[int]) -> Iterator[tuple[str, str]]:
-    """Yield each run of words that has one of these numbers of letters: its letters, and how it is written."""
-    words = list(WORD.finditer(text))
-    longest = max(sizes)
-    for first in range(len(words)):
-        letters = ""
-        for last in range(first, len(words)):
-            letters += _letters(words[last][0])
-            if len(letters) > longest:
-                break
-            if len(letters) in sizes:
-                yield letters, text[words[first].start() : words[last].end()]
+def _name_forms(names: Iterable[str]) -> list[str]:
+    return [form for name in names for form in (name, *other_forms(name, "name"))]
