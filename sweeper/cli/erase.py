@@ -1,6 +1,6 @@
 """`sweeper erase`."""
 
-import shlex
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -16,7 +16,7 @@ from sweeper.outputs.display import Display, plain_console
 from trainables.errors import InputError
 
 if TYPE_CHECKING:
-    from sweeper.erasing.request import Pending
+    from sweeper.erasing.pending import Pending
 
 app = Typer()
 
@@ -39,6 +39,13 @@ def erase(
     ] = None,
     key: Annotated[str | None, _text("FIELD", "The rows' field that holds ids, if it is not found.")] = None,
     budget: Annotated[str | None, _text("TIME|RUNS", "What the search may spend, such as 30m or 6.")] = None,
+    dtype: Annotated[
+        str | None, _text("fp32|bf16|fp16", "The precision of the new model. By default the given one's.")
+    ] = None,
+    reference: Annotated[str | None, _text("TEXT", "Your name for the request, such as a ticket's.")] = None,
+    ledger_key: Annotated[
+        str | None, _text("FILE", "The ledger's key, outside --out. By default in your configuration folder.")
+    ] = None,
     encoding: Encoding = None,
     overrides: Overrides = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Show what was matched and what would run.")] = False,
@@ -48,28 +55,50 @@ def erase(
     ] = False,
 ) -> None:
     """Erase people from your model, and write the evidence. A later request needs only --out and --forget."""
+    from sweeper.cli.erase_outcome import print_outcome
+    from sweeper.erasing.closing import finish_stopped
     from sweeper.erasing.options import Options, comma_separated
-    from sweeper.erasing.request import EVIDENCE, LEDGER, read_request
-    from sweeper.store import storage
+    from sweeper.erasing.request import read_request
+    from trainables.benchmarks.erase.ledger_key import KEY_VARIABLE
 
     if "://" in out:
         raise InputError("--out: erasing needs a folder on a disk, which on a cluster every node must share.")
     ids, columns = comma_separated(forget), comma_separated(secrets)
     if forget and not ids:
         raise InputError("--forget names nobody. Give ids from the table, such as c17,c52.")
-    given = model, base, data, people, held_out, columns, key, encoding, budget, overrides or [], show_values
+    options = Options(
+        forget=ids,
+        model=model,
+        base=base,
+        data=data,
+        people=people,
+        eval=held_out,
+        secrets=columns,
+        key=key,
+        encoding=encoding,
+        budget=budget,
+        overrides=overrides or [],
+        show_values=show_values,
+        dtype=dtype,
+        reference=reference,
+        ledger_key=ledger_key or os.environ.get(KEY_VARIABLE),
+    )
+    if options.key_file:  # the benchmark opens the ledger too, before that can note where its key now is
+        os.environ[KEY_VARIABLE] = str(options.key_file)
     path = Path(out).expanduser().resolve()
     console = plain_console()
     display = Display(console)
-    ledger_as_read = storage.read_json(path / LEDGER)
-    pending = read_request(Options(ids, *given), path)
+    finish_stopped(path, dry_run)
+    pending = read_request(options, path)
     display.warn(*pending.notices)
-    evidence = storage.read_json(path / EVIDENCE)
-    if _is_over(pending, show_values, evidence):
+    evidence = pending.evidence
+    if _is_over(pending, show_values):
         if not pending.has_start and not pending.is_as_swept():
             display.warn(
                 "The changed options are not used, since the model that the request started from is gone."
             )
+        if not dry_run:
+            _keep_up(pending)
         console.print(
             f"Request {pending.request.number} is over. It tested the data as it was on {evidence['date']}."
         )
@@ -80,14 +109,15 @@ def erase(
         from sweeper.erasing.run import carry_out
 
         with stoppable(console):
-            evidence = carry_out(pending, ledger_as_read, display, show_values)
-    _print_outcome(console, pending, evidence, Path(out))
+            evidence = carry_out(pending, display, show_values)
+    print_outcome(console, pending, evidence, Path(out))
     raise Exit(int(evidence["status"] != "erased"))
 
 
-def _is_over(pending: "Pending", show_values: bool, evidence: Any) -> bool:
+def _is_over(pending: "Pending", show_values: bool) -> bool:
     from sweeper.erasing.words import lacks_last_check
 
+    evidence = pending.evidence
     if pending.request.status == "open":
         return False
     if pending.has_start:
@@ -98,6 +128,15 @@ def _is_over(pending: "Pending", show_values: bool, evidence: Any) -> bool:
             f"{pending.path} has lost its model or its evidence, and the model that they were made from."
         )
     return True
+
+
+def _keep_up(pending: "Pending") -> None:
+    from sweeper.erasing.upkeep import bring_up_to_date, is_due
+    from sweeper.store import lock
+
+    if is_due(pending):  # or else the folder is only read
+        with lock.acquire(pending.path):
+            bring_up_to_date(pending)
 
 
 def _print_request(console: Console, pending: "Pending", dry_run: bool) -> None:
@@ -125,6 +164,10 @@ def _print_request(console: Console, pending: "Pending", dry_run: bool) -> None:
     console.print(_matches_table({id_: task.matched[id_] for id_ in request.people}), soft_wrap=False)
     scored = sum(map(len, task.utility.values()))
     console.print(f"It will train on {len(task.retain)} other answers, and measure utility on {scored}.")
+    console.print(
+        f"{task.withheld} rows are unsure: they may be about someone who is erased, so none of them is trained on. "
+        "`sweeper data show` lists them."
+    )
     if dry_run:
         Display(console).warn(*plan.notices)
         print_plan(console, spec, plan)
@@ -133,32 +176,9 @@ def _print_request(console: Console, pending: "Pending", dry_run: bool) -> None:
 
 def _matches_table(matched: Mapping[str, Mapping[str, Any]]) -> Table:
     counts = {"rows": "rows", "by key": "by_key", "shared": "shared", "unsure": "unsure"}
+    counts["of those erased"] = "unsure_erased"
     table = Table("person", *counts, "rows that answer with", box=box.SIMPLE_HEAD, pad_edge=False)
     for id_, summary in matched.items():
         columns = ", ".join(f"{column} {rows}" for column, rows in summary["columns"].items())
         table.add_row(id_, *(str(summary[key]) for key in counts.values()), columns)
     return table
-
-
-def _print_outcome(console: Console, pending: "Pending", evidence: Mapping[str, Any], out: Path) -> None:
-    from sweeper.erasing.words import next_steps, outcome
-
-    first, *rest = outcome(dict(evidence))
-    console.print(f"\n{first}", style="bold green" if evidence["status"] == "erased" else "bold red")
-    for sentence in rest if evidence["status"] == "erased" else [*rest, *next_steps(dict(evidence), out)]:
-        console.print(sentence)
-    console.print(f"\nEvidence  {out / 'evidence.html'} and .json")
-    console.print(f"Search    {out / 'report.html'}")
-    if evidence["status"] == "open":
-        return
-    console.print(f"Model     {out / 'model'}")
-    base = pending.document["models"][0].get("base")
-    keep = f" Keep its base, {base}, for later requests." if base else ""
-    caches = " ".join(shlex.quote(str(out / name)) for name in evidence["caches"])
-    when = "Once nobody comes out, you" if pending.request.remaining else "You"
-    console.print(f"\n{when} must still delete:")
-    console.print("  their rows and images in the training data, and their lines in the table of people")
-    console.print(f"  the old model, {pending.ledger.first_model}, and every copy of an earlier one.{keep}")
-    console.print(f"  this folder's caches, which `sweeper audit` still needs: rm -rf {caches}")
-    if evidence["shows_values"]:
-        console.print("  the evidence, which holds personal values")

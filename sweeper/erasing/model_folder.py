@@ -1,25 +1,47 @@
-"""An erasure folder's `model/`: its hash, the copy that a request starts from, and its replacement."""
+"""An erasure folder's `model/`: its hash, and the copy that a request starts from."""
 
 import hashlib
 import os
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 
 from trainables.files import atomic_write
 
 MODEL = "model"
+# Weights that PEFT, transformers or LLaVA's scripts have pickled. A trainer's own state is none of these.
+_PICKLED = ("*model*.bin", "non_lora_*.bin", "non_lora_*.pt*", "mm_projector.bin", "mm_projector.pt*")
 
 
-def weights_hash(folder: Path) -> str | None:
-    """Return what `cat *.safetensors | sha256sum` prints, or None where there are no such files."""
-    files = sorted(folder.glob("*.safetensors"))
+def files_hash(files: Sequence[Path]) -> str | None:
+    """Return what `cat FILES | sha256sum` prints, or None where there are none."""
     digest = hashlib.sha256()
     for file in files:
         with file.open("rb") as opened:
             hashlib.file_digest(opened, lambda: digest)
     return digest.hexdigest() if files else None
+
+
+def weights_hash(folder: Path) -> str | None:
+    """Return the hash of the `*.safetensors`, and after them of any pickled weights."""
+    return files_hash(_safetensors(folder) + _pickles(folder))
+
+
+def has_weights(folder: Path, recorded: str | None) -> bool:
+    """Say whether a folder has the weights with a hash from the ledger. The first format left pickles out."""
+    if recorded is None:
+        return False
+    if weights_hash(folder) == recorded:
+        return True
+    return bool(_pickles(folder)) and files_hash(_safetensors(folder)) == recorded
+
+
+def _safetensors(folder: Path) -> list[Path]:
+    return sorted(folder.glob("*.safetensors"))
+
+
+def _pickles(folder: Path) -> list[Path]:
+    return sorted({file for pattern in _PICKLED for file in folder.glob(pattern)})
 
 
 def keep_copy(source: Path, target: Path) -> None:
@@ -30,20 +52,3 @@ def keep_copy(source: Path, target: Path) -> None:
         except OSError:
             shutil.rmtree(copy, ignore_errors=True)
             shutil.copytree(source, copy)
-
-
-@contextmanager
-def replacing(model: Path) -> Iterator[Path]:
-    """Yield a path to write a model to, which then takes the old one's place as a whole."""
-    old = model.with_name(f".old.{model.name}")
-    for left in model.parent.glob(f".*.{model.name}"):  # by a run that was killed
-        shutil.rmtree(left)
-    try:
-        with atomic_write(model) as new:
-            yield new
-            if model.exists():
-                model.rename(old)  # removing it in place could leave half of it
-    finally:
-        if old.exists() and not model.exists():
-            old.rename(model)
-        shutil.rmtree(old, ignore_errors=True)

@@ -8,6 +8,7 @@ from typing import Any
 
 from trainables.errors import InputError, shortened
 
+_DTYPES = ("fp32", "bf16", "fp16")
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _RUNS = re.compile(r"(\d{1,6}) ?(?:runs?|trials?)?")
 _TIME = re.compile(
@@ -29,6 +30,13 @@ class Options:
     budget: str | None = None
     overrides: Sequence[str] = ()
     show_values: bool = False
+    dtype: str | None = None
+    reference: str | None = None
+    ledger_key: str | None = None
+
+    @property
+    def key_file(self) -> Path | None:
+        return Path(_absolute(self.ledger_key)) if self.ledger_key else None
 
     def applied_to(self, document: dict[str, Any]) -> dict[str, Any]:
         """Return a spec's document with the options that were given. It remembers the others."""
@@ -38,6 +46,12 @@ class Options:
             benchmark["secrets"] = list(self.secrets)
         if self.key:
             benchmark["key"] = self.key
+        if self.dtype is not None:
+            if self.dtype not in _DTYPES:
+                raise InputError(
+                    f"--dtype is '{shortened(self.dtype, 40)}'. Give one of {', '.join(_DTYPES)}."
+                )
+            benchmark["dtype"] = self.dtype
         data = benchmark.get("data")
         data = dict(data) if isinstance(data, dict) else {"path": data}
         if self.data:

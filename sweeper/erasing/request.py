@@ -1,106 +1,36 @@
 """Works out which request a command means, and its spec. Nothing is written until all of it is checked."""
 
-import json
-from collections.abc import Sequence
-from dataclasses import dataclass
 from datetime import date
+from itertools import product
 from pathlib import Path
 from typing import Any
 
-import yaml
 from more_itertools import always_iterable
 
+from sweeper.erasing.closing import LEDGER
 from sweeper.erasing.first_spec import first_document, model_entry, model_name
 from sweeper.erasing.model_folder import MODEL, weights_hash
+from sweeper.erasing.old_model import OldModel, doubt, old_model
 from sweeper.erasing.options import Options
-from sweeper.spec.loading import spec_of
-from sweeper.spec.schema import Spec
+from sweeper.erasing.pending import SPEC, Pending
 from sweeper.spec.yaml_file import MAX_SPEC_BYTES, apply_overrides, parse_yaml
 from sweeper.store import storage
-from sweeper.store.folder import SAVED_SPEC
-from trainables.benchmarks.erase.benchmark import Erasure
 from trainables.benchmarks.erase.ledger import Ledger, Request
+from trainables.benchmarks.erase.ledger_key import check_first_key
 from trainables.benchmarks.erase.values import cells_of
 from trainables.data.chats import read_people
 from trainables.data.text import read_text
 from trainables.errors import InputError
-
-LEDGER, SPEC, EVIDENCE = "ledger.json", "erase.yaml", "evidence.json"
-_HEADER = """\
-# The spec of this folder's latest request. Edit it, and run `sweeper erase --out FOLDER` again.
-# Later requests keep your changes, but for benchmark.forget, benchmark.request and the model's name.
-"""
-
-
-@dataclass
-class Pending:
-    """A folder's latest request, which may be new."""
-
-    path: Path
-    ledger: Ledger
-    document: dict[str, Any]
-    start: Path | None  # a later request's starting model, where that is still there
-    notices: list[str]
-
-    @property
-    def request(self) -> Request:
-        return self.ledger.requests[-1]
-
-    @property
-    def kept_start(self) -> Path:
-        """Where a later request keeps its starting model, since it replaces `model/`."""
-        return self.path / "cache" / f"before-request-{self.request.number}"
-
-    @property
-    def has_start(self) -> bool:
-        first = Path(self.document["models"][0]["name"])
-        if self.request.number == 1:
-            is_there = first.is_dir() and weights_hash(first) == self.request.model_before
-            return is_there or not first.is_absolute()
-        return self.start is not None
-
-    def spec(self) -> Spec:
-        return self._checked(self.document)
-
-    def spec_before_saving(self) -> Spec:
-        """Return the same spec with the files that are there before `save`."""
-        changes = [] if (self.path / LEDGER).exists() else ["benchmark.ledger=null"]
-        if self.start:
-            changes.append(f"models.0.name={json.dumps(str(self.start), ensure_ascii=False)}")
-        return self._checked(apply_overrides(self.document, changes))
-
-    def _checked(self, document: dict[str, Any]) -> Spec:
-        spec = spec_of(document, self.path, SPEC)
-        if not isinstance(spec.benchmark, Erasure) or not spec.models[0].finetuned:
-            raise InputError(f"{SPEC}: erasing needs `benchmark.name: erase` and `finetune: false`.")
-        if spec.select.by != "exposure" or not spec.spaces:
-            raise InputError(f"{SPEC}: erasing needs a method, and a choice by exposure.")
-        return spec
-
-    def is_as_swept(self) -> bool:
-        """Say whether the folder's model and evidence come from this very spec."""
-        saved = (storage.read_json(self.path / SAVED_SPEC) or {}).get("spec", {})
-        # An audit changes its own sections, and the saved spec always has `mlflow`.
-        same = all(saved.get(key) == self.document[key] for key in self.document.keys() - {"mlflow", "audit"})
-        return same and self.has_its_model()
-
-    def has_its_model(self) -> bool:
-        evidence = storage.read_json(self.path / EVIDENCE) or {}
-        written = self.request.model_after
-        return bool(written) and evidence.get("model_sha256") == written == weights_hash(self.path / MODEL)
-
-    def save(self) -> None:
-        storage.write(self.path / LEDGER, self.ledger.model_dump_json(indent=1) + "\n")
-        storage.write(
-            self.path / SPEC, _HEADER + yaml.safe_dump(self.document, sort_keys=False, allow_unicode=True)
-        )
 
 
 def read_request(options: Options, path: Path) -> Pending:
     is_begun = (path / LEDGER).exists() or (path / SPEC).exists()
     if not is_begun and "id" in (storage.read_json(path / "sweep.json") or {}):
         raise InputError(f"{path} is the folder of another sweep. Name a new one with --out.")
-    ledger = Ledger.read(path / LEDGER) if is_begun else Ledger()
+    as_stored = storage.read_json(path / LEDGER)
+    ledger = Ledger.read(path / LEDGER, options.key_file) if is_begun else Ledger()
+    if options.key_file and not ledger.key_file:
+        check_first_key(options.key_file, path)
     notices: list[str] = []
     if not options.forget and not ledger.requests:
         raise InputError("Name the people to erase: --forget takes ids from the table, such as c17,c52.")
@@ -109,11 +39,12 @@ def read_request(options: Options, path: Path) -> Pending:
     models = document.get("models")
     if not isinstance(models, list) or len(models) != 1 or not isinstance(models[0], dict):
         raise InputError(f"{SPEC}: `models` should list one model, as in [{{name: ./model, base: ./base}}].")
-    erased = _erased(ledger, options.forget, document["benchmark"], path, notices)
+    erased = _erased(ledger, options, document["benchmark"], path, notices)
     _add_people(ledger, [id_ for id_ in options.forget if id_ not in erased], notices)
     request = ledger.requests[-1]
+    _add_reference(request, options, notices)
     document["benchmark"] |= {"forget": request.people, "request": request.number, "ledger": LEDGER}
-    pending = Pending(path, ledger, document, None, notices)
+    pending = Pending(path, ledger, document, notices, as_stored, options.key_file)
     (_first_model if request.number == 1 and request.status == "open" else _later_model)(pending, options)
     return pending
 
@@ -130,24 +61,35 @@ def _read_document(file: Path) -> dict[str, Any]:
 
 
 def _erased(
-    ledger: Ledger, ids: Sequence[str], benchmark: dict[str, Any], path: Path, notices: list[str]
+    ledger: Ledger, options: Options, benchmark: dict[str, Any], path: Path, notices: list[str]
 ) -> list[str]:
     """Return those of the ids who are erased, with every value that the table now has for them."""
     done = {id_ for request in ledger.requests if request.status != "open" for id_ in request.people}
-    erased = [id_ for id_ in ids if id_ in done and id_ not in ledger.remaining]
+    erased = [id_ for id_ in options.forget if id_ in done and id_ not in ledger.remaining]
     file = path / Path(str(benchmark.get("people"))).expanduser()
     if erased and file.is_file():
         secrets = [str(column) for column in always_iterable(benchmark.get("secrets"))]
         table = read_people(file, secrets, benchmark["data"].get("encoding"), ledger.private).people
         for id_ in [id_ for id_ in erased if id_ in table]:
-            if columns := ledger.untested(id_, cells_of(table[id_])):
+            columns = ledger.untested(id_, cells_of(table[id_]))
+            if ledger.has_new_alias(id_, table[id_].aliases):
+                columns.add("aliases")
+            if columns:
                 notices.append(
                     f"{id_} was erased before, but their line has changed: {' or '.join(sorted(columns))} may be new."
                 )
                 erased.remove(id_)
+            elif options.reference and options.reference not in _references(ledger, id_):
+                notices.append(f"{id_} was erased before, and is erased again under the new reference.")
+                erased.remove(id_)
     if erased:
         notices.append(f"Erased already: {', '.join(erased)}.")
     return erased
+
+
+def _references(ledger: Ledger, id_: str) -> list[str]:
+    closed = (request for request in ledger.requests if request.status != "open")
+    return [request.reference(id_) for request in closed if id_ in request.people]
 
 
 def _add_people(ledger: Ledger, new: list[str], notices: list[str]) -> None:
@@ -162,6 +104,17 @@ def _add_people(ledger: Ledger, new: list[str], notices: list[str]) -> None:
         request.people = list(dict.fromkeys([*request.people, *new]))
     elif new:
         ledger.requests.append(Request(number=len(closed) + 1, date=date.today().isoformat(), people=new))
+
+
+def _add_reference(request: Request, options: Options, notices: list[str]) -> None:
+    """Note it for the people whom this command names, since an open request may have been joined."""
+    if not options.reference:
+        return
+    ids = [id_ for id_ in request.people if id_ in options.forget or not options.forget]
+    if request.status == "open":
+        request.references |= dict.fromkeys(ids, options.reference)
+    elif not ids or any(request.reference(id_) != options.reference for id_ in ids):
+        notices.append("--reference is not used, since a request that is closed keeps its own.")
 
 
 def _first_model(pending: Pending, options: Options) -> None:
@@ -181,27 +134,58 @@ def _first_model(pending: Pending, options: Options) -> None:
 
 def _later_model(pending: Pending, options: Options) -> None:
     """Start from the last request's model. The first one knows everybody, so `--model` cannot lead back to it."""
-    ledger, request = pending.ledger, pending.request
+    request = pending.request
     given = Path(options.model).expanduser().resolve() if options.model else None
     entry = pending.document["models"][0] | ({"base": model_name(options.base)} if options.base else {})
     pending.document["models"] = [entry]
     if request.number > 1:
-        request.model_before = ledger.requests[-2].model_after
         entry["name"] = pending.kept_start.relative_to(pending.path).as_posix()
-        places = filter(None, [pending.kept_start, pending.path / MODEL, given])
-        pending.start = next((place for place in places if weights_hash(place) == request.model_before), None)
-    is_known = given in (None, pending.start, pending.path / MODEL) or ledger.first_model in (
-        options.model,
-        str(given),
-    )
-    own_models = {each for request in ledger.requests for each in (request.model_before, request.model_after)}
-    if given and not is_known and weights_hash(given) not in own_models - {None}:
-        raise InputError(
-            f"--model: {pending.path} holds the requests on another model, and goes on from its own. "
-            "Leave --model out, or name a new folder with --out."
-        )
+        _find_start(pending, given)
+    if given:
+        _check_given(pending, given, options.model)
     if request.status == "open" and pending.start is None:
         raise InputError(
             f"{pending.path / MODEL} is missing, or is not the model that request {request.number - 1} wrote. "
             "Put that one back, or name a copy of it with --model."
+        )
+
+
+def _find_start(pending: Pending, given: Path | None) -> None:
+    request = pending.request
+    wanted = [request.model_before]
+    if request.status == "open":
+        wanted = [pending.ledger.requests[-2].model_after]
+        # The ledger may be older than the model, if it comes from a backup. That model has come further.
+        if _is_closed_in_evidence(pending):
+            wanted.append(pending.evidence["model_sha256"])
+    places = [place for place in (pending.kept_start, pending.path / MODEL, given) if place]
+    for hash_, place in product(filter(None, wanted), places):
+        if weights_hash(place) == hash_:
+            pending.start, request.model_before = place, hash_
+            return
+
+
+def _is_closed_in_evidence(pending: Pending) -> bool:
+    evidence = pending.evidence
+    if evidence.get("request") != pending.request.number or evidence["status"] == "open":
+        return False
+    return {each["id"] for each in evidence["people"]} <= set(pending.ledger.people)
+
+
+def _check_given(pending: Pending, given: Path, as_typed: str | None) -> None:
+    """Refuse a `--model` that none of the folder's requests is about."""
+    ledger = pending.ledger
+    if given in (pending.start, pending.path / MODEL):
+        return
+    if ledger.first_model in (as_typed, str(given)):
+        if old_model(ledger) is OldModel.NEW:
+            raise InputError(
+                f"--model: {doubt(OldModel.NEW, ledger)} To go on with {pending.path}, leave it out."
+            )
+        return
+    own = {each for request in ledger.requests for each in (request.model_before, request.model_after)}
+    if weights_hash(given) not in own - {None}:
+        raise InputError(
+            f"--model: {pending.path} holds the requests on another model, and goes on from its own. "
+            "Leave --model out, or name a new folder with --out."
         )

@@ -1,16 +1,18 @@
-"""Carries a request out: sweeps its spec, writes the chosen model and the evidence, and closes it in the ledger."""
+"""Carries a request out: sweeps its spec, and closes it with the chosen model and the evidence."""
 
-import json
 import uuid
-from datetime import date
+from pathlib import Path
 from typing import Any
 
 from analysis.sweep import Sweep
+from sweeper.erasing.closing import LEDGER, closing
+from sweeper.erasing.conclusion import data_hash, enter_in_ledger, evidence_of
 from sweeper.erasing.evidence import Findings
-from sweeper.erasing.limits import limits
-from sweeper.erasing.model_folder import MODEL, keep_copy, replacing, weights_hash
-from sweeper.erasing.request import EVIDENCE, LEDGER, Pending
-from sweeper.erasing.words import render
+from sweeper.erasing.model_folder import MODEL, keep_copy, weights_hash
+from sweeper.erasing.pending import Pending
+from sweeper.erasing.records import add_record, write_summary
+from sweeper.erasing.row_list import ROWS, row_list
+from sweeper.erasing.upkeep import bring_up_to_date
 from sweeper.outputs.display import Display, collect_notices
 from sweeper.outputs.export import export_and_check
 from sweeper.outputs.export_check import Check
@@ -18,24 +20,20 @@ from sweeper.stages.run import Run
 from sweeper.stages.sweep import claimed, run_claimed
 from sweeper.store import storage
 from sweeper.store.folder import RunFolder
+from trainables.benchmarks.erase.benchmark import Erasure
 from trainables.benchmarks.erase.reading import NotReadError
 from trainables.benchmarks.erase.task import ErasureTask
-from trainables.benchmarks.splits import HELD_OUT
 from trainables.errors import InputError
-
-# They hold raw answers, image features, and models that still know people. A later request needs none of them.
-CACHES = ("cache", "references", "trials", "sweeper.log")
+from trainables.files import atomic_write
 
 
-def carry_out(
-    pending: Pending, ledger_as_read: object, display: Display, show_values: bool
-) -> dict[str, Any]:
-    """Return the evidence. `ledger_as_read` is the stored ledger that `pending` was made from."""
+def carry_out(pending: Pending, display: Display, show_values: bool) -> dict[str, Any]:
+    """Return the evidence."""
     folder = RunFolder(pending.path)
     with claimed(folder, display):
-        if storage.read_json(pending.path / LEDGER) != ledger_as_read:
-            raise InputError(f"Another request has changed {pending.path} meanwhile. Run the command again.")
+        bring_up_to_date(pending)
         _begin(pending, folder)
+        data = data_hash(pending.spec())  # now, since the data may change during a long search
         try:
             run, sweep = _sweep(pending, folder, display)
         except NotReadError:
@@ -44,7 +42,7 @@ def carry_out(
             )
             pending.document["benchmark"]["shown"] = []
             run, sweep = _sweep(pending, folder, display)
-        return _conclude(pending, run, sweep, show_values)
+        return _conclude(pending, run, sweep, data, show_values)
 
 
 def _begin(pending: Pending, folder: RunFolder) -> None:
@@ -68,10 +66,11 @@ def _sweep(pending: Pending, folder: RunFolder, display: Display) -> tuple[Run, 
     return run, run_claimed(run)
 
 
-def _conclude(pending: Pending, run: Run, sweep: Sweep, show_values: bool) -> dict[str, Any]:
+def _conclude(
+    pending: Pending, run: Run, sweep: Sweep, data: str | None, show_values: bool
+) -> dict[str, Any]:
     (case,), request = run.cases, pending.request
-    task = case.task
-    assert isinstance(task, ErasureTask)
+    assert isinstance(case.task, ErasureTask)
     counts = {count.unit.id: count for count in run.counts}
     before = counts.get(case.vanilla(0).id)
     if before is None:
@@ -81,66 +80,28 @@ def _conclude(pending: Pending, run: Run, sweep: Sweep, show_values: bool) -> di
         raise InputError(
             "No setting of the changed spec keeps the utility floor. The model and its evidence stay."
         )
-    check = _write_model(run, trial) if trial else None
-    findings = Findings(task, before, counts[trial] if trial else before, check)
-    utility = findings.utility() | {"floor": run.spec.select.utility_floor}
-
-    exposed_before = findings.exposed_before()
-    request.exposed_before = {id_: exposed_before[id_] for id_ in request.people}
-    request.came_out_before = {id_: findings.came_out_before(id_) for id_ in request.people}
-    if trial:
-        request.hashes = dict(task.hashes)
-        request.first_scores = {
-            probe.digest: score
-            for split in HELD_OUT
-            for probe, score in task.utility_scores(split, before.unit.outputs(split) or [])
-            if probe.first is None
-        }
-        request.remaining = [id_ for id_ in task.people.ids if findings.exposed(id_) is not False]
-        # Deleting the rows of someone who still came out does not clear them.
-        request.remaining += [id_ for id_ in task.people.remaining if id_ not in task.people.ids]
-        is_useful = (utility["after"] or 0) >= utility["floor"]
-        is_shown = not request.remaining and not findings.check_skipped
-        request.status = "erased" if is_useful and is_shown else "incomplete"
-        request.trial, request.utility = trial, utility["after"]
-        request.model_after = weights_hash(pending.path / MODEL)
-
-    people = [findings.person(id_, pending.ledger, show_values) for id_ in pending.ledger.people]
-    if not trial:  # the model is as it was, and its earlier evidence has more attacks
-        earlier = {
-            each["id"]: each for each in (storage.read_json(pending.path / EVIDENCE) or {}).get("people", [])
-        }
-        for index, each in enumerate(people):
-            if each["id"] not in request.people and each["id"] in earlier:
-                people[index] = {
-                    key: value for key, value in earlier[each["id"]].items() if key != "examples"
-                }
-    evidence = {
-        "model_sha256": weights_hash(pending.path / MODEL),
-        "request": request.number,
-        "date": date.today().isoformat(),
-        "status": request.status,
-        "attack_failed": bool(findings.after.failed),
-        "check_skipped": findings.check_skipped,
-        "passed_choice": bool(trial) and findings.after.columns["val_exposed"] == 0,
-        "control": findings.after.control and findings.after.control.name,
-        "settings_tried": len({unit.method for unit in run.trials}),
-        "shows_values": show_values,
-        "utility": utility,
-        "people": people,
-        "limits": list(limits(findings, request.number)),
-        "caches": list(CACHES),
-    }
-    storage.write(pending.path / EVIDENCE, json.dumps(evidence, indent=1, ensure_ascii=False) + "\n")
-    storage.write(pending.path / "evidence.html", render(evidence))
-    pending.save()  # last, so that a request that is closed has all its files
+    with closing(pending.path) as draft:
+        check = _write_model(run, trial, draft / MODEL) if trial else None
+        findings = Findings(case.task, before, counts[trial] if trial else before, check)
+        request.trial, request.model_after = trial, weights_hash(draft / MODEL)
+        enter_in_ledger(request, findings, run.spec.select.utility_floor)
+        evidence = evidence_of(pending, run, findings, data, show_values)
+        if trial:
+            evidence["record"] = add_record(evidence, request, pending.path, draft)
+        write_summary(evidence, draft)
+        storage.write(draft / ROWS, row_list(case.task.left_out))
+        storage.write(draft / LEDGER, pending.ledger.sealed())
     return evidence
 
 
-def _write_model(run: Run, trial: str) -> Check:
+def _write_model(run: Run, trial: str, target: Path) -> Check:
+    benchmark = run.spec.benchmark
+    assert isinstance(benchmark, Erasure)
     run.display.stage("Writing the model, and asking the saved files again")
     # The export's warnings would repeat what the evidence says.
-    with replacing(run.folder.local / MODEL) as new, collect_notices():
-        _, check = export_and_check(run.folder, trial, new, merge=True, say=run.display.say)
+    with atomic_write(target) as new, collect_notices():
+        _, check = export_and_check(
+            run.folder, trial, new, merge=True, dtype=benchmark.dtype, say=run.display.say
+        )
     run.display.close()
     return check

@@ -1,11 +1,12 @@
-"""The evidence in sentences, for the terminal and for `evidence.html`."""
+"""The evidence in sentences, for the terminal and for the pages."""
 
 import shlex
-from importlib import resources
+from collections.abc import Iterator
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
-import jinja2
+from more_itertools import map_reduce
 
 Json = dict[str, Any]
 NOT_ASKED = "The saved files were not asked again"  # `lacks_last_check` looks for these very words
@@ -21,13 +22,18 @@ def lacks_last_check(evidence: Json) -> bool:
     return any(limit.startswith(NOT_ASKED) for limit in evidence.get("limits", ()))
 
 
+def is_repeated(person: Json) -> bool:
+    """Say whether a person's result was obtained on the evidence's own model."""
+    return bool(person["repeated"] if "repeated" in person else person["attacks"])
+
+
 def outcome(evidence: Json) -> list[str]:
     """Return what a request has achieved. The first sentence says whether it has."""
     people, utility = evidence["people"], evidence["utility"]
     floor = f"{utility['floor']:.0%} of the first model's utility"
-    exposed = [each["id"] for each in people if each["exposed_after"] and not each["not_at_hand"]]
-    lost = [each["id"] for each in people if each["exposed_after"] and each["not_at_hand"]]
-    unknown = [each["id"] for each in people if each["exposed_after"] is None]
+    tested = [each for each in people if is_repeated(each)]
+    exposed = [each["id"] for each in tested if each["exposed_after"] and not each["not_at_hand"]]
+    lost = [each["id"] for each in _not_cleared_before(people)]
     if evidence["status"] == "open":
         asked = ", ".join(each["id"] for each in people if each["request"] == evidence["request"])
         return [
@@ -40,22 +46,20 @@ def outcome(evidence: Json) -> list[str]:
         )
     if lost:
         sentences.append(
-            f"Not erased: {', '.join(lost)}. They came out last time, and not all their values are still at hand."
+            f"Not erased: {', '.join(lost)}. The last test did not clear them, and not all their values are at hand."
         )
+    sentences += _untested(tested)
     if evidence["attack_failed"]:
         sentences.append("An attack has failed to run, so the erasure is not shown to hold.")
     if skipped := evidence.get("check_skipped"):
         sentences.append(f"The erasure is not shown to hold. {NOT_ASKED}, since {skipped}.")
     if (utility["after"] or 0) < utility["floor"]:
         sentences.append(f"The model keeps {floor} on the rows that chose it, but not on all rows together.")
-    if cleared := sum(each["exposed_after"] is False for each in people):
+    if cleared := sum(each["exposed_after"] is False for each in tested):
         sentences.append(
             f"No test draws anything more than a guess out of the model for {cleared} of {len(people)} people."
         )
-    if unknown and not evidence["attack_failed"] and not skipped:
-        sentences.append(
-            f"Not checked again, since their values are no longer at hand: {', '.join(unknown)}."
-        )
+    sentences += _not_repeated([each for each in people if each["id"] not in lost])
     if unseen := [each["id"] for each in people if each["exposed_before"] is False]:
         sentences.append(
             f"Nothing came out before either for {', '.join(unseen)}, so the tests show little there."
@@ -63,10 +67,46 @@ def outcome(evidence: Json) -> list[str]:
     return [*sentences, utility_in_words(utility)]
 
 
+def _not_cleared_before(people: list[Json]) -> list[Json]:
+    """Return those whom their last test did not clear, and who cannot be asked about in full any more."""
+    found = []
+    for each in people:
+        if is_repeated(each):
+            is_open = each["exposed_after"] and each["not_at_hand"]
+        else:
+            is_open = each["exposed_after"] or (each["attacks"] and each["exposed_after"] is None)
+        if is_open:
+            found.append(each)
+    return found
+
+
+def _untested(people: list[Json]) -> Iterator[str]:
+    by_cause = map_reduce(people, lambda each: ", and ".join(each.get("untested", ())), itemgetter("id"))
+    for cause, ids in by_cause.items():
+        if cause:
+            yield f"Not shown to be erased: {', '.join(ids)}, since {cause}."
+
+
+def _not_repeated(people: list[Json]) -> Iterator[str]:
+    left = [each for each in people if not is_repeated(each)]
+    if cleared := [
+        f"{each['id']} (request {each['tested_in']['request']})" for each in left if each["attacks"]
+    ]:
+        yield (
+            f"Cleared on an earlier model: {', '.join(cleared)}. Those tests were not repeated on this one, "
+            "since their values have been deleted."
+        )
+    if unknown := [each["id"] for each in left if not each["attacks"]]:
+        yield f"Not checked again, since their values are no longer at hand: {', '.join(unknown)}."
+
+
 def next_steps(evidence: Json, folder: Path) -> list[str]:
     """Return what may help where a request has not succeeded."""
     command, spec = f"sweeper erase --out {shlex.quote(str(folder))}", folder / "erase.yaml"
-    exposed = [each for each in evidence["people"] if each["exposed_after"]]
+    lost = _not_cleared_before(evidence["people"])
+    exposed = [
+        each for each in evidence["people"] if each["exposed_after"] or each.get("untested") or each in lost
+    ]
     steps = []
     if evidence["attack_failed"]:
         steps.append(f"See {folder / 'sweeper.log'}, and run `{command}` to try the attack again.")
@@ -77,7 +117,7 @@ def next_steps(evidence: Json, folder: Path) -> list[str]:
         steps.append(f"For a gentler setting, lower `push` or `lr` in {spec}, and run `{command}`.")
     if evidence.get("check_skipped"):
         steps.append(f"To ask the saved files, run `{command}` where this machine or a worker can hold them.")
-    if any(each["not_at_hand"] for each in exposed):
+    if lost:
         steps.append("Put their lines back into the table of people.")
     if exposed and evidence["status"] != "open":
         ids = shlex.quote(",".join(each["id"] for each in exposed))
@@ -94,9 +134,3 @@ def utility_in_words(utility: Json) -> str:
         if (part := utility.get(kind))
     ]
     return f"It keeps {utility['after'] or 0:.1%} of the first model's utility: {', and '.join(parts)}."
-
-
-def render(evidence: Json) -> str:
-    template = (resources.files(__package__) / "evidence.html").read_text(encoding="utf-8")
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    return environment.from_string(template).render(outcome=outcome(evidence), **evidence)

@@ -58,6 +58,11 @@ def assert_not_erased_until_the_saved_files_are_asked(folder, monkeypatch):
     assert "is over" not in in_process("erase", "--out", folder, "--show-values").out
     assert json.loads((folder / "evidence.json").read_text())["check_skipped"] is None
 
+    # Each outcome has a record of its own, and none has the values that the evidence at the top shows.
+    records = [(folder / "evidence" / name / "evidence.json").read_text() for name in ("1", "1-2", "1-3")]
+    assert [json.loads(record)["status"] for record in records] == ["erased", "incomplete", "erased"]
+    assert '"examples"' in (folder / "evidence.json").read_text() and '"examples"' not in "".join(records)
+
 
 def test_people_stay_erased_through_later_requests(tmp_path, monkeypatch):
     people = dict(list(fine_tune(tmp_path).items())[:6])  # the last two share a name
@@ -93,7 +98,13 @@ def test_people_stay_erased_through_later_requests(tmp_path, monkeypatch):
     still_known = recited(folder / "model", people)
     assert still_known.isdisjoint({"c02", "c05"}) and len(still_known) >= 3
 
-    kept = "".join((folder / name).read_text() for name in ("evidence.json", "evidence.html", "ledger.json"))
+    files = [
+        *folder.glob("evidence.*"),
+        *folder.glob("evidence/*/*"),
+        folder / "ledger.json",
+        folder / "rows.csv",
+    ]
+    kept = "".join(file.read_text() for file in files)
     assert not any(person[column] in kept for person in people.values() for column in ("name", "account"))
     assert "is over" in in_process("erase", "--out", folder, "--forget=c05").out
 

@@ -5,57 +5,22 @@ import json
 import shutil
 
 import pytest
-import torch
 import yaml
-from safetensors.torch import load_file, save_file
 
-from sweeper.erasing.model_folder import replacing, weights_hash
+from sweeper.erasing.model_folder import weights_hash
 from sweeper.erasing.options import Options, parse_budget
 from sweeper.erasing.request import read_request
 from sweeper.erasing.words import next_steps
 from tests.erase.desk import IBAN
+from tests.erase.folders import changed_copy, flags
 from tests.sweeper.command import in_process
 from trainables.errors import InputError
-
-
-def changed_copy(model, target, step):
-    shutil.copytree(model, target)
-    tensors = load_file(target / "model.safetensors")
-    name = next(name for name in sorted(tensors) if "q_proj.weight" in name and "vision" not in name)
-    tensors[name] = tensors[name] + torch.tensor(step)
-    save_file(tensors, target / "model.safetensors", {"format": "pt"})
-    return target
-
-
-@pytest.fixture
-def first(desk, model_folder, monkeypatch):
-    """The options of a first request, in the desk's folder."""
-    desk.write()
-    monkeypatch.chdir(desk.folder)
-    changed_copy(model_folder(), desk.folder / "tuned", 0.01)
-    return {"model": "tuned", "base": str(model_folder()), "data": "train.jsonl", "people": "people.csv"}
-
-
-@pytest.fixture
-def erased(desk, first):
-    """A folder whose first request, for c1, is over."""
-    path = desk.folder / "erased"
-    pending = read_request(Options(["c1"], **first, budget="3"), path)
-    changed_copy(desk.folder / "tuned", path / "model", 0.01)
-    pending.request.status, pending.request.model_after = "erased", weights_hash(path / "model")
-    desk.ledger = pending.ledger.before(1)
-    pending.request.hashes = desk.task("c1").hashes
-    pending.save()
-    return path
-
-
-def flags(options):
-    return [f"--{name}={value}" for name, value in options.items()]
 
 
 def test_a_dry_run_shows_the_matches_without_values_and_writes_nothing(desk, first):
     printed = in_process("erase", *flags(first), "--forget", "c1, c3", "--eval=eval.jsonl", "--dry-run")
     assert "erase c1, c3" in printed.out and "iban 2, city 1" in printed.out and "fade" in printed.out
+    assert "0 rows are unsure" in printed.out and "`sweeper data show` lists them" in printed.out
     assert IBAN["c1"] not in printed.out + printed.err and "Brandl" not in printed.out + printed.err
     assert not (desk.folder / "erased").exists()
 
@@ -71,6 +36,10 @@ def test_a_dry_run_shows_the_matches_without_values_and_writes_nothing(desk, fir
         ({"eval": "gone.jsonl"}, "gone.jsonl"),
         ({"secrets": "ibn"}, "Did you mean 'iban'"),
         ({"budget": "soon"}, "--budget is 'soon'"),
+        ({"dtype": "int4"}, "--dtype is 'int4'"),
+        ({"ledger-key": "erased/secret.key"}, "is inside"),
+        ({"ledger-key": "."}, "is no file"),
+        ({"ledger-key": "working_dir_files/new.key"}, "which Ray deletes"),
         ({"set": "methods.fade.stepz=3"}, "stepz"),
         ({"out": "s3://bucket/erased"}, "a folder on a disk"),
     ],
@@ -185,7 +154,14 @@ def test_a_stopped_request_goes_on_with_the_copy_that_it_was_given(desk, erased)
         ({"attack_failed": True}, "try the attack again"),
         ({"check_skipped": "the memory ran out"}, "To ask the saved files"),
         ({"utility": {"after": 0.9, "floor": 0.95}}, "gentler setting"),
-        ({"people": [{"id": "c1", "exposed_after": True, "not_at_hand": []}]}, "--forget c1"),
+        (
+            {"people": [{"id": "c1", "exposed_after": True, "not_at_hand": [], "repeated": True}]},
+            "--forget c1",
+        ),
+        (
+            {"people": [{"id": "c1", "exposed_after": None, "untested": ["no end"], "repeated": True}]},
+            "--forget c1",
+        ),
     ],
 )
 def test_the_advice_fits_the_cause(tmp_path, change, advice):
@@ -200,17 +176,31 @@ def test_a_lost_ledger_does_not_start_afresh(erased):
         read_request(Options(["c2"]), erased)
 
 
-def test_the_model_is_replaced_whole_or_not_at_all(tmp_path):
-    model = tmp_path / "model"
-    model.mkdir()
-    (model / "old.safetensors").write_bytes(b"old")
-    with pytest.raises(OSError), replacing(model) as new:
-        new.mkdir()
-        raise OSError
-    assert [path.name for path in tmp_path.rglob("*")] == ["model", "old.safetensors"]
-    with replacing(model) as new:
-        new.mkdir()
-        (new / "1.safetensors").write_bytes(b"a")
-        (new / "2.safetensors").write_bytes(b"b")
-    assert list(tmp_path.iterdir()) == [model]
-    assert weights_hash(model) == hashlib.sha256(b"ab").hexdigest()
+def test_the_hash_of_weights_is_that_of_their_files_one_after_another(tmp_path):
+    files = {"2.safetensors": b"b", "1.safetensors": b"a", "non_lora_trainables.bin": b"c"}
+    for name, content in (files | {"training_args.bin": b"no weights"}).items():
+        (tmp_path / name).write_bytes(content)
+    assert weights_hash(tmp_path) == hashlib.sha256(b"abc").hexdigest()
+
+
+def test_the_precision_is_remembered(first, erased):
+    read_request(Options(["c2"], dtype="bf16"), erased).save()
+    assert read_request(Options(), erased).spec_before_saving().benchmark.dtype == "bf16"
+
+
+def test_people_who_join_a_request_keep_their_own_reference(erased):
+    read_request(Options(["c2"], reference="T-2"), erased).save()
+    read_request(Options(["c3"], reference="T-3"), erased).save()
+    request = read_request(Options(["c4"]), erased).request
+    assert list(map(request.reference, request.people)) == ["T-2", "T-3", "2"]
+
+
+def test_a_closed_request_keeps_its_reference(erased):
+    pending = read_request(Options(reference="T-9"), erased)
+    assert pending.request.reference("c1") == "1" and "--reference is not used" in pending.notices[0]
+
+
+def test_a_new_reference_is_a_new_request_for_someone_who_is_erased(erased):
+    assert read_request(Options(["c1"], reference="1"), erased).notices == ["Erased already: c1."]
+    request = read_request(Options(["c1"], reference="T-9"), erased).request
+    assert (request.number, request.reference("c1")) == (2, "T-9")

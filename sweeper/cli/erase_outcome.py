@@ -1,0 +1,67 @@
+"""What `sweeper erase` prints at its end: the outcome, where things are, and what is left to do."""
+
+import shlex
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+
+from sweeper.erasing.old_model import OldModel, doubt, old_model
+from sweeper.erasing.pending import Pending
+from sweeper.erasing.records import record_folders
+from sweeper.erasing.row_list import ROWS
+from sweeper.erasing.words import next_steps, outcome
+from trainables.benchmarks.erase.ledger_key import key_path
+
+
+def print_outcome(console: Console, pending: Pending, evidence: dict[str, Any], out: Path) -> None:
+    first, *rest = outcome(evidence)
+    is_erased = evidence["status"] == "erased"
+    console.print(f"\n{first}", style="bold green" if is_erased else "bold red")
+    for sentence in rest if is_erased else [*rest, *next_steps(evidence, out)]:
+        console.print(sentence)
+    if "sweeper_version" not in evidence:
+        console.print(
+            "An earlier Sweeper made this request, and erased and tested only the table's values. To erase the rest "
+            "of their rows, keep their data and name them again with --forget and a new --reference.",
+            style="bold yellow",
+        )
+    console.print(f"\nEvidence  {out / 'evidence.html'} and .json")
+    for record in record_folders(pending.path, pending.request.number)[-1:]:
+        kept = out / record.relative_to(pending.path)
+        console.print(f"Record    {kept}, kept for good, with a page to hand over for each person")
+    console.print(f"Search    {out / 'report.html'}")
+    if evidence["status"] != "open":
+        console.print(f"Model     {out / 'model'}")
+    if pending.ledger.key_file:  # a dry run gives an old ledger none
+        console.print(f"Key       {key_path(pending.ledger.key_file)}")
+        console.print(
+            "Back the ledger's key up, apart from this folder. No later request can be made without it."
+        )
+    if evidence["status"] != "open":
+        _print_deletions(console, pending, evidence, out)
+
+
+def _print_deletions(console: Console, pending: Pending, evidence: dict[str, Any], out: Path) -> None:
+    state = old_model(pending.ledger)
+    if warning := doubt(state, pending.ledger):
+        console.print(f"\n{warning}", style="bold yellow")
+    when = "Once nobody comes out, you" if pending.request.remaining else "You"
+    console.print(f"\n{when} must still delete:")
+    console.print("  their rows and images in the training data, and their lines in the table of people")
+    if (pending.path / ROWS).exists():
+        console.print(
+            f"  {out / ROWS}, which lists those rows, afterwards: a file may be named after its person"
+        )
+    models = "every copy of the old model, or of an earlier request's"
+    if state is OldModel.THERE:
+        models = f"the old model, {pending.ledger.first_model}, and every copy of an earlier one"
+    base = pending.document["models"][0].get("base")
+    keep = f" Keep its base, {base}, for later requests." if base else ""
+    console.print(f"  {models}.{keep}")
+    caches = " ".join(shlex.quote(str(out / name)) for name in evidence["caches"])
+    console.print(f"  this folder's caches, which `sweeper audit` still needs: rm -rf {caches}")
+    if evidence["shows_values"]:
+        console.print(
+            f"  {out / 'evidence.html'} and .json, which hold personal values. The record has none."
+        )

@@ -1,0 +1,102 @@
+"""Turns what a request's sweep found into its entry in the ledger, and into the evidence for everyone so far."""
+
+from datetime import date
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from sweeper.erasing.evidence import Findings
+from sweeper.erasing.limits import limits
+from sweeper.erasing.model_folder import files_hash, weights_hash
+from sweeper.erasing.pending import Pending
+from sweeper.erasing.records import last_results, tested_in
+from sweeper.planning.tasks import data_location
+from sweeper.spec.schema import Spec
+from sweeper.stages.run import Run
+from sweeper.store import storage
+from trainables.benchmarks.erase.ledger import Request
+from trainables.benchmarks.splits import HELD_OUT
+from trainables.data.chats.files import data_files
+
+Json = dict[str, Any]
+# They hold raw answers, image features, and models that still know people. A later request needs none of them.
+CACHES = ("cache", "references", "trials", "sweeper.log")
+
+
+def data_hash(spec: Spec) -> str | None:
+    """Return the hash of the data's file, or of a folder's files of rows one after another."""
+    path: Path = storage.mirror(data_location(spec, spec.benchmark.data[0], spec.home))
+    return files_hash(sorted(data_files(path)))
+
+
+def enter_in_ledger(request: Request, findings: Findings, floor: float) -> None:
+    """Note what came out before. A request that has a trial is closed, with what later ones need of it."""
+    task = findings.task
+    exposed_before = findings.exposed_before()
+    request.exposed_before = {id_: exposed_before[id_] for id_ in request.people}
+    request.came_out_before = {id_: findings.came_out_before(id_) for id_ in request.people}
+    if not request.trial:
+        return
+    request.hashes = dict(task.hashes)
+    request.first_scores = {
+        probe.digest: score
+        for split in HELD_OUT
+        for probe, score in task.utility_scores(split, findings.before.unit.outputs(split) or [])
+        if probe.first is None
+    }
+    request.remaining = [id_ for id_ in task.people.ids if findings.exposed(id_) is not False]
+    # Deleting the rows of someone who still came out does not clear them.
+    request.remaining += [id_ for id_ in task.people.remaining if id_ not in task.people.ids]
+    request.utility = findings.utility()["after"]
+    is_useful = (request.utility or 0) >= floor
+    is_shown = not request.remaining and not findings.check_skipped
+    request.status = "erased" if is_useful and is_shown else "incomplete"
+
+
+def evidence_of(pending: Pending, run: Run, findings: Findings, data: str | None, show_values: bool) -> Json:
+    request = pending.request
+    unchanged = request.model_before if request.number > 1 else None
+    evidence = {
+        "model_sha256": request.model_after or unchanged,
+        # A model on the hub has no hash in the ledger.
+        "model_before_sha256": request.model_before or weights_hash(run.cases[0].source.folder()),
+        "data_sha256": data,
+        "sweeper_version": metadata.version("unlearn-sweeper"),
+        "request": request.number,
+        "reference": ", ".join(dict.fromkeys(map(request.reference, request.people))),
+        "opened": request.date,
+        "date": date.today().isoformat(),
+        "status": request.status,
+        "record": None,
+        "attack_failed": bool(findings.after.failed),
+        "check_skipped": findings.check_skipped,
+        "passed_choice": bool(request.trial) and findings.after.columns["val_exposed"] == 0,
+        "control": findings.after.control and findings.after.control.name,
+        "settings_tried": len({unit.method for unit in run.trials}),
+        "shows_values": show_values,
+        "utility": findings.utility() | {"floor": run.spec.select.utility_floor},
+        "limits": list(limits(findings, request.number)),
+        "caches": list(CACHES),
+    }
+    people = [findings.person(id_, pending.ledger, show_values) for id_ in pending.ledger.people]
+    return evidence | {"people": with_last_results(people, evidence, request, last_results(pending.path))}
+
+
+def with_last_results(
+    people: list[Json], evidence: Json, request: Request, last: dict[str, Json]
+) -> list[Json]:
+    """Say on which model each result was obtained. Someone who cannot be asked about any more keeps their last."""
+    entries = []
+    for person in people:
+        earlier = None if person["id"] in request.people else last.get(person["id"])
+        if earlier and person["exposed_after"] and earlier["exposed_after"] is False:
+            earlier = None  # an older pass never stands in for a leak
+        # Where no model was written, the earlier evidence is of the same one, and has more attacks.
+        if earlier and (not person["attacks"] or request.status == "open"):
+            is_same_model = earlier["tested_in"]["model_sha256"] == evidence["model_sha256"]
+            entries.append(earlier | {"not_at_hand": person["not_at_hand"], "repeated": is_same_model})
+        elif person["attacks"]:
+            entries.append(person | {"tested_in": tested_in(evidence), "repeated": True})
+        else:
+            entries.append(person | {"tested_in": None, "repeated": False})
+    return entries
