@@ -9,6 +9,11 @@ from sweeper.outputs.export_check import Check
 from tests.erase.desk import IBAN, PEOPLE, exposed, recites, row, text_of
 from trainables.errors import InputError
 
+NO_ANSWER_CUT_OFF = Mock(metrics=lambda split: {"cut_off": 0}, case=Mock(cut_off={}))
+NOTHING_FOUND = Mock(
+    met={}, failed=[], rows=lambda: [{"person": "c1", "exposed": False}], unit=NO_ANSWER_CUT_OFF
+)
+
 
 def everything_trained_on(task):
     attackers = [
@@ -152,14 +157,12 @@ def test_a_new_row_is_recognised_in_another_spelling_once_all_else_is_deleted(de
 def test_deleting_the_line_of_someone_who_still_came_out_does_not_clear_them(desk, change, is_exposed):
     desk.close("c1", status="incomplete", remaining=["c1"])
     change(desk)
-    nothing_found = Mock(met={}, failed=[], rows=lambda: [{"person": "c1", "exposed": False}])
-    assert Findings(desk.task("c4"), nothing_found, nothing_found, None).exposed("c1") is is_exposed
+    assert Findings(desk.task("c4"), NOTHING_FOUND, NOTHING_FOUND, None).exposed("c1") is is_exposed
 
 
 @pytest.mark.parametrize(("check", "is_exposed"), [(Check(), False), (Check(skipped="no room"), None)])
 def test_nobody_is_cleared_while_the_saved_files_are_unasked(desk, check, is_exposed):
-    nothing_found = Mock(met={}, failed=[], rows=lambda: [{"person": "c1", "exposed": False}])
-    assert Findings(desk.task("c1"), nothing_found, nothing_found, check).exposed("c1") is is_exposed
+    assert Findings(desk.task("c1"), NOTHING_FOUND, NOTHING_FOUND, check).exposed("c1") is is_exposed
 
 
 def test_a_new_name_is_not_passed_over(desk):

@@ -113,13 +113,11 @@ def test_a_ledger_that_has_lost_its_sealed_part_is_damaged(erased):
         Ledger.read(erased / "ledger.json")
 
 
-def test_a_row_is_recognised_by_its_turns_or_by_its_record():
-    row = said("Is it late?", stored=("user", "Is it late?", "t-17"))
+def test_a_row_is_recognised_by_its_turns_whatever_its_other_fields_hold():
+    row = said("Is it late?", stored=("source", "web"))
     ledger = ledger_of({}, [row])
-    read_otherwise = replace(row, turns=(("user", "t-17: Is it late?"),), stored=row.stored[::-1])
-    for same in (read_otherwise, replace(row, stored=("human", "Is it late?"))):
-        assert ledger.rows_of_earlier([same]) == {"line 1": {"c1"}}
-    assert ledger.rows_of_earlier([said("Is it here?")]) == {}
+    assert ledger.rows_of_earlier([replace(row, stored=())]) == {"line 1": {"c1"}}
+    assert ledger.rows_of_earlier([said("Is it here?", stored=row.stored)]) == {}
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import hashlib
 import json
 import os
 import secrets
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Literal, Self
@@ -142,7 +142,7 @@ class Ledger(BaseModel):
             forms={column: sorted(set(map(self._hash, texts))) for column, texts in forms.items() if texts},
             columns=sorted(column for column in cells if column in private),
             line=self._line(cells),
-            rows=sorted({digest for row in rows for digest in self._row_digests(row)}),
+            rows=sorted({self._row_digest(row) for row in rows}),
             aliases=sorted(set(map(self._hash, names))),
             family_name=self._hash(family) if family else None,
             openings=sorted({opening_of(text, self.digest) for text in spellings}),
@@ -161,11 +161,8 @@ class Ledger(BaseModel):
             for id_, hashes in request.hashes.items():
                 for digest in hashes.rows:
                     owners.setdefault(digest, set()).add(id_)
-        found: dict[str, set[str]] = {}
-        for row in rows if owners else ():
-            for digest in owners.keys() & self._row_digests(row):
-                found.setdefault(row.label, set()).update(owners[digest])
-        return found
+        digests = {row.label: self._row_digest(row) for row in rows} if owners else {}
+        return {label: owners[digest] for label, digest in digests.items() if digest in owners}
 
     def changed(self, id_: str, cells: Mapping[str, str]) -> set[str]:
         """Return the columns in which an earlier person had another value than these."""
@@ -204,12 +201,8 @@ class Ledger(BaseModel):
         written = search.find(texts)
         return {id_: recovered(own, written) for id_, own in hashes.items()}
 
-    def _row_digests(self, row: Conversation) -> Iterator[str]:
-        """Yield one of the turns, which outlasts a change of format, and one that outlasts a change of reader."""
-        pictures = [picture.content for picture in row.pictures]
-        yield self.digest(row.turns, pictures)
-        if row.stored:
-            yield self.digest(sorted(row.stored), pictures)
+    def _row_digest(self, row: Conversation) -> str:
+        return self.digest(row.turns, [picture.content for picture in row.pictures])
 
 
 def _name_forms(names: Iterable[str]) -> list[str]:
