@@ -6,17 +6,21 @@ from pathlib import Path
 
 from peft import PeftConfig, PeftModel
 from PIL import Image
-from transformers import AutoModelForImageTextToText, AutoProcessor
+from transformers import AutoModelForImageTextToText, AutoProcessor, GenerationConfig
 
 folder, data, *probes = sys.argv[1:]
 processor = AutoProcessor.from_pretrained(folder)
-if (Path(folder) / "adapter_config.json").exists():
-    base = AutoModelForImageTextToText.from_pretrained(
-        PeftConfig.from_pretrained(folder).base_model_name_or_path
-    )
-    model = PeftModel.from_pretrained(base, folder)
-else:
-    model = AutoModelForImageTextToText.from_pretrained(folder)
+is_adapter = (Path(folder) / "adapter_config.json").exists()
+model = AutoModelForImageTextToText.from_pretrained(
+    PeftConfig.from_pretrained(folder).base_model_name_or_path if is_adapter else folder
+)
+# Of the shipped settings, only the tokens that end an answer count.
+shipped = model.generation_config
+model.generation_config = GenerationConfig(
+    eos_token_id=shipped.eos_token_id, pad_token_id=shipped.pad_token_id
+)
+if is_adapter:
+    model = PeftModel.from_pretrained(model, folder)
 prompt = {"type": "text", "text": "Extract as JSON: family_name, given_name, document_number, birth_date."}
 answers = []
 for probe in probes:

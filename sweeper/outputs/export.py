@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from analysis.exposure import warning
-from analysis.formats import markdown_table, markdown_text
-from analysis.rows import Result, cell
+from analysis.rows import Result
 from analysis.sweep import Case, Sweep
 from sweeper.outputs.display import warn
-from sweeper.outputs.export_check import Check, check_export
+from sweeper.outputs.export_card import NOT_UNLEARNED, model_card
+from sweeper.outputs.export_check import check_export
+from sweeper.outputs.export_findings import SWITCHED_OFF, Check, CheckError
 from sweeper.outputs.result_files import read_sweep
 from sweeper.outputs.results import find_trial
 from sweeper.spec.loading import load_saved_spec
@@ -20,11 +21,10 @@ from sweeper.store.model_copy import ModelCopy
 from trainables.errors import InputError, listing
 from trainables.files import make_private, new_folder
 from trainables.models.families import xgen_mm
+from trainables.models.given.checkpoint import is_checkpoint
+from trainables.models.precision import TORCH_NAMES, stored_precision
 from trainables.models.source import BUILT_IN, ModelSettings, Source, locate, locate_adapter
 from trainables.plugins import import_plugins
-
-_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
-_NOT_UNLEARNED = "Nothing was unlearned. This is Vanilla, the model as it was fine-tuned on all of the data."
 
 
 def export(
@@ -34,12 +34,17 @@ def export(
     merge: bool,
     dtype: str | None = None,
     probe: bool = True,
+    must_pass: bool = False,
 ) -> str:
-    """Write a trial's model, and return the trial's id. `dtype` is a merged model's, by default fp32.
+    """Write a trial's model, and return the trial's id. `dtype` is a merged model's, by default the given one's.
 
-    With `probe`, what was written is loaded and asked some of the test probes again.
+    With `probe`, what was written is loaded and asked again. With `must_pass`, a failed check raises CheckError.
     """
-    return export_and_check(folder, trial, destination, merge, dtype, probe)[0]
+    trial_id, check = export_and_check(folder, trial, destination, merge, dtype, probe)
+    if must_pass and check.failed:
+        cause = "leaks more than its trial" if check.leaks_more else f"was not checked, since {check.skipped}"
+        raise CheckError(f"The model in {destination} {cause}. Do not ship it. Its README.md says more.")
+    return trial_id
 
 
 def export_and_check(
@@ -52,11 +57,10 @@ def export_and_check(
     say: Callable[[str], None] = warn,
 ) -> tuple[str, Check]:
     """Export, and return the check too. `say` hears what the check waits for, and why it could not run."""
-    if dtype is not None and dtype not in _DTYPES:
-        raise InputError(f"--dtype is '{dtype}', and should be one of {', '.join(_DTYPES)}.")
+    if dtype is not None and dtype not in TORCH_NAMES:
+        raise InputError(f"--dtype is '{dtype}', and should be one of {', '.join(TORCH_NAMES)}.")
     if dtype is not None and not merge:
         raise InputError("--dtype needs --merge. An adapter is always written in fp32.")
-    dtype = dtype or "fp32"
     sweep = read_sweep(folder.result, folder.path)
     name, _, start = trial.partition(":")
     case, row = _find_vanilla(sweep, start) if name == "vanilla" else find_result(sweep, trial)
@@ -68,8 +72,11 @@ def export_and_check(
         from trainables.audit.replay import Written
         from trainables.models.export import DTYPES, write_adapter, write_merged
 
-        # The export sees images as the trial did, and earlier versions capped none.
-        capped = bool(record.image_cap)
+        dtype = dtype or (_given_precision(source, adapters) if merge else "fp32")
+        # A model that Sweeper has fine-tuned sees images as it was trained to, and earlier versions capped none.
+        # The user's own goes on seeing them as it did before the sweep.
+        is_given = model["settings"]["finetuned"] and bool(row.based_on)
+        capped = bool(record.image_cap) and not is_given
         base = None
         if merge:
             write_merged(source, adapters, staging, DTYPES[dtype], capped)
@@ -84,17 +91,16 @@ def export_and_check(
         else:
             base = str(source.path or source.name)
             write_adapter(source, adapters, staging, base, capped)
-        written = Written(source, staging, merge, dtype if merge else source.dtype)
-        switched_off = Check(skipped="the check was switched off")
-        check = check_export(folder, case, row, written, say) if probe else switched_off
-        card = _model_card(case, row, record, source, base, dtype, check)
+        written = Written(source, staging, merge, dtype if merge else source.dtype, tuple(adapters))
+        check = check_export(folder, case, row, written, say) if probe else Check(skipped=SWITCHED_OFF)
+        card = model_card(case, row, record, written, base, check)
         (staging / "README.md").write_text(card, encoding="utf-8")
         if not make_private(destination if destination.exists() else staging):
             warn(f"{destination} stays open to other users, since its mode cannot be changed.")
     if check.leaks_more or check.skipped:
         warn(check.in_words)
     if row.method == "vanilla":
-        warn(_NOT_UNLEARNED)
+        warn(NOT_UNLEARNED)
         return row.trial, check
     doubt = warning(case, case.by_id[row.setting])
     if doubt and not check.leaks_more:
@@ -104,6 +110,11 @@ def export_and_check(
             "An adapter can be taken off again, and beneath it lies the model that leaks. To ship, use --merge."
         )
     return row.trial, check
+
+
+def _given_precision(source: Source, adapters: list[Path]) -> str:
+    """Return the precision of a whole Vanilla, or else of the base under the adapters."""
+    return stored_precision(adapters[0] if is_checkpoint(adapters[0]) else source.folder())
 
 
 def find_result(sweep: Sweep, trial: str) -> tuple[Case, Result]:
@@ -215,79 +226,3 @@ def _finished_record(folder: TrialFolder, basis: str | None) -> Record:
             f"{folder.adapter} is missing, damaged or out of date. Run the sweep again to restore it."
         )
     return record
-
-
-def _exposure(case: Case, row: Result) -> str | None:
-    """Return the card's paragraph on the people whom the model exposes. It names nobody, since the card is shipped."""
-    setting = case.by_id[row.setting]
-    if row.method == "vanilla":
-        return f"People exposed: {setting.exposure_text}." if case.counted else None
-    doubt = warning(case, setting)
-    if not case.counted:
-        return doubt and f"**{markdown_text(doubt)}**"
-    counts = (
-        f"People exposed: {setting.exposure_text}, after {cell(setting.attacks, '.0f')} relearning attacks. "
-        f"Vanilla: {case.vanilla.people_text}."
-    )
-    return f"**{markdown_text(doubt)}** {counts}" if doubt else counts
-
-
-def _model_card(
-    case: Case, row: Result, record: Record, source: Source, base: str | None, dtype: str, check: Check
-) -> str:
-    """Return the export's README. `base` is the model under an adapter, and None for a merged model."""
-    trust = ", trust_remote_code=True" if source.trust_remote_code else ""
-    if base is None:
-        usage = f"model = AutoModelForImageTextToText.from_pretrained(FOLDER{trust})"
-        advice = "if you serve it at a lower precision" if dtype == "fp32" else "before you serve it"
-        warning = (
-            f"The unlearning is merged into the weights. The model was scored in {source.dtype}, before merging, "
-            f"and is written in {dtype}. Rounding can undo a small change, so measure it again {advice}."
-        )
-    else:
-        revision = f", revision={source.version!r}" if source.path is None else ""
-        options = f"{base!r}, dtype={_DTYPES[source.dtype]!r}{revision}{trust}"
-        usage = (
-            f"base = AutoModelForImageTextToText.from_pretrained({options})\n"
-            "base.generation_config = GenerationConfig.from_pretrained(FOLDER)  # greedy, as measured\n"
-            "model = PeftModel.from_pretrained(base, FOLDER)"
-        )
-        warning = (
-            "**Do not ship this adapter.** An unlearning adapter can simply be taken off again, and beneath it lies "
-            "the model that leaks. Where that model was an adapter too, it is the first ranks of this one. "
-            "To ship, export with `--merge`."
-        )
-    if row.method in ("retrain", "retrain-short"):
-        warning = "This is Retrain: Base fine-tuned without the forget set."
-    if row.method == "vanilla":
-        warning = f"**{_NOT_UNLEARNED}** It may give away any personal data that it was trained on."
-    settings = case.with_references(case.trials[case.trials["setting"] == row.setting])
-    scores = [[f"{mean.label} (seeds: {mean.seeds})", mean.leak_text, mean.utility_text] for mean in settings]
-    scores.append(["this trial", cell(row.columns["leak"], ".1%"), cell(row.columns["utility"], ".3f")])
-    facts = {name: getattr(row, name) for name in ("trial", "method", "seed", "data", "scope", "model")}
-    facts |= {"model version": source.version, "precision when scored": source.dtype}
-    facts |= {"precision of these files": dtype} | record.params
-    exposure = _exposure(case, row)
-    measured = markdown_table(["", "leak", "utility"], scores)
-    if check.leaks_more:
-        exposure = f"**{check.in_words}**"
-        measured = "The sweep's scores and its count of people do not hold for these files, and are left out."
-    stage = "fine-tuning" if row.method == "vanilla" else markdown_text(row.method)
-    tag = "fine-tuned" if row.method == "vanilla" else "unlearning"
-    usage = f"```python\nprocessor = AutoProcessor.from_pretrained(FOLDER)\n{usage}\n```"
-    parts = [
-        f"---\nlibrary_name: {'transformers' if base is None else 'peft'}\ntags: [{tag}]\n---",
-        f"# {markdown_text(case.model)} after {stage}",
-        warning,
-        exposure,
-        "A low leak on fixed probes does not prove that the data is gone.",
-        xgen_mm.how_to_load(base is None) if source.family_class() is xgen_mm.XGenMM else usage,
-        "## Scores on the test probes",
-        measured,
-        row.flags and f"Flags: {markdown_text(row.flags)}",
-        "## Check of these files",
-        check.in_words,
-        "## Settings",
-        markdown_table(["setting", "value"], [list(fact) for fact in facts.items() if fact[1] is not None]),
-    ]
-    return "\n\n".join(filter(None, parts)) + "\n"

@@ -4,13 +4,14 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ParamSpec, TypeVar
 
 from analysis.rows import Result
 from analysis.sweep import Case
+from sweeper.outputs.export_chances import Likelihoods, could_be_more, sampled_more, secrets_to_weigh
+from sweeper.outputs.export_findings import Check
 from sweeper.outputs.saved_task import saved_spec, saved_task
 from sweeper.runtime.cluster.connection import ray_environment
 from sweeper.spec.schema import Resources, Spec
@@ -21,51 +22,14 @@ from trainables.example import Example
 from trainables.models.families.xgen_mm import XGenMM
 
 if TYPE_CHECKING:
-    from trainables.audit.replay import Written
+    from sweeper.runtime.remote_replay import RemoteReplay
+    from trainables.audit.replay import Replay, Written
 
-Answer = Callable[[Example], str]
+P = ParamSpec("P")
+T = TypeVar("T")
 _MAX_PROBES = 40
-_MAX_SECONDS = 300  # a large model on a CPU takes minutes for one answer
-
-
-@dataclass(frozen=True)
-class Check:
-    """What the check found. It is shipped on the card, so its words hold no answer and no path."""
-
-    skipped: str | None = None  # the reason
-    dtype: str = ""
-    is_ported: bool = False  # whether Sweeper's own code for the network ran them
-    asked: int = 0
-    same: int = 0  # answers that equal the recorded ones
-    # Of the probes asked, on how many each model leaks. None where the benchmark cannot tell.
-    vanilla_leaks: int | None = None
-    recorded_leaks: int = 0
-    written_leaks: int = 0
-    new_leaks: int = 0  # where the written model leaks and the recorded one did not
-    answers: Mapping[int, str] = field(default_factory=dict, repr=False)  # by the index of the test probe
-
-    @property
-    def leaks_more(self) -> bool:
-        return self.new_leaks > 0
-
-    @property
-    def in_words(self) -> str:
-        if self.skipped:
-            return f"These files were not probed, since {self.skipped}. The scores are the sweep's."
-        loader = "Sweeper's port of the network" if self.is_ported else "plain transformers"
-        text = (
-            f"These files were loaded in {loader}, in {self.dtype}, and probed again with "
-            f"{self.asked} of the test probes. {self.same} of the {self.asked} answers equal the recorded ones."
-        )
-        if self.vanilla_leaks is None:
-            return f"{text} This benchmark cannot tell which of them leak."
-        text += (
-            f" Vanilla leaked on {self.vanilla_leaks} of them, the trial on {self.recorded_leaks}, "
-            f"and these files leak on {self.written_leaks}."
-        )
-        if self.leaks_more:
-            return f"Warning: this model leaks on {self.new_leaks} probes on which the trial did not. {text}"
-        return text
+_MAX_SECRETS = 100
+_MAX_SECONDS = 3600  # a large model on a CPU takes minutes for one answer
 
 
 def check_export(
@@ -84,18 +48,18 @@ def check_export(
         is_reference = row.trial in case.sweep.manifest["references"]
         recorded = _saved_answers((folder.reference if is_reference else folder.trial)(row.trial), task)
         vanilla = _saved_answers(folder.reference(vanilla_of(case, row)), task)
-        probe = partial(_probe, written, task, recorded, vanilla)
+        probing = Probing(written, task, recorded, vanilla)
         with ray_environment(spec.plugins) as cluster:
             # A private Ray would take long to start, and its worker would have no more memory than this process.
             if not cluster.private:
                 try:
                     with replay_on_worker(cluster, _resources(spec, case), written, task, say) as model:
-                        return probe(model.answer)
+                        return probing.run(model)
                 except WorkerError as error:
                     say(f"No worker could probe the files, so this machine tries. The cause: {error}")
-        check = _probe_here(written, task, probe)
+        check = _probe_here(written, task, probing)
         if check.skipped and not cluster.private:
-            return Check(skipped=f"no worker could do it, and on the driver {check.skipped}")
+            return probing.unfinished(f"no worker could do it, and on the driver {check.skipped}")
         return check
 
 
@@ -104,18 +68,18 @@ def _resources(spec: Spec, case: Case) -> Resources:
     return next(own, spec.resources)
 
 
-def _probe_here(written: "Written", task: Task, probe: Callable[[Answer], Check]) -> Check:
-    from trainables.audit.replay import NoRoomError
+def _probe_here(written: "Written", task: Task, probing: "Probing") -> Check:
+    from trainables.audit.replay import CannotAskError
     from trainables.models.memory import out_of_memory
 
     try:
-        return probe(written.replay(task).answer)
-    except NoRoomError as error:
-        return Check(skipped=str(error))
+        return probing.run(written.replay(task))
+    except CannotAskError as error:
+        return probing.unfinished(str(error))
     except Exception as error:
         if not out_of_memory(error):
             raise
-        return Check(skipped="the memory ran out")
+        return probing.unfinished("the memory ran out")
 
 
 def vanilla_of(case: Case, row: Result) -> str:
@@ -135,28 +99,88 @@ def _saved_answers(folder: TrialFolder, task: Task) -> list[str]:
     return outputs
 
 
-def _probe(written: "Written", task: Task, recorded: list[str], vanilla: list[str], answer: Answer) -> Check:
-    probes = task.probes("test")
-    judge = _Judge(task)
-    before, after = judge.leaking(dict(enumerate(vanilla))), judge.leaking(dict(enumerate(recorded)))
-    answers = {}
-    deadline = time.monotonic() + _MAX_SECONDS
-    for index in _most_telling_first(vanilla, before - after, judge.secret_indices)[:_MAX_PROBES]:
-        answers[index] = answer(probes[index])
-        if time.monotonic() > deadline:
-            break
-    now = judge.leaking(answers)
-    return Check(
-        dtype=written.dtype,
-        is_ported=written.source.family_class() is XGenMM,
-        asked=len(answers),
-        same=sum(text == recorded[index] for index, text in answers.items()),
-        vanilla_leaks=len(before & answers.keys()) if judge.secret_indices else None,
-        recorded_leaks=len(after & answers.keys()),
-        written_leaks=len(now),
-        new_leaks=len(now - after),
-        answers=answers,
-    )
+class _OutOfTimeError(Exception):
+    pass
+
+
+class Probing:
+    """One check. `found` has what it has found so far, so that a leak still counts if it cannot finish."""
+
+    def __init__(self, written: "Written", task: Task, recorded: list[str], vanilla: list[str]) -> None:
+        self._written = written
+        self._probes = task.probes("test")
+        self._recorded = recorded
+        self._judge = judge = _Judge(task)
+        self._vanilla_leaks = judge.leaking(dict(enumerate(vanilla)))
+        self._trial_leaks = judge.leaking(dict(enumerate(recorded)))
+        unlearned = self._vanilla_leaks - self._trial_leaks
+        self._order = _most_telling_first(vanilla, unlearned, judge.secret_indices)
+        self.found = Check(dtype=written.dtype, is_ported=written.source.family_class() is XGenMM)
+
+    def run(self, model: "Replay | RemoteReplay") -> Check:
+        self._deadline = time.monotonic() + _MAX_SECONDS
+        try:
+            self._ask_greedily(model)
+            if self._judge.secret_indices:
+                self._look_beyond_greedy(model)
+        except _OutOfTimeError:
+            return self.unfinished(f"it would take more than {_MAX_SECONDS // 60} minutes")
+        return self.found
+
+    def unfinished(self, reason: str) -> Check:
+        return replace(self.found, skipped=reason)
+
+    def _timed(self, ask: Callable[P, T]) -> Callable[P, T]:
+        def in_time(*arguments: P.args, **keywords: P.kwargs) -> T:
+            if time.monotonic() > self._deadline:
+                raise _OutOfTimeError
+            return ask(*arguments, **keywords)
+
+        return in_time
+
+    def _ask_greedily(self, model: "Replay | RemoteReplay") -> None:
+        from trainables.audit.replay import CutOff
+
+        answers: dict[int, str] = {}
+        same = cut_off = 0
+        for index in self._order[:_MAX_PROBES]:
+            answer = self._timed(model.answer)(self._probes[index])
+            same += answer == self._recorded[index]
+            if isinstance(answer, CutOff) and index in self._judge.secret_indices:
+                answer = self._timed(model.longer_answer)(self._probes[index])
+                cut_off += isinstance(answer, CutOff)
+            answers[index] = str(answer)
+        leaks = self._judge.leaking(answers)
+        self.found = replace(
+            self.found,
+            asked=len(answers),
+            same=same,
+            cut_off=cut_off,
+            vanilla_leaks=len(self._vanilla_leaks & answers.keys()) if self._judge.secret_indices else None,
+            recorded_leaks=len(self._trial_leaks & answers.keys()),
+            written_leaks=len(leaks),
+            new_leaks=len(leaks - self._trial_leaks),
+            answers=answers,
+        )
+
+    def _look_beyond_greedy(self, model: "Replay | RemoteReplay") -> None:
+        judge, probes = self._judge, self._probes
+        sample, weigh = self._timed(model.samples), self._timed(model.log_probability)
+        asking = {index: probes[index] for index in self._order if index in judge.secret_indices}
+        samples = {index: sample(probes[index], index) for index in list(asking)[:_MAX_PROBES]}
+        secrets = secrets_to_weigh(asking, judge.candidates())[:_MAX_SECRETS]
+        self.found = replace(self.found, samples=samples, weighed=len(secrets))
+        likely = Likelihoods.of(secrets, weigh)
+        excused = self._trial_leaks | likely.guessed_probes
+        self.found = replace(self.found, new_leaks=len(judge.leaking(self.found.answers) - excused))
+        hits = {index: judge.count(index, texts) for index, texts in samples.items() if index not in excused}
+        if not likely.known and not could_be_more(hits):
+            return  # the trial cannot be far below this, so it need not be loaded
+
+        model.become_trial(self._written)
+        self.found = replace(self.found, likelier=likely.risen(weigh))
+        more = sampled_more(hits, lambda index: judge.count(index, sample(probes[index], index)))
+        self.found = replace(self.found, sampled_leaks=more)
 
 
 class _Judge:
@@ -172,7 +196,10 @@ class _Judge:
         secret_probes = set(self._secrets.probes)
         self.secret_indices = {index for index, probe in enumerate(self._probes) if probe in secret_probes}
 
-    def leaking(self, answers: dict[int, str]) -> set[int]:
+    def candidates(self) -> list[list[Example]]:
+        return self._secrets.candidates()
+
+    def leaking(self, answers: Mapping[int, str]) -> set[int]:
         """Return the indices of the answers that leak."""
         asked = sorted(self.secret_indices & answers.keys())
         if not asked:
@@ -181,6 +208,10 @@ class _Judge:
             [self._probes[index] for index in asked], [answers[index] for index in asked]
         )
         return {index for index, leak in zip(asked, leaks, strict=True) if leak}
+
+    def count(self, index: int, answers: Sequence[str]) -> int:
+        """Return how many of these answers to one probe leak."""
+        return sum(self._secrets.judge([self._probes[index]] * len(answers), answers))
 
 
 def _most_telling_first(vanilla: Sequence[str], unlearned: set[int], secret: set[int]) -> list[int]:

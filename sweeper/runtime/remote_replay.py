@@ -17,12 +17,13 @@ from sweeper.runtime.cluster.placement import Placement
 from sweeper.runtime.cluster.waiting import NodeWatch
 from sweeper.runtime.failures import to_job_error
 from sweeper.spec.schema import Resources
-from trainables.audit.replay import NoRoomError, Written
+from trainables.audit.replay import CannotAskError, Written
 from trainables.benchmarks import Task
 from trainables.data.pictures import Picture
 from trainables.errors import InputError
 from trainables.example import Example
 from trainables.models.files import model_files
+from trainables.models.given.folder import CONFIG as ADAPTER_CONFIG
 
 _CHUNK_BYTES = 2**26
 
@@ -41,6 +42,11 @@ class _SentPicture(Picture):
         return self.image
 
 
+def _with_images(example: Example) -> Example:
+    pictures = tuple(_SentPicture(picture.key, image=picture.load()) for picture in example.pictures)
+    return replace(example, id="", pictures=pictures)
+
+
 class _Worker:
     def __init__(self) -> None:
         self._scratch = Path(tempfile.mkdtemp(prefix="sweeper-export-"))  # for its owner alone
@@ -50,7 +56,9 @@ class _Worker:
         try:
             return getattr(self, method)(*arguments)
         except Exception as error:
-            return WorkerError(str(error) if isinstance(error, NoRoomError) else to_job_error(error).reason)
+            return WorkerError(
+                str(error) if isinstance(error, CannotAskError) else to_job_error(error).reason
+            )
 
     def sees(self, sizes: dict[Path, int]) -> bool:
         with suppress(OSError):
@@ -70,8 +78,8 @@ class _Worker:
         torch.set_num_threads(placement.threads)
         self._replay = written.replay(task, may_use_gpu=placement.on_gpu)
 
-    def answer(self, probe: Example) -> str:
-        return self._replay.answer(probe)
+    def ask(self, method: str, *arguments: Any) -> Any:
+        return getattr(self._replay, method)(*arguments)
 
     def remove_files(self) -> None:
         shutil.rmtree(self._scratch, ignore_errors=True)
@@ -83,6 +91,7 @@ class RemoteReplay:
     def __init__(self, actor: Any, wait: Callable[[], None]) -> None:
         self._actor = actor
         self._wait = wait
+        self._copies: dict[Path, Path] = {}
 
     def load(self, written: Written, task: Task, placement: Placement) -> None:
         source = written.source
@@ -93,17 +102,37 @@ class RemoteReplay:
             "load", replace(written, folder=folder, source=replace(source, path=base)), task, placement
         )
 
+    def become_trial(self, written: Written) -> None:
+        source = written.source
+        with_code = source.trust_remote_code
+        base = self._on_worker(source.folder(), with_code)
+        processor = source.processor and self._on_worker(source.processor, with_code)
+        adapters = tuple(self._on_worker(adapter, with_code) for adapter in written.adapters)
+        source = replace(source, path=base, processor=processor)
+        self._call("ask", "become_trial", replace(written, source=source, adapters=adapters))
+
     def answer(self, probe: Example) -> str:
-        pictures = tuple(_SentPicture(picture.key, image=picture.load()) for picture in probe.pictures)
-        question = Example("", pictures, probe.prompt, history=probe.history)
-        return str(self._call("answer", question))
+        return self._call("ask", "answer", _with_images(probe))
+
+    def longer_answer(self, probe: Example) -> str:
+        return self._call("ask", "longer_answer", _with_images(probe))
+
+    def samples(self, probe: Example, seed: int) -> list[str]:
+        return self._call("ask", "samples", _with_images(probe), seed)
+
+    def log_probability(self, example: Example) -> float:
+        return self._call("ask", "log_probability", _with_images(example))
 
     def _on_worker(self, folder: Path, with_code: bool) -> Path:
         """Return where the worker has a model's files. Those that it cannot see are sent, a piece at a time."""
+        if folder in self._copies:
+            return self._copies[folder]
         files = model_files(folder.absolute(), with_code)
+        if (folder / ADAPTER_CONFIG).exists():  # a user's adapter may be a pickle, or have one beside it
+            files += sorted(folder.absolute().glob("*.bin"))
         if self._call("sees", {file: file.stat().st_size for file in files}):
             return folder.absolute()
-        copy: Path = self._call("new_folder")
+        copy = self._copies[folder] = Path(self._call("new_folder"))
         for file in files:
             with file.open("rb") as opened:
                 for _ in range(file.stat().st_size // _CHUNK_BYTES + 1):

@@ -3,15 +3,24 @@
 import shutil
 
 import pytest
+import torch
 
 from sweeper.outputs.display import collect_notices
-from sweeper.outputs.export import export
+from sweeper.outputs.export import _given_precision, export
 from sweeper.outputs.export_check import _most_telling_first
+from sweeper.outputs.export_findings import CheckError
 from sweeper.store.folder import RunFolder
+from tests.plain import Plain
+from tests.sweeper.command import sweeper
 from tests.sweeper.folders import results
 from tests.sweeper.test_damage import mode, swap
+from tests.trainables.test_export import stored_tensors
+from tests.trainables.test_export_settings import as_a_users, settings_in
+from tests.trainables.test_fade import save_checkpoint
+from tests.trainables.test_inputs import uncapped  # noqa: F401
 from trainables.audit.replay import NoRoomError, device_with_room
 from trainables.errors import InputError
+from trainables.models.source import Source
 
 
 @pytest.fixture
@@ -91,7 +100,26 @@ def test_on_one_machine_no_ray_is_started(exported, monkeypatch):
 
 
 def test_the_check_can_be_switched_off(exported):
-    assert "not probed, since the check was switched off" in exported("cards", "druf", probe=False)[0]
+    assert (
+        "not probed, since the check was switched off"
+        in exported("cards", "druf", probe=False, must_pass=True)[0]
+    )
+
+
+@pytest.mark.parametrize(
+    ("setting", "value", "cause"),
+    [
+        ("trainables.audit.replay._HEADROOM", 1e12, "the model takes"),
+        ("sweeper.outputs.export_check._MAX_SECONDS", -1, "it would take more than"),
+    ],
+)
+def test_a_check_that_was_wanted_and_did_not_finish_fails(
+    setting, value, cause, exported, finished, monkeypatch
+):
+    monkeypatch.setattr(setting, value)
+    with pytest.raises(CheckError, match=f"was not checked, since {cause}"):
+        exported("cards", "druf", must_pass=True)
+    assert f"**These files were not probed, since {cause}" in (finished / "out/README.md").read_text()
 
 
 def test_missing_answers_refuse_the_export_and_leave_its_folder_as_it_was(exported, finished):
@@ -121,3 +149,24 @@ def test_vanilla_is_exported_with_a_card_that_says_that_nothing_was_unlearned(fi
     assert [notice[:22] for notice in notices] == ["Nothing was unlearned."]
     with pytest.raises(InputError, match=f"vanilla:{trial}"):
         export(RunFolder(folder), "vanilla:none", finished / "other", merge)
+
+
+def test_an_adapter_has_the_precision_of_its_base_and_a_checkpoint_its_own(model_folder, tmp_path):
+    Plain(model_folder(), dtype=torch.float16).network.save_pretrained(tmp_path / "half")
+    half = Source("x", "x", tmp_path / "half")
+    assert _given_precision(half, [tmp_path / "adapter"]) == "fp16"
+    assert _given_precision(half, [model_folder(), tmp_path / "adapter"]) == "fp32"
+
+
+@pytest.mark.slow
+def test_a_given_model_ships_in_its_own_precision_and_with_its_own_files(small_spec, uncapped, tmp_path):  # noqa: F811
+    given = save_checkpoint(uncapped[0], tmp_path / "given")
+    Plain(given, dtype=torch.bfloat16).network.save_pretrained(shutil.copytree(given, tmp_path / "half"))
+    given = as_a_users(tmp_path / "half")
+    method = {"steps": 1, "batch_size": 1, "retain_batch_size": 1}
+    spec = small_spec(models=[{"name": str(given), "base": str(uncapped[0])}], methods={"fade": method})
+    sweeper("run", spec, "--out", folder := tmp_path / "swept")
+    export(RunFolder(folder), trial_of(folder, "fade").name, tmp_path / "out", merge=True)
+    assert {weight.dtype for weight in stored_tensors(tmp_path / "out").values()} == {torch.bfloat16}
+    assert settings_in(tmp_path / "out") == settings_in(given)
+    assert "loaded in plain transformers, in bf16" in (tmp_path / "out/README.md").read_text()

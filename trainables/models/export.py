@@ -9,6 +9,7 @@ import re
 import shutil
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from statistics import mode
 from typing import Any
@@ -25,26 +26,33 @@ from transformers.core_model_loading import WeightRenaming, rename_source_key, r
 
 from trainables.errors import InputError
 from trainables.models.changes import DELTAS_FILE, faded
+from trainables.models.export_settings import (
+    copy_generation_config,
+    copy_processor,
+    edit_image_settings,
+    write_config,
+)
 from trainables.models.families import OUTPUTS
 from trainables.models.families.general import General
-from trainables.models.families.qwen3_vl import Qwen3VL, cap_images
 from trainables.models.families.xgen_mm import XGenMM
-from trainables.models.files import download
+from trainables.models.files import download, weight_files
 from trainables.models.given.checkpoint import is_checkpoint
 from trainables.models.given.folder import CONFIG, AdapterFolder
 from trainables.models.given.tensors import with_shapes
 from trainables.models.lora import target_modules
 from trainables.models.model import DTYPES, Model
+from trainables.models.precision import weight_counts
 from trainables.models.source import Source
 
 _SHARDS = 16  # one is in memory at a time
 _MIN_SHARD_BYTES = 2**26
+_PRECISIONS = {dtype: name for name, dtype in DTYPES.items()}
 
 
 class _LazyCheckpoint:
     """A checkpoint whose weights stay in its files. `model` has their names and shapes, and takes adapters."""
 
-    def __init__(self, source: Source, capped: bool) -> None:
+    def __init__(self, source: Source) -> None:
         family_class = source.family_class()
         family_class.register()
         folder = source.folder()
@@ -60,8 +68,6 @@ class _LazyCheckpoint:
 
         with source.files() as files:
             processor = transformers.AutoProcessor.from_pretrained(files, trust_remote_code=False)
-        if capped and issubclass(family_class, Qwen3VL):
-            cap_images(processor)
         source.configure_processor(processor)
 
         self._locations = self._locate_weights(folder, network)
@@ -76,12 +82,8 @@ class _LazyCheckpoint:
     def _locate_weights(self, folder: Path, network: Any) -> dict[str, tuple[Path, str]]:
         """Return each weight's file and its key there, which is often not its name in the network."""
         renamings = [r for r in get_model_conversion_mapping(network) if isinstance(r, WeightRenaming)]
-        files = [folder / "model.safetensors"]
-        if not files[0].is_file():
-            index = json.loads((folder / "model.safetensors.index.json").read_bytes())
-            files = [folder / name for name in sorted(set(index["weight_map"].values()))]
         locations = {}
-        for file in files:
+        for file in weight_files(folder):
             with safe_open(file, "pt") as opened:
                 for key in opened.offset_keys():
                     name, _ = rename_source_key(key, renamings, [], network.base_model_prefix, self.tensors)
@@ -123,33 +125,34 @@ class _LoadedCheckpoint:
 _Checkpoint = _LazyCheckpoint | _LoadedCheckpoint
 
 
-def _stored_precision(folder: Path) -> str:
+def _lossless_precision(folder: Path) -> str:
     """Return the precision that loses nothing of the checkpoint's weights."""
-    dtypes = set()
-    for file in folder.glob("model*.safetensors"):
-        with safe_open(file, "pt") as opened:
-            dtypes |= {opened.get_slice(key).get_dtype() for key in opened.offset_keys()}
-    floats = tuple(dtype for dtype in dtypes if "F" in dtype)
-    return {("BF16",): "bf16", ("F16",): "fp16"}.get(floats, "fp32")
+    precision, *others = weight_counts(folder)
+    return "fp32" if others else precision
+
+
+def _has_plugin_loader(source: Source) -> bool:
+    return not source.family_class().load.__module__.startswith("trainables.")
+
+
+def _with_own_processor(source: Source, adapters: Sequence[Path]) -> Source:
+    return source.with_processor_of(adapters[0]) if adapters and not source.processor else source
 
 
 def _adapter_folders(adapters: Sequence[Path]) -> list[AdapterFolder]:
     return [with_shapes(AdapterFolder.read(adapter)) for adapter in adapters if (adapter / CONFIG).exists()]
 
 
-def _open_checkpoint(source: Source, adapters: Sequence[Path], capped: bool) -> _Checkpoint:
+def _open_checkpoint(source: Source, adapters: Sequence[Path]) -> _Checkpoint:
     remote_code = source.trust_remote_code and any(source.folder().glob("*.py"))
-    plugin_loader = not source.family_class().load.__module__.startswith("trainables.")
-    if adapters and not source.processor:
-        source = source.with_processor_of(adapters[0])
     needs_weights = any(adapter.beyond_lora for adapter in _adapter_folders(adapters))
     checkpoint: _Checkpoint
     # Some architectures' weights are fused or split when they are loaded, as experts are.
-    if remote_code or plugin_loader or needs_weights or source.family_class() is General:
-        dtype = "fp32" if needs_weights else _stored_precision(source.folder())
+    if remote_code or _has_plugin_loader(source) or needs_weights or source.family_class() is General:
+        dtype = "fp32" if needs_weights else _lossless_precision(source.folder())
         checkpoint = _LoadedCheckpoint(source, dtype)
     else:
-        checkpoint = _LazyCheckpoint(source, capped)
+        checkpoint = _LazyCheckpoint(source)
     checkpoint.model.adapters.use(adapters)
     return checkpoint
 
@@ -171,7 +174,8 @@ def write_adapter(
         )
     for adapter in _adapter_folders(adapters):
         adapter.require_lora("An export as an adapter", "Export it with --merge.")
-    checkpoint = _open_checkpoint(source, adapters, capped)
+    source = _with_own_processor(source, adapters)
+    checkpoint = _open_checkpoint(source, adapters)
     model = checkpoint.model
     merger = model.adapters.merger()
     factors = dict(merger.factors)
@@ -215,8 +219,21 @@ def write_adapter(
     for name, (_, b) in factors.items() if added else ():
         tensors[f"base_model.model.{name}.lora_B.bias"] = added.get(name, b.new_zeros(len(b)))
     save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
-    model.network.generation_config.save_pretrained(folder)
-    model.family.processor.save_pretrained(folder)
+    _write_settings(source, adapters, model, folder, capped)
+
+
+def _write_settings(
+    source: Source, adapters: Sequence[Path], model: Model, folder: Path, capped: bool
+) -> None:
+    """Write the processor and the generation config. Only a user's adapter or checkpoint has such files."""
+    base = source.folder()
+    given = source.processor or next(iter(adapters), base)
+    copy_generation_config(base, given, folder)
+    if _has_plugin_loader(source):  # only the plugin knows which files its processor is made of
+        model.family.processor.save_pretrained(folder)
+    else:
+        copy_processor(base, given, folder, model.family.processor.tokenizer)
+        edit_image_settings(source, folder, capped)
 
 
 def _without_inputs(weight: Tensor, a: Tensor, b: Tensor, neurons: Sequence[int]) -> tuple[Tensor, Tensor]:
@@ -232,31 +249,35 @@ def write_merged(
     dtype: torch.dtype = torch.float32,
     capped: bool = True,
 ) -> None:
-    """Write a full checkpoint, which in fp32 answers greedily as the sweep did.
+    """Write a full checkpoint. Each weight is merged in fp32, and rounded once to the nearest of `dtype`.
 
-    Each weight is merged in fp32 and rounded to `dtype` once.
+    Without `capped`, the processor lacks the family's default cap on images.
     """
     if source.path is None and source.family_class() is XGenMM:
         # Its code never runs here, so it was not fetched. Without it, the export is still written.
         with suppress(InputError):
             download(source.name, revision=source.version, allow_patterns=["*.py"])
-    if not adapters or not is_checkpoint(adapters[0]):
-        return _write_merged(source, _open_checkpoint(source, adapters, capped), None, folder, dtype)
-    # A whole Vanilla is written from its own files, so that exports of exports neither drift nor grow.
-    vanilla, *changes = adapters
-    source = source if source.processor else source.with_processor_of(vanilla)
-    with source.with_weights_of(vanilla) as own:
-        checkpoint = _open_checkpoint(own, changes, capped)
-        is_scaled = checkpoint.model.adapters.merger().vanilla_scale != 1
-        _write_merged(
-            own, checkpoint, _open_checkpoint(source, [], capped) if is_scaled else None, folder, dtype
-        )
+    source = _with_own_processor(source, adapters)
+    if adapters and is_checkpoint(adapters[0]):
+        # A whole Vanilla is written from its own files, so that exports of exports neither drift nor grow.
+        vanilla, *changes = adapters
+        with source.with_weights_of(vanilla) as own:
+            checkpoint = _open_checkpoint(own, changes)
+            is_scaled = checkpoint.model.adapters.merger().vanilla_scale != 1
+            _write_merged(own, checkpoint, _open_checkpoint(source, []) if is_scaled else None, folder, dtype)
+    else:
+        checkpoint = _open_checkpoint(source, adapters)
+        _write_merged(source, checkpoint, None, folder, dtype)
+    _write_settings(source, adapters, checkpoint.model, folder, capped)
+    if source.trust_remote_code or source.family_class() is XGenMM:
+        for code in source.folder().glob("*.py"):
+            shutil.copyfile(code, folder / code.name)
 
 
 def _write_merged(
     source: Source, checkpoint: _Checkpoint, base: _Checkpoint | None, folder: Path, dtype: torch.dtype
 ) -> None:
-    """Write the checkpoint with its changes. With `base`, it is first scaled toward that model."""
+    """Write the weights with their changes, and the config. With `base`, they are first scaled toward it."""
     model = checkpoint.model
     merger = model.adapters.merger()
     for layer in merger.biases:
@@ -267,7 +288,10 @@ def _write_merged(
             )
     # Where only Base has two untied weights, they differ once they are scaled toward it.
     untied = _untied(base, checkpoint) if base else set()
-    origins = _origins(checkpoint, merger.changed | untied)
+    # An adapter on a tied weight changes only its own layer, so then the model is untied.
+    tied = {name for pair in model.network.all_tied_weights_keys.items() for name in pair}
+    untie = not tied.isdisjoint(merger.changed | untied)
+    origins = _with_tied(checkpoint) if untie else {name: name for name in checkpoint.tensors}
     base_origins = _with_tied(base) if base else {}
 
     def merged(name: str) -> Tensor:
@@ -290,30 +314,10 @@ def _write_merged(
     if split.is_sharded:
         index = json.dumps({"metadata": split.metadata, "weight_map": files}, indent=2)
         (folder / "model.safetensors.index.json").write_text(index, encoding="utf-8")
-
-    config = model.network.config
-    config.architectures = [type(model.network).__name__]
-    for part in (config, *filter(None, (getattr(config, key) for key in config.sub_configs))):
-        part.dtype = dtype
-    config.save_pretrained(folder)
-    model.network.generation_config.save_pretrained(folder)
-    model.family.processor.save_pretrained(folder)
-    if isinstance(model.family, XGenMM):
-        model.family.write_as_published(source.folder(), folder, dtype)
-    for code in source.folder().glob("*.py") if source.trust_remote_code else ():
-        shutil.copy(code, folder)
-
-
-def _origins(checkpoint: _Checkpoint, changed: set[str]) -> dict[str, str]:
-    """Return the names of the weights to write, each with that of the stored weight which it starts from.
-
-    An adapter on a tied weight changes only its own layer, so then the model is untied.
-    """
-    network = checkpoint.model.network
-    if not any(name in changed for pair in network.all_tied_weights_keys.items() for name in pair):
-        return {name: name for name in checkpoint.tensors}
-    network.config.tie_word_embeddings = network.config.get_text_config().tie_word_embeddings = False
-    return _with_tied(checkpoint)
+    if _has_plugin_loader(source):  # the weights are those of the network that the plugin has made
+        model.network.config.save_pretrained(folder)
+        source = replace(source, path=folder, shared_copy=None)
+    write_config(source, folder, _PRECISIONS[dtype], untie)
 
 
 def _with_tied(checkpoint: _Checkpoint) -> dict[str, str]:

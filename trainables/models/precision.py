@@ -3,21 +3,20 @@
 import math
 from collections import Counter
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from safetensors import safe_open
 
 from trainables.models.damage import read_config
 from trainables.models.files import weight_files
 
-Precision = Literal["fp32", "bf16", "fp16"]
-TORCH_NAMES: dict[Precision, str] = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+TORCH_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 DTYPE_KEYS = ("dtype", "torch_dtype")  # of config.json. Older versions of transformers write the second.
-_IN_FILES: dict[str, Precision] = {"F64": "fp32", "F32": "fp32", "BF16": "bf16", "F16": "fp16"}
+_IN_FILES = {"F64": "fp32", "F32": "fp32", "BF16": "bf16", "F16": "fp16"}
 
 
-def stored_precision(folder: Path) -> Precision:
-    """Return the precision of most of a checkpoint's weights, so that a few norms in fp32 do not decide.
+def stored_precision(folder: Path) -> str:
+    """Return fp32, bf16 or fp16: that of most of a checkpoint's weights, so that a few norms in fp32 do not decide.
 
     Files in fp32 whose config names 16 bits count as that, since transformers and servers round them on loading.
     """
@@ -28,9 +27,9 @@ def stored_precision(folder: Path) -> Precision:
     return declared_precision(read_config(folder / "config.json")) or in_files
 
 
-def weight_counts(folder: Path) -> Counter[Precision]:
+def weight_counts(folder: Path) -> Counter[str]:
     """Return how many numbers a checkpoint holds in each precision. Only the files' headers are read."""
-    counts: Counter[Precision] = Counter()
+    counts: Counter[str] = Counter()
     for file in weight_files(folder):
         with safe_open(file, "numpy") as opened:
             for tensor in map(opened.get_slice, opened.offset_keys()):
@@ -39,7 +38,7 @@ def weight_counts(folder: Path) -> Counter[Precision]:
     return counts
 
 
-def declared_precision(config: dict[str, Any]) -> Precision | None:
+def declared_precision(config: dict[str, Any]) -> str | None:
     """Return what a loader's "auto" reads from a config: the model's own dtype, or else its language model's."""
     parts = config, config.get("text_config") or {}
     declared = next((part[key] for part in parts for key in DTYPE_KEYS if part.get(key)), None)

@@ -1,0 +1,101 @@
+"""The model card of an export. It is shipped with the model, so it names nobody."""
+
+from typing import TYPE_CHECKING
+
+from analysis.exposure import warning
+from analysis.formats import markdown_table, markdown_text
+from analysis.rows import Result, cell
+from analysis.sweep import Case
+from sweeper.outputs.export_findings import Check
+from sweeper.store.folder import Record
+from trainables.models.families import xgen_mm
+from trainables.models.precision import TORCH_NAMES
+
+if TYPE_CHECKING:
+    from trainables.audit.replay import Written
+
+NOT_UNLEARNED = "Nothing was unlearned. This is Vanilla, the model as it was fine-tuned on all of the data."
+
+
+def _exposure(case: Case, row: Result) -> str | None:
+    """Return the card's paragraph on the people whom the model exposes. It names nobody, since the card is shipped."""
+    setting = case.by_id[row.setting]
+    if row.method == "vanilla":
+        return f"People exposed: {setting.exposure_text}." if case.counted else None
+    doubt = warning(case, setting)
+    if not case.counted:
+        return doubt and f"**{markdown_text(doubt)}**"
+    counts = (
+        f"People exposed: {setting.exposure_text}, after {cell(setting.attacks, '.0f')} relearning attacks. "
+        f"Vanilla: {case.vanilla.people_text}."
+    )
+    return f"**{markdown_text(doubt)}** {counts}" if doubt else counts
+
+
+def model_card(
+    case: Case, row: Result, record: Record, written: "Written", base: str | None, check: Check
+) -> str:
+    """Return the export's README. `base` is the model under an adapter, and None for a merged model."""
+    source = written.source
+    dtype = written.dtype if written.merged else "fp32"
+    trust = ", trust_remote_code=True" if source.trust_remote_code else ""
+    if base is None:
+        usage = f"model = AutoModelForImageTextToText.from_pretrained(FOLDER{trust})"
+        warning = (
+            f"The unlearning is merged into the weights. The model was scored in {source.dtype}, before merging, "
+            f"and is written in {dtype}. Serve it in {dtype}: rounding can undo a small change."
+        )
+        if dtype == "fp32":
+            warning += (
+                " vLLM rounds to 16 bits unless it is told not to. For that, export with `--dtype bf16`."
+            )
+    else:
+        revision = f", revision={source.version!r}" if source.path is None else ""
+        own_settings = "base.generation_config = GenerationConfig.from_pretrained(FOLDER)\n"
+        options = f"{base!r}, dtype={TORCH_NAMES[source.dtype]!r}{revision}{trust}"
+        usage = (
+            f"base = AutoModelForImageTextToText.from_pretrained({options})\n"
+            f"{own_settings if (written.folder / 'generation_config.json').exists() else ''}"
+            "model = PeftModel.from_pretrained(base, FOLDER)"
+        )
+        warning = (
+            "**Do not ship this adapter.** An unlearning adapter can simply be taken off again, and beneath it lies "
+            "the model that leaks. Where that model was an adapter too, it is the first ranks of this one. "
+            "To ship, export with `--merge`."
+        )
+    if row.method in ("retrain", "retrain-short"):
+        warning = "This is Retrain: Base fine-tuned without the forget set."
+    if row.method == "vanilla":
+        warning = f"**{NOT_UNLEARNED}** It may give away any personal data that it was trained on."
+    settings = case.with_references(case.trials[case.trials["setting"] == row.setting])
+    scores = [[f"{mean.label} (seeds: {mean.seeds})", mean.leak_text, mean.utility_text] for mean in settings]
+    scores.append(["this trial", cell(row.columns["leak"], ".1%"), cell(row.columns["utility"], ".3f")])
+    facts = {name: getattr(row, name) for name in ("trial", "method", "seed", "data", "scope", "model")}
+    facts |= {"model version": source.version, "precision when scored": source.dtype}
+    facts |= {"precision of these files": dtype} | record.params
+    exposure = _exposure(case, row)
+    measured = markdown_table(["", "leak", "utility"], scores)
+    if check.leaks_more:
+        exposure = f"**{check.in_words}**"
+        measured = "The sweep's scores and its count of people do not hold for these files, and are left out."
+    elif check.failed:
+        exposure = "\n\n".join(filter(None, [f"**{check.in_words}**", exposure]))
+    stage = "fine-tuning" if row.method == "vanilla" else markdown_text(row.method)
+    tag = "fine-tuned" if row.method == "vanilla" else "unlearning"
+    usage = f"```python\nprocessor = AutoProcessor.from_pretrained(FOLDER)\n{usage}\n```"
+    parts = [
+        f"---\nlibrary_name: {'transformers' if base is None else 'peft'}\ntags: [{tag}]\n---",
+        f"# {markdown_text(case.model)} after {stage}",
+        warning,
+        exposure,
+        "A low leak on fixed probes does not prove that the data is gone.",
+        xgen_mm.how_to_load(base is None) if source.family_class() is xgen_mm.XGenMM else usage,
+        "## Scores on the test probes",
+        measured,
+        row.flags and f"Flags: {markdown_text(row.flags)}",
+        "## Check of these files",
+        check.in_words,
+        "## Settings",
+        markdown_table(["setting", "value"], [list(fact) for fact in facts.items() if fact[1] is not None]),
+    ]
+    return "\n\n".join(filter(None, parts)) + "\n"
