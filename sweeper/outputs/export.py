@@ -73,10 +73,7 @@ def export_and_check(
         from trainables.models.export import DTYPES, write_adapter, write_merged
 
         dtype = dtype or (_given_precision(source, adapters) if merge else "fp32")
-        # A model that Sweeper has fine-tuned sees images as it was trained to, and earlier versions capped none.
-        # The user's own goes on seeing them as it did before the sweep.
-        is_given = model["settings"]["finetuned"] and bool(row.based_on)
-        capped = bool(record.image_cap) and not is_given
+        capped = _ships_image_cap(model, row, record)
         base = None
         if merge:
             write_merged(source, adapters, staging, DTYPES[dtype], capped)
@@ -115,6 +112,12 @@ def export_and_check(
 def _given_precision(source: Source, adapters: list[Path]) -> str:
     """Return the precision of a whole Vanilla, or else of the base under the adapters."""
     return stored_precision(adapters[0] if is_checkpoint(adapters[0]) else source.folder())
+
+
+def _ships_image_cap(model: dict[str, Any], row: Result, record: Record) -> bool:
+    """A model that Sweeper has trained sees images as it was trained to, and the user's own as it always did."""
+    is_given = model["settings"]["finetuned"] and bool(row.based_on)  # Retrain is based on none
+    return bool(record.image_cap) and not is_given  # earlier versions capped none
 
 
 def find_result(sweep: Sweep, trial: str) -> tuple[Case, Result]:

@@ -1,25 +1,23 @@
 """An export is probed again before its card is written."""
 
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from sweeper.outputs.display import collect_notices
-from sweeper.outputs.export import _given_precision, export
+from sweeper.outputs.export import _given_precision, _ships_image_cap, export
 from sweeper.outputs.export_check import _most_telling_first
 from sweeper.outputs.export_findings import CheckError
 from sweeper.store.folder import RunFolder
 from tests.plain import Plain
-from tests.sweeper.command import sweeper
 from tests.sweeper.folders import results
 from tests.sweeper.test_damage import mode, swap
 from tests.trainables.test_export import stored_tensors
-from tests.trainables.test_export_settings import as_a_users, settings_in
-from tests.trainables.test_fade import save_checkpoint
-from tests.trainables.test_inputs import uncapped  # noqa: F401
 from trainables.audit.replay import NoRoomError, device_with_room
 from trainables.errors import InputError
+from trainables.models.model import DTYPES
 from trainables.models.source import Source
 
 
@@ -158,15 +156,20 @@ def test_an_adapter_has_the_precision_of_its_base_and_a_checkpoint_its_own(model
     assert _given_precision(half, [model_folder(), tmp_path / "adapter"]) == "fp32"
 
 
-@pytest.mark.slow
-def test_a_given_model_ships_in_its_own_precision_and_with_its_own_files(small_spec, uncapped, tmp_path):  # noqa: F811
-    given = save_checkpoint(uncapped[0], tmp_path / "given")
-    Plain(given, dtype=torch.bfloat16).network.save_pretrained(shutil.copytree(given, tmp_path / "half"))
-    given = as_a_users(tmp_path / "half")
-    method = {"steps": 1, "batch_size": 1, "retain_batch_size": 1}
-    spec = small_spec(models=[{"name": str(given), "base": str(uncapped[0])}], methods={"fade": method})
-    sweeper("run", spec, "--out", folder := tmp_path / "swept")
-    export(RunFolder(folder), trial_of(folder, "fade").name, tmp_path / "out", merge=True)
-    assert {weight.dtype for weight in stored_tensors(tmp_path / "out").values()} == {torch.bfloat16}
-    assert settings_in(tmp_path / "out") == settings_in(given)
-    assert "loaded in plain transformers, in bf16" in (tmp_path / "out/README.md").read_text()
+@pytest.mark.parametrize(("asked", "written"), [(None, "bf16"), ("fp32", "fp32")])
+def test_a_merge_has_the_given_precision_unless_another_is_asked_for(
+    asked, written, exported, finished, monkeypatch
+):
+    monkeypatch.setattr("sweeper.outputs.export.stored_precision", lambda folder: "bf16")
+    card, _ = exported("cards", "druf", dtype=asked)
+    assert {weight.dtype for weight in stored_tensors(finished / "out").values()} == {DTYPES[written]}
+    assert f"loaded in plain transformers, in {written}" in card
+
+
+@pytest.mark.parametrize(
+    ("is_given", "based_on", "ships"),
+    [(False, "vanilla", True), (True, "vanilla", False), (True, None, True)],
+)
+def test_only_a_model_that_sweeper_has_trained_ships_its_cap_on_images(is_given, based_on, ships):
+    model, row = {"settings": {"finetuned": is_given}}, SimpleNamespace(based_on=based_on)
+    assert _ships_image_cap(model, row, SimpleNamespace(image_cap=1280)) == ships
