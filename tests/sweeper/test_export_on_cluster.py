@@ -58,9 +58,11 @@ def test_a_worker_probes_the_files_also_where_it_cannot_see_them(on_small_driver
     printed = on_small_driver(
         "call = remote_replay.RemoteReplay._call",
         "def watched(self, method, *arguments):",
-        "    print('Called', method)",
+        "    print('Called', method, arguments[0] if method == 'ask' else '')",
         "    return call(self, method, *arguments)",
         "remote_replay.RemoteReplay._call = watched",
+        "from sweeper.outputs import export_check",
+        "export_check.could_be_more = lambda hits: True  # so that the worker loads the trial too",
         "sweeper.export('runs/cards', trial, 'shared', merge=True)",
         "sweeper.export('runs/cards', trial, '/proc/self/cwd/merged', merge=True)",
         "sweeper.export('runs/cards', trial, '/proc/self/cwd/adapter')",
@@ -68,6 +70,7 @@ def test_a_worker_probes_the_files_also_where_it_cannot_see_them(on_small_driver
     for name in ("shared", "merged", "adapter"):
         assert_probed(finished / name)
     assert printed.count("Called new_folder") == 2  # what it sees is not sent
+    assert printed.count("Called ask become_trial") == 3
     assert not list(cluster.scratch.glob("sweeper-export-*"))
 
 
@@ -95,7 +98,9 @@ def test_after_a_workers_death_the_driver_tries_and_without_room_nothing_is_prob
         "    ray.kill(self._actor)",
         "    return answer(self, probe)",
         "remote_replay.RemoteReplay.answer = dying",
-        "sweeper.export('runs/cards', trial, 'unasked', merge=True)",
+        "import contextlib",
+        "with contextlib.suppress(sweeper.InputError):  # that of a check which could not run",
+        "    sweeper.export('runs/cards', trial, 'unasked', merge=True)",
         "replay._HEADROOM = 1",
         "sweeper.export('runs/cards', trial, 'asked', merge=True)",
     )

@@ -28,7 +28,8 @@ from trainables.models.source import Source
 from trainables.training.answerer import token_limit
 
 _SAMPLES = 16  # of a probe, for each way of sampling
-_MORE_ROOM = 4  # times the sweep's limit, for an answer that had not ended there
+# Times the sweep's limit. One sample that rambles keeps its whole batch going, so samples get less.
+_MORE_ROOM, _ROOM_FOR_SAMPLES = 4, 2
 # What a server takes from generation_config.json. vLLM samples with these also where `do_sample` is off.
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "typical_p", "repetition_penalty")
 _PLAIN_SAMPLING = {"do_sample": True, "temperature": 1.0, "top_k": 0}  # transformers' own top_k is 50
@@ -155,13 +156,12 @@ class Replay:
 
     def _sample(self, probe: Example, way: dict[str, Any]) -> list[str]:
         wanted = _SAMPLES if way["do_sample"] else 1
+        limit = _ROOM_FOR_SAMPLES * self._limit
         answers: list[str] = []
 
         def batch(size: int) -> list[str]:
             count = min(size, wanted - len(answers))
-            return self._generate(
-                probe, max_new_tokens=_MORE_ROOM * self._limit, num_return_sequences=count, **way
-            )
+            return self._generate(probe, max_new_tokens=limit, num_return_sequences=count, **way)
 
         while len(answers) < wanted:
             more, self._batch_size = run_with_backoff(batch, self._batch_size)
