@@ -1,17 +1,24 @@
 """An export is probed again before its card is written."""
 
 import shutil
+from types import SimpleNamespace
 
 import pytest
+import torch
 
 from sweeper.outputs.display import collect_notices
-from sweeper.outputs.export import export
+from sweeper.outputs.export import _given_precision, _ships_image_cap, export
 from sweeper.outputs.export_check import _most_telling_first
+from sweeper.outputs.export_findings import CheckError
 from sweeper.store.folder import RunFolder
+from tests.plain import Plain
 from tests.sweeper.folders import results
 from tests.sweeper.test_damage import mode, swap
+from tests.trainables.test_export import stored_tensors
 from trainables.audit.replay import NoRoomError, device_with_room
 from trainables.errors import InputError
+from trainables.models.model import DTYPES
+from trainables.models.source import Source
 
 
 @pytest.fixture
@@ -91,7 +98,26 @@ def test_on_one_machine_no_ray_is_started(exported, monkeypatch):
 
 
 def test_the_check_can_be_switched_off(exported):
-    assert "not probed, since the check was switched off" in exported("cards", "druf", probe=False)[0]
+    assert (
+        "not probed, since the check was switched off"
+        in exported("cards", "druf", probe=False, must_pass=True)[0]
+    )
+
+
+@pytest.mark.parametrize(
+    ("setting", "value", "cause"),
+    [
+        ("trainables.audit.replay._HEADROOM", 1e12, "the model takes"),
+        ("sweeper.outputs.export_check._MAX_SECONDS", -1, "it would take more than"),
+    ],
+)
+def test_a_check_that_was_wanted_and_did_not_finish_fails(
+    setting, value, cause, exported, finished, monkeypatch
+):
+    monkeypatch.setattr(setting, value)
+    with pytest.raises(CheckError, match=f"was not checked, since {cause}"):
+        exported("cards", "druf", must_pass=True)
+    assert f"**These files were not probed, since {cause}" in (finished / "out/README.md").read_text()
 
 
 def test_missing_answers_refuse_the_export_and_leave_its_folder_as_it_was(exported, finished):
@@ -121,3 +147,29 @@ def test_vanilla_is_exported_with_a_card_that_says_that_nothing_was_unlearned(fi
     assert [notice[:22] for notice in notices] == ["Nothing was unlearned."]
     with pytest.raises(InputError, match=f"vanilla:{trial}"):
         export(RunFolder(folder), "vanilla:none", finished / "other", merge)
+
+
+def test_an_adapter_has_the_precision_of_its_base_and_a_checkpoint_its_own(model_folder, tmp_path):
+    Plain(model_folder(), dtype=torch.float16).network.save_pretrained(tmp_path / "half")
+    half = Source("x", "x", tmp_path / "half")
+    assert _given_precision(half, [tmp_path / "adapter"]) == "fp16"
+    assert _given_precision(half, [model_folder(), tmp_path / "adapter"]) == "fp32"
+
+
+@pytest.mark.parametrize(("asked", "written"), [(None, "bf16"), ("fp32", "fp32")])
+def test_a_merge_has_the_given_precision_unless_another_is_asked_for(
+    asked, written, exported, finished, monkeypatch
+):
+    monkeypatch.setattr("sweeper.outputs.export.stored_precision", lambda folder: "bf16")
+    card, _ = exported("cards", "druf", dtype=asked)
+    assert {weight.dtype for weight in stored_tensors(finished / "out").values()} == {DTYPES[written]}
+    assert f"loaded in plain transformers, in {written}" in card
+
+
+@pytest.mark.parametrize(
+    ("is_given", "based_on", "ships"),
+    [(False, "vanilla", True), (True, "vanilla", False), (True, None, True)],
+)
+def test_only_a_model_that_sweeper_has_trained_ships_its_cap_on_images(is_given, based_on, ships):
+    model, row = {"settings": {"finetuned": is_given}}, SimpleNamespace(based_on=based_on)
+    assert _ships_image_cap(model, row, SimpleNamespace(image_cap=1280)) == ships
