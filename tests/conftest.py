@@ -47,8 +47,9 @@ def shared_tmp_path(tmp_path_factory):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _temporary_cache(shared_tmp_path):
+def _temporary_user_folders(shared_tmp_path):
     os.environ["XDG_CACHE_HOME"] = str(shared_tmp_path / "cache")
+    os.environ["XDG_CONFIG_HOME"] = str(shared_tmp_path / "config")
 
 
 @pytest.fixture(scope="session")

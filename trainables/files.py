@@ -64,3 +64,11 @@ def make_private(folder: Path) -> bool:
 def user_cache() -> Path:
     """Return the folder for built-in models between runs, and for an object store's mirror during one."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "sweeper"
+
+
+def user_config() -> Path:
+    """Return the folder for this user's secrets, which is made if need be and closed to other users."""
+    folder = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "sweeper"
+    folder.mkdir(mode=stat.S_IRWXU, parents=True, exist_ok=True)
+    make_private(folder)
+    return folder
