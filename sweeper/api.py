@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import errno
 import json
 import subprocess
 import sys
@@ -15,10 +14,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sweeper.runtime.import_path import runs_from_working_folder, working_folder_last
+from trainables.disk import DiskFullError, told_in, writing_to
 from trainables.errors import InputError
 
 if TYPE_CHECKING:
     import pandas as pd
+
+    from sweeper.store.folder import RunFolder
 
 # `python -m sweeper`, but with the working folder last on the import path from the very start.
 _START = "import sys; sys.path.append(''); from sweeper.__main__ import main; main()"
@@ -82,11 +84,16 @@ def plan(
 
 @working_folder_last()
 def audit(
-    folder: str | Path, trials: str | Sequence[str] = (), overrides: Mapping[str, Any] | None = None
+    folder: str | Path,
+    trials: str | Sequence[str] = (),
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    trust_code: bool = False,
 ) -> pd.DataFrame:
     """Attack trials as `sweeper audit` does, and return their rows of `audit.parquet`.
 
     `trials` are ids or their starts, by default the chosen. `overrides` may change `audit` and `resources`.
+    `trust_code` allows the plugins and the model code that the folder names.
     """
     import pandas as pd
 
@@ -96,6 +103,7 @@ def audit(
 
     starts = [trials] if isinstance(trials, str) else list(trials)
     options = [f"--set={change}" for change in _changes(overrides)]
+    options += ["--trust-code"] if trust_code else []
     with _like_a_command() as notices:
         run_folder = RunFolder.at(folder)
         read_sweep(
@@ -119,29 +127,32 @@ def export(
     merge: bool = False,
     dtype: str | None = None,
     probe: bool = True,
+    *,
+    trust_code: bool = False,
 ) -> Path:
     """Write a trial's model as `sweeper export` does, and return its folder. `trial` may be "best".
 
     `merge` writes a whole model, which is the way to ship, in the `dtype` "fp32", "bf16" or "fp16".
     Without `probe`, what was written is not loaded and probed again.
+    `trust_code` allows the plugins and the model code that the folder names.
     """
     from sweeper.outputs.export import export as export_trial
-    from sweeper.store.folder import RunFolder
 
     target = Path(destination).expanduser()
     with _like_a_command():
-        export_trial(RunFolder.at(folder), _trial_name(trial), target, merge, dtype, probe)
+        export_trial(_trusted(folder, trust_code), _trial_name(trial), target, merge, dtype, probe)
     return target
 
 
 @working_folder_last()
-def answers(folder: str | Path, trial: str = "best", split: str = "test") -> pd.DataFrame:
+def answers(
+    folder: str | Path, trial: str = "best", split: str = "test", *, trust_code: bool = False
+) -> pd.DataFrame:
     """Return each probe with Vanilla's answer and the trial's, those that leak first. They hold personal data."""
     from sweeper.outputs.answers import compare_answers
-    from sweeper.store.folder import RunFolder
 
     with _like_a_command():
-        return compare_answers(RunFolder.at(folder), _trial_name(trial), split).table
+        return compare_answers(_trusted(folder, trust_code), _trial_name(trial), split).table
 
 
 @working_folder_last()
@@ -159,16 +170,31 @@ def erase(
     budget: str | int | None = None,
     encoding: str | None = None,
     overrides: Mapping[str, Any] | None = None,
+    dtype: str | None = None,
+    ledger_key: str | Path | None = None,
+    reference: str | None = None,
+    trust_code: bool = False,
 ) -> dict[str, Any]:
     """Erase people as `sweeper erase` does, and return the evidence. Its `status` is "erased" if all went well."""
     named = {"model": model, "base": base, "data": data, "people": people, "eval": eval}
     named |= {"budget": None if budget is None else str(budget), "key": key, "encoding": encoding}
+    named |= {"dtype": dtype, "ledger-key": ledger_key, "reference": reference}
     options = [f"--{name}={value}" for name, value in named.items() if value is not None]
+    options += ["--trust-code"] if trust_code else []
     for name, values in (("forget", forget), ("secrets", secrets), ("set", _changes(overrides))):
         options += [f"--{name}={value}" for value in ([values] if isinstance(values, str) else values)]
     with _like_a_command():
         _run_command("erase", f"--out={out}", *options)
         return dict(json.loads((Path(out).expanduser() / "evidence.json").read_bytes()))
+
+
+def _trusted(folder: str | Path, trust_code: bool) -> RunFolder:
+    from sweeper.store.folder import RunFolder
+    from sweeper.store.trust import require_consent
+
+    run_folder = RunFolder.at(folder)
+    require_consent(run_folder, trust_code)
+    return run_folder
 
 
 def _trial_name(trial: object) -> str:
@@ -186,9 +212,10 @@ def _like_a_command() -> Iterator[list[str]]:
 
     with collect_notices() as notices:
         try:
-            yield notices
+            with writing_to():
+                yield notices
         except OSError as error:
-            if error.filename is None or error.errno in (errno.ENOSPC, errno.EDQUOT):
+            if error.filename is None or isinstance(error, DiskFullError):
                 raise
             raise InputError(f"{error.filename}: {error.strerror}.") from None
     for notice in notices:
@@ -245,6 +272,8 @@ def _run_command(*arguments: str) -> None:
         message = errors.read().decode(errors="replace").strip().removeprefix("Error: ")
     if process.returncode == 2:
         raise InputError(message)
+    if process.returncode and (full := told_in(message)):
+        raise full
     if process.returncode not in (0, 1) or (process.returncode and message):
         raise RuntimeError(f"The sweep ended with exit code {process.returncode}. {message}")
 

@@ -1,8 +1,8 @@
 """The entry point. Each command imports its libraries itself, so that `--help` and `plan` answer at once."""
 
-import errno
 import gc
 import io
+import os
 import sys
 from typing import NoReturn
 
@@ -11,6 +11,7 @@ import typer
 from sweeper.cli import data, erase, folders, score, sweeps
 from sweeper.outputs.display import plain_console
 from sweeper.runtime.privacy import silence_libraries
+from trainables.disk import DiskFullError, full_disk, writing_to
 from trainables.errors import InputError
 
 app = typer.Typer(
@@ -32,15 +33,29 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # whatever the locale
     try:
-        app()
+        with writing_to():
+            _run_app()
+    except DiskFullError as error:
+        _fail(error, 1)
     except InputError as error:
         _fail(error, 2)
     except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            _fail("the disk is full. Finished work is kept: make room, and run the same command.", 1)
         if error.filename is None:  # an object store's error
             _fail(error, 1)
         _fail(f"{error.filename}: {error.strerror}.", 2)
+
+
+def _run_app() -> None:
+    try:
+        app()
+    finally:
+        try:
+            sys.stdout.flush()
+        except OSError as error:
+            # Python would try again as it exits, and print a traceback.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            if full_disk(error):
+                raise DiskFullError("this command's output") from None
 
 
 def _fail(message: object, exit_code: int) -> NoReturn:

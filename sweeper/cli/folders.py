@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option, Typer
 
-from sweeper.cli.options import AsJson, Folder
+from sweeper.cli.options import AsJson, Folder, TrustCode
+from sweeper.cli.sweeps import stoppable
 from sweeper.durations import duration
 from sweeper.outputs.display import plain_console
 from trainables.errors import InputError, damaged
@@ -157,13 +158,18 @@ def export(
     probe: Annotated[
         bool, Option("--probe/--no-probe", help="Load what was written, and ask it test probes again.")
     ] = True,
+    trust_code: TrustCode = False,
 ) -> None:
     """Write a trial's model for plain transformers and PEFT, with a model card."""
     from sweeper.outputs.export import export as export_trial
     from sweeper.store.folder import RunFolder
+    from sweeper.store.trust import require_consent
 
+    run = RunFolder.at(folder)
+    require_consent(run, trust_code)
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    trial_id = export_trial(RunFolder.at(folder), trial, destination, merge, dtype, probe)
+    with stoppable(plain_console()):
+        trial_id = export_trial(run, trial, destination, merge, dtype, probe)
     print(f"Wrote the trial {trial_id} to {destination}")
 
 
@@ -176,13 +182,17 @@ def answers(
         int | None, Option(metavar="N", min=0, help=f"By default {_ANSWERS_SHOWN}, and with --json all.")
     ] = None,
     as_json: AsJson = False,
+    trust_code: TrustCode = False,
 ) -> None:
     """Show answers before and after unlearning, those that leak first. They hold personal data."""
     from sweeper.cli import answers_view
     from sweeper.outputs.answers import compare_answers
     from sweeper.store.folder import RunFolder
+    from sweeper.store.trust import require_consent
 
-    comparison = compare_answers(RunFolder.at(folder), trial, split)
+    run = RunFolder.at(folder)
+    require_consent(run, trust_code)
+    comparison = compare_answers(run, trial, split)
     if as_json:
         print(answers_view.as_json(comparison.table.iloc[:limit]))
     else:

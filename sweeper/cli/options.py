@@ -8,6 +8,9 @@ from trainables.errors import InputError
 
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 Folder = Annotated[str, Argument(metavar="DIR", help="A run folder.")]
+TrustCode = Annotated[
+    bool, Option("--trust-code", help="Allow the plugins and the model code that the folder names.")
+]
 Columns = Annotated[
     list[str] | None,
     Option("--column", metavar="FIELD=COLUMN", help="Read a field from a column of another name."),

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option, Typer
 
-from sweeper.cli.options import AsJson, Folder
+from sweeper.cli.options import AsJson, Folder, TrustCode
 from sweeper.outputs.display import Display, plain_console, warn
 
 if TYPE_CHECKING:
@@ -64,14 +64,18 @@ def run(spec_name: SpecName, out: Out = None, overrides: Overrides = None, profi
 
 
 @app.command()
-def audit(folder: Folder, trials: Trials = None, overrides: Overrides = None) -> None:
+def audit(
+    folder: Folder, trials: Trials = None, overrides: Overrides = None, trust_code: TrustCode = False
+) -> None:
     """Test whether the forgetting holds: by sampling, rewording, relearning, rounding and likelihood."""
     from sweeper.cli.summary import print_audits
     from sweeper.outputs.result_files import read_sweep
     from sweeper.spec.loading import load_saved_spec
     from sweeper.store.folder import SAVED_SPEC, RunFolder
+    from sweeper.store.trust import require_consent
 
     run_folder = RunFolder.at(folder)
+    require_consent(run_folder, trust_code)
     saved = run_folder.result(SAVED_SPEC)
     former_folder = read_sweep(run_folder.result, run_folder.path).manifest.get("folder")
     spec = load_saved_spec(saved, overrides or [], run_folder.path, former_folder)
@@ -122,9 +126,15 @@ def _run_sweep(spec: "Spec", folder: "RunFolder", audit: list[str] | None = None
 
 @contextmanager
 def stoppable(console: "Console") -> Iterator[None]:
+    """Take SIGTERM and a closed terminal for Ctrl-C, so that the command cleans up after itself."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    on_hangup = signal.getsignal(signal.SIGHUP)
+    if on_hangup != signal.SIG_IGN:  # as under nohup
+        signal.signal(signal.SIGHUP, signal.default_int_handler)
     try:
         yield
     except KeyboardInterrupt:
         console.print("Stopped. Finished work is kept: run the same command to go on.")
         raise Exit(130) from None
+    finally:
+        signal.signal(signal.SIGHUP, on_hangup)

@@ -20,6 +20,7 @@ from sweeper.store.folder import RunFolder
 from sweeper.store.storage import Location
 from trainables.benchmarks import Split, Task
 from trainables.data.pictures import IMAGE
+from trainables.disk import full_disk
 from trainables.errors import InputError
 
 _COLUMNS = {
@@ -54,6 +55,8 @@ def compare_answers(folder: RunFolder, trial: str, split_name: str = "test") -> 
         with tempfile.TemporaryDirectory() as scratch:
             task = saved_task(folder, case, split, keys, Path(scratch))
     except (InputError, OSError) as error:
+        if full_disk(error):
+            raise
         task = None
         warn(f"The questions, and which answers leak, are not known without the data. {error}")
     name = f"{split}-{task.key(split) if task else keys[0]}.jsonl"

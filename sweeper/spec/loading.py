@@ -10,6 +10,8 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
+from sweeper.spec.code import code_of_spec
+from sweeper.spec.consent import remember_as_own
 from sweeper.spec.released import released_overrides
 from sweeper.spec.saved import find_home, read_saved
 from sweeper.spec.schema import Sections, Select, Spec, known_settings
@@ -58,6 +60,7 @@ def load_spec(name: str | Path, overrides: Sequence[str] = (), profile: str | No
     if not isinstance(document, dict):
         raise InputError(f"{name} should be a YAML mapping with the keys benchmark, models and methods.")
     document = apply_overrides(apply_profile(document, profile, name), overrides)
+    remember_as_own(code_of_spec(document, home))  # to name a spec is to consent to its code
     spec = spec_of(document, home, name, path.stem)
     return replace(spec, notices=(*notices, *spec.notices))
 
@@ -75,7 +78,10 @@ def spec_of(document: dict[str, Any], home: Path, origin: object, default_name: 
 def load_saved_spec(
     saved: bytes, overrides: Sequence[str], folder: object, former_folder: str | None = None
 ) -> Spec:
-    """Read a run folder's spec. `former_folder` is where the folder lay when its results were written."""
+    """Read a run folder's spec, which runs its plugins: `require_consent` comes first.
+
+    `former_folder` is where the folder lay when its results were written.
+    """
     for override in overrides:
         if not re.match(r"\s*(audit|exposure|resources)[.=]", override):
             raise InputError(
@@ -83,7 +89,10 @@ def load_saved_spec(
             )
     document, home = read_saved(saved, folder)
     home = find_home(document, home, folder, former_folder)
-    document = apply_overrides(document, overrides)
+    if overrides:
+        in_folder = code_of_spec(document, home)
+        document = apply_overrides(document, overrides)
+        remember_as_own(code for code in code_of_spec(document, home) if code not in in_folder)
     try:
         with _errors_naming(folder):
             return _build(document, home)

@@ -14,6 +14,7 @@ from pydantic import BaseModel, Field
 from sweeper.store import checksums, lock, storage
 from sweeper.store.storage import Location, Remote
 from trainables.benchmarks import Metrics, Split, Tally, Task
+from trainables.disk import DiskFullError, full_disk
 from trainables.errors import InputError, damaged
 from trainables.exposure import VERSION, Attack, Evidence, Relearn
 from trainables.files import make_private, user_cache
@@ -297,9 +298,9 @@ class RunFolder:
         raise InputError(f"{self.path} has no whole {name}. Run the sweep to its end: finished work is kept.")
 
     @contextmanager
-    def temporary_mirror(self) -> Iterator["RunFolder"]:
-        """Yield the folder for reading. What is fetched from an object store is removed afterwards."""
-        with tempfile.TemporaryDirectory() as scratch:
+    def temporary_mirror(self, inside: Path) -> Iterator["RunFolder"]:
+        """Yield the folder for reading. What is fetched from an object store lies `inside` until the end."""
+        with tempfile.TemporaryDirectory(prefix="fetched-", dir=inside) as scratch:
             remote = isinstance(self.path, Remote) and replace(self.path, mirror=Path(scratch))
             yield RunFolder(remote or self.path)
 
@@ -326,6 +327,8 @@ class RunFolder:
                 if b"*" not in theirs.splitlines():
                     storage.write(ignored, (theirs and theirs + b"\n") + b"*\n")
             except OSError as error:
+                if full_disk(error):
+                    raise DiskFullError(self.local) from None
                 reason = error.strerror or error
                 raise InputError(f"The run folder {self.path} cannot be written: {reason}.") from None
             if not make_private(self.local):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
+from sweeper.spec.code import code_in
 from sweeper.store import checksums, storage
 from sweeper.store.storage import Location
 from trainables.errors import InputError
@@ -39,6 +40,8 @@ class ModelCopy:
 
 def is_intact(folder: Path, recorded: dict[str, str]) -> bool:
     """Say whether a model's files match their checksums. Without any, only a cut-off file can be told."""
+    if any(code_in(folder)):  # a built-in model has none, and whoever added it could add its checksum too
+        return False
     if recorded:
         return checksums.all_match(folder, recorded)
     try:
