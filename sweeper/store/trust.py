@@ -24,7 +24,8 @@ def require_consent(folder: RunFolder, trust_code: bool) -> None:
 
 
 def require_consent_to_request(folder: RunFolder, document: dict[str, Any], trust_code: bool) -> None:
-    """Take the code that an erasure's options add to its folder's spec as the user's own."""
+    """Do the same for an erasure's spec, in which the code that its options have added is the user's own."""
+    require_consent(folder, trust_code)  # the folder's files may have been put in place since
     kept = _erase_spec(folder)
     in_folder = set(code_of_spec(kept, folder.local))
     added = [code for code in code_of_spec(document, folder.local) if code not in in_folder]
