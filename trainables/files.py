@@ -19,7 +19,8 @@ Sweeper is writing here, or was killed while it did. These files are unfinished 
 personal data. Do not use them. The same command removes this folder when it runs again, and so may you.
 """
 # The shell's `read` returns when the pipe closes, which it does however this process ends.
-_REMOVE_AFTER_US = 'read -r _; rm -rf -- "$1"'
+# It waits in the background, since Ray kills the children of a worker that ends.
+_REMOVE_AFTER_US = 'exec 3<&0; (read -r _ <&3; rm -rf -- "$1") &'
 
 
 @contextmanager
@@ -69,23 +70,25 @@ def unfinished(target: Path) -> Iterator[Path]:
 
 @contextmanager
 def removed_afterwards(folder: Path) -> Iterator[None]:
-    """Remove a folder after the block, or as soon as this process is killed, even by kill -9."""
+    """Remove a folder after the block, or as soon as this process is killed, even by kill -9. Never reuse its name."""
     command = ["/bin/sh", "-c", _REMOVE_AFTER_US, "sh", str(folder.absolute())]
-    quiet = subprocess.DEVNULL
-    # In a session of its own, it hears no signal that is meant for the command.
-    with subprocess.Popen(
-        command,
-        stdin=subprocess.PIPE,
-        stdout=quiet,
-        stderr=quiet,
-        env={"PATH": os.defpath},
-        start_new_session=True,
-    ) as remover:
-        try:
-            yield
-        finally:
-            shutil.rmtree(folder, ignore_errors=True)
-            remover.kill()  # a forked child may hold the pipe open
+    reading, writing = os.pipe()
+    try:
+        # In a session of its own, it hears no signal that is meant for the command.
+        quiet = subprocess.DEVNULL
+        subprocess.call(
+            command,
+            stdin=reading,
+            stdout=quiet,
+            stderr=quiet,
+            env={"PATH": os.defpath},
+            start_new_session=True,
+        )
+        yield
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+        os.close(reading)
+        os.close(writing)
 
 
 def _remove_unfinished(target: Path) -> None:

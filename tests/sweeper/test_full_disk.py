@@ -90,6 +90,14 @@ def test_a_run_ends_when_its_own_mlflow_store_is_full(finished, monkeypatch):
     assert is_plain(ended.err, finished / "runs/people") and "MLflow" not in ended.out
 
 
+def test_an_mlflow_store_that_a_full_disk_cut_short_is_not_kept(finished, monkeypatch):
+    database = finished / "runs/people/mlflow.db"
+    database.unlink()
+    monkeypatch.setattr("alembic.command.upgrade", sqlite_fails)
+    assert is_plain(in_process("run", "people.yaml", code=1).err, database.parent)
+    assert not list(database.parent.glob("*mlflow.db*"))
+
+
 def test_a_folder_that_cannot_be_claimed_is_no_bad_input(finished, monkeypatch):
     monkeypatch.setattr("sweeper.store.lock.acquire", python_fails)
     assert is_plain(in_process("run", "people.yaml", code=1).err, finished / "runs/people")

@@ -5,7 +5,6 @@ import signal
 import subprocess
 import sys
 
-import psutil
 import pytest
 
 from tests.sweeper.command import until
@@ -14,9 +13,11 @@ from trainables.files import new_folder
 
 WRITER = """
 import pathlib, signal, sys
-from trainables.files import new_folder
+from trainables import files
+if sys.argv[2] == "machine":
+    files._REMOVE_AFTER_US = ""  # it stops with the machine
 signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may run under nohup
-with new_folder(pathlib.Path(sys.argv[1])) as staging:
+with files.new_folder(pathlib.Path(sys.argv[1])) as staging:
     (staging / "model.safetensors").write_text("weights")
     (staging / "config.json").write_text("{}")
     print(flush=True)
@@ -33,14 +34,15 @@ def target(request, tmp_path):
 
 
 @pytest.fixture
-def writer(target):
+def writer(target, stops):
     """A process that has written a model, and not yet put it in its place."""
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with subprocess.Popen([sys.executable, "-c", WRITER, target], **pipes) as process:
+    with subprocess.Popen([sys.executable, "-c", WRITER, target, stops], **pipes) as process:
         assert process.stdout.readline()
         yield process
 
 
+@pytest.mark.parametrize("stops", ["process"])
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])
 def test_a_killed_writer_leaves_nothing(writer, target, tmp_path, number):
     assert list(tmp_path.rglob("model.safetensors"))
@@ -49,9 +51,8 @@ def test_a_killed_writer_leaves_nothing(writer, target, tmp_path, number):
     assert list(tmp_path.rglob("*")) in ([], [target])
 
 
+@pytest.mark.parametrize("stops", ["machine"])
 def test_what_a_stopped_machine_leaves_is_in_plain_sight_and_goes_with_the_next_run(writer, target, tmp_path):
-    for child in psutil.Process(writer.pid).children():
-        child.kill()
     writer.kill()
     writer.wait()
     (note,) = tmp_path.rglob("UNFINISHED.txt")
