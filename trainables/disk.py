@@ -16,6 +16,7 @@ _WORDS = re.compile(
     r"No space left on device|quota exceeded \(os error|Disk quota exceeded|database or disk is full|OutOfDiskError"
 )
 _OWN_WORDS = re.compile(r"the disk that holds (.+) is full\. Finished work")
+_NO_ROOM_BYTES = 2**16
 _LITTLE_ROOM_BYTES = 2**26  # not 0, since what failed may have been removed again
 
 
@@ -48,7 +49,11 @@ def full_disk(error: BaseException, *places: Path) -> DiskFullError | None:
     # A message about the input may quote anything.
     if any(_WORDS.search(str(cause)) for cause in causes if not isinstance(cause, InputError)):
         return DiskFullError(_fullest(places))
-    return None
+    # Ray's own processes just die or time out, so an error that names no cause is put down to a disk without room.
+    if isinstance(error, InputError) or getattr(error, "errno", None):
+        return None
+    fullest = min([*places, _temporary()], key=_room)
+    return DiskFullError(fullest) if _room(fullest) < _NO_ROOM_BYTES else None
 
 
 def told_in(text: str) -> DiskFullError | None:
@@ -70,11 +75,18 @@ def writing_to(*places: Path) -> Iterator[None]:
 
 def _fullest(places: tuple[Path, ...]) -> object:
     """Return the place with the least room. Under a quota none seems full, and then it is the likeliest."""
-    temporary = Path(tempfile.gettempdir())
+    temporary = _temporary()
     fullest = min([*places, temporary], key=_room)
     if _room(fullest) < _LITTLE_ROOM_BYTES:
         return fullest
     return places[0] if places else f"this command's output or {temporary}"
+
+
+def _temporary() -> Path:
+    try:
+        return Path(tempfile.gettempdir())
+    except FileNotFoundError:  # none of the usual folders could be written
+        return Path("/tmp")
 
 
 def _room(place: Path) -> float:

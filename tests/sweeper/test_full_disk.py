@@ -139,6 +139,9 @@ def test_the_place_is_the_one_without_room(tmp_path, monkeypatch):
     monkeypatch.setattr("shutil.disk_usage", usage)
     error = OSError(errno.ENOSPC, "No space left on device")
     assert full_disk(error, tmp_path, tmp_path / "full").filename == str(tmp_path / "full")
+    timeout = RuntimeError("The node did not start.")
+    assert full_disk(timeout, tmp_path / "full") and not full_disk(timeout, tmp_path)
+    assert not full_disk(OSError(errno.EROFS, "Read-only file system"), tmp_path / "full")
 
 
 def test_other_errors_are_left_alone():
