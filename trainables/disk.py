@@ -15,7 +15,7 @@ from trainables.errors import InputError
 _WORDS = re.compile(
     r"No space left on device|quota exceeded \(os error|Disk quota exceeded|database or disk is full|OutOfDiskError"
 )
-_OWN_WORDS = re.compile(r"the disk that holds (.+) is full\. Finished work")
+_OWN_WORDS = re.compile(r"the disk is full at (.+) \(No space left on device\)\. Finished")
 _NO_ROOM_BYTES = 2**16
 _LITTLE_ROOM_BYTES = 2**26  # not 0, since what failed may have been removed again
 
@@ -28,7 +28,7 @@ class DiskFullError(OSError):
 
     def __str__(self) -> str:
         return (
-            f"the disk that holds {self.filename} is full. "
+            f"the disk is full at {self.filename} ({self.strerror}). "
             "Finished work is kept: once there is room, the same command goes on."
         )
 
