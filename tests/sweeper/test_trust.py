@@ -260,6 +260,8 @@ def test_an_erasures_flag_counts_for_whichever_model_it_starts_from(tmp_path, wr
     model = {"name": "cache/before-request-2", "trust_remote_code": True}
     (folder.local / "erase.yaml").write_text(yaml.safe_dump({"models": [model]}))
     assert str(code) in refusal(folder.local)
+    require_consent(folder, trust_code=True)
+    require_consent_to_request(folder, {"models": [model | {"name": "cache/before-request-3"}]}, False)
     other = write_code(tmp_path / "other/own.py", "other")
     with pytest.raises(InputError, match="other/own"):
         require_consent_to_request(folder, {"models": [model | {"name": str(other.parent)}]}, False)

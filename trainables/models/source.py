@@ -29,6 +29,8 @@ from trainables.plugins import import_plugins
 from trainables.settings import Settings
 
 _PASSED_TO_SOURCE = ("image_processor", "trust_remote_code", "family", "inference")
+# The last is where an erasure keeps its starting model. Once that is deleted, no hub's model may stand in for it.
+_LOCAL_STARTS = (".", "/", "~", "cache/before-request-")
 IMAGE_PROCESSOR_TYPE = "image_processor_type"  # the option that names another class of transformers
 
 
@@ -209,7 +211,7 @@ def local_folder(name: str, relative_to: Path) -> Path | None:
     path = relative_to / Path(name).expanduser()
     if path.is_dir():
         return path.resolve()
-    if name.startswith((".", "/", "~")) or name.count("/") > 1 or path.exists():
+    if name.startswith(_LOCAL_STARTS) or name.count("/") > 1 or path.exists():
         raise InputError(f"The model folder {path} does not exist or is no folder.")
     if "/" not in name:
         raise InputError(
