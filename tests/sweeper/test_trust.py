@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import yaml
+from pyarrow.fs import LocalFileSystem
 
 import sweeper
 from sweeper import api
@@ -150,6 +151,30 @@ def test_the_users_folder_is_refused_to_another_user_and_once_it_names_other_cod
     assert "other.py" in refusal() and "mine.py" not in refusal()
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "another user"))
     assert "mine.py" in refusal()
+
+
+def test_a_folder_on_an_object_store_is_held_to_the_same(finished, write_code, tmp_path, monkeypatch):
+    monkeypatch.setattr("sweeper.store.storage._file_system", lambda root: LocalFileSystem())
+    address = f"s3://{shutil.move(finished, tmp_path / 'bucket') / RUN}"
+    plugin = write_code("mine.py")
+    name_in(RUN, SAVED, [str(plugin)])
+    assert str(plugin) in refusal(address)
+    load_spec("people.yaml", [f"plugins={plugin}"])
+    write_code("mine.py", "edited")
+    assert refusal(address) == ""
+
+
+def test_a_ray_jobs_plugin_is_known_in_the_next_jobs_working_folder(
+    finished, write_code, tmp_path, monkeypatch
+):
+    write_code("mine.py")
+    made_by_user("./mine.py")
+    shared = shutil.move(RUN, tmp_path / "shared")
+    monkeypatch.chdir(shutil.copytree(finished, tmp_path / "next job"))
+    shutil.rmtree(finished)
+    assert refusal(shared) == ""
+    write_code("mine.py", "someone else's")
+    assert "next job/mine.py" in refusal(shared)
 
 
 def test_a_module_is_looked_at_without_importing_its_package(finished, write_code, marker, monkeypatch):
