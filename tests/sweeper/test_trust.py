@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import yaml
-from pyarrow.fs import LocalFileSystem
+from pyarrow.fs import LocalFileSystem, SubTreeFileSystem
 
 import sweeper
 from sweeper import api
@@ -153,9 +153,10 @@ def test_the_users_folder_is_refused_to_another_user_and_once_it_names_other_cod
     assert "mine.py" in refusal()
 
 
-def test_a_folder_on_an_object_store_is_held_to_the_same(finished, write_code, tmp_path, monkeypatch):
-    monkeypatch.setattr("sweeper.store.storage._file_system", lambda root: LocalFileSystem())
-    address = f"s3://{shutil.move(finished, tmp_path / 'bucket') / RUN}"
+def test_a_folder_on_an_object_store_is_held_to_the_same(finished, write_code, monkeypatch):
+    store = SubTreeFileSystem(str(finished), LocalFileSystem())
+    monkeypatch.setattr("sweeper.store.storage._file_system", lambda root: store)
+    address = f"s3://{RUN}"
     plugin = write_code("mine.py")
     name_in(RUN, SAVED, [str(plugin)])
     assert str(plugin) in refusal(address)
