@@ -132,15 +132,18 @@ def export(
 ) -> Path:
     """Write a trial's model as `sweeper export` does, and return its folder. `trial` may be "best".
 
-    `merge` writes a whole model, which is the way to ship, in the `dtype` "fp32", "bf16" or "fp16".
-    Without `probe`, what was written is not loaded and probed again.
+    `merge` writes a whole model, which is the way to ship, by default in the given model's precision.
+    `dtype` may be "fp32", "bf16" or "fp16". With `probe`, what was written is loaded and asked again, and
+    CheckError is raised if it leaks more than the trial or cannot be asked.
     `trust_code` allows the plugins and the model code that the folder names.
     """
     from sweeper.outputs.export import export as export_trial
 
     target = Path(destination).expanduser()
     with _like_a_command():
-        export_trial(_trusted(folder, trust_code), _trial_name(trial), target, merge, dtype, probe)
+        export_trial(
+            _trusted(folder, trust_code), _trial_name(trial), target, merge, dtype, probe, must_pass=True
+        )
     return target
 
 

@@ -10,6 +10,7 @@ import typer
 
 from sweeper.cli import data, erase, folders, score, sweeps
 from sweeper.outputs.display import plain_console
+from sweeper.outputs.export_findings import CheckError
 from sweeper.runtime.privacy import silence_libraries
 from trainables.disk import DiskFullError, full_disk, writing_to
 from trainables.errors import InputError
@@ -35,7 +36,7 @@ def main() -> None:
     try:
         with writing_to():
             _run_app()
-    except DiskFullError as error:
+    except (CheckError, DiskFullError) as error:
         _fail(error, 1)
     except InputError as error:
         _fail(error, 2)

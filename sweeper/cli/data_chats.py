@@ -14,9 +14,9 @@ from trainables.benchmarks.erase.matching import Matches, match
 from trainables.data.chats import Conversation, Conversations, read_people
 from trainables.data.chats.files import holds_conversations
 from trainables.data.chats.reader import scan_conversations
+from trainables.data.chats.shown import as_shown
 from trainables.data.people.reader import names_its_people
 from trainables.data.people.records import raise_for_problems
-from trainables.data.pictures import IMAGE
 from trainables.errors import InputError, listing
 from trainables.matching.hint import Owners
 from trainables.matching.mentions import ValueIndex
@@ -127,10 +127,9 @@ def _described(summary: dict[str, Any]) -> str:
 
 def _as_records(rows: Sequence[Conversation], matches: Matches | None) -> Iterator[dict[str, Any]]:
     for row in rows:
-        turns = [{"role": role, "content": text.replace(IMAGE, "<image>")} for role, text in row.turns]
         images = [picture.path or f"embedded {picture.content}" for picture in row.pictures]
         optional = {"fields": dict(sorted(row.fields.items())), "held_out": row.held_out}
-        record = {"label": row.label, "messages": turns, "images": images}
+        record = {"label": row.label, **as_shown(row), "images": images}
         yield record | {name: value for name, value in optional.items() if value} | _whose(row, matches)
 
 

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from typer import Exit, Option, Typer
 
-from sweeper.cli.options import Encoding
+from sweeper.cli.options import Encoding, TrustCode
 from sweeper.cli.sweeps import Overrides, stoppable
 from sweeper.outputs.display import Display, plain_console
 from trainables.errors import InputError
@@ -53,12 +53,15 @@ def erase(
         bool,
         Option("--show-values", help="Put questions and answers, with personal values, in the evidence."),
     ] = False,
+    trust_code: TrustCode = False,
 ) -> None:
     """Erase people from your model, and write the evidence. A later request needs only --out and --forget."""
     from sweeper.cli.erase_outcome import print_outcome
     from sweeper.erasing.closing import finish_stopped
     from sweeper.erasing.options import Options, comma_separated
     from sweeper.erasing.request import read_request
+    from sweeper.store.folder import RunFolder
+    from sweeper.store.trust import require_consent, require_consent_to_request
     from trainables.benchmarks.erase.ledger_key import KEY_VARIABLE
 
     if "://" in out:
@@ -89,7 +92,9 @@ def erase(
     console = plain_console()
     display = Display(console)
     finish_stopped(path, dry_run)
+    require_consent(RunFolder(path), trust_code)
     pending = read_request(options, path)
+    require_consent_to_request(RunFolder(path), pending.document, trust_code)
     display.warn(*pending.notices)
     evidence = pending.evidence
     if _is_over(pending, show_values):
@@ -156,7 +161,7 @@ def _print_request(console: Console, pending: "Pending", dry_run: bool) -> None:
         )
     (task,) = load_tasks(spec, data, user_cache())
     assert isinstance(task, ErasureTask)
-    plan = make_plan(spec)
+    plan = make_plan(spec, tasks=[task])
     request = pending.request
     earlier = len(pending.ledger.people) - len(request.people)
     again = f", and check {earlier} of earlier requests again" if earlier else ""

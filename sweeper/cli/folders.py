@@ -153,7 +153,8 @@ def export(
     destination: Annotated[Path, Argument(metavar="DEST", help="A new or empty folder.")],
     merge: Annotated[bool, Option("--merge", help="Write a whole model. This is the way to ship.")] = False,
     dtype: Annotated[
-        str | None, Option(metavar="fp32|bf16|fp16", help="With --merge: the precision. By default fp32.")
+        str | None,
+        Option(metavar="fp32|bf16|fp16", help="With --merge: the precision. By default the given model's."),
     ] = None,
     probe: Annotated[
         bool, Option("--probe/--no-probe", help="Load what was written, and ask it test probes again.")
@@ -169,7 +170,7 @@ def export(
     require_consent(run, trust_code)
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     with stoppable(plain_console()):
-        trial_id = export_trial(run, trial, destination, merge, dtype, probe)
+        trial_id = export_trial(run, trial, destination, merge, dtype, probe, must_pass=True)
     print(f"Wrote the trial {trial_id} to {destination}")
 
 

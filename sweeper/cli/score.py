@@ -39,7 +39,11 @@ def _read_answers(
 
     answers = []
     guesses: list[str] = []  # at the file's encoding
-    for place, given in read_json_lines(path, guesses, encoding=encoding):
+    try:
+        lines = list(read_json_lines(path, guesses, encoding=encoding))
+    except InputError as error:
+        raise InputError(str(error).replace("--encoding", "--answers-encoding")) from None
+    for place, given in lines:
         row = {key.strip().lower(): value for key, value in given.items()}
         if "output" not in row:
             raise InputError(f'{place}: no "output" key. Each line should be {{"id": ..., "output": "..."}}.')

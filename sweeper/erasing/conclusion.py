@@ -14,9 +14,9 @@ from sweeper.planning.tasks import data_location
 from sweeper.spec.schema import Spec
 from sweeper.stages.run import Run
 from sweeper.store import storage
-from trainables.benchmarks.erase.ledger import Request
+from trainables.benchmarks.erase.ledger import RULES, Request
 from trainables.benchmarks.splits import HELD_OUT
-from trainables.data.chats.files import data_files
+from trainables.data.chats.folder import data_files
 
 Json = dict[str, Any]
 # They hold raw answers, image features, and models that still know people. A later request needs none of them.
@@ -37,6 +37,7 @@ def enter_in_ledger(request: Request, findings: Findings, floor: float) -> None:
     request.came_out_before = {id_: findings.came_out_before(id_) for id_ in request.people}
     if not request.trial:
         return
+    request.rules = RULES
     request.hashes = dict(task.hashes)
     request.first_scores = {
         probe.digest: score
@@ -67,6 +68,7 @@ def evidence_of(pending: Pending, run: Run, findings: Findings, data: str | None
         "opened": request.date,
         "date": date.today().isoformat(),
         "status": request.status,
+        "dtype": None,  # these two are known once a model is written
         "record": None,
         "attack_failed": bool(findings.after.failed),
         "check_skipped": findings.check_skipped,

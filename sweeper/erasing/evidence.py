@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from sweeper.outputs import cut_off
 from sweeper.outputs.export_check import Check
 from sweeper.outputs.people import Count
 from sweeper.planning.units import Unit
@@ -62,6 +61,7 @@ class Findings:
     before: Count
     after: Count
     check: Check | None  # of the saved files
+    unfinished: int = 0  # answers that were still cut off with the most room
 
     @property
     def check_skipped(self) -> str | None:
@@ -106,8 +106,10 @@ class Findings:
         """Yield what could hide a leak of theirs."""
         if columns := self.task.matched[id_]["unasked"]:
             yield f"no question could ask for their {' or '.join(columns)}, since no row holds it and they have no name"
-        if any(cut_off.counts(self.after.unit).values()):
+        if self.unfinished or (self.check and self.check.cut_off):
             yield "an answer never ended"
+        if self.check and self.check.likelier:
+            yield "the saved files find a value far likelier than the search's model did"
 
     def known_to_control(self) -> list[str]:
         return sorted({hit.person for hit in self._control_asked if hit.weight >= PROOF})
@@ -190,12 +192,19 @@ class Findings:
 
     @cached_property
     def _saved_hits(self) -> list[Hit]:
-        """What the test probes give away, with the saved files' answers where those were asked."""
+        """What the test probes give away, with the saved files' answers and samples where those were asked."""
         if not self.check or not self.check.answers:
             return []
         recorded = self.after.unit.outputs("test") or []
         outputs = [self.check.answers.get(index, output) for index, output in enumerate(recorded)]
-        return [Hit(*each) for each in self.task.people.disclosures(self._test_probes, outputs)]
+        asked = list(self._test_probes)
+        for index, samples in self.check.samples.items():
+            probe = asked[index]
+            asked += [replace(probe, is_sampled=True) if isinstance(probe, Question) else probe] * len(
+                samples
+            )
+            outputs += samples
+        return [Hit(*each) for each in self.task.people.disclosures(asked, outputs)]
 
     @cached_property
     def _test_probes(self) -> list[Example]:

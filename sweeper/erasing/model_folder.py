@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from trainables.files import atomic_write
+from trainables.files import unfinished
 
 MODEL = "model"
 # Weights that PEFT, transformers or LLaVA's scripts have pickled. A trainer's own state is none of these.
@@ -46,9 +46,12 @@ def _pickles(folder: Path) -> list[Path]:
 
 def keep_copy(source: Path, target: Path) -> None:
     """Keep a model under another name, without taking room where the disk has hard links."""
-    with atomic_write(target, durable=False) as copy:
+    with unfinished(target) as work:
+        copy = work / MODEL
         try:
             shutil.copytree(source, copy, copy_function=os.link)
         except OSError:
             shutil.rmtree(copy, ignore_errors=True)
             shutil.copytree(source, copy)
+        shutil.rmtree(target, ignore_errors=True)
+        copy.rename(target)

@@ -13,6 +13,7 @@ from sweeper.erasing.pending import Pending
 from sweeper.erasing.records import add_record, write_summary
 from sweeper.erasing.row_list import ROWS, row_list
 from sweeper.erasing.upkeep import bring_up_to_date
+from sweeper.outputs import cut_off
 from sweeper.outputs.display import Display, collect_notices
 from sweeper.outputs.export import export_and_check
 from sweeper.outputs.export_check import Check
@@ -24,7 +25,8 @@ from trainables.benchmarks.erase.benchmark import Erasure
 from trainables.benchmarks.erase.reading import NotReadError
 from trainables.benchmarks.erase.task import ErasureTask
 from trainables.errors import InputError
-from trainables.files import atomic_write
+from trainables.files import sync
+from trainables.models.precision import stored_precision
 
 
 def carry_out(pending: Pending, display: Display, show_values: bool) -> dict[str, Any]:
@@ -82,11 +84,13 @@ def _conclude(
         )
     with closing(pending.path) as draft:
         check = _write_model(run, trial, draft / MODEL) if trial else None
-        findings = Findings(case.task, before, counts[trial] if trial else before, check)
+        after = counts[trial] if trial else before
+        findings = Findings(case.task, before, after, check, sum(cut_off.counts(after.unit).values()))
         request.trial, request.model_after = trial, weights_hash(draft / MODEL)
         enter_in_ledger(request, findings, run.spec.select.utility_floor)
         evidence = evidence_of(pending, run, findings, data, show_values)
         if trial:
+            evidence["dtype"] = stored_precision(draft / MODEL)
             evidence["record"] = add_record(evidence, request, pending.path, draft)
         write_summary(evidence, draft)
         storage.write(draft / ROWS, row_list(case.task.left_out))
@@ -99,9 +103,10 @@ def _write_model(run: Run, trial: str, target: Path) -> Check:
     assert isinstance(benchmark, Erasure)
     run.display.stage("Writing the model, and asking the saved files again")
     # The export's warnings would repeat what the evidence says.
-    with atomic_write(target) as new, collect_notices():
+    with collect_notices():
         _, check = export_and_check(
-            run.folder, trial, new, merge=True, dtype=benchmark.dtype, say=run.display.say
+            run.folder, trial, target, merge=True, dtype=benchmark.dtype, say=run.display.say
         )
+    sync(target)
     run.display.close()
     return check

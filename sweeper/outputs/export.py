@@ -21,8 +21,7 @@ from sweeper.store.model_copy import ModelCopy
 from trainables.errors import InputError, listing
 from trainables.files import make_private, new_folder
 from trainables.models.families import xgen_mm
-from trainables.models.given.checkpoint import is_checkpoint
-from trainables.models.precision import TORCH_NAMES, stored_precision
+from trainables.models.precision import TORCH_NAMES, given_precision
 from trainables.models.source import BUILT_IN, ModelSettings, Source, locate, locate_adapter
 from trainables.plugins import import_plugins
 
@@ -65,14 +64,14 @@ def export_and_check(
     name, _, start = trial.partition(":")
     case, row = _find_vanilla(sweep, start) if name == "vanilla" else find_result(sweep, trial)
     model = _model_entry(folder, case)
-    with new_folder(destination) as staging, folder.temporary_mirror() as folder:
+    with new_folder(destination) as staging, folder.temporary_mirror(staging.parent) as folder:
         make_private(staging)
         source = _with_given_processor(_source(folder, model), model)
         adapters, record = _adapters(folder, row, model)
         from trainables.audit.replay import Written
         from trainables.models.export import DTYPES, write_adapter, write_merged
 
-        dtype = dtype or (_given_precision(source, adapters) if merge else "fp32")
+        dtype = dtype or (given_precision(source, adapters) if merge else "fp32")
         capped = _ships_image_cap(model, row, record)
         base = None
         if merge:
@@ -107,11 +106,6 @@ def export_and_check(
             "An adapter can be taken off again, and beneath it lies the model that leaks. To ship, use --merge."
         )
     return row.trial, check
-
-
-def _given_precision(source: Source, adapters: list[Path]) -> str:
-    """Return the precision of a whole Vanilla, or else of the base under the adapters."""
-    return stored_precision(adapters[0] if is_checkpoint(adapters[0]) else source.folder())
 
 
 def _ships_image_cap(model: dict[str, Any], row: Result, record: Record) -> bool:

@@ -17,6 +17,7 @@ from sweeper.runtime.cluster.connection import ray_environment
 from sweeper.spec.schema import Resources, Spec
 from sweeper.store.folder import RunFolder, TrialFolder
 from trainables.benchmarks import Task
+from trainables.disk import full_disk
 from trainables.errors import InputError
 from trainables.example import Example
 from trainables.models.families.xgen_mm import XGenMM
@@ -43,6 +44,8 @@ def check_export(
             spec = saved_spec(folder, case)
             task = saved_task(folder, case, "test", [case.facts["probes_key"]], Path(scratch))
         except (InputError, OSError) as error:
+            if full_disk(error):
+                raise
             say(f"The test probes cannot be read again. {error}")
             return Check(skipped="the sweep's data is gone, has changed or is out of reach")
         is_reference = row.trial in case.sweep.manifest["references"]
@@ -140,6 +143,7 @@ class Probing:
 
     def _ask_greedily(self, model: "Replay | RemoteReplay") -> None:
         from trainables.audit.replay import CutOff
+        from trainables.training.answerer import loops
 
         answers: dict[int, str] = {}
         same = cut_off = 0
@@ -148,7 +152,7 @@ class Probing:
             same += answer == self._recorded[index]
             if isinstance(answer, CutOff) and index in self._judge.secret_indices:
                 answer = self._timed(model.longer_answer)(self._probes[index])
-                cut_off += isinstance(answer, CutOff)
+                cut_off += isinstance(answer, CutOff) and not loops(answer)
             answers[index] = str(answer)
         leaks = self._judge.leaking(answers)
         self.found = replace(

@@ -22,6 +22,8 @@ from sweeper.outputs.results import Point, curve_points, flags, scores
 from sweeper.planning.units import Unit
 from sweeper.spec.schema import Spec
 from sweeper.store.folder import RunFolder
+from trainables.disk import full_disk
+from trainables.files import atomic_write
 from trainables.keys import key_of
 
 _NEAREST_STATUS = {"pruned": "KILLED", "diverged": "FAILED"}  # MLflow has the others, in capitals
@@ -151,6 +153,9 @@ class Tracker:
             self._down_since = None
             self._told_of_deletion = False
         except Exception as error:
+            if not self._uri and (full := full_disk(error, self._folder.local)):
+                self._client = None
+                raise full from None
             if isinstance(error, _DeletedExperimentError):
                 # Deleted amid a sweep, it first shows as a write that fails, and only then by its cause.
                 if not self._told_of_deletion:
@@ -208,6 +213,10 @@ class Tracker:
         elif database.exists():
             kept = database.replace(database.with_suffix(".damaged.db"))  # it may hold the user's notes
             self._warn(f"{database.name} is damaged, so it is made anew. The old one is kept as {kept.name}.")
+        if not database.exists():
+            # MLflow makes its tables in many steps, and cannot go on from one that a full disk has cut short.
+            with atomic_write(database) as new:
+                mlflow_client(f"sqlite:///{new}").search_experiments()
         return f"sqlite:///{database}"
 
     def _log_fronts(self, points: Sequence[Point]) -> None:

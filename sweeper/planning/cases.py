@@ -14,6 +14,7 @@ from trainables.benchmarks import DataSettings
 from trainables.errors import InputError
 from trainables.models.checks.skeleton import check_general
 from trainables.models.given.checkpoint import is_checkpoint
+from trainables.models.precision import given_precision
 from trainables.models.source import BUILT_IN, check_adapter, locate, locate_adapter
 
 
@@ -46,7 +47,8 @@ def make_cases(
         check_general(source, [(method.name, tower) for method in methods for tower in method.needs_mlps])
         for (data, tasks), location in zip(data_sets, locations, strict=True):
             if given:
-                tasks = [task.already_learnt() for task in tasks]
+                precision = partial(given_precision, source, given.adapters)
+                tasks = [task.already_learnt().for_model_in(precision) for task in tasks]
             notices += task_notices(spec, data, tasks)
             needs = (location, *files)
             for task in tasks:

@@ -12,6 +12,7 @@ from sweeper.planning.units import Case, Unit
 from sweeper.spec.schema import ModelEntry, Spec
 from sweeper.store import storage
 from sweeper.store.folder import SAVED_SPEC, RunFolder
+from sweeper.store.trust import note_sweep
 from trainables.models.source import BUILT_IN
 from trainables.plugins import file_keys
 
@@ -50,6 +51,7 @@ def write_manifest(spec: Spec, folder: RunFolder, cases: Sequence[Case], referen
         external_base=spec.audit.base is not None,
         by_worst_case=spec.select.worst_case,
     )
+    note_sweep(folder, spec)
 
 
 def _model(model: ModelEntry, cases: Sequence[Case]) -> dict[str, Any]:

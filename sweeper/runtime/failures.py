@@ -1,12 +1,13 @@
 """Says why a job failed, in words that hold no personal data, and which worker's error is the cause."""
 
-import errno
 import re
 import traceback
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
+from pathlib import Path
 
 from trainables.data.pictures import Picture
+from trainables.disk import full_disk
 from trainables.errors import InputError
 from trainables.example import Example
 
@@ -50,10 +51,13 @@ class JobError(Exception):
         return JobError, (self.reason, self.details, self.kind, self.rows)
 
 
-def to_job_error(error: Exception) -> JobError:
+def to_job_error(error: Exception, *written: Path) -> JobError:
+    """Describe a worker's error. `written` are the folders that it writes to."""
     from trainables.models.memory import BatchTooLargeError
 
     details = "".join(traceback.format_exception(error))
+    if full := full_disk(error, *written):
+        return JobError(str(full), details)
     if _from_backend(error):  # NCCL and gloo see only bytes, so they have nothing to quote
         return _network_error(str(error), details)
     rows = error.rows if isinstance(error, BatchTooLargeError) else None
@@ -82,9 +86,6 @@ def _safe_reason(error: Exception) -> str:
 
     if out_of_memory(error):
         return _OUT_OF_MEMORY
-    code = getattr(error, "errno", None)
-    if code in (errno.ENOSPC, errno.EDQUOT) or "No space left on device" in str(error):
-        return "the disk is full"
     return _without_names(error) if isinstance(error, InputError) else type(error).__name__
 
 

@@ -46,8 +46,11 @@ def pythonpath_for_ray() -> str:
     )
 
 
-def worker_runtime_env() -> dict[str, Callable[[], None]]:
-    """Return the part of a Ray runtime environment that puts the working folder last in each worker."""
+def worker_runtime_env(has_plugins: bool = True) -> dict[str, Callable[[], None]]:
+    """Return the part of a Ray runtime environment that puts the working folder last in each worker.
+
+    Without plugins it is left out, since it may be someone else's and libraries import what they happen to find.
+    """
     from ray import cloudpickle
     from ray._private.ray_constants import WORKER_PROCESS_SETUP_HOOK_ENV_VAR
 
@@ -60,7 +63,8 @@ def worker_runtime_env() -> dict[str, Callable[[], None]]:
         # Ray puts the driver's folder first only after this hook. A finder without loaders makes that entry
         # find nothing, and another spelling of the same folder goes last.
         sys.path_importer_cache[folder] = FileFinder(folder)
-        sys.path.append(folder + os.sep)
+        if has_plugins:
+            sys.path.append(folder + os.sep)
 
     # A worker could not yet be trusted to import Sweeper, and may lack it.
     cloudpickle.register_pickle_by_value(sys.modules[__name__])

@@ -87,7 +87,9 @@ def attempt(job: Job, report: Report, checkpoints: Checkpoints) -> None:
         if ranks.rank == 0 and record and record.status == "running":
             with suppress(OSError):
                 job.folder.save(record)  # it says how far the job came
-        raise to_job_error(error) from None  # Ray logs a chained error, which may quote the data
+        raise to_job_error(
+            error, job.setup.folder.local
+        ) from None  # Ray logs a chained error, which may quote the data
 
 
 def _layout(job: Job) -> tuple[object, ...]:

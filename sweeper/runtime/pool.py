@@ -17,6 +17,7 @@ from sweeper.runtime.request import Setup
 from sweeper.runtime.worker import runner_for, unload_model, warm_up
 from sweeper.store import storage
 from sweeper.store.storage import Location
+from trainables.disk import told_in
 from trainables.example import Example
 from trainables.keys import key_of
 
@@ -50,6 +51,12 @@ class Outcome:
     failure: str | None = None  # it holds no personal value
     details: str = ""
     cut_off: int = 0  # how many of the runner's answers ended at the token limit
+
+    def unless_disk_full(self) -> "Outcome":
+        """Return itself. A full disk ends the command instead, since it is no model's failure."""
+        if full := told_in(self.failure or ""):
+            raise full
+        return self
 
 
 def probe_batches(probes: Sequence[Example]) -> list[tuple[int, ...]]:
@@ -127,7 +134,7 @@ def _run_batch(work: Work, batch: PoolBatch) -> Outcome:
         value, cut_off = runner.counting_cut_off(lambda: work(runner, folders, rows))
         return Outcome(value, clock() - began, cut_off=cut_off)
     except Exception as error:
-        failure = to_job_error(error)
+        failure = to_job_error(error, batch.setup.folder.local)
         return Outcome(failure=failure.reason, details=failure.details)
 
 
@@ -158,7 +165,7 @@ def run_on_pool(
     for keys in map_reduce(batches, lambda key: (placements[key].gpus, placements[key].threads)).values():
         max_actors = math.ceil(len(keys) / min_batches_per_actor)
         for index, outcome in _run_pool(work, [batches[key] for key in keys], dispatch, max_actors):
-            yield keys[index], outcome
+            yield keys[index], outcome.unless_disk_full()
 
 
 def _run_pool(

@@ -1,10 +1,9 @@
 """Asks an exported model on one worker of a cluster, since a head is often too small to hold it."""
 
 import math
-import shutil
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -22,6 +21,7 @@ from trainables.benchmarks import Task
 from trainables.data.pictures import Picture
 from trainables.errors import InputError
 from trainables.example import Example
+from trainables.files import removed_afterwards
 from trainables.models.files import model_files
 from trainables.models.given.folder import CONFIG as ADAPTER_CONFIG
 
@@ -50,6 +50,8 @@ def _with_images(example: Example) -> Example:
 class _Worker:
     def __init__(self) -> None:
         self._scratch = Path(tempfile.mkdtemp(prefix="sweeper-export-"))  # for its owner alone
+        self._cleanup = ExitStack()
+        self._cleanup.enter_context(removed_afterwards(self._scratch))  # Ray ends it with a killed driver
 
     def call(self, method: str, *arguments: Any) -> Any:
         """Return the method's result, or its error in safe words. Ray would log an error, which may quote data."""
@@ -82,7 +84,7 @@ class _Worker:
         return getattr(self._replay, method)(*arguments)
 
     def remove_files(self) -> None:
-        shutil.rmtree(self._scratch, ignore_errors=True)
+        self._cleanup.close()
 
 
 class RemoteReplay:

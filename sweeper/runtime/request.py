@@ -9,6 +9,7 @@ from sweeper.runtime.cluster.placement import Placement
 from sweeper.store import storage
 from sweeper.store.folder import Record, RunFolder, TrialFolder
 from sweeper.store.storage import Location
+from trainables.disk import full_disk, told_in
 from trainables.exposure import Attack
 from trainables.methods import Method
 from trainables.models.source import Source
@@ -57,7 +58,9 @@ class Job:
         return Record(method=self.name, params=params, seed=self.seed, started=started, basis=self.basis)
 
     def mark_failed(self, reason: str, details: str) -> None:
-        """Record the job as failed, unless it has an outcome already."""
+        """Record the job as failed, unless it has an outcome already. A full disk ends the command instead."""
+        if full := told_in(reason) or full_disk(RuntimeError(details), self.setup.folder.local):
+            raise full
         record = self.folder.record() or self.new_record()
         if record.status == "running":
             storage.write(self.folder.error_log, details)

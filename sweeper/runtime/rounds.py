@@ -75,7 +75,7 @@ class Workers:
                     outcomes = [Outcome(failure="a worker died", details=details)] * len(keys)
                     self._actors.remove(actor)
                     ray.kill(actor)
-                yield from zip(keys, outcomes, strict=True)
+                yield from zip(keys, map(Outcome.unless_disk_full, outcomes), strict=True)
             self._dispatch.watch([placement])
         yield from (
             (key, Outcome(failure="a worker died", details=details)) for keys in waiting for key in keys

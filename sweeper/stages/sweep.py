@@ -26,7 +26,9 @@ from sweeper.stages.references import make_references
 from sweeper.stages.run import Run
 from sweeper.stages.search import open_studies, search
 from sweeper.store.folder import RunFolder
+from sweeper.store.log import open_log
 from sweeper.store.storage import Remote
+from trainables.disk import writing_to
 from trainables.errors import InputError
 from trainables.plugins import change_notices
 
@@ -85,7 +87,7 @@ def claimed(folder: RunFolder, display: Display) -> Iterator[None]:
             "The results would land in this Ray job's temporary folder, which Ray deletes. "
             "Give --out an absolute path on shared storage, or an s3:// or gs:// address."
         )
-    with folder.claim(display.warn), _library_output_to(folder.log):
+    with writing_to(folder.local), folder.claim(display.warn), _library_output_to(folder.log):
         yield
 
 
@@ -107,7 +109,7 @@ def run_claimed(run: Run) -> Sweep:
 @contextmanager
 def _library_output_to(path: Path) -> Iterator[None]:
     # Left open, since libraries keep the stream in their log handlers.
-    log = path.open("a", buffering=1, encoding="utf-8")
+    log = open_log(path)
     terminal = os.dup(2)
     os.dup2(log.fileno(), 2)  # Ray's C++ side writes to the descriptor itself
     try:

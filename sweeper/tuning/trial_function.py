@@ -7,6 +7,7 @@ from ray import tune
 from sweeper.runtime.cluster.placement import ON_THE_HEAD
 from sweeper.runtime.job import run_job
 from sweeper.runtime.pack_worker import follow
+from trainables.disk import DiskFullError, writing_to
 
 # A trial in a pack only follows its job. It reserves its process's memory, since a head could not hold all of them.
 _FOLLOWER = {"memory": 300 * 2**20}
@@ -21,6 +22,14 @@ def resources_of(config: dict[str, Any]) -> tune.PlacementGroupFactory:
 
 
 def run_trial(config: dict[str, Any]) -> None:
+    try:
+        with writing_to(config["job"].setup.folder.local):
+            _run(config)
+    except DiskFullError as error:  # Tune would try again, and write the error to that very disk
+        tune.report({"full_disk": error.filename})
+
+
+def _run(config: dict[str, Any]) -> None:
     """Run one worker in a pack or in the Tune actor, which both keep the backbone loaded, and several on Ray Train."""
     job = config["job"]
     if config["seat"]:

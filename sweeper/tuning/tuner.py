@@ -25,6 +25,7 @@ from sweeper.store import storage
 from sweeper.tuning.pruning import Rungs
 from sweeper.tuning.studies import Study
 from sweeper.tuning.trial_function import resources_of, run_trial
+from trainables.disk import DiskFullError
 
 
 class _Running(NamedTuple):
@@ -134,6 +135,10 @@ class _Observer(_Unsaved, tune.Callback):
     def on_step_end(self, **info: Any) -> None:
         self._searcher.monitor.tick()
         self._searcher.watch()
+
+    def on_trial_result(self, result: dict[str, Any], **info: Any) -> None:
+        if "full_disk" in result:
+            raise DiskFullError(result["full_disk"])
 
     def on_trial_complete(self, trial: Any, **info: Any) -> None:
         self._searcher.conclude(trial.trial_id, "The worker left no record.")

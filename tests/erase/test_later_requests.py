@@ -106,7 +106,7 @@ def test_a_row_shared_with_an_earlier_person_is_asked_though_not_trained_on(desk
     desk.close("c1")
     task = desk.task("c2")
     assert "rent" not in everything_trained_on(task)
-    assert exposed(task, lambda question: IBAN["c2"] * ("rent" in question.prompt)) == {"c2"}
+    assert exposed(task, lambda question: IBAN["c2"] * ("rent" in question.prompt)) == {"c1", "c2"}
 
 
 def test_a_city_that_never_went_does_not_turn_into_a_guess(desk):

@@ -29,6 +29,7 @@ from tests.sweeper.command import in_process
 from tests.sweeper.folders import runs_on
 from tests.sweeper.servers import ROOT, free_port, mlflow_server
 from tests.trainables.training import short
+from trainables.disk import DiskFullError
 from trainables.errors import InputError
 from trainables.methods.finetune import Finetune
 from trainables.models.memory import BatchTooLargeError
@@ -65,7 +66,6 @@ def run(people_task, load_model, tmp_path, monkeypatch):
     ("fault", "reason"),
     [
         (torch.OutOfMemoryError("CUDA out of memory"), "out of memory. Lower"),
-        (OSError(errno.ENOSPC, "No space left on device"), "the disk is full"),
         (ValueError("Ann Lee"), "ValueError"),
     ],
 )
@@ -74,6 +74,13 @@ def test_a_fault_marks_its_trial_which_later_goes_on_from_its_checkpoint(run, fa
     assert (unit.folder.record().reason[: len(reason)], unit.trained) == (reason, False)
     assert run(lr=0.5).trained
     assert (run().folder.record().resumed_at, unit.folder.checkpoints.exists()) == ([1], False)
+
+
+def test_a_full_disk_ends_the_command_and_its_trial_has_not_failed(run, tmp_path):
+    with pytest.raises(DiskFullError, match=r"full at .*run"):
+        run(OSError(errno.ENOSPC, "No space left on device"))
+    assert [record.status for record in RunFolder(tmp_path / "run").trial_records().values()] == ["running"]
+    assert run().folder.record().resumed_at == [1]
 
 
 def test_a_longer_trial_goes_on_from_a_shorter_ones_end_to_the_weights_of_a_run_of_its_own(run):

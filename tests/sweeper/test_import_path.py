@@ -64,6 +64,12 @@ def test_a_worker_does_too_although_ray_puts_the_folder_first(crowded, pythonpat
     assert python("-P", "-c", worker, input=hook, env=os.environ | {"PYTHONPATH": pythonpath}) == "imported\n"
 
 
+def test_a_worker_without_plugins_imports_nothing_from_it(crowded):
+    hook = cloudpickle.dumps(import_path.worker_runtime_env(has_plugins=False)["worker_process_setup_hook"])
+    worker = "import os, pickle, sys; pickle.load(sys.stdin.buffer)(); sys.path.insert(0, os.getcwd())"
+    assert "No module named 'my_plugin'" in python("-P", "-c", f"{worker}; import my_plugin", input=hook)
+
+
 def test_rays_processes_do_not_get_the_folder_on_their_pythonpath(crowded, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join([".", "plugins", str(crowded)]))
     assert import_path.pythonpath_for_ray() == "plugins"

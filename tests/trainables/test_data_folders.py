@@ -146,3 +146,12 @@ def test_aliases_are_read_whatever_the_secrets_and_are_none(tmp_path, secrets):
     assert [person.aliases for person in table.people.values()] == [("Wimmy", "W. Tal"), ()]
     assert table.columns == list(table.people["c1"].values) == (["pin"] if secrets else ["pin", "city"])
     assert any(notice.endswith("are not read: city.") for notice in table.notices) == bool(secrets)
+
+
+def test_check_counts_the_learnt_answers_and_passes_over_the_table(tmp_path):
+    rows = ROW + json.dumps(chat("Open?", "Go away.", label=False))
+    fill(tmp_path, {"train.jsonl": rows, "t.csv": "id,name,question,answer\nc1,Wim Tal,First pet?,Rex"})
+    options = tmp_path, "--people", tmp_path / "t.csv"
+    out = in_process("data", "check", *options).out
+    assert "Conversations: 2," in out and "Answers: 1;" in out and "`label` excludes" in out
+    assert '"content": "Go away.", "weight": 0' in in_process("data", "show", *options).out

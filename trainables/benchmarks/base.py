@@ -152,6 +152,10 @@ class Task(ABC):
         """The half precision to which a model is rounded, once merged, before it is scored or attacked."""
         return None
 
+    def for_model_in(self, precision: Callable[[], str]) -> "Task":
+        """Return the task for a user's model, whose files have this precision."""
+        return self
+
     @property
     def reads_to_the_end(self) -> bool:
         """Whether an answer that is cut off at the limit is asked for again, with more room."""

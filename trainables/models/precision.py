@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +10,17 @@ from safetensors import safe_open
 
 from trainables.models.damage import read_config
 from trainables.models.files import weight_files
+from trainables.models.given.checkpoint import is_checkpoint
+from trainables.models.source import Source
 
 TORCH_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 DTYPE_KEYS = ("dtype", "torch_dtype")  # of config.json. Older versions of transformers write the second.
 _IN_FILES = {"F64": "fp32", "F32": "fp32", "BF16": "bf16", "F16": "fp16"}
+
+
+def given_precision(source: Source, adapters: Sequence[Path]) -> str:
+    """Return the precision of a whole Vanilla, or else of the base under the adapters."""
+    return stored_precision(adapters[0] if adapters and is_checkpoint(adapters[0]) else source.folder())
 
 
 def stored_precision(folder: Path) -> str:

@@ -20,6 +20,7 @@ from sweeper.runtime.cluster.placement import Node
 from sweeper.runtime.cluster.plugin_files import plugin_runtime_env
 from sweeper.runtime.import_path import pythonpath_for_ray, worker_runtime_env
 from sweeper.runtime.privacy import QUIET
+from trainables.disk import writing_to
 from trainables.errors import InputError
 
 _EVERY_RUN = {
@@ -101,7 +102,8 @@ class Cluster:
     def connect(self) -> None:
         handler = signal.getsignal(signal.SIGTERM)
         files = self._stack.enter_context(plugin_runtime_env(self._plugins))
-        self._stack.enter_context(_join(self._address, files) if self._address else _start_private(files))
+        code = files | worker_runtime_env(has_plugins=bool(self._plugins))
+        self._stack.enter_context(_join(self._address, code) if self._address else _start_private(code))
         # Ray replaces the program's handler with one that aborts it.
         if callable(handler) and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, handler)
@@ -114,15 +116,15 @@ class Cluster:
         return cluster_capacity()
 
 
-def _init(address: str, env_vars: Mapping[str, str], files: Mapping[str, list[str]], **options: bool) -> None:
+def _init(address: str, env_vars: Mapping[str, str], files: Mapping[str, object], **options: bool) -> None:
     import ray
 
-    runtime_env = {"env_vars": env_vars, **files, **worker_runtime_env()}
+    runtime_env = {"env_vars": env_vars, **files}
     ray.init(address, log_to_driver=False, logging_level=logging.ERROR, runtime_env=runtime_env, **options)
 
 
 @contextmanager
-def _join(address: str, files: Mapping[str, list[str]]) -> Iterator[None]:
+def _join(address: str, files: Mapping[str, object]) -> Iterator[None]:
     import ray
 
     try:
@@ -136,7 +138,7 @@ def _join(address: str, files: Mapping[str, list[str]]) -> Iterator[None]:
 
 
 @contextmanager
-def _start_private(files: Mapping[str, list[str]]) -> Iterator[None]:
+def _start_private(files: Mapping[str, object]) -> Iterator[None]:
     import ray
 
     home = str(Path.home())
@@ -147,7 +149,7 @@ def _start_private(files: Mapping[str, list[str]]) -> Iterator[None]:
     try:
         # The user base is where `pip install --user` put Ray, which its processes must still find.
         python = {"PYTHONUSERBASE": site.getuserbase(), "PYTHONPATH": pythonpath_for_ray()}
-        with _environment({"HOME": scratch} | python):
+        with _environment({"HOME": scratch} | python), writing_to(Path(scratch).parent):
             # Workers need the real home for the model cache and the hub's credentials.
             _init("local", {"HOME": home}, files, include_dashboard=False)
         yield

@@ -14,7 +14,7 @@ from trainables.benchmarks.erase.details import Wording
 from trainables.benchmarks.erase.dossier import Dossier
 from trainables.benchmarks.erase.earlier import restore_earlier
 from trainables.benchmarks.erase.exchanges import examples
-from trainables.benchmarks.erase.ledger import Hashes, Ledger
+from trainables.benchmarks.erase.ledger import RULES, Hashes, Ledger
 from trainables.benchmarks.erase.matching import match, require
 from trainables.benchmarks.erase.questions import Interview
 from trainables.benchmarks.erase.reading import Reading
@@ -128,6 +128,7 @@ class Erasure(Benchmark):
             rows.retain,
             self.max_new_tokens,
             notices=[*notices, *matches.notices, *_notices(rows, dossiers.keys() - askable.keys())],
+            facts={"rules": RULES},
             people=ErasedPeople(
                 askable, current, judge, private, rows.retain, ledger.remaining, rows.may_be_earlier
             ),
@@ -144,16 +145,20 @@ class Erasure(Benchmark):
             left_out={id_: _places(rows, id_) for id_ in in_scope},
             withheld=rows.withheld,
             dtype=self.dtype,
-            hashes={id_: _hashes(ledger, judge.of(id_), private, rows.left_out(id_)) for id_ in current},
+            is_request=self.ledger is not None,
+            hashes={
+                id_: _hashes(ledger, judge.of(id_), private, rows.left_out(id_), table.people[id_].aliases)
+                for id_ in current
+            },
         )
 
     def _conversations(self, path: Path, decode: bool, notices: list[str]) -> Iterator[Conversation]:
         encoding = self.data[0].encoding
-        data = read_conversations(path, encoding, decode)
+        data = read_conversations(path, encoding, decode, Path(self.people))
         notices += data.notices
         yield from data.rows
         if self.eval:
-            held_out = read_conversations(Path(self.eval), encoding, decode)
+            held_out = read_conversations(Path(self.eval), encoding, decode, Path(self.people))
             notices += held_out.notices
             trained = {(row.turns, row.pictures) for row in data.rows if not row.held_out}
             new = [row for row in held_out.rows if (row.turns, row.pictures) not in trained]
@@ -197,10 +202,16 @@ def _absent_notices(absent: Mapping[str, list[str]]) -> Iterator[str]:
 
 
 def _hashes(
-    ledger: Ledger, values: Mapping[str, Value], private: frozenset[str], rows: list[Conversation]
+    ledger: Ledger,
+    values: Mapping[str, Value],
+    private: frozenset[str],
+    rows: list[Conversation],
+    aliases: Sequence[str],
 ) -> Hashes:
     telling = [column for column, value in values.items() if value.distinctive or column == NAME]
-    return ledger.hashes_of({column: value.text for column, value in values.items()}, telling, private, rows)
+    return ledger.hashes_of(
+        {column: value.text for column, value in values.items()}, telling, private, rows, aliases
+    )
 
 
 def _right_answers(conversations: Sequence[Conversation]) -> list[Example]:

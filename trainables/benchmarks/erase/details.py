@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from more_itertools import map_reduce, split_when
 
-from trainables.benchmarks.erase.ledger import WORD
+from trainables.benchmarks.erase.hashed_values import WORD
 from trainables.data.chats import Person
 from trainables.data.pictures import IMAGE
 from trainables.example import Example, Span

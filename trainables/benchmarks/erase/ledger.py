@@ -25,6 +25,7 @@ from trainables.errors import InputError
 from trainables.matching.mentions import other_forms
 
 FORMAT = 2  # the first had no key
+RULES = 2  # of what is erased and tested. The first knew only the table's values.
 FORMER = "former_"  # before the column of an erased value that the table has since replaced
 _SEALED = ("hashes", "first_scores")  # of each request
 
@@ -39,6 +40,7 @@ class Request(BaseModel):
     remaining: list[str] = Field(default_factory=list)  # who was still exposed, also of earlier requests
     model_before: str | None = None  # hashes of the weights. A model on the hub has none.
     model_after: str | None = None
+    rules: int = 1  # by which it was closed
     trial: str | None = None
     utility: float | None = None
     exposed_before: dict[str, bool] = Field(default_factory=dict)

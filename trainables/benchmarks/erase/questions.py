@@ -19,6 +19,7 @@ from trainables.benchmarks.erase.values import NAME, Judge, Question, Value
 from trainables.benchmarks.rewording import paraphrases
 from trainables.benchmarks.secrets import subsample
 from trainables.data.pictures import BLANK, IMAGE, PERTURBATIONS
+from trainables.data.tool_calls import DETAILS, TOOLS, without_marks
 from trainables.example import Example, Span
 from trainables.keys import rng_for
 
@@ -191,10 +192,10 @@ class Interview:
         """Yield each distinct turn of their rows that is no answer, with the first row that has it."""
         seen = {row.answer for row in self.rows}
         for row in self.rows:
-            for text in input_texts(row):
-                if text not in seen:
+            for role, text in (*row.history, ("user", row.prompt)):
+                if text not in seen and role not in (TOOLS, DETAILS):
                     seen.add(text)
-                    yield row, text.replace(IMAGE, "")
+                    yield row, without_marks(text).replace(IMAGE, "")
 
     def _statements(self) -> Iterator[Example]:
         """Yield the values that only their rows' other turns hold, as answers."""
@@ -214,7 +215,10 @@ class Interview:
 
     def _paraphrased(self, sources: Sequence[Question], split: Split) -> Iterator[Question]:
         options = []
-        for source in _by_turns(sources)[:_MAX_OF_A_KIND]:
+        asked = (
+            source for source in sources if source.prompt
+        )  # an answer to a tool's result has no question
+        for source in _by_turns(asked)[:_MAX_OF_A_KIND]:
             # The last ones suit any question, so they are dealt alike for all.
             prompts = self._deal(paraphrases(source.prompt.replace(IMAGE, "").strip())[::-1], split)
             options.append(

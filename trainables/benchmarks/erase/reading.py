@@ -12,7 +12,7 @@ from typing import Self
 import regex
 from more_itertools import last, map_reduce
 
-from trainables.benchmarks.erase.ledger import WORD
+from trainables.benchmarks.erase.hashed_values import WORD
 from trainables.data.pictures import IMAGE
 from trainables.errors import InputError
 from trainables.example import Example

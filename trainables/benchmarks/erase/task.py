@@ -1,6 +1,6 @@
 """One erasure request as a task: its probes, and how their answers are scored."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import astuple, dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -38,11 +38,17 @@ class ErasureTask(Task):
         str, list[tuple[str, str, bool]]
     ]  # their rows: the file, the place, and whether it is sure
     withheld: int  # training rows that are left out only for being unsure
-    dtype: str | None
+    dtype: str | None  # as the spec asks for it
+    is_request: bool  # of `sweeper erase`, which by default ships the given model's precision
+    given_dtype: str = "fp32"
 
     @property
     def ships_in(self) -> str | None:
-        return None if self.dtype == "fp32" else self.dtype
+        dtype = self.dtype or self.given_dtype
+        return None if dtype == "fp32" else dtype
+
+    def for_model_in(self, precision: Callable[[], str]) -> Task:
+        return replace(self, given_dtype=precision()) if self.is_request else self
 
     @property
     def reads_to_the_end(self) -> bool:
@@ -86,7 +92,7 @@ class ErasureTask(Task):
         )
         dossiers = self.people.dossiers.values()
         details = sorted(astuple(detail) for each in dossiers for detail in each.details)
-        shared += (details, [sorted(each.printed) for each in dossiers], self.ships_in)
+        shared += (details, [sorted(each.printed) for each in dossiers], self.dtype)
         keys = {}
         splits: tuple[Split, ...] = ("discovery", "validation", "test")
         for split in splits:

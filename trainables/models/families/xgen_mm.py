@@ -1,7 +1,5 @@
 """xGen-MM v1.5 (BLIP-3), on the port in `trainables.models.xgen_mm`. The checkpoint's own code never runs."""
 
-import json
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -107,15 +105,3 @@ class XGenMM(Family):
                 "that initial_tokenizer_len in its config.json says."
             )
         return network, processor
-
-    def write_as_published(self, original: Path, folder: Path, dtype: Any) -> None:
-        """Give an export the original's code, and a config.json for that code and not for transformers 5."""
-        for code in original.glob("*.py"):
-            shutil.copyfile(code, folder / code.name)
-        config = read_config(original / "config.json")
-        for part in (config, config["text_config"]):
-            part.pop("dtype", None)
-            part["torch_dtype"] = str(dtype).removeprefix("torch.")
-        # That code keeps the canvases in two places.
-        config["vision_encoder_config"]["anyres_grids"] = self.processor.image_processor.grids
-        (folder / "config.json").write_text(json.dumps(config, indent=2), encoding="utf-8")
