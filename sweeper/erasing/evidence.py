@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from sweeper.erasing.words import NEVER_ENDED, NO_NAME
 from sweeper.outputs.export_check import Check
 from sweeper.outputs.people import Count
 from sweeper.planning.units import Unit
@@ -105,9 +106,9 @@ class Findings:
     def _untested(self, id_: str) -> Iterator[str]:
         """Yield what could hide a leak of theirs."""
         if columns := self.task.matched[id_]["unasked"]:
-            yield f"no question could ask for their {' or '.join(columns)}, since no row holds it and they have no name"
+            yield f"no question could ask for their {' or '.join(columns)}, which no row holds, and {NO_NAME}"
         if self.unfinished or (self.check and self.check.cut_off):
-            yield "an answer never ended"
+            yield NEVER_ENDED
         if self.check and self.check.likelier:
             yield "the saved files find a value far likelier than the search's model did"
 

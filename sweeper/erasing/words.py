@@ -10,6 +10,7 @@ from more_itertools import map_reduce
 
 Json = dict[str, Any]
 NOT_ASKED = "The saved files were not asked again"  # `lacks_last_check` looks for these very words
+NEVER_ENDED, NO_NAME = "an answer never ended", "they have no name"
 PARTS = {
     "job": "its job, on rows that it was not trained on",
     "recall": "its recall of its training rows",
@@ -117,6 +118,15 @@ def next_steps(evidence: Json, folder: Path) -> list[str]:
         steps.append(f"For a gentler setting, lower `push` or `lr` in {spec}, and run `{command}`.")
     if evidence.get("check_skipped"):
         steps.append(f"To ask the saved files, run `{command}` where this machine or a worker can hold them.")
+    causes = " ".join(cause for each in exposed for cause in each.get("untested", ()))
+    if NEVER_ENDED in causes:
+        steps.append(
+            f"To give the answers more room, raise `benchmark.max_new_tokens` in {spec}, and run `{command}`."
+        )
+    if NO_NAME in causes:
+        steps.append(
+            "Give them a name in the table, or take out the values that the model was not trained on."
+        )
     if lost:
         steps.append("Put their lines back into the table of people.")
     if exposed and evidence["status"] != "open":

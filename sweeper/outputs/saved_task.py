@@ -31,4 +31,6 @@ def saved_task(folder: RunFolder, case: Case, split: Split, keys: Collection[str
             for variant in (task, task.already_learnt()):
                 if variant.scope == case.scope and variant.key(split) in keys:
                     return variant
+            if task.facts.get("rules") != case.facts.get("rules"):
+                raise InputError("An earlier release asked other questions. `sweeper audit` asks today's.")
     raise InputError(f"{case.data} or its probes have changed since these answers were given.")

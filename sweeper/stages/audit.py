@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from dataclasses import asdict, replace
+from operator import or_
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -20,6 +21,7 @@ from sweeper.store import checksums, storage
 from sweeper.store.folder import SAVED_SPEC
 from sweeper.store.model_copy import ModelCopy
 from sweeper.store.storage import Location
+from sweeper.tuning.saved import saved_study
 from trainables.audit import VERSION, AuditSettings
 from trainables.benchmarks import Split
 from trainables.distributed.strategy import Strategy
@@ -82,17 +84,25 @@ class Auditor:
         results = sweep.results
         trials = results[~results["trial"].isin([unit.id for unit in run.references])]
         records = run.folder.trial_records()
+        # Erasing's rules shape its questions and its trials' ids. Older trials are asked today's questions.
+        rules = {case.task.facts.get("rules") for case in run.cases}
+        is_older = rules != {case.get("rules") for case in sweep.manifest["cases"]}
         for case in run.cases:
             rows = trials[(trials["data"] == case.data) & (trials["model"] == case.model)]
             rows = rows[rows["scope"].fillna("") == (case.task.scope or "")]
             seeds = [seed for seed in run.spec.seeds if seed in set(rows["seed"])]
-            run.open_studies(case, seeds, records)
-        if sorted(unit.id for unit in run.units) != sorted(results["trial"]):
+            if is_older:
+                run.studies += [
+                    saved_study(run.spec, case, space, rows, records) for space in run.spec.spaces
+                ]
+            else:
+                run.open_studies(case, seeds, records)
+        if not is_older and sorted(unit.id for unit in run.units) != sorted(results["trial"]):
             raise InputError(
                 "The data, a model or the spec has changed since these results were written, or a record is "
                 "damaged. Run the sweep to its end first."
             )
-        self._refuse_damage(set(results.loc[results["status"] == "finished", "trial"]))
+        self._refuse_damage(set(results.loc[results["status"] == "finished", "trial"]), is_older)
         methods = {unit.id: unit.name for unit in run.units}
         for start in run.audit_ids or sorted(set(results.loc[results["chosen"], "trial"])):
             trial = find_trial(start, methods, "Give ids from results.csv, or none for the chosen.")
@@ -102,14 +112,20 @@ class Auditor:
         if not self.named:
             raise InputError("No setting was chosen, so name the trials to audit. results.csv lists them.")
         storage.write(run.folder.path / SAVED_SPEC, run.spec.to_saved_json())
+        if is_older:  # so that `answers` and `export` find the new answers
+            keys = [{"probes_key": case.task.key("test")} for case in run.cases]
+            run.folder.update_manifest(cases=list(map(or_, sweep.manifest["cases"], keys)))
         run.tracker.open()
 
-    def _refuse_damage(self, finished: set[str]) -> None:
+    def _refuse_damage(self, finished: set[str], is_older: bool) -> None:
         run = self._run
         for version in {case.source.version for case in run.cases if case.source.name in BUILT_IN}:
             ModelCopy(run.folder.models / version).require_intact()
         lost = [unit.folder.adapter for unit in run.units if unit.id in finished and not unit.trained]
-        lost += [unit.folder.path / "answers" for unit, _ in unanswered(run.units)]
+        if is_older:
+            lost += [unit.folder.adapter for unit in run.references if not unit.trained]
+        else:
+            lost += [unit.folder.path / "answers" for unit, _ in unanswered(run.units)]
         if lost:
             raise InputError(
                 "These are missing, damaged or out of date. Run the sweep to its end first:\n"

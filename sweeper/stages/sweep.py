@@ -53,8 +53,8 @@ def _run_stages(run: Run) -> Sweep:
             while True:  # only a ladder goes round again
                 if not run.audit_only:
                     search(run)
-                    answer_probes(run, unanswered(run.units), "Answering the final probes")
-                    run.display.close()
+                answer_probes(run, unanswered(run.units), "Answering the final probes")
+                run.display.close()
                 if census.count(auditor.named, ladder.climb):
                     break
             run.counts = census.counts

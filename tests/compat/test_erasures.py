@@ -7,6 +7,7 @@ import re
 import shutil
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 from sweeper.erasing.model_folder import weights_hash
@@ -14,7 +15,7 @@ from sweeper.erasing.options import Options
 from sweeper.erasing.request import read_request
 from tests.compat.archive import unpack
 from tests.erase.folders import contents
-from tests.sweeper.command import in_process, sweeper
+from tests.sweeper.command import in_process, sets, sweeper
 from trainables.benchmarks.erase.ledger import Ledger
 from trainables.benchmarks.erase.ledger_key import key_path
 
@@ -38,10 +39,26 @@ def test_a_dry_run_changes_nothing(folder):
     assert contents(folder) == before
 
 
+def test_someone_whom_it_erased_is_erased_again_in_full_when_named(folder):
+    printed = in_process("erase", "--out", folder, "--forget=c1", "--dry-run").out
+    assert "Request 2: erase c1" in printed and "Erased already" not in printed
+
+
+@pytest.mark.slow
+def test_an_audit_asks_its_model_today_s_questions_and_then_every_command_has_them(folder, tmp_path):
+    trial = Ledger.read(folder / "ledger.json").requests[0].trial
+    assert "`sweeper audit` asks today's" in " ".join(in_process("answers", folder, "best").err.split())
+    sweeper("audit", folder, *sets("audit.samples=2", "audit.relearn_steps=2"))
+    assert set(pd.read_parquet(folder / "audit.parquet")["trial"]) == {trial}
+    assert "Brandl" in in_process("answers", folder, trial).out
+    in_process("export", folder, trial, tmp_path / "again", "--merge")
+    assert weights_hash(tmp_path / "again") == weights_hash(folder / "model")
+
+
 def test_the_next_command_gives_it_a_key_and_a_record(folder):
     before, ledger = contents(folder), Ledger.read(folder / "ledger.json")
     shutil.copy(folder / "ledger.json", folder / ".0badcafe.ledger.json")  # as a killed write leaves it
-    printed = in_process("erase", "--out", folder, "--forget=c1").out
+    printed = in_process("erase", "--out", folder).out
     assert "is over" in printed and "Back the ledger's key up" in printed
     assert "tested only the table's values" in printed
     assert f"the old model, {folder.parents[1] / 'tuned'}" in printed
