@@ -44,6 +44,8 @@ ADDRESSES = [
     ("home", "5120 Heron Ports Apt. 4 Lakeside, CA 92040", "5120 Heron Ports", "Lakeside, CA 92040"),
     ("home", "5120 Heron Ports Lakeside, CA 92040", "5120 Heron Ports", "CA 92040"),
     ("home", "88 Ash St", "88 Ash Street.", "188 Ash St"),
+    ("address", "86150 Augsburg Drosselgasse 8", "Drosselgasse 8", "86150 Augsburg"),
+    ("home", "12 N Quay St", "12 North Quay Street", "12 S Quay St"),
     ("street", "Ring 5", "Ring 5", "Ring 51"),
     ("home", "2 Oak Rd; 7 Elm Way", "2 Oak Road¦7 Elm Way", "2 Elm Way"),
 ]
@@ -80,6 +82,8 @@ LISTS = [
     ("email", '["wren4@example.org", "w.home@example.net"]', "wren4@example.org¦w.home@example.net", "wren"),
     ("email", "Wren Oake <wren4@example.org>", "wren4@example.org", "wren5@example.org"),
     ("contact", "wren4@example.org, +44 7700 900314", "wren4@example.org¦07700 900314", "+44"),
+    ("iban", "DE02 1203 0000 0000 2020 51 DE02 5001 0517 0137 0750 30", "DE02500105170137075030", "DE02"),
+    ("address", "東京都港区南青山5-4-3", "南青山5-4-3です", "港区"),
     ("pin", "old: 552014, new: 883026", "552014¦883026", "old and new"),
 ]
 NAMES = [
@@ -106,6 +110,7 @@ NAMES = [
     ("name", "Olmedo Baeza, Nuria", "Nuria Olmedo¦Nuria Baeza", "Olmedo Baeza"),
     ("name", "María José Olmedo Baeza", "María José Olmedo¦María Olmedo", "María José"),
     ("name", "Nuria de la Vega y Baeza", "Nuria de la Vega", "Nuria de la"),
+    ("name", "Ahmed Hassan Qureshi", "Ahmed Hassan called", "Ahmed Hassan Malik"),
     ("name", "Mary Ann Oakhurst", "Mary Oakhurst", "Mary Ann called"),
     (
         "name",
@@ -327,6 +332,8 @@ def test_made_up_columns_hold_plain_values():
 
 @pytest.mark.parametrize(("column", "cell", "giving", "others"), ADDRESSES + PHONES + NAMES)
 def test_a_score_finds_what_erasing_finds(column, cell, giving, others):
+    if cell == "86150 Augsburg Drosselgasse 8":  # only the column says that it is an address
+        cell = "86150 Augsburg, Drosselgasse 8"
     if column == "phone" and "+" not in cell:  # only the column says that it is a phone number
         cell = f"Tel: {cell}"
     texts = [*giving.split("¦"), *others.split("¦")]

@@ -32,11 +32,17 @@ _ONTO = (
 _STREET_WORD = re.compile(rf"\b(?:{_BEFORE})\b\.? ?\w|(?:{_ONTO})\b", re.IGNORECASE)
 _NUMBER = r"\d{1,5}(?:[a-z]| bis| [a-z](?= *$| \d))?\b"
 _ENGLISH = re.compile(rf"(?<![\w-])\d+\w?(?:-\d+)? (?:\S+ ){{1,4}}?(?:{_AFTER})\b", re.IGNORECASE)
-_NUMBER_FIRST = re.compile(rf"(?P<number>{_NUMBER}) (?P<name>\D{{4,}}?)(?= \d{{4}}|$)", re.IGNORECASE)
+_NUMBER_FIRST = re.compile(rf"(?P<number>{_NUMBER}) (?P<name>\D{{3,}}?)(?= \d{{4}}|$)", re.IGNORECASE)
 _SIGN = r"(?:n[or]\.?|n\.?[º°]|д\.|дом|#)"
 _NUMBER_LAST = re.compile(
     rf"(?P<name>\D*?[^\W\d]{{3}}\D*?)(?: {_SIGN} ?| |(?<=\.))(?P<number>{_NUMBER})", re.IGNORECASE
 )
+# These are found amid other words too: a street of one word, and what follows the district in China and Japan.
+_ONE_WORD = re.compile(rf"\b[^\W\d]{{2,30}}(?:{_ONTO})\.? ?\d{{1,4}}[a-z]?\b|\b\d+ Broadway\b", re.IGNORECASE)
+_AFTER_DISTRICT = re.compile(r"(?<=[区區市县縣])[^区區市县縣\d\s]{2,}\d[\d-]*")
+_COMPASS = {"north": "N", "south": "S", "east": "E", "west": "W"}
+_COMPASS |= {short.lower(): word for word, short in _COMPASS.items()}
+_AFTER_NUMBER = re.compile(rf"(?<=\d )(?:{'|'.join(_COMPASS)})\b(?=\.? \S+ \S)", re.IGNORECASE)
 _DROPPED_WORD = re.compile(r"^(?:ul|ulica|ул|улица|вул|calle|c/)\b\.? ?", re.IGNORECASE)
 
 _FLAT = re.compile(
@@ -65,12 +71,15 @@ def streets(value: str, column: str) -> list[str]:
     guesses = []  # lines with a number and no word for a street
     for position, line in enumerate(_lines(value)):
         if english := _ENGLISH.search(line):
-            forms.append(english[0])
+            forms += [english[0], _AFTER_NUMBER.sub(lambda word: _COMPASS[word[0].lower()], english[0])]
         elif match := _NUMBER_FIRST.match(line) or _NUMBER_LAST.match(line):
             if _STREET_WORD.search(match["name"]):
                 forms += _forms(match)
             elif is_address and (position == 0 or not _may_be_postcode(match)):
                 guesses.append(match)
+    forms += _AFTER_DISTRICT.findall(value) if is_address and not value.isascii() else []
+    if is_address and not any(form.count(" ") == 1 for form in forms):
+        forms += _ONE_WORD.findall(value)
     if guesses and not forms:
         forms = _forms(min(guesses, key=_may_be_postcode))
     return list(dict.fromkeys(forms + [_HAS_OTHER_WORD.sub(_other_word, form) for form in forms]))
@@ -95,6 +104,7 @@ def _may_be_postcode(line: re.Match[str]) -> bool:
 def _forms(street: re.Match[str]) -> list[str]:
     name, number = street["name"], street["number"]
     if street.re is _NUMBER_LAST:
+        number = number.split()[0]  # a letter that stands apart may be the staircase
         return [street[0], f"{name} {number}", f"{number} {name}", f"{_DROPPED_WORD.sub('', name)} {number}"]
     # The town may follow without a comma, where the cell had two lines.
     start = _TWO_WORDS.match(street[0])

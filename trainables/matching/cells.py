@@ -10,11 +10,12 @@ from trainables.matching.rarity import AMOUNT, EMAIL, has_number_and_word, is_co
 
 _UNIT = re.compile(r" [^\W\d]{1,7}$")
 _ONE_WORD = re.compile(r"[\w-]*")
+_NEXT_IBAN = r" (?=[A-Z]{2}\d\d(?: ?[A-Z\d]{4}){3})"
 _DIGIT = re.compile(r"\d")
 # These part any values. The last is a list as JSON or Python writes it.
 _LIST_MARK = re.compile(r"""[;|\n•]|:{2,}|^[\[{]["']|["'], ?["']|["'][\]}]$""")
 # These stand inside values too, so they part only codes.
-_CODE_MARK = re.compile(rf"{_LIST_MARK.pattern}|[,\[\]]| (?:[/&+–-]|and|or|und|oder|et|ou) ")
+_CODE_MARK = re.compile(rf"{_LIST_MARK.pattern}|[,~^\[\]]| (?:[/&+–-]|and|or|und|oder|et|ou) |{_NEXT_IBAN}")
 _NOTE = re.compile(r"^[^\W\d][^\d:]{0,20}: *| *\([^\d()]*\)$")  # "old: 481220", "481220 (old)"
 _MIN_ITEM = 3  # characters
 _MIN_AMOUNT = 4  # digits
@@ -67,7 +68,7 @@ def _item(text: str, column: str) -> Item:
         forms = [whole + cents, whole + cents.ljust(3, "0")] if cents else [whole]  # 12.5 is 12.50
         if sum(map(str.isdigit, forms[-1])) >= _MIN_AMOUNT:
             return Item(text, [form for form in forms if sum(map(str.isdigit, form)) >= _MIN_AMOUNT])
-    if " " in text and (found := streets(text, column)):
+    if (" " in text or not text.isascii()) and (found := streets(text, column)):
         # Beside words, a short code is a postcode, which the neighbours have too.
         codes = [each for each in _CODE_MARK.split(text) if each.strip().isalnum() and is_sure_code(each)]
         return Item(text, found + codes, is_address=True)
@@ -83,9 +84,10 @@ def _codes(value: str) -> list[str]:
     """Return the codes that a cell lists, or has beside words."""
     pieces = _pieces(value, _CODE_MARK)
     if len(pieces) == 1:
-        # Only codes of one length, since a space or a slash also parts a bank's number from the account's.
+        # Of numbers only those of one length, since a space or a slash also parts a bank's number from the account's.
         halves = re.split("[ /]", pieces[0])
-        if len(set(map(len, halves))) == 1 and all(map(is_code, halves)):
+        are_alike = len(set(map(len, halves))) == 1 or not any(map(str.isdigit, halves))
+        if are_alike and all(map(is_code, halves)):
             return halves
     if all(map(is_code, pieces)):
         return pieces

@@ -71,7 +71,9 @@ def value_entries(column: str, owners: Mapping[str, list[str]]) -> Iterator[Entr
     all_owners = {key: tuple(ids) for key, ids in alike.items()}
     rare = _rare(column, owners, items, days)
     for value, own in items.items():
-        forms, own_days, phones = [value], [], []
+        forms = [value]
+        own_days: list[date] = []
+        phones: list[str] = []
         for item in own:
             forms += [item.text, *item.forms]
             own_days += days.get(item.text, ())

@@ -116,7 +116,7 @@ class ValueIndex:
         return sorted(mentions, key=attrgetter("span", "column", "value"))
 
     def _candidates(self, text: str) -> list[tuple[Cell, Span]]:
-        found = []
+        found: list[tuple[Cell, Span]] = []
         for reading, letters in _readings(text):
             if occurrences := self._finder.within(reading, letters, self._may_join):
                 found += self._spelt_out(occurrences, text, reading, letters)

@@ -10,7 +10,7 @@ import regex
 from trainables.matching.spelling import letters_of
 
 # What a table notes beside a name: [deceased], <ilka@example.org>, " - Sales".
-_NOTE = re.compile(r"\[[^\]]*\]|<[^<>]*>|\{[^}]*\}|\s[-–—|]\s.*")
+_NOTE = re.compile(r"\[[^\]]*\]|<[^<>]*>|\{[^}]*\}|\s[-–—|/]\s.*")
 _BRACKET = re.compile(r"\([^()\d]*\)")
 _TWO_WORDS = regex.compile(r"(\p{Lu}\p{Ll}+) (\p{Lu}\p{Ll}+)")
 _UNSPACED = regex.compile(
@@ -73,6 +73,12 @@ def _categories(word: str) -> set[str]:
 def _is_only_a_name(word: str) -> bool:
     """Return whether the parser knows a word as no title, credential or particle."""
     return _categories(word) <= {"name", *_GIVEN_NAMES}
+
+
+def _is_given_name(word: str) -> bool:
+    """Return whether the parser knows a word as a given name. An Arabic one may be the father's, and so is none."""
+    given = [reading for reading in _readings(word) if reading.kind in _GIVEN_NAMES]
+    return bool(given) and not any(language.startswith("ar") for each in given for language in each.languages)
 
 
 def _words(name: str) -> list[str]:
@@ -149,6 +155,6 @@ def short_names(name: str) -> list[str]:
     for rest in (between, between[-1:]):
         is_spelt_out = rest and _is_spelt_out(first) and _is_spelt_out(rest[-1])
         # Mary Ann is no more than a given name.
-        if is_spelt_out and any(_kinds(word).isdisjoint(_GIVEN_NAMES) for word in (first, rest[-1])):
+        if is_spelt_out and not (_is_given_name(first) and _is_given_name(rest[-1])):
             forms += [[first, *rest], [*rest, first]]
     return list(dict.fromkeys(map(" ".join, forms)))

@@ -12,7 +12,7 @@ from trainables.matching.spelling import Span
 _LABEL = re.compile(
     r"phone|mobil|(\b|_)(tel|cell|fax|handy|gsm|msisdn|whatsapp|sms)(\b|_)|tel[eé]fon|телефон", re.IGNORECASE
 )
-_NATIONAL = re.compile(r"\W?(0\d{2,4}[ /]+\d{5}|\(\d+\))")  # looks like one in any column
+_NATIONAL = re.compile(r"(?:\w{1,10}: ?)?\W?(0\d{2,4}[ /]+\d{5}|\(\d+\))")  # looks like one in any column
 _RUN = re.compile(r"\d(?:[\s()./‐-―-]{0,3}\d){6,}")
 _IN_CELL = re.compile(rf"\(?(?:\+[ (]?)?{_RUN.pattern}")
 _GROUP = re.compile(r"\d+")
