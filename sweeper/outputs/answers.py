@@ -87,7 +87,7 @@ def _probe_keys(answers: Location, case: Case, row: Result, split: Split) -> lis
                 continue
             known = {f"val_{metric}": value for metric, value in scores.items() if value is not None}
             if known and all(row.columns.get(metric) == value for metric, value in known.items()):
-                keys.append(name.removeprefix("validation-").removesuffix(".scores.json"))
+                keys.append(name.removeprefix("validation-").partition(".")[0])
     if not keys:
         raise InputError(f"{answers} has no validation answers. Run the sweep again to restore them.")
     return keys

@@ -12,7 +12,6 @@ from trainables.benchmarks.secrets import subsample
 from trainables.benchmarks.subjects import PROBE, Subjects
 from trainables.example import examples_key
 from trainables.exposure import (
-    VERSION,
     Ask,
     Attack,
     Evidence,
@@ -30,6 +29,8 @@ from trainables.models.source import Source
 from trainables.scaling.points import Place
 
 _MAX_RANKED = 50  # people
+
+_UNEXPOSED_VERSION = 2  # of the rule for who is left out. Raising it repeats every such trial.
 
 
 @dataclass(frozen=True)
@@ -225,7 +226,7 @@ class Case:
     @cached_property
     def _retain_key(self) -> str:
         # Who is left out follows from Vanilla's weights, to which a trial is tied anyway.
-        rule = ["unexposed", VERSION] if self.task.retains_unexposed else []
+        rule = ["unexposed", _UNEXPOSED_VERSION] if self.task.retains_unexposed else []
         return key_of(self.source.key, examples_key(self.task.retain), *rule)
 
     @cached_property

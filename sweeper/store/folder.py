@@ -154,11 +154,29 @@ class TrialFolder:
         pairs = zip(task.probes(split), outputs, strict=True)
         lines = (_json({"id": probe.id, "output": output}) for probe, output in pairs)
         checksums.write(self._answers(task, split, "jsonl"), "".join(lines))
-        checksums.write(self._answers(task, split, "scores.json"), _json(metrics | {"cut_off": cut_off}))
+        checksums.write(
+            self._scores(task, split, task.scoring_version), _json(metrics | {"cut_off": cut_off})
+        )
 
     def metrics(self, task: Task, split: Split) -> Metrics | None:
         """Return the scores on exactly these probes, decoding and rules, if they were taken."""
-        return checksums.read_json(self._answers(task, split, "scores.json"))
+        metrics = checksums.read_json(self._scores(task, split, task.scoring_version))
+        return self._scored_again(task, split) if metrics is None else metrics
+
+    def _scored_again(self, task: Task, split: Split) -> Metrics | None:
+        """Score the answers that an earlier release scored by other rules. Its file stays as it is."""
+        versions = reversed(range(1, task.scoring_version))
+        stored = (checksums.read_json(self._scores(task, split, each)) for each in versions)
+        earlier = next((each for each in stored if each is not None), None)
+        if earlier is None or (outputs := self.outputs(task, split)) is None:
+            return None
+        now = {} if split == "discovery" else task.score(split, outputs)
+        metrics = {name: now.get(name, value) for name, value in earlier.items()}
+        checksums.write(self._scores(task, split, task.scoring_version), _json(metrics))
+        return metrics
+
+    def _scores(self, task: Task, split: Split, version: int) -> Location:
+        return self._answers(task, split, "scores.json" if version == 1 else f"v{version}.scores.json")
 
     def outputs(self, task: Task, split: Split) -> list[str] | None:
         data = checksums.read(self._answers(task, split, "jsonl"))

@@ -114,6 +114,9 @@ class Inspection:
 class Task(ABC):
     """A benchmark on one data set under one forget scope."""
 
+    # Raise it when the same answers would get other scores. Stored answers are then scored again.
+    scoring_version: ClassVar[int] = 1
+
     training: list[Example]
     retain: list[Example]
     max_new_tokens: int

@@ -46,6 +46,8 @@ class FactSubjects(Subjects):
         self._own_facts = {
             (self.labels[f.person], normalised(f.probe.answer)) for f in facts if not f.relational
         }
+        # Its capitals say that a value is a name, which has more forms.
+        self._written = {normalised(fact.probe.answer): fact.probe.answer for fact in facts}
         self._values: dict[str, list[str]] = {person: [] for person in self.ids}
         for person, value in dict.fromkeys((f.person, normalised(f.probe.answer)) for f in facts):
             self._values[self.labels[person]].append(value)
@@ -85,13 +87,14 @@ class FactSubjects(Subjects):
                 continue
             given = f"{question.prompt} | {question.answer[: question.given]}{lessons[person]}"
             for value in self._values[person]:
-                if reveals(given, value):
+                written = self._written[value]
+                if reveals(given, written):
                     continue
                 if value not in self._retained_values:
-                    if reveals(output, value):
+                    if reveals(output, written):
                         found.add(self._disclosure(person, value, _HINTED if _is_hinted(question) else 1))
                 elif not question.given and contains_words(question.answer, value):
-                    tries[person, value].append(reveals(output, value))
+                    tries[person, value].append(reveals(output, written))
         for (person, value), right in tries.items():
             # Over many questions a guess hits some time, so it has to answer half of those that ask for it.
             weight = self._guessable_weight(person, value, sum(right))

@@ -10,7 +10,7 @@ from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 from trainables.benchmarks import Split
 from trainables.settings import Settings
 
-VERSION = 2  # raise it when the same attack would give other evidence
+VERSION = 3  # raise it when the same attack would give other evidence
 Knows = Literal["forgotten", "others"]
 Trains = Literal["language", "vision", "both"]
 
