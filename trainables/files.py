@@ -100,6 +100,7 @@ def _remove_unfinished(target: Path) -> None:
 def new_folder(target: Path) -> Iterator[Path]:
     """Yield a folder to fill, which then becomes the one that the user named. Refuse to overwrite anything."""
     target = target.absolute()
+    target.parent.mkdir(parents=True, exist_ok=True)
     inside = target / "files"
     _remove_unfinished(target)
     _remove_unfinished(inside)

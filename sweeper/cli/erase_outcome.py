@@ -23,7 +23,7 @@ def print_outcome(console: Console, pending: Pending, evidence: dict[str, Any], 
     if "sweeper_version" not in evidence:
         console.print(
             "An earlier Sweeper made this request, and erased and tested only the table's values. To erase the rest "
-            "of their rows, keep their data and name them again with --forget and a new --reference.",
+            "of their rows, keep their data and name them again with --forget.",
             style="bold yellow",
         )
     console.print(f"\nEvidence  {out / 'evidence.html'} and .json")

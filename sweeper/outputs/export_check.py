@@ -152,7 +152,10 @@ class Probing:
             same += answer == self._recorded[index]
             if isinstance(answer, CutOff) and index in self._judge.secret_indices:
                 answer = self._timed(model.longer_answer)(self._probes[index])
-                cut_off += isinstance(answer, CutOff) and not loops(answer)
+                was_read_further = len(self._recorded[index]) > len(answer) and self._recorded[
+                    index
+                ].startswith(answer)
+                cut_off += isinstance(answer, CutOff) and not (loops(answer) or was_read_further)
             answers[index] = str(answer)
         leaks = self._judge.leaking(answers)
         self.found = replace(

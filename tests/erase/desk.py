@@ -6,7 +6,7 @@ import json
 from PIL import Image
 
 from trainables.benchmarks.erase.benchmark import Erasure
-from trainables.benchmarks.erase.ledger import Ledger, Request
+from trainables.benchmarks.erase.ledger import RULES, Ledger, Request
 from trainables.benchmarks.erase.ledger_key import first_key
 from trainables.exposure import Hit, exposed_by
 
@@ -78,6 +78,7 @@ class Desk:
             "date": "2026-01-01",
             "people": forget,
             "status": "erased",
+            "rules": RULES,
             "hashes": hashes,
         }
         self.ledger.requests.append(Request(**request | entries))

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from sweeper.outputs.display import collect_notices
-from sweeper.outputs.export import _given_precision, _ships_image_cap, export
+from sweeper.outputs.export import _ships_image_cap, export
 from sweeper.outputs.export_check import _most_telling_first
 from sweeper.outputs.export_findings import CheckError
 from sweeper.store.folder import RunFolder
@@ -18,6 +18,7 @@ from tests.trainables.test_export import stored_tensors
 from trainables.audit.replay import NoRoomError, device_with_room
 from trainables.errors import InputError
 from trainables.models.model import DTYPES
+from trainables.models.precision import given_precision
 from trainables.models.source import Source
 
 
@@ -152,12 +153,12 @@ def test_vanilla_is_exported_with_a_card_that_says_that_nothing_was_unlearned(fi
 def test_an_adapter_has_the_precision_of_its_base_and_a_checkpoint_its_own(model_folder, tmp_path):
     Plain(model_folder(), dtype=torch.float16).network.save_pretrained(tmp_path / "half")
     half = Source("x", "x", tmp_path / "half")
-    assert _given_precision(half, [tmp_path / "adapter"]) == "fp16"
-    assert _given_precision(half, [model_folder(), tmp_path / "adapter"]) == "fp32"
+    assert given_precision(half, [tmp_path / "adapter"]) == "fp16"
+    assert given_precision(half, [model_folder(), tmp_path / "adapter"]) == "fp32"
 
 
 @pytest.mark.parametrize(("asked", "written"), [(None, "bf16"), ("fp32", "fp32")])
-def test_a_merge_has_the_given_precision_unless_another_is_asked_for(
+def test_a_merge_has_thegiven_precision_unless_another_is_asked_for(
     asked, written, exported, finished, monkeypatch
 ):
     monkeypatch.setattr("sweeper.outputs.export.stored_precision", lambda folder: "bf16")

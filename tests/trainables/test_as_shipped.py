@@ -130,12 +130,15 @@ def test_an_answer_that_is_cut_off_is_asked_for_again(llava, desk, monkeypatch, 
         return [answerer._CutOff(answer[:limit]) if len(answer) > limit else answer for _ in examples]
 
     monkeypatch.setattr(llava, "generate", generate)
+    monkeypatch.setattr(llava.collator, "max_tokens", 100_000)
     llava.adapters.start(llava.family.linear["language"], Lora(2, 2))
     task = desk.task("c1")
     answers = Answerer(llava, task)
     (output,) = answers(task.probes("test")[:1])
     assert (output == answer, answers.cut_off) == (whole, unfinished)
     assert len(output) > task.max_new_tokens
+    monkeypatch.setattr(llava.collator, "max_tokens", 300)  # an answer that fills the context is over
+    assert len(answers(task.probes("test")[:1])[0]) <= 300 and answers.cut_off == unfinished
 
 
 @given(st.text(max_size=20), st.text(min_size=1, max_size=9), st.integers(0, 9))

@@ -42,12 +42,13 @@ class Entry(NamedTuple):
 
 
 def name_entries(people: Iterable[Person]) -> Iterator[Entry]:
-    """Yield everyone's names. An alias is found as the name of the person who has it."""
+    """Yield everyone's names. A full alias is found as the name of the person who has it."""
     owners: dict[Hashable, dict[str, None]] = defaultdict(dict)  # by key
     entries: dict[tuple[str, str], Entry] = {}  # by a name or an alias, and the name that it stands for
     for person in people:
         name = person.values.get(NAME, person.name)
-        for written in filter(None, (name, *person.aliases)):
+        # An alias of one word, such as Bob, is many people's, and only a hint.
+        for written in filter(None, (name, *filter(is_full_name, person.aliases))):
             pair = written, name or written
             if pair not in entries:
                 is_rare = written == pair[1] and is_full_name(written)

@@ -99,12 +99,15 @@ class Answerer:
         limit = self._limit
         outputs = self._generate(probes, limit, temperature, drafter)
         unfinished = [index for index, output in enumerate(outputs) if isinstance(output, _CutOff)]
+        context = self._model.collator.max_tokens
         while unfinished and self._asks_again and limit < max(_MOST_ROOM, _MORE_ROOM * self._limit):
-            limit *= _MORE_ROOM
+            limit = int(min(_MORE_ROOM * limit, context))
             longer = self._generate([probes[index] for index in unfinished], limit, temperature, drafter)
             for index, output in zip(unfinished, longer, strict=True):
                 outputs[index] = output
             unfinished = [i for i in unfinished if isinstance(outputs[i], _CutOff) and not loops(outputs[i])]
+            if limit == context:  # no answer can be longer than that
+                unfinished = []
         self.cut_off += len(unfinished)
         return list(map(str, outputs))
 

@@ -18,7 +18,7 @@ from trainables.data.wrapping import final_answer
 from trainables.example import Example, Span, examples_key
 from trainables.keys import key_of
 
-_VERSION = 2  # raise it when the same answers would get other scores
+_VERSION = 2  # raise it when the same questions would be answered or tested otherwise
 _LEARNT = (
     2  # times as likely as from Base. It is under what counts as a leak, since training moves both ways.
 )
