@@ -5,6 +5,7 @@ from sweeper.erasing.options import Options
 from sweeper.erasing.request import read_request
 from tests.erase.desk import Desk
 from tests.erase.folders import changed_copy
+from trainables.benchmarks.erase.ledger import RULES
 
 
 @pytest.fixture
@@ -28,6 +29,7 @@ def erased(desk, first):
     pending = read_request(Options(["c1"], **first, budget="3"), path)
     changed_copy(desk.folder / "tuned", path / "model", 0.01)
     pending.request.status, pending.request.model_after = "erased", weights_hash(path / "model")
+    pending.request.rules = RULES
     desk.ledger = pending.ledger.before(1)
     pending.request.hashes = desk.task("c1").hashes
     pending.save()

@@ -158,10 +158,10 @@ def test_an_adapter_has_the_precision_of_its_base_and_a_checkpoint_its_own(model
 
 
 @pytest.mark.parametrize(("asked", "written"), [(None, "bf16"), ("fp32", "fp32")])
-def test_a_merge_has_thegiven_precision_unless_another_is_asked_for(
+def test_a_merge_has_the_given_precision_unless_another_is_asked_for(
     asked, written, exported, finished, monkeypatch
 ):
-    monkeypatch.setattr("sweeper.outputs.export.stored_precision", lambda folder: "bf16")
+    monkeypatch.setattr("trainables.models.precision.stored_precision", lambda folder: "bf16")
     card, _ = exported("cards", "druf", dtype=asked)
     assert {weight.dtype for weight in stored_tensors(finished / "out").values()} == {DTYPES[written]}
     assert f"loaded in plain transformers, in {written}" in card

@@ -25,7 +25,7 @@ from trainables.matching.names import looks_like_name, name_forms, short_names
 from trainables.matching.phones import numbers_in
 from trainables.matching.spelling import Span, letters_in, places, readings, sources
 
-__all__ = ["Mention", "Span", "ValueIndex", "holds", "other_forms"]
+__all__ = ["Mention", "Span", "ValueIndex", "holds", "other_forms", "without_collector"]
 
 _MIN_UNPADDED = 3  # digits
 _SURE_DIGITS = 12  # so many in a row are the value, whatever is stuck to them
@@ -43,7 +43,7 @@ class Mention(NamedTuple):
 
 
 @contextmanager
-def _without_collector() -> Iterator[None]:
+def without_collector() -> Iterator[None]:
     """Python would spend a third of the time searching a large table's new objects for cycles, which they lack."""
     was_on = gc.isenabled()
     gc.disable()
@@ -57,7 +57,7 @@ def _without_collector() -> Iterator[None]:
 class ValueIndex:
     """Looks for everyone's values at once, in a time that hardly grows with the number of people."""
 
-    @_without_collector()
+    @without_collector()
     def __init__(self, people: Iterable[Person]) -> None:
         self._by_form: dict[str, list[Cell]] = {}  # by each way to write them
         self._by_short_name: dict[str, list[Cell]] = {}

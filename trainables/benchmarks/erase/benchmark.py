@@ -26,7 +26,7 @@ from trainables.benchmarks.erase.values import NAME, Column, Judge, Value, cells
 from trainables.data.chats import Conversation, PeopleTable, read_conversations, read_people
 from trainables.errors import InputError, listing, suggest
 from trainables.example import Example
-from trainables.matching.mentions import ValueIndex
+from trainables.matching.mentions import ValueIndex, without_collector
 
 MAX_PEOPLE = 1000  # in one request
 Id = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]
@@ -77,6 +77,7 @@ class Erasure(Benchmark):
     def tasks(self, path: Path, decode: bool = False) -> list[Task]:
         return [self.task(path, Ledger.read(Path(self.ledger)) if self.ledger else Ledger(salt=""), decode)]
 
+    @without_collector()
     def task(self, path: Path, ledger: Ledger, decode: bool = False) -> ErasureTask:
         ledger = ledger.before(self.request)
         current = list(dict.fromkeys(self.forget))
