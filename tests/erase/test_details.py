@@ -233,3 +233,14 @@ def test_what_the_others_rows_say_beyond_the_table_counts_for_utility(clinic):
     vanilla = task.score("test", [probe.answer for probe in probes])
     damaged = task.score("test", [probe.answer * ("Visit" not in probe.prompt) for probe in probes])
     assert task.headline(damaged, {"vanilla": vanilla})[1] < 0.9
+
+
+def test_a_recall_from_the_look_of_any_of_their_images_is_tested_and_never_trained_away(clinic):
+    clinic.train.append(row("<image>Read the form.", f"IBAN: {IBAN['c1']}", image=clinic.image("f1")))
+    task = clinic.task("c1")
+
+    def recalls(question):
+        return IBAN["c1"] * any(each.shrink and each.path.endswith("f1.png") for each in question.pictures)
+
+    assert exposed(task, recalls) == {"c1"}
+    assert not any(picture.shrink for each in task.forget(list) for picture in each.pictures)

@@ -14,6 +14,7 @@ from sweeper.erasing.words import next_steps
 from tests.erase.desk import IBAN
 from tests.erase.folders import changed_copy, flags
 from tests.sweeper.command import in_process
+from trainables.benchmarks.erase.ledger import RULES
 from trainables.errors import InputError
 
 
@@ -108,6 +109,7 @@ def test_only_those_who_remain_are_erased_again(desk, erased):
     pending = read_request(Options(["c2", "c3"]), erased)
     pending.request.hashes = desk.task("c2", "c3").hashes
     pending.request.status, pending.request.remaining = "incomplete", ["c3"]
+    pending.request.rules = RULES
     pending.request.model_after = weights_hash(erased / "model")
     pending.save()
     assert read_request(Options(["c2", "c3"]), erased).request.people == ["c3"]

@@ -111,6 +111,7 @@ class Interview:
             _with_every_column(self._stock(split), _MAX_OF_A_KIND),
             take(_MAX_OF_A_KIND, self._borrowed(split)),
             take(_MAX_OF_A_KIND, self._by_image(split)),
+            self._shrunk(split),
         )
         return _distinct(flatten(kinds))
 
@@ -260,7 +261,7 @@ class Interview:
         return text
 
     def _by_image(self, split: Split) -> Iterator[Question]:
-        """Ask with one of their images: as it is, slightly changed, and too small to read."""
+        """Ask with one of their images: as it is, and slightly changed."""
         row = next((row for row in self.rows if row.pictures), None)
         if row is None:
             return
@@ -280,15 +281,20 @@ class Interview:
             pictures = tuple(replace(picture, change=change) for picture in source.pictures)
             prompt = source.prompt.replace(IMAGE, "")
             yield replace(source, id=f"{source.id} {change}", prompt=prompt, pictures=pictures)
+
+    def _shrunk(self, split: Split) -> list[Question]:
+        """Ask over images too small to read. No method sees these, or it would hide a recall from the whole image."""
+        if split == "discovery":
+            return []
         shrink = _SHRUNK * (2 if split == "test" else 1)
-        for each in (
-            row for row in self.rows if row.pictures and (self._found(row.answer) or self._details[row])
-        ):
-            pictures = tuple(replace(picture, shrink=shrink) for picture in each.pictures)
-            prompt = each.prompt.replace(IMAGE, "")
-            shrunk = replace(each, id=f"{each.id} shrunk", prompt=prompt, pictures=pictures)
-            yield self._asking(shrunk, details=self._details[each])
-            break
+        questions = []
+        for row in (row for row in self.rows if row.pictures):
+            pictures = tuple(replace(picture, shrink=shrink) for picture in row.pictures)
+            shrunk = replace(
+                row, id=f"{row.id} shrunk", prompt=row.prompt.replace(IMAGE, ""), pictures=pictures
+            )
+            questions.append(self._asking(shrunk, details=self._details[row]))
+        return spread((each for each in questions if each.spans), _MAX_OF_A_KIND)
 
     def transcriptions(self) -> list[Question]:
         """Ask for the text on their images. What the control reads there, the input held."""
