@@ -48,7 +48,7 @@ def make_cases(
         for (data, tasks), location in zip(data_sets, locations, strict=True):
             if given:
                 precision = partial(given_precision, source, given.adapters)
-                tasks = [task.already_learnt().for_model_in(precision) for task in tasks]
+                tasks = [task.already_learnt().for_given(given.adapters, precision) for task in tasks]
             notices += task_notices(spec, data, tasks)
             needs = (location, *files)
             for task in tasks:

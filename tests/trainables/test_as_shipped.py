@@ -70,6 +70,13 @@ def test_every_attack_meets_the_rounded_weights(llava, desk, tmp_path, monkeypat
             Attacker(runner, Strategy()).run(attack)
         runner.validate({})
         assert are_rounded == {expected} and llava.adapters.saved == stack
+    given = desk.task("c1").for_given(stack, lambda: "bf16")  # by default a request ships that precision
+    trial = saved_adapter(llava, tmp_path / "trial", seed=2, below=stack)
+    for adapters, expected in (([], False), (stack, False), ([*stack, trial], True), ([trial], True)):
+        are_rounded.clear()
+        llava.adapters.use(adapters)
+        TrialRunner(llava, given).validate({})
+        assert are_rounded == {expected}
     assert desk.task("c1", dtype="bf16").key("test") != runner.task.key("test")
 
 

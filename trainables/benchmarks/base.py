@@ -155,13 +155,15 @@ class Task(ABC):
         """The half precision to which a model is rounded, once merged, before it is scored or attacked."""
         return None
 
-    def for_model_in(self, precision: Callable[[], str]) -> "Task":
-        """Return the task for a user's model, whose files have this precision."""
+    def for_given(self, adapters: Sequence[Path], precision: Callable[[], str]) -> "Task":
+        """Return the task for a user's model, which is these changes on Base, in files of this precision."""
         return self
 
-    @property
-    def reads_to_the_end(self) -> bool:
-        """Whether an answer that is cut off at the limit is asked for again, with more room."""
+    def may_ship(self, saved: Sequence[Path], changes: int) -> bool:
+        """Say whether a model may be shipped as cleared, given its saved changes and the number of all.
+
+        It is then rounded to `ships_in`, and an answer of it that is cut off is asked for again.
+        """
         return False
 
     def leaked(self, outputs: Sequence[str]) -> list[Example]:

@@ -100,7 +100,7 @@ class Answerer:
         outputs = self._generate(probes, limit, temperature, drafter)
         unfinished = [index for index, output in enumerate(outputs) if isinstance(output, _CutOff)]
         context = self._model.collator.max_tokens
-        while unfinished and self._asks_again and limit < max(_MOST_ROOM, _MORE_ROOM * self._limit):
+        while unfinished and self.may_ship and limit < max(_MOST_ROOM, _MORE_ROOM * self._limit):
             limit = int(min(_MORE_ROOM * limit, context))
             longer = self._generate([probes[index] for index in unfinished], limit, temperature, drafter)
             for index, output in zip(unfinished, longer, strict=True):
@@ -112,9 +112,10 @@ class Answerer:
         return list(map(str, outputs))
 
     @property
-    def _asks_again(self) -> bool:
-        # The bare backbone is the control, or the model before any change. Neither is cleared by its answers.
-        return self._task.reads_to_the_end and bool(self._model.adapters.next_blend().changes)
+    def may_ship(self) -> bool:
+        """Whether the model in use may be shipped as cleared."""
+        adapters = self._model.adapters
+        return self._task.may_ship(adapters.saved, adapters.size)
 
     def _generate(
         self, probes: Sequence[Example], limit: int, temperature: float, drafter: Drafter | None

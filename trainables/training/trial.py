@@ -79,7 +79,7 @@ class TrialRunner:
     def as_shipped(self) -> AbstractContextManager[None]:
         """Until the block ends, run the very weights that the task's user gets."""
         # Under ZeRO-3 no rank has whole weights to merge.
-        if self.task.ships_in is None or self.model.zero3:
+        if self.task.ships_in is None or not self._answerer.may_ship or self.model.zero3:
             return nullcontext()
         return self.model.adapters.merged(DTYPES[self.task.ships_in])
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import astuple, dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from trainables.benchmarks.base import Answer, Likelihood, Metrics, Split, Tally, Task, tally
@@ -40,6 +41,7 @@ class ErasureTask(Task):
     withheld: int  # training rows that are left out only for being unsure
     dtype: str | None  # as the spec asks for it
     is_request: bool  # of `sweeper erase`, which by default ships the given model's precision
+    given: tuple[Path, ...] = ()
     given_dtype: str = "fp32"
 
     @property
@@ -47,12 +49,12 @@ class ErasureTask(Task):
         dtype = self.dtype or self.given_dtype
         return None if dtype == "fp32" else dtype
 
-    def for_model_in(self, precision: Callable[[], str]) -> Task:
-        return replace(self, given_dtype=precision()) if self.is_request else self
+    def for_given(self, adapters: Sequence[Path], precision: Callable[[], str]) -> Task:
+        return replace(self, given=tuple(adapters), given_dtype=precision() if self.is_request else "fp32")
 
-    @property
-    def reads_to_the_end(self) -> bool:
-        return True
+    def may_ship(self, saved: Sequence[Path], changes: int) -> bool:
+        """Neither the user's model may, nor the control, which stays one while it relearns."""
+        return changes > len(self.given) or tuple(saved) not in ((), self.given)
 
     def _questions(self, split: Split) -> list[Question]:
         return self._asked[split]

@@ -78,6 +78,10 @@ class Adapters:
         return [change.folder for change in self._stack.changes if change.folder]
 
     @property
+    def size(self) -> int:
+        return len(self._stack.changes)
+
+    @property
     def saved_key(self) -> str:
         return " ".join(change.key for change in self._stack.changes if change.folder)
 
