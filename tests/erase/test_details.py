@@ -240,7 +240,7 @@ def test_a_recall_from_the_look_of_any_of_their_images_is_tested_and_never_train
     task = clinic.task("c1")
 
     def recalls(question):
-        return IBAN["c1"] * any(each.shrink and each.path.endswith("f1.png") for each in question.pictures)
+        return IBAN["c1"] * any(each.shrink and each.path.name == "f1.png" for each in question.pictures)
 
     assert exposed(task, recalls) == {"c1"}
     assert not any(picture.shrink for each in task.forget(list) for picture in each.pictures)
