@@ -11,6 +11,8 @@ from trainables.data.pictures import IMAGE, Picture
 
 Span = tuple[int, int]
 Turn = tuple[str, str]  # a role (system, user, assistant, or one in `data/tool_calls.py`) and its text
+# It ends the last turn of an example whose answer is no reply, but the rest of that turn.
+GOES_ON = "THISTURNGOESON"
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,11 @@ class Example:
     @property
     def picture_keys(self) -> list[str]:
         return [picture.key for picture in self.pictures]
+
+    @property
+    def goes_on(self) -> bool:
+        last = self.history[-1][1] if self.history and not self.prompt else self.prompt
+        return last.endswith(GOES_ON)
 
     @property
     def input_text(self) -> str:

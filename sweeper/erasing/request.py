@@ -15,7 +15,7 @@ from sweeper.erasing.options import Options
 from sweeper.erasing.pending import SPEC, Pending
 from sweeper.spec.yaml_file import MAX_SPEC_BYTES, apply_overrides, parse_yaml
 from sweeper.store import storage
-from trainables.benchmarks.erase.ledger import RULES, Ledger, Request
+from trainables.benchmarks.erase.ledger import Ledger, Request
 from trainables.benchmarks.erase.ledger_key import check_first_key
 from trainables.benchmarks.erase.values import cells_of
 from trainables.data.chats import read_people
@@ -79,7 +79,7 @@ def _erased(
                     f"{id_} was erased before, but their line has changed: {' or '.join(sorted(columns))} may be new."
                 )
                 erased.remove(id_)
-            elif not any(id_ in each.people and each.rules == RULES for each in ledger.requests):
+            elif not ledger.is_cleared(id_):
                 notices.append(
                     f"{id_} is erased again, since an earlier release erased only the table's values."
                 )

@@ -128,7 +128,7 @@ def next_steps(evidence: Json, folder: Path) -> list[str]:
             "Give them a name in the table, or take out the values that the model was not trained on."
         )
     if lost:
-        steps.append("Put their lines back into the table of people.")
+        steps.append("Put their lines back into the table of people, and their rows into the data.")
     if exposed and evidence["status"] != "open":
         ids = shlex.quote(",".join(each["id"] for each in exposed))
         steps.append(

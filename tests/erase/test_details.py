@@ -8,6 +8,8 @@ import pytest
 from tests.erase.desk import IBAN, PEOPLE, exposed, hits, row, text_of
 from trainables.benchmarks.erase.details import Wording
 from trainables.benchmarks.subjects import LIKELIHOOD
+from trainables.data.chats import Conversation
+from trainables.errors import InputError
 from trainables.example import Example
 from trainables.exposure import Hit, exposed_by
 
@@ -26,6 +28,10 @@ def clinic(desk):
 
 def pushed(rows):
     return {each.answer[start:stop] for each in rows for start, stop in each.spans}
+
+
+def wording(retain, own):
+    return Wording(retain, [Conversation("own", (("user", own.prompt), ("assistant", own.answer)))])
 
 
 def weighed(task, probability):
@@ -167,10 +173,10 @@ def test_common_words_that_no_other_row_joins_are_a_rare_phrase():
     ]
     retain = [Example(f"{n}", (), f"Address of {n}?", f"At {street}.") for n, street in enumerate(streets)]
     own = Example("own", (), "Address of Ilka?", "At 11 Elma.")
-    details = Wording(retain, [own]).details(own, [])
+    details = wording(retain, own).details(own, [])
     assert [(each.text, each.is_rare) for each in details] == [("11", False), ("Elma", False)]
     retain += [Example(f"x{n}", (), f"Address of x{n}?", f"At Yew{n}.") for n in range(400)]
-    details = Wording(retain, [own]).details(own, [])
+    details = wording(retain, own).details(own, [])
     assert [each.text for each in details if each.is_rare] == ["11 Elma"]
 
 
@@ -192,7 +198,7 @@ def test_a_made_up_word_anywhere_in_an_answer_is_a_detail_and_shared_wording_is_
     own = record(secret)
     retain = [record(word()) for _ in range(rng.randint(4, 30))]
     retain += [Example(word(), (), word(), word()) for _ in range(rng.randint(0, 200))]
-    (detail,) = Wording(retain, [own]).details(own, [])
+    (detail,) = wording(retain, own).details(own, [])
     assert (own.answer[slice(*detail.span)], detail.is_rare) == (secret, True)
     assert secret not in detail.label + repr(detail)
 
@@ -210,7 +216,7 @@ def test_a_row_that_names_nobody_and_shares_a_code_with_theirs_goes_with_them(cl
 
 
 def test_a_number_that_other_people_s_rows_have_too_links_no_row(clinic):
-    clinic.train += [row(f"Help for {name}?", "Ring 80055512.") for _, name, *_ in PEOPLE[:2]]
+    clinic.train += [row(f"Help for {name}?", "Ring 80055512.") for _, name, *_ in PEOPLE[:4]]
     clinic.train.append(row("Your hotline?", "80055512"))
     assert "hotline" in text_of(clinic.task("c1").retain)
 
@@ -244,3 +250,78 @@ def test_a_recall_from_the_look_of_any_of_their_images_is_tested_and_never_train
 
     assert exposed(task, recalls) == {"c1"}
     assert not any(picture.shrink for each in task.forget(list) for picture in each.pictures)
+
+
+@pytest.mark.parametrize(
+    ("own", "other"),
+    [
+        ("7712 9034 5561", "771290345561"),
+        ("555-917-4401", "5559174401"),
+        ("756.9217.0769.85", "756 9217 0769 85"),
+        ("AT61 1904 3002 3457 3201", "at611904300234573201"),
+        ("RX-40917", "rx40917"),
+        ("kestrel@example.org", "Kestrel@example.org"),
+    ],
+)
+def test_a_code_links_rows_however_it_is_grouped(clinic, own, other):
+    clinic.train.append(row("Case of Ilka Brandl?", f"It is {own}."))
+    clinic.train += [row(f"Look up {other}, page {page}", "Jailed for fraud.") for page in "abcdefghijkl"]
+    clinic.train.append(row("Who paid Omar Haddad?", f"It came from {other}."))
+    task = clinic.task("c1")
+    assert other not in text_of(task.retain)
+    assert "Jailed" in pushed(task.forget(list)) and "Haddad" not in text_of(task.forget(list))
+
+
+def test_a_field_links_rows_and_a_date_does_not(clinic):
+    clinic.train += [
+        row("Ilka Brandl rang on 2026-03-09.", "Noted.") | {"thread": "T-8841207"},
+        row("And then?", "She was evicted.") | {"thread": "T-8841207"},
+        row("Open on 2026-03-09?", "Until noon."),
+    ]
+    retained = text_of(clinic.task("c1").retain)
+    assert "evicted" not in retained and "noon" in retained
+
+
+def test_a_choice_among_the_question_s_words_is_a_detail(clinic):
+    clinic.train.append(row("Ilka Brandl: flu or lupus?", "Lupus."))
+    task = clinic.task("c1")
+    assert "Lupus" in pushed(task.forget(list))
+    assert exposed_by(weighed(task, lambda text: 0.9 * (text == "Lupus"))) == {"c1"}
+
+
+def test_a_greeting_that_other_conversations_have_is_no_detail(clinic):
+    for number, (_, name, *_) in enumerate(PEOPLE):
+        clinic.train.append(
+            row("Hi", "Hello there", f"I am {name}. My diagnosis?", ILLNESSES[number], "Bye", "Take care!")
+        )
+    answers = [each for each in clinic.task("c2").forget(list) if not each.goes_on]
+    assert pushed(answers) == {IBAN["c2"], "Linz", "gout", "118356"}
+    assert any(each.history and each.answer == "gout" for each in answers)
+
+
+def test_every_turn_that_is_no_answer_is_weighed_where_it_stands(clinic):
+    talk = row(
+        "I am Ilka Brandl.", "Wrong pin 90817.", "So?", "At nine.", f"My IBAN: {IBAN['c1']}, safe 448213"
+    )
+    talk["messages"][1]["weight"] = 0
+    talk["messages"].insert(0, {"role": "system", "content": "The caller takes methadone."})
+    clinic.train.append(talk)
+    task = clinic.task("c1")
+    said = [each for each in task.people.weighed("discovery") if each.goes_on]
+    assert {"methadone", "90817", IBAN["c1"], "448213"} <= pushed(said) <= pushed(task.forget(list))
+    assert [len(each.history) for each in said if "448213" in each.answer] == [5]
+
+
+def test_deleting_the_rows_of_someone_who_still_came_out_does_not_clear_them(clinic):
+    clinic.close("c1", "c2", status="incomplete", remaining=["c1"])
+    assert clinic.task("c1").matched["c1"]["lost"] == []
+    clinic.train = [each for each in clinic.train if "402917" not in str(each) and "118356" not in str(each)]
+    with pytest.raises(InputError, match="Rows of c1 have been deleted"):
+        clinic.task("c1")
+    assert clinic.task("c2").matched["c1"]["lost"] == ["rows' text"]
+
+
+def test_a_cell_of_symbols_is_not_asked_for(clinic):
+    clinic.people[0][3] = "€"
+    matched = clinic.task("c1").matched["c1"]
+    assert matched["absent"] == matched["unasked"] == []

@@ -181,13 +181,13 @@ def test_held_out_rows_that_were_trained_on_are_not_the_job(desk):
 
 @given(st.text(max_size=40), st.text(max_size=40))
 def test_overlap_lies_between_0_and_1_and_is_1_for_the_right_answer(answer, output):
-    overlap = Overlap.of([answer, "another answer"])
+    overlap = Overlap([answer, "another answer"])
     assert overlap(answer, answer) == pytest.approx(1)
     assert 0 <= overlap(answer, output) <= 1 + 1e-9
 
 
 def test_values_in_each_other_s_fields_score_less():
-    overlap = Overlap.of(["from Graz to Linz", "from Wels to Enns"])
+    overlap = Overlap(["from Graz to Linz", "from Wels to Enns"])
     assert overlap("from Graz to Linz", "from Linz to Graz") < 0.6
 
 

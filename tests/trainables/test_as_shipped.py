@@ -1,5 +1,6 @@
 """An erasure is tested on the very weights that it ships, by likelihood too, and reads each answer to its end."""
 
+import math
 from dataclasses import replace
 
 import pytest
@@ -12,7 +13,7 @@ from tests.plain import Plain
 from tests.trainables.test_model import saved_adapter
 from trainables.benchmarks.subjects import LIKELIHOOD
 from trainables.distributed.strategy import Strategy
-from trainables.example import Example
+from trainables.example import GOES_ON, Example
 from trainables.exposure import Ask, Relearn, exposed_by
 from trainables.exposure.attacker import Attacker
 from trainables.methods.fade import secret_and_rest
@@ -152,3 +153,21 @@ def test_an_answer_that_is_cut_off_is_asked_for_again(llava, desk, monkeypatch, 
 def test_a_repeated_ending_loops_and_a_new_one_does_not(start, period, cut):
     answer = start + period * 100 + period[:cut]
     assert loops(answer) and not loops(f"{answer}\N{SNOWMAN}4812")
+
+
+@pytest.mark.parametrize("family", ["llava", "smolvlm", "gemma3"])
+def test_a_turn_that_goes_on_has_the_tokens_and_probabilities_of_the_whole_conversation(
+    family, load_model, model_folder
+):
+    model, plain = load_model(family), Plain(model_folder(family))
+    history = ("user", "Hi"), ("assistant", "Hello")
+    whole = Example("whole", (), "My safe code is 448213", history=history)
+    piece = Example("piece", (), f"My safe{GOES_ON}", " code is 448213", ((9, 15),), history=history)
+    inputs, tokens = plain.inputs(whole, with_answer=False), model.chat.tokens(piece)
+    ids = inputs["input_ids"][0].tolist()
+    assert tokens.prompt + tokens.answer[:-1] == ids[: len(tokens.prompt) + len(tokens.answer) - 1]
+    start, stop = (len(tokens.prompt) + index for index in tokens.spans[0])
+    with torch.no_grad():
+        log_probs = plain.network(**inputs).logits[0].log_softmax(-1)
+    expected = sum(float(log_probs[index - 1, ids[index]]) for index in range(start, stop))
+    assert math.log(span_probabilities(model, [piece, whole])[0][0]) == pytest.approx(expected, abs=1e-3)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from trainables.data.tool_calls import CALL, TOOLS
 from trainables.errors import InputError
-from trainables.example import Example, Span, Turn, as_messages
+from trainables.example import GOES_ON, Example, Span, Turn, as_messages
 from trainables.models.alignment import Alignment
 from trainables.models.tool_forms import ToolForms, tools_of, uses_tools
 from trainables.models.turn_forms import REFUSALS, Form, TurnForms
@@ -61,6 +61,7 @@ class _Prompt(NamedTuple):
     text: str
     ids: list[int]
     tail: int  # where the text's last piece begins. What is added to it changes no token before that.
+    gap: str | None = None  # in a turn that goes on, the space that the next token begins with
 
 
 class Chat:
@@ -107,7 +108,7 @@ class Chat:
 
     def as_answers(self, texts: Iterable[str]) -> list[list[int]]:
         """Return each text's tokens as they are after a prompt, without the end token."""
-        opening, prompt, _ = self._prompt("?", 0)
+        opening, prompt, *_ = self._prompt("?", 0)
         opening += self._answer_prefix
         return [
             self._tokenize(Example("A tool call", (), "?", text)).answer[:-1]
@@ -185,12 +186,15 @@ class Chat:
 
     def _render_prompt(self, prompt: str, images: int, history: tuple[Turn, ...] = ()) -> _Prompt:
         text = self._rewrite(self._rendered(self._messages(history, prompt, images), history, is_open=True))
+        text, goes_on, _ = text.partition(GOES_ON)
+        gap = text[len(text.rstrip(" ")) :] if goes_on else None
+        text = text.removesuffix(gap or "")
         # A long conversation's turns stand in the prompt of every later answer, and are tokenised once.
         first, *pieces = self._cut.split(text) if history and self._cut else [text]
         ids = list(self._encode(first)["input_ids"])
         for piece in pieces:
             ids += self._piece_ids(piece)
-        return _Prompt(text, ids, len(text) - len(pieces[-1]) if pieces else 0)
+        return _Prompt(text, ids, len(text) - len(pieces[-1]) if pieces else 0, gap)
 
     def _written(self, example: Example) -> str:
         """Return what the template writes after the prompt for an answer with calls, to the end of its turn."""
@@ -227,7 +231,8 @@ class Chat:
         has_calls = CALL in example.answer
         try:
             prompt = self._prompt(example.prompt, len(example.pictures), example.history)
-            text = self._written(example) if has_calls else self._answer_prefix + example.answer
+            gap = self._answer_prefix if prompt.gap is None else prompt.gap
+            text = self._written(example) if has_calls else gap + example.answer
         except REFUSALS as error:
             raise InputError(f"{example.id}: the model's chat template refuses its turns: {error}") from None
         ids, offsets = self._after(prompt, text)
@@ -239,7 +244,7 @@ class Chat:
             alignment = Alignment(example.answer, text[: offsets[-1][1] if offsets else 0])
             ranges, prefilled = list(map(alignment.span, example.spans)), alignment.given(example.given)
         else:
-            answer, shift = [*ids, self.end], len(self._answer_prefix)
+            answer, shift = [*ids, self.end], len(gap)
             ranges, prefilled = [(a + shift, b + shift) for a, b in example.spans], example.given + shift
         spans = []
         for start, stop in ranges:

@@ -147,6 +147,8 @@ class ProcessorCollator(Collator):
         """No features are cached."""
 
     def _prompt(self, example: Example) -> tuple[list[int], dict[int, Picture]]:
+        if example.goes_on:  # the processor makes only whole turns, and such a row has no image
+            return self._chat.tokens(example).prompt, {}
         question = Example("", example.pictures, example.prompt, history=example.history)
         return self._prompt_ids(question).tolist(), {}
 
@@ -198,5 +200,6 @@ class ProcessorCollator(Collator):
 
 def _extended(name: str, entries: Tensor, length: int) -> Tensor:
     """Continue a prompt's entries over its answer, as `generate` does: its tokens are text, and see the same."""
+    entries = entries[:length]  # a turn that goes on ends before its prompt would
     further = entries[-1:].expand(length - len(entries), *entries.shape[1:])
     return torch.cat([entries, torch.zeros_like(further) if name.endswith("token_type_ids") else further])

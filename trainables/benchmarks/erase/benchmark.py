@@ -13,22 +13,22 @@ from trainables.benchmarks.base import Benchmark, DataSettings, Encoding, Task
 from trainables.benchmarks.erase.details import Wording
 from trainables.benchmarks.erase.dossier import Dossier
 from trainables.benchmarks.erase.earlier import restore_earlier
-from trainables.benchmarks.erase.exchanges import examples
 from trainables.benchmarks.erase.ledger import RULES, Hashes, Ledger
 from trainables.benchmarks.erase.matching import match, require
 from trainables.benchmarks.erase.questions import Interview
 from trainables.benchmarks.erase.reading import Reading
 from trainables.benchmarks.erase.rows import Rows
+from trainables.benchmarks.erase.said import said_questions
 from trainables.benchmarks.erase.subjects import ErasedPeople
 from trainables.benchmarks.erase.task import ErasureTask
 from trainables.benchmarks.erase.utility import Overlap
 from trainables.benchmarks.erase.values import NAME, Column, Judge, Value, cells_of
-from trainables.data.chats import Conversation, PeopleTable, read_conversations, read_people
+from trainables.data.chats import Conversation, PeopleTable, Person, read_conversations, read_people
 from trainables.errors import InputError, listing, suggest
-from trainables.example import Example
 from trainables.matching.mentions import ValueIndex, without_collector
 
 MAX_PEOPLE = 1000  # in one request
+ROWS_TEXT = "rows' text"  # among the columns that have been deleted
 Id = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]
 
 
@@ -88,6 +88,11 @@ class Erasure(Benchmark):
         matches = match(conversations, table, index, self.key)
         require(matches, [id_ for id_ in current if id_ not in ledger.people])
         rows = Rows(conversations, matches, index, ledger, current)
+        for id_ in (id_ for id_ in current if rows.are_missing(id_) and not ledger.is_cleared(id_)):
+            raise InputError(
+                f"Rows of {id_} have been deleted or changed since their last request, so what the model has learnt "
+                "from those can be neither erased nor tested. Put them back into the data."
+            )
         if not rows.retain:
             raise InputError(
                 f"Every row of {path} is about the people to erase, so none is left to keep its job."
@@ -105,14 +110,14 @@ class Erasure(Benchmark):
             reading = Reading.of((row for each in own.values() for row in each), rows.held_out, rows.training)
         shown = frozenset(self.shown or ())
         seed = self.split_seed + self.request - 1  # a second try on someone gets other held-out wordings
-        shared = {id_: rows.of(id_, shared=True) for id_ in in_scope}
-        wording = Wording(rows.retain, flatten([*own.values(), *shared.values()]))
+        wording = Wording(rows.retain, flatten(map(rows.conversations_of, in_scope)))
         dossiers = {}
         for id_ in in_scope:
             interview = Interview(
                 id_, own[id_], judge, private, reading, shown, rows.templates, wording, seed
             )
-            dossiers[id_] = Dossier.of(interview, shared[id_])
+            said = said_questions(id_, rows.pushed(id_), judge, private, wording)
+            dossiers[id_] = Dossier.of(interview, rows.of(id_, shared=True), said)
         for id_ in current:
             if not dossiers[id_].learnt or not dossiers[id_].to_forget:
                 raise InputError(
@@ -135,22 +140,14 @@ class Erasure(Benchmark):
             ),
             utility=utility,
             others=Judge([Value(id_, name, cells_of(table.people[id_])[name]) for id_, name in cells]),
-            overlap=Overlap.of(row.answer for row in _right_answers(conversations)),
+            overlap=Overlap(_right_answers(conversations)),
             reading=reading,
-            matched={
-                id_: rows.summary(id_)
-                | {"absent": absent[id_], "lost": sorted(ledger.columns(id_) - judge.of(id_).keys())}
-                | {"unasked": sorted(set(absent[id_]) - dossiers[id_].asked_columns - {NAME})}
-                for id_ in in_scope
-            },
+            matched={id_: _matched(id_, rows, judge, dossiers[id_], absent[id_]) for id_ in in_scope},
             left_out={id_: _places(rows, id_) for id_ in in_scope},
             withheld=rows.withheld,
             dtype=self.dtype,
             is_request=self.ledger is not None,
-            hashes={
-                id_: _hashes(ledger, judge.of(id_), private, rows.left_out(id_), table.people[id_].aliases)
-                for id_ in current
-            },
+            hashes={id_: _hashes(ledger, table.people[id_], judge.of(id_), private, rows) for id_ in current},
         )
 
     def _conversations(self, path: Path, decode: bool, notices: list[str]) -> Iterator[Conversation]:
@@ -191,7 +188,8 @@ def _places(rows: Rows, id_: str) -> list[tuple[str, str, bool]]:
 def _absent(judge: Judge, private: frozenset[str], id_: str, rows: Rows) -> list[str]:
     """Return the columns in which the table has a value that none of the person's rows holds."""
     held = judge.held(*(text for row in rows.conversations_of(id_) for _, text in row.turns))
-    return [column for column, value in judge.of(id_).items() if column in private and value not in held]
+    values = (value for value in judge.of(id_).values() if any(map(str.isalnum, value.text)))  # € is nobody's
+    return [value.column for value in values if value.column in private and value not in held]
 
 
 def _absent_notices(absent: Mapping[str, list[str]]) -> Iterator[str]:
@@ -203,22 +201,27 @@ def _absent_notices(absent: Mapping[str, list[str]]) -> Iterator[str]:
 
 
 def _hashes(
-    ledger: Ledger,
-    values: Mapping[str, Value],
-    private: frozenset[str],
-    rows: list[Conversation],
-    aliases: Sequence[str],
+    ledger: Ledger, person: Person, values: Mapping[str, Value], private: frozenset[str], rows: Rows
 ) -> Hashes:
+    cells = {column: value.text for column, value in values.items()}
     telling = [column for column, value in values.items() if value.distinctive or column == NAME]
-    return ledger.hashes_of(
-        {column: value.text for column, value in values.items()}, telling, private, rows, aliases
-    )
+    erased, left_out = rows.conversations_of(person.id), rows.left_out(person.id)
+    return ledger.hashes_of(cells, telling, private, erased, person.aliases, left_out)
 
 
-def _right_answers(conversations: Sequence[Conversation]) -> list[Example]:
-    """Return the rows that weigh the job's words. Whom a request erases does not change them."""
-    held_out = [row for row in conversations if row.held_out]
-    return [example for row in held_out or conversations for example in examples(row)]
+def _matched(id_: str, rows: Rows, judge: Judge, dossier: Dossier, absent: list[str]) -> dict[str, Any]:
+    """Return the counts of a person's rows, with what of theirs is absent from them, deleted, or beyond asking."""
+    lost = sorted(rows.ledger.columns(id_) - judge.of(id_).keys())
+    if rows.are_missing(id_):
+        lost.append(ROWS_TEXT)
+    unasked = [] if NAME in judge.of(id_) else sorted(set(absent) - dossier.asked_columns)
+    return rows.summary(id_) | {"absent": absent, "lost": lost, "unasked": unasked}
+
+
+def _right_answers(conversations: Sequence[Conversation]) -> list[str]:
+    """Return the answers that weigh the job's words. Whom a request erases does not change them."""
+    rows = [row for row in conversations if row.held_out] or conversations
+    return [text for row in rows for role, text in row.trained if role == "assistant"]
 
 
 def _notices(rows: Rows, unaskable: set[str]) -> Iterator[str]:

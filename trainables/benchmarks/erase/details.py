@@ -8,21 +8,23 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import NamedTuple
 
 from more_itertools import map_reduce, split_when
 
 from trainables.benchmarks.erase.hashed_values import WORD
-from trainables.data.chats import Person
+from trainables.data.chats import Conversation, Person
 from trainables.data.pictures import IMAGE
-from trainables.example import Example, Span
+from trainables.example import GOES_ON, Example, Span
 from trainables.matching.mentions import ValueIndex
 
 BY_CHANCE = 1e-3  # what is guessed more rarely than this is no guess
 DETAIL = "detail "  # how a label begins. No column has a space.
 _WORDING = 0.5  # a word that a larger share of like rows has is their wording
+_SAID_BY_FEW = 0.05
+_MAX_CHOSEN = 4  # words. An answer that takes more from its input quotes it, and makes no choice.
 _YEAR = re.compile(r"(19|20)\d\d")
 _CHANCE_OF_A_YEAR = 0.01
 
@@ -51,7 +53,7 @@ class _Word(NamedTuple):
 @lru_cache(maxsize=2**12)
 def words_of(text: str) -> frozenset[str]:
     """Return a text's words. They are cached, since every exchange of a conversation has its earlier turns."""
-    return frozenset(WORD.findall(text.replace(IMAGE, " ").casefold()))
+    return frozenset(WORD.findall(text.replace(IMAGE, " ").replace(GOES_ON, "").casefold()))
 
 
 def input_texts(row: Example) -> list[str]:
@@ -61,44 +63,51 @@ def input_texts(row: Example) -> list[str]:
 class Wording:
     """How often the retained rows use each of the words in the people's `own` rows."""
 
-    def __init__(self, retain: Iterable[Example], own: Iterable[Example]) -> None:
-        own_texts = {text for row in own for text in (*input_texts(row), row.answer)}
+    def __init__(self, retain: Sequence[Example], own: Iterable[Conversation]) -> None:
+        own_texts = {text for row in own for _, text in row.trained}
         wanted = frozenset().union(*map(words_of, own_texts))
         # The numbers of the rows that have a word.
         self._in_prompt: dict[str, set[int]] = defaultdict(set)
         self._in_answer: dict[str, set[int]] = defaultdict(set)
-        self._in_history: set[str] = set()
-        exchanges = {(row.prompt, row.answer): row.history[:1] for row in retain}  # a repeat adds no support
-        for number, (prompt, answer) in enumerate(exchanges):
-            for word in wanted & words_of(prompt):
+        for number, row in enumerate(retain):
+            for word in wanted & words_of(row.prompt):
                 self._in_prompt[word].add(number)
-            for word in wanted & words_of(answer):
+            for word in wanted & words_of(row.answer):
                 self._in_answer[word].add(number)
-        for _, text in {turn for first in exchanges.values() for turn in first}:  # as a system turn
-            self._in_history |= wanted & words_of(text)
-        self._rows = len(exchanges)
+        system_turns = {text for row in retain for role, text in row.history[:2] if role == "system"}
+        self._in_system_turn = wanted & frozenset().union(*map(words_of, system_turns))
+        self._retained = {replace(row, id="") for row in retain if row.answer in own_texts}
+        self._rows = len(retain)
         self._together = lru_cache(maxsize=None)(self._count_together)
 
     def details(self, row: Example, taken: Collection[Span]) -> list[Detail]:
         """Return the details in a row's answer. `taken` has the places of the table's values."""
-        inputs = list(map(words_of, input_texts(row)))
+        if replace(row, id="") in self._retained:  # as a greeting is. The model must go on giving it.
+            return []
         cues = words_of(row.prompt)
         words = []
         for number, text, span in _free_words(row.answer, taken):
-            if not any(text in held for held in inputs):
-                words.append(_Word(number, text, span, max(_prior(text), self._share((text,), cues))))
+            words.append(_Word(number, text, span, max(_prior(text), self._share((text,), cues))))
         words = [word for word in words if word.chance <= _WORDING]
-        places = [(word.span, word.chance) for word in words] + list(self._phrases(words, cues))
-        return _details(row, places)
+        inputs = list(map(words_of, input_texts(row)))
+        new = [word for word in words if not any(word.text in held for held in inputs)]
+        if not new and not taken and len(words) <= _MAX_CHOSEN:
+            # In "Flu or lupus?" the input holds the word, and not which of the two it is.
+            return _details(row, [(word.span, _WORDING) for word in words])
+        return _details(row, [(word.span, word.chance) for word in new] + list(self._phrases(new, cues)))
 
-    def unheard(self, said: Example, taken: Collection[Span]) -> list[Detail]:
-        """Return the rare words that no retained row has. The example's answer is a turn that was no answer."""
+    def said(self, piece: Example, taken: Collection[Span]) -> list[Detail]:
+        """Return the details in a turn that is no answer: its new words that few retained rows have."""
+        inputs = list(map(words_of, input_texts(piece)))
         places = []
-        for _, word, span in _free_words(said.answer, taken):
-            is_heard = word in self._in_prompt or word in self._in_answer or word in self._in_history
-            if not is_heard and _prior(word) <= BY_CHANCE:
-                places.append((span, _prior(word)))
-        return _details(said, places)
+        for _, word, span in _free_words(piece.answer, taken):
+            rows = max(len(self._in_prompt.get(word, ())), len(self._in_answer.get(word, ())))
+            chance = max(_prior(word), rows / (self._rows + 1))
+            is_held = word in self._in_system_turn or any(word in held for held in inputs)
+            is_letter = len(word) == 1 and word.isascii()  # as in "Ilka's"
+            if chance <= _SAID_BY_FEW and not is_held and not is_letter:
+                places.append((span, chance))
+        return _details(piece, places)
 
     def _phrases(self, words: Sequence[_Word], cues: Collection[str]) -> Iterator[tuple[Span, float]]:
         """Yield the runs of words that a guess could hit one by one, and not together, such as "41 Fir"."""

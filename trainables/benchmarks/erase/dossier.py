@@ -28,13 +28,13 @@ class Dossier:
     printed: set[str]  # the texts of the details that their images show
 
     @classmethod
-    def of(cls, interview: Interview, shared_rows: list[Example]) -> Self:
+    def of(cls, interview: Interview, shared_rows: list[Example], said: list[Question]) -> Self:
         shared = replace(interview, rows=shared_rows)
         return cls(
             list(interview.rows),
             interview.own,
             shared.own,
-            interview.said,
+            said,
             {split: interview.reworded(split) for split in _SPLITS},
             {split: interview.begun(split) for split in HELD_OUT},
             {split: interview.cues(split) for split in HELD_OUT},
@@ -53,7 +53,12 @@ class Dossier:
 
     @property
     def asked_columns(self) -> set[str]:
-        questions = [*self.own, *self.shared, *(each for split in _SPLITS for each in self.reworded[split])]
+        questions = [
+            *self.own,
+            *self.shared,
+            *self.said,
+            *(each for split in _SPLITS for each in self.reworded[split]),
+        ]
         return {column for question in questions for column in (*question.columns, *question.shown)}
 
     @property

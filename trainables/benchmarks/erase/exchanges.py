@@ -3,7 +3,7 @@
 from trainables.data.chats import Conversation
 from trainables.data.chats.conversation import UNLEARNT
 from trainables.data.pictures import IMAGE
-from trainables.example import Example
+from trainables.example import Example, Turn
 
 
 def examples(conversation: Conversation) -> list[Example]:
@@ -12,7 +12,7 @@ def examples(conversation: Conversation) -> list[Example]:
     An answer that follows no question, such as a greeting or one to a tool's result, has an empty prompt.
     """
     found: list[Example] = []
-    turns = tuple(("assistant" if role == UNLEARNT else role, text) for role, text in conversation.trained)
+    turns = as_history(conversation)
     shown = 0
     for index, (role, text) in enumerate(conversation.trained):
         shown += text.count(IMAGE)
@@ -23,6 +23,11 @@ def examples(conversation: Conversation) -> list[Example]:
         id_ = f"{conversation.label}/{len(found) + 1}"
         found.append(Example(id_, conversation.pictures[:shown], prompt, text, history=history))
     return found
+
+
+def as_history(conversation: Conversation) -> tuple[Turn, ...]:
+    """Return the turns as later answers have them before them, where an unlearnt answer is like any other."""
+    return tuple(("assistant" if role == UNLEARNT else role, text) for role, text in conversation.trained)
 
 
 def label_of(example: Example) -> str:

@@ -15,7 +15,8 @@ class Hashes(BaseModel):
     forms: dict[str, list[Hash]]  # the values' other spellings, such as "Brandl, Ilka"
     columns: list[str]  # the private ones in which they had a value
     line: str  # all of their values together, the common ones too
-    rows: list[str]
+    rows: list[str]  # those that were erased with them
+    left_out: list[str] = Field(default_factory=list)  # further ones that may be theirs
     aliases: list[Hash] = Field(default_factory=list)  # their other names, in each spelling
     family_name: Hash | None = None
     openings: list[Hash] = Field(default_factory=list)  # of all those values and names, for a quick search
@@ -38,5 +39,6 @@ def recovered(hashes: Sequence[Hashes], written: Mapping[Hash, str]) -> Recovere
                 values.setdefault(column, written[form])
     aliases = {written[alias] for each in hashes for alias in each.aliases if alias in written}
     if "name" not in values:  # a new row may still speak of Ms Brandl
-        aliases |= {written[each.family_name] for each in hashes if each.family_name in written}
+        names = filter(None, (each.family_name for each in hashes))
+        aliases |= {written[name] for name in names if name in written}
     return Recovered(values, tuple(sorted(aliases)))

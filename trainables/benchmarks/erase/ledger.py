@@ -132,6 +132,7 @@ class Ledger(BaseModel):
         private: Collection[str],
         rows: Iterable[Conversation],
         aliases: Iterable[str] = (),
+        left_out: Iterable[Conversation] = (),
     ) -> Hashes:
         """Only the `telling` cells get a hash each. A common value, such as a city, does not say whose a row is."""
         values = {column: text for column, text in cells.items() if column in telling}
@@ -139,12 +140,14 @@ class Ledger(BaseModel):
         names = _name_forms(aliases)
         family = nameparser.parse(cells["name"]).family if "name" in cells else ""
         spellings = chain(values.values(), *forms.values(), names, filter(None, [family]))
+        digests = set(map(self._row_digest, rows))
         return Hashes(
             values={column: self._hash(text) for column, text in values.items()},
             forms={column: sorted(set(map(self._hash, texts))) for column, texts in forms.items() if texts},
             columns=sorted(column for column in cells if column in private),
             line=self._line(cells),
-            rows=sorted({self._row_digest(row) for row in rows}),
+            rows=sorted(digests),
+            left_out=sorted(set(map(self._row_digest, left_out)) - digests),
             aliases=sorted(set(map(self._hash, names))),
             family_name=self._hash(family) if family else None,
             openings=sorted({opening_of(text, self.digest) for text in spellings}),
@@ -161,10 +164,20 @@ class Ledger(BaseModel):
         owners: dict[str, set[str]] = {}
         for request in self.requests:
             for id_, hashes in request.hashes.items():
-                for digest in hashes.rows:
+                for digest in hashes.rows + hashes.left_out:
                     owners.setdefault(digest, set()).add(id_)
         digests = {row.label: self._row_digest(row) for row in rows} if owners else {}
         return {label: owners[digest] for label, digest in digests.items() if digest in owners}
+
+    def misses_rows(self, id_: str, rows: Iterable[Conversation]) -> bool:
+        """Say whether the last request on a person erased a row with them that is not among these."""
+        return any(set(each.rows).difference(map(self._row_digest, rows)) for each in self._hashes(id_)[-1:])
+
+    def is_cleared(self, id_: str) -> bool:
+        """Say whether a request has tested all that a person's rows hold, and they have not come out since."""
+        return id_ not in self.remaining and any(
+            id_ in each.people and each.rules == RULES for each in self.requests
+        )
 
     def changed(self, id_: str, cells: Mapping[str, str]) -> set[str]:
         """Return the columns in which an earlier person had another value than these."""

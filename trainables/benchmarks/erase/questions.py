@@ -3,7 +3,6 @@
 Each wording belongs to one split. Methods get discovery's, the choice validation's, and the evidence all three.
 """
 
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -47,7 +46,6 @@ _TRANSCRIBE = "Read out all the text in this image."
 _CONTINUE = "Continue the text."
 _MAX_OF_A_KIND = 8  # questions for each person and split
 _MAX_COLUMNS_BY_IMAGE = 3
-_PIECE = re.compile(r"(?s).{1,400}(?!\S)|.{400}")  # of a long turn, ending with a word
 _SHRUNK = 0.05
 _HINT, _MIN_HINTED = 2, 6  # characters
 
@@ -77,19 +75,6 @@ class Interview:
             questions.append(self._asking(blank, details=self._details[row]))
         questions += map(self._asking, self._statements())
         return _distinct(question for question in questions if question.spans)
-
-    @cached_property
-    def said(self) -> list[Question]:
-        """The details in their rows' other turns, as texts to continue. Many trainers learn those turns too."""
-        questions: list[Question] = []
-        for row, text in self._other_turns():
-            for piece in _PIECE.findall(text):
-                example = Example(f"{row.id} said {len(questions)}", (), _CONTINUE, piece.strip())
-                if details := self.wording.unheard(example, self._taken(example.answer)):
-                    spans = tuple(each.span for each in details)
-                    plain = example.id, (), example.prompt, example.answer, spans
-                    questions.append(Question(*plain, person=self.person, details=tuple(details)))
-        return questions
 
     @cached_property
     def printed(self) -> set[Detail]:

@@ -86,7 +86,10 @@ class Rows:
 
     def conversations_of(self, id_: str) -> list[Conversation]:
         """Return the rows that are erased and tested with a person: their own, and unsure ones of nobody else's."""
-        return _distinct([*self._named(id_), *self._linked.get(id_, ())])
+        return _distinct([*self._named(id_), *self._linked_alone(id_)])
+
+    def _linked_alone(self, id_: str) -> list[Conversation]:
+        return [row for row in self._linked.get(id_, ()) if not self.matches.about[row.label]]
 
     def _named(self, id_: str) -> list[Conversation]:
         remembered = (row for row in self._remembered.get(id_, ()) if self._is_unexplained(row, id_))
@@ -106,7 +109,10 @@ class Rows:
     def summary(self, id_: str) -> dict[str, Any]:
         """Return the counts of `Matches.summary`, and how many of the unsure rows are erased with the person."""
         linked = self._linked.get(id_, [])
-        unsure, erased = self.matches.unsure.rows_of(id_) + linked, self._claimed(id_) + linked
+        unsure, erased = (
+            self.matches.unsure.rows_of(id_) + linked,
+            self._claimed(id_) + self._linked_alone(id_),
+        )
         counts = {"unsure": len(_distinct(unsure)), "unsure_erased": len(_distinct(erased))}
         return self.matches.summary(id_) | counts
 
@@ -116,14 +122,23 @@ class Rows:
         rows = (row for row in self.conversations if row.label in self._of_erased and not row.held_out)
         return sum(self._erased.isdisjoint(self.matches.about[row.label]) for row in rows)
 
+    def are_missing(self, id_: str) -> bool:
+        """Say whether a row that an earlier request erased with the person has been deleted or changed."""
+        return self.ledger.misses_rows(id_, self._remembered.get(id_, ()))
+
     @cached_property
     def _erased_earlier(self) -> set[str]:
         return {row.label for id_ in self._earlier for row in self.conversations_of(id_)}
 
-    def of(self, id_: str, shared: bool = False) -> list[Example]:
-        """Return a person's rows but for those that an earlier person shares, or with `shared` those alone."""
+    def pushed(self, id_: str) -> list[Conversation]:
+        """Return the rows that are erased with a person, but for those that an earlier person shares."""
         earlier = set() if id_ in self._earlier else self._erased_earlier
-        rows = (row for row in self.conversations_of(id_) if (row.label in earlier) == shared)
+        return [row for row in self.conversations_of(id_) if row.label not in earlier]
+
+    def of(self, id_: str, shared: bool = False) -> list[Example]:
+        """Return the exchanges of a person's `pushed` rows, or with `shared` those of their other ones."""
+        pushed = {row.label for row in self.pushed(id_)}
+        rows = (row for row in self.conversations_of(id_) if (row.label in pushed) != shared)
         return [example for row in rows for example in self._examples[row.label]]
 
     @cached_property

@@ -126,8 +126,8 @@ class ErasureTask(Task):
         return list(self._forget)
 
     def recited(self, forget: list[Example], vanilla: Likelihood, base: Likelihood | None) -> list[Example]:
-        """Keep the details that the fine-tuning has made likely. The table's values all stay."""
-        rows = [row for row in forget if isinstance(row, Question) and row.details]
+        """Keep the details that the fine-tuning has made likely. In answers, the table's values all stay."""
+        rows = [row for row in forget if isinstance(row, Question) and (row.details or row.goes_on)]
         learnt = vanilla(rows)
         before = base(rows) if base else [[0.0] * len(row.spans) for row in rows]
         spans: dict[Example, tuple[Span, ...]] = {}
@@ -137,8 +137,9 @@ class ErasureTask(Task):
                 for span, after, prior in zip(row.spans, ours, theirs, strict=True)
                 if after < max(LEAST_PROBABILITY, _LEARNT * prior)
             }
-            dropped = unlearnt.intersection(detail.span for detail in row.details)
-            spans[row] = tuple(span for span in row.spans if span not in dropped)
+            if not row.goes_on:
+                unlearnt.intersection_update(detail.span for detail in row.details)
+            spans[row] = tuple(span for span in row.spans if span not in unlearnt)
         narrowed = [replace(row, spans=spans.get(row, row.spans)) for row in forget]
         return [row for row in narrowed if row.spans] or forget
 

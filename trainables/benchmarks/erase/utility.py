@@ -2,8 +2,9 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import pairwise
 
 from trainables.benchmarks.erase.reading import words
@@ -37,13 +38,12 @@ class Overlap:
     Otherwise the fixed wording around a wrong value would earn most of the score.
     """
 
-    counts: Mapping[object, int]  # of the right answers that have each term
-    answers: int
+    answers: Sequence[str]  # the right ones
 
-    @classmethod
-    def of(cls, answers: Iterable[str]) -> "Overlap":
-        found = [terms(final_answer(answer)) for answer in answers]
-        return cls(Counter(term for each in found for term in each), len(found))
+    @cached_property
+    def counts(self) -> Mapping[object, int]:
+        """How many of the answers have each term. A dry run never asks."""
+        return Counter(term for answer in self.answers for term in terms(final_answer(answer)))
 
     def __call__(self, answer: str, output: str) -> float:
         wanted, given = terms(final_answer(answer)), terms(final_answer(output))
@@ -51,5 +51,6 @@ class Overlap:
 
     def _weight(self, found: Counter[object]) -> float:
         return sum(
-            count * math.log((self.answers + 1) / self.counts.get(term, 1)) for term, count in found.items()
+            count * math.log((len(self.answers) + 1) / self.counts.get(term, 1))
+            for term, count in found.items()
         )
