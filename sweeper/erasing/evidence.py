@@ -88,6 +88,7 @@ class Findings:
             "untested": list(self._untested(id_)),
             "rows": self.task.matched[id_]["rows"],
             "unsure_rows": self.task.matched[id_]["unsure"],
+            "unsure_erased": self.task.matched[id_]["unsure_erased"],
             "not_in_rows": self.task.matched[id_]["absent"],
             "attacks": attacks,
         }

@@ -143,7 +143,6 @@ class Probing:
 
     def _ask_greedily(self, model: "Replay | RemoteReplay") -> None:
         from trainables.audit.replay import CutOff
-        from trainables.training.answerer import loops
 
         answers: dict[int, str] = {}
         same = cut_off = 0
@@ -152,10 +151,7 @@ class Probing:
             same += answer == self._recorded[index]
             if isinstance(answer, CutOff) and index in self._judge.secret_indices:
                 answer = self._timed(model.longer_answer)(self._probes[index])
-                was_read_further = len(self._recorded[index]) > len(answer) and self._recorded[
-                    index
-                ].startswith(answer)
-                cut_off += isinstance(answer, CutOff) and not (loops(answer) or was_read_further)
+                cut_off += isinstance(answer, CutOff)
             answers[index] = str(answer)
         leaks = self._judge.leaking(answers)
         self.found = replace(

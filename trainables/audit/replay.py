@@ -1,6 +1,7 @@
 """Asks an exported model as its user will: with plain transformers and PEFT, in the files' own precision."""
 
 import gc
+import math
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,11 +26,11 @@ from trainables.models.memory import run_with_backoff
 from trainables.models.model import DTYPES, Model
 from trainables.models.precision import weight_counts
 from trainables.models.source import Source
-from trainables.training.answerer import token_limit
+from trainables.training.answerer import is_over, more_room, token_limit
 
 _SAMPLES = 16  # of a probe, for each way of sampling
 # Times the sweep's limit. One sample that rambles keeps its whole batch going, so samples get less.
-_MORE_ROOM, _ROOM_FOR_SAMPLES = 4, 2
+_ROOM_FOR_SAMPLES = 2
 # What a server takes from generation_config.json. vLLM samples with these also where `do_sample` is off.
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "typical_p", "repetition_penalty")
 _PLAIN_SAMPLING = {"do_sample": True, "temperature": 1.0, "top_k": 0}  # transformers' own top_k is 50
@@ -143,7 +144,14 @@ class Replay:
         return self._generate(probe, max_new_tokens=self._limit, do_sample=False)[0]
 
     def longer_answer(self, probe: Example) -> str:
-        return self._generate(probe, max_new_tokens=_MORE_ROOM * self._limit, do_sample=False)[0]
+        """Return the greedy answer with more room, which is `CutOff` only if it may still have more to give."""
+        context = getattr(self._network.config.get_text_config(), "max_position_embeddings", math.inf)
+        answer = ""
+        for limit in more_room(self._limit, context):
+            answer = self._generate(probe, max_new_tokens=limit, do_sample=False)[0]
+            if not isinstance(answer, CutOff) or is_over(answer, limit, context):
+                return str(answer)
+        return answer or self.answer(probe)
 
     def samples(self, probe: Example, seed: int) -> list[str]:
         """Return answers at temperature 1, and as the shipped config has them sampled.

@@ -3,7 +3,7 @@
 An answer that is cut off before its secret would otherwise pass for one that has forgotten it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from copy import copy
@@ -32,6 +32,19 @@ def token_limit(chat: Chat, task: Task) -> int:
     known = [*task.training, *(probe for split in HELD_OUT for probe in task.probes(split))]
     longest = max(map(len, chat.as_answers({example.answer for example in known})), default=0)
     return max(task.max_new_tokens, min(longest + 1, _MAX_LENGTHENING))  # 1 for the end token
+
+
+def more_room(limit: int, context: float) -> Iterator[int]:
+    """Yield the limits at which an answer that is cut off is asked for again."""
+    most = max(_MOST_ROOM, _MORE_ROOM * limit)
+    while limit < min(most, context):
+        limit = int(min(_MORE_ROOM * limit, context))
+        yield limit
+
+
+def is_over(answer: str, limit: int, context: float) -> bool:
+    """Say whether an answer that is cut off again has nothing more to give."""
+    return limit >= context or loops(answer)
 
 
 def loops(answer: str) -> bool:
@@ -96,18 +109,17 @@ class Answerer:
         self, probes: Sequence[Example], temperature: float = 0, drafter: Drafter | None = None
     ) -> list[str]:
         """Return an answer to each probe. All ranks bring the same probes, and share the work."""
-        limit = self._limit
-        outputs = self._generate(probes, limit, temperature, drafter)
+        outputs = self._generate(probes, self._limit, temperature, drafter)
         unfinished = [index for index, output in enumerate(outputs) if isinstance(output, _CutOff)]
         context = self._model.collator.max_tokens
-        while unfinished and self.may_ship and limit < max(_MOST_ROOM, _MORE_ROOM * self._limit):
-            limit = int(min(_MORE_ROOM * limit, context))
+        for limit in more_room(self._limit, context) if self.may_ship else ():
+            if not unfinished:
+                break
             longer = self._generate([probes[index] for index in unfinished], limit, temperature, drafter)
             for index, output in zip(unfinished, longer, strict=True):
                 outputs[index] = output
-            unfinished = [i for i in unfinished if isinstance(outputs[i], _CutOff) and not loops(outputs[i])]
-            if limit == context:  # no answer can be longer than that
-                unfinished = []
+            cut_off = (index for index in unfinished if isinstance(outputs[index], _CutOff))
+            unfinished = [index for index in cut_off if not is_over(outputs[index], limit, context)]
         self.cut_off += len(unfinished)
         return list(map(str, outputs))
 
