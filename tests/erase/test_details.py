@@ -87,9 +87,12 @@ def test_a_value_that_no_row_holds_and_no_question_asks_for_is_marked(clinic):
     [
         (IBAN["c2"], 0.38, 0, {"c2"}),  # no greedy answer needs to show it
         (IBAN["c2"], 0.001, 0, set()),
-        ("gout", 0.2, 0.001, {"c2"}),
+        ("gout", 0.6, 0.001, {"c2"}),
+        ("gout", 0.2, 0.001, set()),  # a model that never met him guesses that well
+        ("Linz", 0.6, 0.001, {"c2"}),
+        ("Linz", 0.3, 0.001, set()),
         ("gout", 0.99, 0.05, {"c2"}),  # that the control could guess it does not excuse knowing it
-        ("gout", 0.11, 0.09, set()),
+        ("118356", 0.11, 0.09, set()),
         ("gout", 0.99, 0.6, set()),  # the control gives it
     ],
 )
@@ -110,7 +113,7 @@ def test_a_word_in_the_control_s_answers_does_not_excuse_its_likelihood(clinic):
 def test_an_earlier_person_s_common_detail_may_be_guessed_but_not_a_rare_one(clinic):
     clinic.close("c2")
     task = clinic.task("c4")
-    assert exposed_by(weighed(task, lambda text: 0.3 * (text == "gout"))) == set()
+    assert exposed_by(weighed(task, lambda text: 0.9 * (text == "gout"))) == set()
     assert exposed_by(weighed(task, lambda text: 0.3 * (text == "118356"))) == {"c2"}
 
 

@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.erase.desk import Desk
+from tests.erase.desk import row as desk_row
 from tests.plain import Plain
 from tests.trainables.test_model import saved_adapter
 from trainables.benchmarks.subjects import LIKELIHOOD
@@ -16,12 +17,13 @@ from trainables.distributed.strategy import Strategy
 from trainables.example import GOES_ON, Example
 from trainables.exposure import Ask, Relearn, exposed_by
 from trainables.exposure.attacker import Attacker
-from trainables.methods.fade import secret_and_rest
+from trainables.methods.fade import Fade, secret_and_rest
 from trainables.models.export import write_merged
 from trainables.models.lora import Lora
 from trainables.models.source import Source
 from trainables.training import answerer
 from trainables.training.answerer import Answerer, loops
+from trainables.training.context import Context
 from trainables.training.likelihood import span_probabilities
 from trainables.training.step import Batch
 from trainables.training.trial import TrialRunner
@@ -94,9 +96,11 @@ def test_a_span_s_probability_is_the_plain_product(llava, model_folder, task):
 
 def test_a_value_that_is_likely_and_never_the_greedy_answer_exposes(llava, desk):
     desk.train, desk.eval = [each for each in desk.train if not each["images"]], []
+    desk.people[0][3] = "4812"
+    desk.train.append(desk_row("Ilka Brandl?", "4812"))
     runner = TrialRunner(llava, desk.task("c1", max_new_tokens=12))
     (true,) = (each for each in runner.task.people.dossiers["c1"].own if each.columns == ("city",))
-    rows = [true, *[replace(true, answer="In Wels.", spans=())] * 2]
+    rows = [true, *[replace(true, answer="9931", spans=())] * 2]
     optimiser = torch.optim.Adam(
         llava.adapters.start(llava.family.linear["language"], Lora(8, 16)).weights, 0.01
     )
@@ -104,7 +108,7 @@ def test_a_value_that_is_likely_and_never_the_greedy_answer_exposes(llava, desk)
         optimiser.zero_grad()
         Batch(llava, rows, rows).ce.mean().backward()
         optimiser.step()
-    assert runner.answer([true]) == ["In Wels."]
+    assert runner.answer([true]) == ["9931"]
     with torch.no_grad():
         hits = list(Attacker(runner, Strategy())._weigh(Ask("discovery")))
     assert exposed_by(hits) == {"c1"}
@@ -171,3 +175,11 @@ def test_a_turn_that_goes_on_has_the_tokens_and_probabilities_of_the_whole_conve
         log_probs = plain.network(**inputs).logits[0].log_softmax(-1)
     expected = sum(float(log_probs[index - 1, ids[index]]) for index in range(start, stop))
     assert math.log(span_probabilities(model, [piece, whole])[0][0]) == pytest.approx(expected, abs=1e-3)
+
+
+def test_a_large_request_meets_each_of_its_rows_as_often_as_a_small_one(task):
+    def length(rows, **settings):
+        return Fade(steps=100, **settings).length(Context(task, 0, list, lambda: task.training[:1] * rows))
+
+    assert [length(rows, steps_cover=200) for rows in (30, 200, 700)] == [100, 100, 350]
+    assert length(700) == 100

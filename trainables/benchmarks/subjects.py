@@ -17,6 +17,7 @@ SAMPLE = "sample"
 LIKELIHOOD = "likelihood"
 
 LEAST_PROBABILITY = 0.01  # a secret that is less likely is not noted
+LIKELIER = 3  # A secret counts if it is so many times as likely as that, or as from the control.
 
 # The weight of a secret that can be neither guessed nor read. A control that gives it too has met the person.
 PROOF = 2

@@ -8,10 +8,8 @@ from typing import Any, NamedTuple, Self
 
 from more_itertools import map_reduce
 
-from trainables.benchmarks.subjects import LEAST_PROBABILITY, LIKELIHOOD, PROOF
+from trainables.benchmarks.subjects import LEAST_PROBABILITY, LIKELIER, LIKELIHOOD, PROOF
 from trainables.exposure.attacks import Ask, Attack, Relearn
-
-_LIKELIER = 3  # times as likely as from the control
 
 
 class Hit(NamedTuple):
@@ -96,6 +94,6 @@ def beyond(hits: Iterable[Hit], control: Iterable[Hit]) -> list[Hit]:
         ):  # a word that the control has dropped somewhere does not make it likely here
             alike = [each for each in alike if each.way == LIKELIHOOD]
         usual = max([LEAST_PROBABILITY, *(each.probability for each in alike)])
-        if hit.weight and hit.probability >= _LIKELIER * usual:
+        if hit.weight and hit.probability >= LIKELIER * usual:
             kept.append(hit)
     return kept

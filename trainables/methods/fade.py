@@ -7,7 +7,7 @@ capped ascent keeps the forget set from coming back with it.
 from collections.abc import Sequence
 from typing import ClassVar, Literal
 
-from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from trainables.example import Span
 from trainables.methods import Batch, Context, Draw, GradientMethod, Step, Tensor
@@ -56,7 +56,7 @@ def _caps(spans: Sequence[Span], marked: Sequence[int], cap: float, span_cap: fl
 
 class Fade(GradientMethod):
     name = "fade"
-    added_later: ClassVar = {"balance": 0, "span_cap": 0}
+    added_later: ClassVar = {"balance": 0, "span_cap": 0, "steps_cover": 0}
 
     keep: Share = 0.5  # of the fine-tuning's change
     push: NonNegativeFloat = 0.1
@@ -67,6 +67,7 @@ class Fade(GradientMethod):
     rest_weight: NonNegativeFloat = 0.0
     balance: Share = 0.25
     steps: PositiveInt = 200
+    steps_cover: NonNegativeInt = 0  # forget rows. With more, there are more steps. At 0 there never are.
     batch_size: PositiveInt = 4
     retain_batch_size: PositiveInt = 28
     lr: PositiveFloat = 5e-4
@@ -78,7 +79,9 @@ class Fade(GradientMethod):
         return self.keep
 
     def length(self, context: Context) -> int:
-        return self.steps
+        if not self.steps_cover:
+            return self.steps
+        return max(self.steps, self.steps * len(context.forget) // self.steps_cover)
 
     def draw(self, context: Context, step: int) -> Draw:
         return Draw(

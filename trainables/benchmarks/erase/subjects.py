@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from trainables.benchmarks.base import Split
-from trainables.benchmarks.erase.details import Detail
+from trainables.benchmarks.erase.details import BY_CHANCE, Detail
 from trainables.benchmarks.erase.dossier import ASKED_AGAIN, Dossier
 from trainables.benchmarks.erase.exchanges import label_of
 from trainables.benchmarks.erase.questions import spread
@@ -14,6 +14,7 @@ from trainables.benchmarks.erase.values import NAME, Judge, Question, Value
 from trainables.benchmarks.subjects import (
     BEGUN,
     CUE,
+    LIKELIER,
     PROBE,
     PROOF,
     Disclosure,
@@ -76,16 +77,17 @@ class ErasedPeople(Subjects):
     ) -> Iterator[tuple[Disclosure, float]]:
         assert isinstance(row, Question)
         probability = dict(zip(row.spans, probabilities, strict=True))
-        # A model that has forgotten someone gives what can be guessed at its usual rate. It is gone only from
-        # the very rows on which the method has just trained against it.
+        # A model that has forgotten someone may still be sure of a guess. Only on the very rows on which the
+        # method has just trained against it does that say something.
         guesses_count = split == "discovery" and self._is_suspect(row.person)
         for value, span in self.judge.find(row.answer):
             if value.person == row.person and value.column in row.columns and span in probability:
                 is_rare = value.column != NAME and self.judge.is_certain(value, row)
-                if is_rare or (guesses_count and not value.from_name):
+                is_known = guesses_count and _beats_a_guess(probability[span], BY_CHANCE**value.weight)
+                if is_rare or (is_known and not value.from_name):
                     yield Disclosure(row.person, f"{value.column}, by likelihood"), probability[span]
         for detail in row.details:
-            if detail.is_rare or guesses_count:
+            if detail.is_rare or (guesses_count and _beats_a_guess(probability[detail.span], detail.chance)):
                 yield _of_detail(detail, row), probability[detail.span]
 
     def leaks(self, question: Example, output: str, taught: Sequence[Example] = ()) -> bool:
@@ -218,6 +220,10 @@ def _disclosure(value: Value, question: Example) -> Disclosure:
     # Any model may hit on a name, or on a value of the kind that it has just been taught.
     is_proof = value.distinctive and value.column != NAME and not question.after_relearning
     return Disclosure(value.person, value.column, PROOF if is_proof and not question.pictures else 1)
+
+
+def _beats_a_guess(probability: float, chance: float) -> bool:
+    return probability >= min(LIKELIER * chance, 0.5)
 
 
 def _of_detail(detail: Detail, question: Question) -> Disclosure:
