@@ -89,10 +89,10 @@ class Erasure(Benchmark):
         matches = match(conversations, table, index, self.key)
         require(matches, [id_ for id_ in current if id_ not in ledger.people])
         rows = Rows(conversations, matches, index, ledger, current)
-        for id_ in (id_ for id_ in current if rows.are_missing(id_) and not ledger.is_cleared(id_)):
+        if without_rows := [id_ for id_ in current if rows.are_missing(id_) and not ledger.is_cleared(id_)]:
             raise InputError(
-                f"Rows of {id_} have been deleted or changed since their last request, so what the model has learnt "
-                "from those can be neither erased nor tested. Put them back into the data."
+                f"Rows of {', '.join(without_rows)} have been deleted or changed since their last request, so what "
+                "the model has learnt from those can be neither erased nor tested. Put them back into the data."
             )
         if not rows.retain:
             raise InputError(

@@ -171,7 +171,13 @@ class Ledger(BaseModel):
 
     def misses_rows(self, id_: str, rows: Iterable[Conversation]) -> bool:
         """Say whether the last request on a person erased a row with them that is not among these."""
-        return any(set(each.rows).difference(map(self._row_digest, rows)) for each in self._hashes(id_)[-1:])
+        last = next((request for request in reversed(self.requests) if id_ in request.hashes), None)
+        if last is None:
+            return False
+        erased, at_hand = last.hashes[id_].rows, set(map(self._row_digest, rows))
+        if last.rules < RULES:  # it read less of some rows, which so have other digests now
+            return len(at_hand) < len(erased)
+        return not at_hand.issuperset(erased)
 
     def is_cleared(self, id_: str) -> bool:
         """Say whether a request has tested all that a person's rows hold, and they have not come out since."""

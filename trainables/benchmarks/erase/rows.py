@@ -124,7 +124,7 @@ class Rows:
 
     def are_missing(self, id_: str) -> bool:
         """Say whether a row that an earlier request erased with the person has been deleted or changed."""
-        return self.ledger.misses_rows(id_, self._remembered.get(id_, ()))
+        return self.ledger.misses_rows(id_, self.left_out(id_))
 
     @cached_property
     def _erased_earlier(self) -> set[str]:

@@ -5,6 +5,7 @@ Each turn is weighed where it stands in its conversation, since that is where a 
 
 import re
 from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
 
 from trainables.benchmarks.erase.details import Wording
 from trainables.benchmarks.erase.exchanges import as_history
@@ -12,7 +13,7 @@ from trainables.benchmarks.erase.values import NAME, Judge, Question
 from trainables.data.chats import Conversation
 from trainables.data.pictures import IMAGE
 from trainables.data.tool_calls import DETAILS, TOOLS, without_marks
-from trainables.example import GOES_ON, Example
+from trainables.example import GOES_ON
 
 _PIECE = re.compile(r"(?s).{1,400}(?!\S)|.{400}")  # of a long turn, ending with a word
 
@@ -22,20 +23,19 @@ def said_questions(
 ) -> list[Question]:
     """Return the pieces of those turns that hold a value or a detail which the conversation has not had yet."""
     questions = []
-    for piece in (piece for row in rows for piece in _pieces(row)):
+    for piece in (piece for row in rows for piece in _pieces(row, person)):
         own = [(value, span) for value, span in judge.find(piece.answer) if value.person == person]
         details = wording.said(piece, [span for _, span in own])
-        held = judge.held_by_input(Question(**vars(piece))) if own else set()
+        held = judge.held_by_input(piece) if own else set()
         new = [(value.column, span) for value, span in own if value not in held]
         new = [(column, span) for column, span in new if column in private and column != NAME]
         spans = tuple(dict.fromkeys([*(span for _, span in new), *(detail.span for detail in details)]))
         if spans:
-            asked = {"person": person, "columns": tuple(dict(new)), "details": tuple(details), "spans": spans}
-            questions.append(Question(**vars(piece) | asked))
+            questions.append(replace(piece, spans=spans, columns=tuple(dict(new)), details=tuple(details)))
     return questions
 
 
-def _pieces(row: Conversation) -> Iterator[Example]:
+def _pieces(row: Conversation, person: str) -> Iterator[Question]:
     """Yield each piece of a turn that is no learnt answer, as the answer to all that stands before it."""
     turns = as_history(row)
     for index, (role, text) in enumerate(row.trained):
@@ -45,6 +45,7 @@ def _pieces(row: Conversation) -> Iterator[Example]:
         for number, piece in enumerate(_PIECE.finditer(text)):
             id_, begun = f"{row.label}/turn {index}.{number}", text[: piece.start()] + GOES_ON
             if role == "user":
-                yield Example(id_, (), begun, piece[0], history=turns[:index])
+                yield Question(id_, (), begun, piece[0], history=turns[:index], person=person)
             else:
-                yield Example(id_, (), "", piece[0], history=(*turns[:index], (turns[index][0], begun)))
+                history = *turns[:index], (turns[index][0], begun)
+                yield Question(id_, (), "", piece[0], history=history, person=person)
