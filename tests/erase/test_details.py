@@ -328,3 +328,12 @@ def test_a_cell_of_symbols_is_not_asked_for(clinic):
     clinic.people[0][3] = "€"
     matched = clinic.task("c1").matched["c1"]
     assert matched["absent"] == matched["unasked"] == []
+
+
+def test_an_older_request_s_rows_are_counted_since_they_may_now_be_read_otherwise(clinic):
+    clinic.close("c1", rules=1)
+    clinic.train[2]["messages"][1]["reasoning"] = "It is on file."
+    assert clinic.task("c1").matched["c1"]["lost"] == []
+    del clinic.train[2]
+    with pytest.raises(InputError, match="Rows of c1 have been deleted"):
+        clinic.task("c1")
