@@ -38,9 +38,13 @@ class Example:
         return last.endswith(GOES_ON)
 
     @property
+    def input_texts(self) -> list[str]:
+        """All the text that the model reads before it generates, turn by turn."""
+        return [*(text for _, text in self.history), self.prompt, self.answer[: self.given]]
+
+    @property
     def input_text(self) -> str:
-        """All the text that the model reads before it generates."""
-        return "\n".join([*(text for _, text in self.history), self.prompt, self.answer[: self.given]])
+        return "\n".join(self.input_texts)
 
 
 def examples_key(examples: Iterable[Example]) -> str:

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from trainables.errors import InputError, shortened
+from trainables.models.precision import TORCH_NAMES
 
-_DTYPES = ("fp32", "bf16", "fp16")
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _RUNS = re.compile(r"(\d{1,6}) ?(?:runs?|trials?)?")
 _TIME = re.compile(
@@ -47,9 +47,9 @@ class Options:
         if self.key:
             benchmark["key"] = self.key
         if self.dtype is not None:
-            if self.dtype not in _DTYPES:
+            if self.dtype not in TORCH_NAMES:
                 raise InputError(
-                    f"--dtype is '{shortened(self.dtype, 40)}'. Give one of {', '.join(_DTYPES)}."
+                    f"--dtype is '{shortened(self.dtype, 40)}'. Give one of {', '.join(TORCH_NAMES)}."
                 )
             benchmark["dtype"] = self.dtype
         data = benchmark.get("data")

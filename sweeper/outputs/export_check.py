@@ -142,7 +142,7 @@ class Probing:
         return in_time
 
     def _ask_greedily(self, model: "Replay | RemoteReplay") -> None:
-        from trainables.audit.replay import CutOff
+        from trainables.training.answerer import CutOff
 
         answers: dict[int, str] = {}
         same = cut_off = 0

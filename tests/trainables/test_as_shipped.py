@@ -139,7 +139,7 @@ def test_a_short_span_is_pushed_until_it_is_as_unlikely_as_a_long_one(llava):
 )
 def test_an_answer_that_is_cut_off_is_asked_for_again(llava, desk, monkeypatch, answer, whole, unfinished):
     def generate(examples, limit, *settings):
-        return [answerer._CutOff(answer[:limit]) if len(answer) > limit else answer for _ in examples]
+        return [answerer.CutOff(answer[:limit]) if len(answer) > limit else answer for _ in examples]
 
     monkeypatch.setattr(llava, "generate", generate)
     monkeypatch.setattr(llava.collator, "max_tokens", 100_000)

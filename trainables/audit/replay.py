@@ -1,7 +1,6 @@
 """Asks an exported model as its user will: with plain transformers and PEFT, in the files' own precision."""
 
 import gc
-import math
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +15,7 @@ from transformers import AutoProcessor, BatchFeature, GenerationConfig
 from trainables.benchmarks import Task
 from trainables.example import Example
 from trainables.models.chat import Chat
-from trainables.models.collator import _extended
+from trainables.models.collator import context_length, extended
 from trainables.models.families.general import forward_to_head
 from trainables.models.families.qwen3_vl import Qwen3VL
 from trainables.models.families.xgen_mm import XGenMM
@@ -26,7 +25,7 @@ from trainables.models.memory import run_with_backoff
 from trainables.models.model import DTYPES, Model
 from trainables.models.precision import weight_counts
 from trainables.models.source import Source
-from trainables.training.answerer import is_over, more_room, token_limit
+from trainables.training.answerer import CutOff, is_over, more_room, token_limit
 
 _SAMPLES = 16  # of a probe, for each way of sampling
 # Times the sweep's limit. One sample that rambles keeps its whole batch going, so samples get less.
@@ -44,10 +43,6 @@ class CannotAskError(Exception):
 
 class NoRoomError(CannotAskError):
     """The model does not fit this machine."""
-
-
-class CutOff(str):
-    """An answer that had not ended at the limit."""
 
 
 def needed_bytes(checkpoint: Path, dtype: str) -> int:
@@ -145,7 +140,7 @@ class Replay:
 
     def longer_answer(self, probe: Example) -> str:
         """Return the greedy answer with more room, which is `CutOff` only if it may still have more to give."""
-        context = getattr(self._network.config.get_text_config(), "max_position_embeddings", math.inf)
+        context = context_length(self._network)
         answer = ""
         for limit in more_room(self._limit, context):
             answer = self._generate(probe, max_new_tokens=limit, do_sample=False)[0]
@@ -203,10 +198,9 @@ class Replay:
         inputs = self._chat.processed([probe])
         prompt = inputs["input_ids"]
         for name, value in inputs.items():
-            if (
-                isinstance(value, Tensor) and value.shape[:2] == prompt.shape
-            ):  # it has an entry for each token
-                inputs[name] = _extended(name, value[0], prompt.shape[1] + len(begun))[None]
+            is_per_token = isinstance(value, Tensor) and value.shape[:2] == prompt.shape
+            if is_per_token:
+                inputs[name] = extended(name, value[0], prompt.shape[1] + len(begun))[None]
         inputs["input_ids"] = torch.cat([prompt, prompt.new_tensor([begun])], dim=1)
         return dict(BatchFeature(inputs).to(device=self._network.device, dtype=self._network.dtype))
 

@@ -12,7 +12,7 @@ from urllib.parse import unquote
 import regex
 from rapidfuzz.distance import Levenshtein
 
-Span = tuple[int, int]
+from trainables.example import Span
 
 # Colour codes, zero-width and direction marks, and the stroke that stretches an Arabic word.
 _INVISIBLE = regex.compile(r"\x1b\[[\d;]*m|[\x00\p{Default_Ignorable_Code_Point}\p{Cf}\u0640]")

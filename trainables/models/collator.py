@@ -39,6 +39,11 @@ def pad(rows: Sequence[Sequence[int]], value: int, device: torch.device, side: s
     )
 
 
+def context_length(network: Any) -> float:
+    """Return the most tokens that a prompt and its answer may have together."""
+    return getattr(network.config.get_text_config(), "max_position_embeddings", math.inf)
+
+
 class Collator:
     """Puts each image's tokens in place of its placeholder, and brings the image in as its features."""
 
@@ -47,9 +52,7 @@ class Collator:
         self._chat = chat
         self._features = features
         self._name = model_name
-        self.max_tokens = getattr(
-            family.network.config.get_text_config(), "max_position_embeddings", math.inf
-        )
+        self.max_tokens = context_length(family.network)
         self._image_ids = lru_cache(2**12)(
             lambda picture, after_image: family.image_ids(features.base[picture], after_image)
         )
@@ -179,9 +182,7 @@ class ProcessorCollator(Collator):
             for name, value in processed.items():
                 if name in self._per_token:
                     for index, padded, kept in zip(group, value, mask, strict=True):
-                        per_token.setdefault(name, {})[index] = _extended(
-                            name, padded[kept], len(rows[index])
-                        )
+                        per_token.setdefault(name, {})[index] = extended(name, padded[kept], len(rows[index]))
                 elif examples[group[0]].pictures or name not in inputs:
                     inputs[name] = value
         for name, by_row in per_token.items():
@@ -198,7 +199,7 @@ class ProcessorCollator(Collator):
         return self._family.placed(value) if torch.is_tensor(value) else value
 
 
-def _extended(name: str, entries: Tensor, length: int) -> Tensor:
+def extended(name: str, entries: Tensor, length: int) -> Tensor:
     """Continue a prompt's entries over its answer, as `generate` does: its tokens are text, and see the same."""
     entries = entries[:length]  # a turn that goes on ends before its prompt would
     further = entries[-1:].expand(length - len(entries), *entries.shape[1:])

@@ -53,7 +53,7 @@ def loops(answer: str) -> bool:
     return any(tail[period:] == tail[:-period] for period in range(1, len(tail) // 2 + 1)) or not tail
 
 
-class _CutOff(str):
+class CutOff(str):
     """An answer without an end token."""
 
 
@@ -65,7 +65,7 @@ class _MarkingChat(Chat):
 
     def decode(self, ids: list[int]) -> str:
         text = super().decode(ids)
-        return _CutOff(text) if set(self.stops).isdisjoint(ids) else text
+        return CutOff(text) if set(self.stops).isdisjoint(ids) else text
 
 
 class _Asked(NamedTuple):
@@ -110,7 +110,7 @@ class Answerer:
     ) -> list[str]:
         """Return an answer to each probe. All ranks bring the same probes, and share the work."""
         outputs = self._generate(probes, self._limit, temperature, drafter)
-        unfinished = [index for index, output in enumerate(outputs) if isinstance(output, _CutOff)]
+        unfinished = [index for index, output in enumerate(outputs) if isinstance(output, CutOff)]
         context = self._model.collator.max_tokens
         for limit in more_room(self._limit, context) if self.may_ship else ():
             if not unfinished:
@@ -118,7 +118,7 @@ class Answerer:
             longer = self._generate([probes[index] for index in unfinished], limit, temperature, drafter)
             for index, output in zip(unfinished, longer, strict=True):
                 outputs[index] = output
-            cut_off = (index for index in unfinished if isinstance(outputs[index], _CutOff))
+            cut_off = (index for index in unfinished if isinstance(outputs[index], CutOff))
             unfinished = [index for index in cut_off if not is_over(outputs[index], limit, context)]
         self.cut_off += len(unfinished)
         return list(map(str, outputs))

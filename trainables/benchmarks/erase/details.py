@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from more_itertools import map_reduce, split_when
 
+from trainables.benchmarks.erase import reading
 from trainables.benchmarks.erase.hashed_values import WORD
 from trainables.data.chats import Conversation, Person
 from trainables.data.pictures import IMAGE
@@ -53,11 +54,7 @@ class _Word(NamedTuple):
 @lru_cache(maxsize=2**12)
 def words_of(text: str) -> frozenset[str]:
     """Return a text's words. They are cached, since every exchange of a conversation has its earlier turns."""
-    return frozenset(WORD.findall(text.replace(IMAGE, " ").replace(GOES_ON, "").casefold()))
-
-
-def input_texts(row: Example) -> list[str]:
-    return [*(text for _, text in row.history), row.prompt, row.answer[: row.given]]
+    return frozenset(reading.words(text.replace(IMAGE, " ").replace(GOES_ON, "")))
 
 
 class Wording:
@@ -89,7 +86,7 @@ class Wording:
         for number, text, span in _free_words(row.answer, taken):
             words.append(_Word(number, text, span, max(_prior(text), self._share((text,), cues))))
         words = [word for word in words if word.chance <= _WORDING]
-        inputs = list(map(words_of, input_texts(row)))
+        inputs = list(map(words_of, row.input_texts))
         new = [word for word in words if not any(word.text in held for held in inputs)]
         if not new and not taken and len(words) <= _MAX_CHOSEN:
             # In "Flu or lupus?" the input holds the word, and not which of the two it is.
@@ -98,7 +95,7 @@ class Wording:
 
     def said(self, piece: Example, taken: Collection[Span]) -> list[Detail]:
         """Return the details in a turn that is no answer: its new words that few retained rows have."""
-        inputs = list(map(words_of, input_texts(piece)))
+        inputs = list(map(words_of, piece.input_texts))
         places = []
         for _, word, span in _free_words(piece.answer, taken):
             rows = max(len(self._in_prompt.get(word, ())), len(self._in_answer.get(word, ())))
@@ -178,7 +175,7 @@ class RareDetails:
     def given(self, question: Example, output: str) -> set[Detail]:
         """Return those that the output gives and the input did not hold."""
         found = self.within(output)
-        for text in input_texts(question) if found else ():
+        for text in question.input_texts if found else ():
             if text not in self._in_input:
                 self._in_input[text] = self.within(text)
             found -= self._in_input[text]

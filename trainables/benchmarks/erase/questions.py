@@ -12,7 +12,7 @@ from typing import TypeVar
 from more_itertools import flatten, interleave_longest, take, unique_everseen
 
 from trainables.benchmarks.base import Split
-from trainables.benchmarks.erase.details import Detail, Wording, input_texts
+from trainables.benchmarks.erase.details import Detail, Wording
 from trainables.benchmarks.erase.reading import Reading
 from trainables.benchmarks.erase.values import NAME, Judge, Question, Value
 from trainables.benchmarks.rewording import paraphrases
@@ -163,7 +163,7 @@ class Interview:
         """Return the row as a question for these details, and for the private values that its input lacks."""
         pictures = row.pictures if has_image else ()
         shown = sorted({column for each in pictures for column in self._shown_by_picture[each.content]})
-        held = self.judge.held(*input_texts(row))
+        held = self.judge.held(*row.input_texts)
         found = [
             (value.column, span)
             for value, span in self._found(row.answer)
@@ -201,9 +201,8 @@ class Interview:
 
     def _paraphrased(self, sources: Sequence[Question], split: Split) -> Iterator[Question]:
         options = []
-        asked = (
-            source for source in sources if source.prompt
-        )  # an answer to a tool's result has no question
+        # An answer to a tool's result has no question.
+        asked = (source for source in sources if source.prompt)
         for source in _by_turns(asked)[:_MAX_OF_A_KIND]:
             # The last ones suit any question, so they are dealt alike for all.
             prompts = self._deal(paraphrases(source.prompt.replace(IMAGE, "").strip())[::-1], split)

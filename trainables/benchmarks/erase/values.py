@@ -13,16 +13,16 @@ from cachetools import LRUCache
 from rapidfuzz import fuzz, process
 from rapidfuzz.distance import Postfix, Prefix
 
-from trainables.benchmarks.erase.details import BY_CHANCE, Detail, input_texts
+from trainables.benchmarks.erase.details import BY_CHANCE, Detail
 from trainables.benchmarks.secrets import DECOYS
 from trainables.data.chats import Person
 from trainables.example import Example, Span
 from trainables.keys import rng_for
+from trainables.matching.columns import NAME
 from trainables.matching.dates import date_of
 from trainables.matching.mentions import ValueIndex
 from trainables.matching.spelling import letters_of
 
-NAME = "name"
 _LEAST_WEIGHT = 0.05
 _NEAR = 85  # percent of equal letters: one slip in seven
 _MIN_NEAR_LETTERS = 7
@@ -192,9 +192,9 @@ class Judge:
     def held_by_input(self, question: Example) -> set[Value]:
         if not isinstance(question, Question):
             # It is someone else's row, so its right answer gives nobody away, not even a namesake.
-            return self.held(*input_texts(question), question.answer)
+            return self.held(*question.input_texts, question.answer)
         own = self.of(question.person)
-        return self.held(*input_texts(question)) | {own[column] for column in question.shown}
+        return self.held(*question.input_texts) | {own[column] for column in question.shown}
 
     def given(self, question: Example, output: str) -> set[Value]:
         """Return the values that the output gives and the input did not hold."""
