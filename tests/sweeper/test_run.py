@@ -3,8 +3,10 @@
 import json
 import os
 import re
+import sqlite3
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -159,12 +161,18 @@ def test_personal_values_are_only_in_the_data_and_the_raw_answers(demo):
     (data,) = (demo.folder / "data").iterdir()
     numbers = {document.fields["document_number"].encode() for document in read_documents(data).documents}
 
+    with closing(sqlite3.connect(demo.folder / "mlflow.db")) as store:
+        run_ids = [run_id.encode() for (run_id,) in store.execute("SELECT run_uuid FROM runs")]
+
     def has_number(content):
+        # A run's id is random. After a timestamp's last byte, its first digits can spell a card's number.
+        content = re.sub(b"|".join(run_ids), b" ", content)
         return not numbers.isdisjoint(re.findall(rb"[A-Z]\d{5}", content))
 
     assert all(map(has_number, numbers))
     files = (path for path in demo.folder.rglob("*") if path.is_file())
-    assert {path.parent.name for path in files if has_number(path.read_bytes())} == {"answers", data.name}
+    holders = [path for path in files if has_number(path.read_bytes())]
+    assert {path.parent.name for path in holders} == {"answers", data.name}, holders
     assert not has_number(demo.out.encode())
 
 
