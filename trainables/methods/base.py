@@ -7,7 +7,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
@@ -19,6 +19,9 @@ from trainables.models.families import Family, Tower
 from trainables.models.lora import Lora
 from trainables.registry import named
 from trainables.settings import Settings, Share
+
+if TYPE_CHECKING:
+    from trainables.models.adapters import Adapters, Trained
 
 
 @dataclass(frozen=True)
@@ -111,6 +114,11 @@ class GradientMethod(Method):
     def layers(self, family: Family) -> list[str]:
         """Return the linear layers that get the adapter."""
         return family.linear["language"]
+
+    def start(self, adapters: "Adapters", family: Family, seed: int) -> "Trained":
+        """Put the change that trains on the model, and return it."""
+        lora = None if self.full_weight_towers() else self.lora(seed)
+        return adapters.start(self.layers(family), lora, self.vanilla_scale())
 
     def length(self, context: Context) -> int:
         """Return the number of steps."""

@@ -46,8 +46,7 @@ def train(
             f"{method.name} cannot train full weights under zero_stage 3. Use stage 2 with offload."
         )
     method.prepare(context)
-    lora = None if method.full_weight_towers() else method.lora(context.seed)
-    trained = model.adapters.start(method.layers(model.family), lora, method.vanilla_scale())
+    trained = method.start(model.adapters, model.family, context.seed)
     weights = trained.weights
     mask = _flat_mask(context.masks, trained)
     total = method.length(context)

@@ -51,6 +51,11 @@ class LoraMatrix(Change):
         return self.lora.alpha / self.lora.rank
 
     @property
+    def in_effect(self) -> Tensor:
+        """The matrix that a pass uses."""
+        return self.matrix
+
+    @property
     def weights(self) -> list[Any]:
         """The parameters that train."""
         return [self.matrix]

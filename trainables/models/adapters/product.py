@@ -57,7 +57,7 @@ class _Group:
         shapes = {layer: adapters[0].shapes[layer] for layer in layers}
         matrices = []
         for adapter in adapters:
-            matrix = adapter.matrix
+            matrix = adapter.in_effect
             if len(adapter.shapes) > len(shapes):
                 own = by_layer(matrix, adapter.shapes)
                 matrix = torch.cat([factor for layer in layers for factor in own[layer]], dim=1)

@@ -10,11 +10,11 @@ import math
 import random
 import uuid
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,7 @@ from torch import Tensor, nn
 
 from trainables.errors import InputError
 from trainables.keys import key_of
+from trainables.models.adapters.directions import Factors, Gates, as_matrix, layer_change
 from trainables.models.adapters.files import Reader
 from trainables.models.adapters.in_peft import PeftAdapter, PeftLayers
 from trainables.models.adapters.matrix import LoraMatrix, by_layer, initial_matrix
@@ -144,7 +145,7 @@ class Adapters:
         biases: dict[str, Tensor] = {}
         for change, scale in self._stack.blend(changes).scales:
             if isinstance(change, LoraMatrix):
-                for layer, (a, b) in by_layer(change.matrix.detach(), change.shapes).items():
+                for layer, (a, b) in by_layer(change.in_effect.detach(), change.shapes).items():
                     factors[layer].append((a, b.T * (scale * change.scaling)))
             elif isinstance(change, PeftAdapter):
                 for layer, a, b, bias in change.factors():
@@ -205,6 +206,46 @@ class Adapters:
             lora=lora,
             in_language_model=all(map(self._family.in_language_model, shapes)),
             vanilla_scale=vanilla_scale,
+        )
+        self._push(adapter)
+        return adapter
+
+    def factored(self, factor: Callable[[str, Tensor], Factors | None]) -> dict[str, Factors]:
+        """Return what `factor` makes of each linear layer's name and its change from Base, where it has one."""
+        merger, linear = self.merger(), set(chain(*self._family.linear.values()))
+        changed = merger.changed
+        found = {}
+        with self.disabled():  # a checkpoint's weights would stand in for Base's
+            for layer in self._layer_numbers:
+                if layer in linear and f"{layer}.weight" in changed:
+                    change = layer_change(merger, layer, self._modules[layer])
+                    found[layer] = factor(layer, change) if change.any() else None
+        return {layer: factors for layer, factors in found.items() if factors}
+
+    def start_at(self, factors: Mapping[str, Factors], vanilla_scale: float = 1) -> LoraMatrix:
+        """Put on an adapter that trains from these factors, and return it."""
+        return self._add_factors(LoraMatrix, factors, trains=True, vanilla_scale=vanilla_scale)
+
+    def start_gates(self, factors: Mapping[str, Factors]) -> LoraMatrix:
+        """Put on an adapter that learns how much of each of these directions to add, and return it."""
+        return self._add_factors(Gates, factors, trains=False)
+
+    def add_frozen(self, factors: Mapping[str, Factors]) -> None:
+        """Add these factors as a saved change that has no files."""
+        key = uuid.uuid4().hex
+        self._add_factors(LoraMatrix, factors, trains=False, folder=Path(key), key=key)
+
+    def _add_factors(
+        self, kind: type[LoraMatrix], factors: Mapping[str, Factors], trains: bool, **about: Any
+    ) -> LoraMatrix:
+        matrix = as_matrix(factors)
+        adapter = kind(
+            name=f"trial_{next(_numbers)}",
+            shapes={layer: (a.shape[1], len(b)) for layer, (a, b) in factors.items()},
+            matrix=nn.Parameter(matrix) if trains else matrix,
+            lora=Lora(len(matrix), len(matrix)),
+            in_language_model=all(map(self._family.in_language_model, factors)),
+            **about,
         )
         self._push(adapter)
         return adapter
