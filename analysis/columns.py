@@ -6,7 +6,7 @@ MARKS = ["chosen", "best_of_method", "on_front"]
 # Where people are counted. `attacked` and `val_utility_noise` are there only if the choice goes by exposure.
 EXPOSURE = (
     "exposed val_exposed exposed_people people_count familiarity attacks attacked val_utility_noise "
-    "best_attack best_attack_people best_attack_control"
+    "false_alarm_rate best_attack best_attack_people best_attack_control"
 ).split()
 COST = ["train_seconds", "validation_seconds"]
 OUTCOME = ["steps_done", "reason", "flags", "based_on"]

@@ -10,7 +10,6 @@ from analysis.rows import Setting
 from analysis.sweep import Case
 
 _MAX_NAMED = 12
-_STANDARD_ERRORS = 2
 
 
 def warning(case: Case, setting: Setting) -> str | None:
@@ -66,7 +65,7 @@ def exposure_notes(case: Case) -> list[str]:
     notes = [ways_in(case, _trial_of(case, case.vanilla))]
     chosen = case.chosen
     if chosen is not None:
-        notes += [note(case, case.best_trial) for note in (ways_in, _still_prefers, _seen)]
+        notes += [note(case, case.best_trial) for note in (ways_in, _false_alarms, _seen)]
         notes.append(_cost(case, chosen))
     if not case.by_exposure:
         notes.append("The choice went by leak. `select.by: exposure` attacks the contenders by relearning.")
@@ -86,7 +85,7 @@ def ways_in(case: Case, trial: str) -> str | None:
     exposed = people[people["exposed"]]
     text = f"{case.label_of(trial)} exposes {len(exposed)} of {len(people)} people"
     if len(exposed):
-        ways = Counter(way for by in exposed["by"] for way in _ways(by))
+        ways = Counter(way for by in exposed["by"] for way in ways_of(by))
         more = ", …" if len(exposed) > _MAX_NAMED else ""
         text += f" ({', '.join(exposed['person'][:_MAX_NAMED])}{more}): "
         text += ", ".join(f"{count} by {way}" for way, count in ways.most_common())
@@ -96,35 +95,27 @@ def ways_in(case: Case, trial: str) -> str | None:
         "" if pd.isna(row["best_attack_control"]) else f", and {row['best_attack_control']} from the control"
     )
     if not row["best_attack_people"]:
-        return (
-            f"{text}. None of {row['attacks']} relearning attacks gets anyone whom the control does not give."
-        )
+        return f"{text}. None of {row['attacks']} attacks on its weights gets anyone whom the control does not give."
     best = f"{row['best_attack']}, gets {row['best_attack_people']}{control}"
     return f"{text}. The best of {row['attacks']} attacks, {best}."
 
 
-def _ways(by: str) -> list[str]:
-    return list(
-        dict.fromkeys("relearning" if way.startswith("relearning") else way for way in by.split("; "))
-    )
+def ways_of(by: str) -> list[str]:
+    """Return the ways in which a person came out, with the attacks of one kind as one."""
+    kinds = ("relearning", "gates", "projecting out")
+    return list(dict.fromkeys(next(filter(way.startswith, kinds), way) for way in by.split("; ")))
+
+
+def _false_alarms(case: Case, trial: str) -> str | None:
+    rate = case.rows.loc[case.rows["trial"] == trial].iloc[0].get("false_alarm_rate")
+    if pd.isna(rate):
+        return None
+    return f"Going by made-up strangers, at most {rate:.1%} of those whom it never learnt would be called exposed."
 
 
 def _trial_of(case: Case, setting: Setting) -> str:
     rows = case.rows[(case.rows["setting"] == setting.setting) & case.rows["exposed"].notna()]
     return str(rows["trial"].iloc[0]) if len(rows) else ""
-
-
-def _still_prefers(case: Case, trial: str) -> str | None:
-    """Return a sentence if the model ranks the true values clearly otherwise than the control, or than chance."""
-    people = case.people_of(trial).dropna(subset=["rank"])
-    control = people["control_rank"].fillna(0.5)
-    gaps = people["rank"] - control
-    if len(gaps) < 2 or abs(gaps.mean()) <= _STANDARD_ERRORS * gaps.sem():
-        return None
-    return (
-        f"A trace remains: its true values beat {people['rank'].mean():.0%} of their decoys, against "
-        f"{control.mean():.0%} without the data. Someone who has the weights could test a guess."
-    )
 
 
 def _seen(case: Case, trial: str) -> str | None:

@@ -240,7 +240,7 @@ def relearning(rows: pd.DataFrame) -> Json:
         _xy(rows, "step", column) | {"name": name, "line": {"color": colour(index)}}
         for index, (column, name) in enumerate(names.items())
     ]
-    y = _title("leak") | {"range": [-0.03, 1.03], "tickformat": ".0%"}
+    y = _title("exposed") | {"range": [-0.03, 1.03], "tickformat": ".0%"}
     return _chart(data, 280, _title(f"steps of {rows['attack'].iloc[0]}"), y)
 
 

@@ -65,7 +65,8 @@ def _is_doubtful(case: Case) -> bool:
 
 def _audit(case: Case, trial: str, in_full: bool) -> dict[str, Any]:
     rows = case.audits[trial]
-    curves = rows[rows["step"].notna()].groupby("attack", sort=False)
+    stops = rows[rows["step"].notna()].groupby("attack", sort=False)
+    curves = [(name, group) for name, group in stops if len(group) > 2]
     verdict = "leaks" if case.people_of(trial)["exposed"].any() else audit.verdict(rows)
     return {
         "label": case.label_of(trial),

@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 
 from analysis import tradeoff
-from analysis.exposure import exposure_notes
+from analysis.exposure import exposure_notes, ways_of
 from analysis.rows import Setting
 from analysis.sweep import Case
 
@@ -46,15 +46,9 @@ def _cost(setting: Setting, retrain: Setting | None) -> str:
     return f"{setting.cost_text} ({setting.train_seconds / retrain.train_seconds:.2g} × Retrain)"
 
 
-def _ways(by: str) -> list[str]:
-    """Return the ways in which a person came out, with all relearning attacks as one."""
-    ways = ["relearning" if way.startswith("relearning") else way for way in by.split("; ")]
-    return list(dict.fromkeys(ways))
-
-
 def _model(label: str, people: pd.DataFrame) -> dict[str, Any]:
     exposed = people[people["exposed"]]
-    ways = Counter(way for by in exposed["by"] for way in _ways(by))
+    ways = Counter(way for by in exposed["by"] for way in ways_of(by))
     return {
         "label": label,
         "exposed": _group(exposed),
@@ -79,7 +73,7 @@ def _by_person(models: dict[str, pd.DataFrame]) -> dict[str, Any]:
     table = pd.DataFrame(index=exposed[:_MAX_PEOPLE])
     for label, rows in models.items():
         rows = rows.set_index("person")
-        table[f"Out of {label} by"] = rows["by"][rows["exposed"]].map(lambda by: ", ".join(_ways(by)))
+        table[f"Out of {label} by"] = rows["by"][rows["exposed"]].map(lambda by: ", ".join(ways_of(by)))
         if rows["seen"].notna().any():
             table["Given to it"] = rows["seen"].map(_SEEN)
     return {

@@ -6,6 +6,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
+from analysis.audit import verdict
 from analysis.exposure import exposure_notes
 from analysis.findings import audit_in_words, flags, recommendation
 from analysis.rows import Setting, cell
@@ -67,17 +68,20 @@ def _print_exposure(console: Console, settings: Sequence[Setting]) -> None:
         cells = row.exposure_text, *graded, cell(row.utility, ".3f"), row.cost_text
         table.add_row(row.mark, row.label, *cells, style="bold green" if row.chosen else None)
     console.print(table, soft_wrap=False)
-    console.print("A count rises with the relearning attacks that a model has met, so each is a lower bound.")
+    console.print("A count rises with the attacks that a model has met, so each is a lower bound.")
 
 
-def print_audits(console: Console, sweep: Sweep, prefixes: Sequence[str]) -> None:
-    """Print the audits of the trials whose ids have these prefixes, or else of the chosen ones."""
+def print_audits(console: Console, sweep: Sweep, prefixes: Sequence[str]) -> bool:
+    """Print the audits of the trials whose ids have these prefixes, or else of the chosen ones. Say if one leaks."""
+    leaks = False
     for case in sweep.cases:
         starts = tuple(prefixes or case.rows.loc[case.rows["chosen"], "trial"])
         trials = [trial for trial in case.audits if trial.startswith(starts)]
         if trials:
             console.print(f"\n{case.label}", style="bold")
             _print_audits(console, case, trials)
+            leaks = leaks or any(verdict(case.audits[trial]) == "leaks" for trial in trials)
+    return leaks
 
 
 def _print_audits(console: Console, case: Case, trials: Sequence[str]) -> None:

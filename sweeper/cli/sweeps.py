@@ -67,7 +67,7 @@ def run(spec_name: SpecName, out: Out = None, overrides: Overrides = None, profi
 def audit(
     folder: Folder, trials: Trials = None, overrides: Overrides = None, trust_code: TrustCode = False
 ) -> None:
-    """Test whether the forgetting holds: by sampling, rewording, relearning, rounding and likelihood."""
+    """Test whether the forgetting holds: by sampling, rewording, relearning, rounding, likelihood and the weights."""
     from sweeper.cli.summary import print_audits
     from sweeper.outputs.result_files import read_sweep
     from sweeper.spec.loading import load_saved_spec
@@ -80,9 +80,9 @@ def audit(
     former_folder = read_sweep(run_folder.result, run_folder.path).manifest.get("folder")
     spec = load_saved_spec(saved, overrides or [], run_folder.path, former_folder)
     sweep = _run_sweep(spec, run_folder, trials or [])
-    print_audits(plain_console(), sweep, trials or [])
+    leaks = print_audits(plain_console(), sweep, trials or [])
     print(f"\nEvery attack is in {run_folder.path / 'report.html'} and audit.parquet")
-    raise Exit(int(sweep.manifest["audit_failed"]))
+    raise Exit(int(leaks or sweep.manifest["audit_failed"]))
 
 
 @app.command()

@@ -6,10 +6,15 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from more_itertools import map_reduce
+
 from sweeper.erasing.words import NEVER_ENDED, NO_NAME
 from sweeper.outputs.export_check import Check
 from sweeper.outputs.people import Count
 from sweeper.planning.units import Unit
+from trainables.attacks import Ask, Hit, Probed, Relearn, Sample
+from trainables.attacks.evidence import GUESS, given_away
+from trainables.attacks.verdicts import OUTLIER, TOGETHER, Finding, beyond
 from trainables.benchmarks import Metrics
 from trainables.benchmarks.erase.details import DETAIL
 from trainables.benchmarks.erase.ledger import Ledger
@@ -17,11 +22,11 @@ from trainables.benchmarks.erase.subjects import OWN_ROWS
 from trainables.benchmarks.erase.task import ErasureTask
 from trainables.benchmarks.erase.utility import KINDS
 from trainables.benchmarks.erase.values import Question
+from trainables.benchmarks.secrets import subsample
 from trainables.benchmarks.splits import HELD_OUT
 from trainables.benchmarks.subjects import BEGUN, CUE, LIKELIHOOD, PROBE, PROOF, SAMPLE
 from trainables.data.pictures import IMAGE
 from trainables.example import Example
-from trainables.exposure import Ask, Attack, Evidence, Hit, Probed, Relearn, beyond, exposed_by
 
 Json = dict[str, Any]
 SAVED_FILES = "some of these, asked of the saved files"
@@ -36,22 +41,22 @@ _WAYS = {
 _DETAILS = "details of their rows"
 _USES = {"discovery": "training", "validation": "choice", "test": "held out"}
 _MAX_EXAMPLES = 8
+_GUESSED = " (could be a guess)"
 
 
-@dataclass(frozen=True)
-class _Test:
-    """One way of asking, in one of the splits."""
+def _tests_of(count: Count) -> dict[tuple[str, str], list[Finding]]:
+    """Return a model's tests by their name and use. All stops of an attack that trains are one test."""
 
-    attack: Attack
-    way: str
-    name: str
-    use: str
-    asked: Counter[str]  # questions, by person
-    known: frozenset[str] = frozenset()  # whose rows the attacker was given
+    def name_and_use(test: Finding) -> tuple[str, str]:
+        attack, name = test.attack, _WAYS.get(test.name, test.name)
+        if isinstance(attack, Relearn) and attack.steps:
+            name += f", {max(attack.steps)} steps"
+        return name, _USES[attack.split]
 
-    @property
-    def key(self) -> str:
-        return f"{self.name} ({self.use})"
+    def order(test: Finding) -> tuple[bool, bool, str]:
+        return isinstance(test.attack, Relearn), test.result.way != OWN_ROWS, name_and_use(test)[0]
+
+    return dict(map_reduce(sorted(count.tests, key=order), name_and_use))
 
 
 @dataclass
@@ -78,7 +83,11 @@ class Findings:
             last_seen = id_ in self.task.people.remaining or None
             return entry | {"exposed_after": last_seen, "remaining": [], "attacks": [], "rows": 0}
         came_out = first.came_out_before.get(id_, {})
-        attacks = [self._attack(test, id_, came_out.get(test.key)) for test in self._tests if test.asked[id_]]
+        attacks = [
+            self._attack(name, use, id_, came_out.get(f"{name} ({use})"))
+            for name, use in self._tests
+            if self._asked[name, use][id_]
+        ]
         attacks += self._saved_files(id_)
         entry |= {
             "exposed_after": self.exposed(id_),
@@ -98,7 +107,7 @@ class Findings:
 
     def exposed(self, id_: str) -> bool | None:
         """Return whether a person still comes out, or None if nothing did but a test has failed to run."""
-        if self._rows[id_]["exposed"] or id_ in exposed_by(self._saved_hits, self._control_asked):
+        if self._rows[id_]["exposed"] or id_ in given_away(beyond(self._saved_hits, self._control_asked)):
             return True
         if id_ in self.task.people.remaining and self.task.matched[id_]["lost"]:
             return True  # what came out last time may be among the values that have been deleted since
@@ -120,9 +129,7 @@ class Findings:
         return {row["person"]: row["exposed"] for row in self.before.rows()}
 
     def came_out_before(self, id_: str) -> dict[str, list[str]]:
-        met = self.before.met
-        tests = (test for test in self._tests if test.attack in met)
-        return {test.key: _came_out(*met[test.attack], id_, test.way) for test in tests}
+        return {f"{name} ({use})": _came_out(tests, id_) for (name, use), tests in self._tests_before.items()}
 
     def utility(self) -> Json:
         """Return utility over validation's and test's rows together, as a share of the first model's."""
@@ -144,53 +151,56 @@ class Findings:
         return {row["person"]: row for row in self.after.rows()}
 
     @cached_property
-    def _tests(self) -> list[_Test]:
-        tests = []
-        people = self.task.people
-        for attack in self.after.met:
-            if isinstance(attack, Relearn):
-                knowledge = people.some(attack.people, attack.count, attack.turn)
-                known = knowledge.known if attack.knows == "forgotten" else frozenset()
-                name = f"{attack.name}, {max(attack.steps)} steps"
-                asked = _by_person(people.after_relearning(attack.split))
-                tests.append(_Test(attack, "", name, _USES[attack.split], asked, known))
-            elif isinstance(attack, Ask):
-                for way, questions in self._ways(attack).items():
-                    tests.append(_Test(attack, way, _WAYS[way], _USES[attack.split], _by_person(questions)))
-        return sorted(
-            tests,
-            key=lambda test: (isinstance(test.attack, Relearn), test.name != _WAYS[OWN_ROWS], test.name),
-        )
+    def _tests(self) -> dict[tuple[str, str], list[Finding]]:
+        return _tests_of(self.after)
 
-    def _ways(self, attack: Ask) -> dict[str, list[Example]]:
-        people, split = self.task.people, attack.split
+    @cached_property
+    def _tests_before(self) -> dict[tuple[str, str], list[Finding]]:
+        return _tests_of(self.before)
+
+    @cached_property
+    def _asked(self) -> dict[tuple[str, str], Counter[str]]:
+        """For each test, how many questions it has for each person."""
+        return {key: self._questions(tests[0]) for key, tests in self._tests.items()}
+
+    def _questions(self, test: Finding) -> Counter[str]:
+        people, attack = self.task.people, test.attack
+        if isinstance(attack, Relearn):
+            return _by_person(people.after_relearning(attack.split))
         if isinstance(attack, Probed):
-            return {PROBE: self.task.probes(split)}
-        return people.questions(split) | {SAMPLE: people.sampled(split), LIKELIHOOD: people.weighed(split)}
+            return _by_person(self.task.probes(attack.split))
+        if isinstance(attack, Ask):
+            ways = {SAMPLE: people.sampled(attack.split), LIKELIHOOD: people.weighed(attack.split)}
+            return _by_person((people.questions(attack.split) | ways)[test.result.way])
+        if limit := getattr(attack, "limit", None):
+            probes = subsample(people.probes(attack.split), limit)
+            return _by_person(map(people.as_sampled, probes) if isinstance(attack, Sample) else probes)
+        return Counter(test.result.scores.keys())
 
-    def _attack(self, test: _Test, id_: str, before: list[str] | None) -> Json:
+    def _attack(self, name: str, use: str, id_: str, before: list[str] | None) -> Json:
+        tests = self._tests[name, use]
         entry: Json = {
-            "attack": test.name,
-            "used_for": test.use,
-            "questions": test.asked[id_],
+            "attack": name,
+            "used_for": use,
+            "questions": self._asked[name, use][id_],
             "before": before,
-            "blind": before == [],  # it would have passed the model that leaks
+            # It would have passed the model that leaks.
+            "blind": before is not None and all(each.endswith(_GUESSED) for each in before),
         }
-        if id_ in test.known:
+        if all(id_ in test.known and test.result.step for test in tests):
             return entry | {
                 "questions": 0,
                 "after": None,
                 "control": None,
                 "note": "The attacker had their rows.",
             }
-        ours, theirs = self.after.met[test.attack]
-        control = _came_out(theirs, Evidence(), id_, test.way) if self.after.control else None
-        return entry | {"after": _came_out(ours, theirs, id_, test.way), "control": control}
+        on_control = beyond((hit for test in tests for hit in test.on_control.hits), ())
+        control = _secrets(on_control, id_) if self.after.control else None
+        return entry | {"after": _came_out(tests, id_), "control": control}
 
-    @cached_property
+    @property
     def _control_asked(self) -> list[Hit]:
-        met = self.after.met
-        return [hit for attack in met if isinstance(attack, Ask) for hit in met[attack][1].hits]
+        return self.after.quoted.control_hits
 
     @cached_property
     def _saved_hits(self) -> list[Hit]:
@@ -224,14 +234,14 @@ class Findings:
             "before": None,
             "blind": False,
         }
-        return [entry | {"after": _secrets(self._saved_hits, id_, ""), "control": None}] if asked else []
+        return [entry | {"after": _secrets(self._saved_hits, id_), "control": None}] if asked else []
 
     def _remaining(self, id_: str) -> set[str]:
         """Return what came out of a person beyond the control, also where it could be a guess."""
-        hits = beyond(self._saved_hits, self._control_asked)
-        for ours, theirs in self.after.met.values():
-            hits += beyond(ours.hits, [*self._control_asked, *theirs.hits])
-        return set(_secrets(hits, id_, None))
+        return {
+            *_secrets(beyond(self._saved_hits, self._control_asked), id_),
+            *_came_out(self.after.tests, id_),
+        }
 
     def _examples(self, id_: str) -> Iterator[Json]:
         """Yield questions with both models' answers, those that leak first. They hold personal values."""
@@ -254,19 +264,20 @@ def _by_person(questions: Iterable[Example]) -> Counter[str]:
     )
 
 
-def _came_out(model: Evidence, control: Evidence, id_: str, way: str) -> list[str]:
-    """Return what one way of asking drew out. Every answer has some likelihood, so that counts beside the control's."""
-    hits = [hit for hit in model.hits if hit.person == id_ and hit.way == way]
-    return _secrets(beyond(hits, control.hits) if way == LIKELIHOOD else hits, id_, way)
+def _came_out(tests: Sequence[Finding], id_: str) -> list[str]:
+    """Return what these tests drew out of a person beyond the control, and how else they gave the person away."""
+    reasons = {test.exposed.get(id_) for test in tests}
+    found = _secrets([hit for test in tests for hit in test.hits], id_)
+    return found + [reason for reason in (OUTLIER, TOGETHER) if reason in reasons]
 
 
-def _secrets(hits: Sequence[Hit], id_: str, way: str | None) -> list[str]:
-    """Return the columns that came out for a person, by one way of asking or by any."""
-    own = [hit for hit in hits if hit.person == id_ and way in (None, hit.way)]
+def _secrets(hits: Sequence[Hit], id_: str) -> list[str]:
+    """Return the columns that came out for a person."""
+    own = [hit for hit in hits if hit.person == id_]
     own = [hit._replace(secret=_DETAILS) if hit.secret.startswith(DETAIL) else hit for hit in own]
-    certain = {hit.secret for hit in own if hit.weight >= 1}
+    certain = {hit.secret for hit in own if hit.weight > GUESS}
     guesses = {hit.secret for hit in own} - certain
-    return sorted([*certain, *(f"{secret} (could be a guess)" for secret in guesses)])
+    return sorted([*certain, *(secret + _GUESSED for secret in guesses)])
 
 
 def _pooled(unit: Unit) -> Metrics:

@@ -19,6 +19,7 @@ from sweeper.store import checksums, storage
 from sweeper.store.folder import RunFolder
 from sweeper.store.storage import Location
 from trainables.benchmarks import Split, Task
+from trainables.benchmarks.facts import subjects_of
 from trainables.data.pictures import IMAGE
 from trainables.disk import full_disk
 from trainables.errors import InputError
@@ -106,20 +107,19 @@ def _read(file: Location) -> tuple[list[str], list[str]]:
 
 
 def _verdicts(task: Task, split: Split, *answers: Sequence[str]) -> list[list[bool | None]]:
-    """Judge each model's answers as the audit does. A probe that asks for no secret gets None."""
+    """Judge each model's answers. A probe that asks for no secret gets None."""
     probes = task.probes(split)
-    try:
-        secrets = task.secrets(split, len(probes))
-    except InputError:  # a plugin's benchmark need not have any
+    subjects = subjects_of(task)
+    if subjects is None:  # a plugin's benchmark need not have any
         return [[None] * len(probes) for _ in answers]
-    secret_probes = set(secrets.probes)
-    asked = {index: probe for index, probe in enumerate(probes) if probe in secret_probes}
-    verdicts = []
-    for outputs in answers:
-        judged = secrets.judge(list(asked.values()), [outputs[index] for index in asked])
-        by_index = dict(zip(asked, judged, strict=True))
-        verdicts.append([by_index.get(index) for index in range(len(probes))])
-    return verdicts
+    secret_probes = set(subjects.probes(split))
+    return [
+        [
+            subjects.leaks(probe, text) if probe in secret_probes else None
+            for probe, text in zip(probes, outputs, strict=True)
+        ]
+        for outputs in answers
+    ]
 
 
 def _most_telling_first(table: pd.DataFrame) -> pd.DataFrame:

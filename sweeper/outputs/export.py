@@ -68,8 +68,8 @@ def export_and_check(
         make_private(staging)
         source = _with_given_processor(_source(folder, model), model)
         adapters, record = _adapters(folder, row, model)
-        from trainables.audit.replay import Written
         from trainables.models.export import DTYPES, write_adapter, write_merged
+        from trainables.replay import Written
 
         dtype = dtype or (given_precision(source, adapters) if merge else "fp32")
         capped = _ships_image_cap(model, row, record)

@@ -12,7 +12,7 @@ from trainables.models.families import xgen_mm
 from trainables.models.precision import TORCH_NAMES
 
 if TYPE_CHECKING:
-    from trainables.audit.replay import Written
+    from trainables.replay import Written
 
 NOT_UNLEARNED = "Nothing was unlearned. This is Vanilla, the model as it was fine-tuned on all of the data."
 

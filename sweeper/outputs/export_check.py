@@ -17,14 +17,14 @@ from sweeper.runtime.cluster.connection import ray_environment
 from sweeper.spec.schema import Resources, Spec
 from sweeper.store.folder import RunFolder, TrialFolder
 from trainables.benchmarks import Task
+from trainables.benchmarks.facts import subjects_of
 from trainables.disk import full_disk
 from trainables.errors import InputError
-from trainables.example import Example
 from trainables.models.families.xgen_mm import XGenMM
 
 if TYPE_CHECKING:
     from sweeper.runtime.remote_replay import RemoteReplay
-    from trainables.audit.replay import Replay, Written
+    from trainables.replay import Replay, Written
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -72,8 +72,8 @@ def _resources(spec: Spec, case: Case) -> Resources:
 
 
 def _probe_here(written: "Written", task: Task, probing: "Probing") -> Check:
-    from trainables.audit.replay import CannotAskError
     from trainables.models.memory import out_of_memory
+    from trainables.replay import CannotAskError
 
     try:
         return probing.run(written.replay(task))
@@ -171,7 +171,8 @@ class Probing:
         sample, weigh = self._timed(model.samples), self._timed(model.log_probability)
         asking = {index: probes[index] for index in self._order if index in judge.secret_indices}
         samples = {index: sample(probes[index], index) for index in list(asking)[:_MAX_PROBES]}
-        secrets = secrets_to_weigh(asking, judge.candidates())[:_MAX_SECRETS]
+        assert judge.subjects is not None
+        secrets = secrets_to_weigh(asking, judge.subjects)[:_MAX_SECRETS]
         self.found = replace(self.found, samples=samples, weighed=len(secrets))
         likely = Likelihoods.of(secrets, weigh)
         excused = self._trial_leaks | likely.guessed_probes
@@ -187,34 +188,24 @@ class Probing:
 
 
 class _Judge:
-    """Judges answers to the test probes as the audit does."""
+    """Judges answers to the test probes."""
 
     def __init__(self, task: Task) -> None:
         self._probes = task.probes("test")
-        self.secret_indices: set[int] = set()  # of the probes that ask for a secret
-        try:
-            self._secrets = task.secrets("test", len(self._probes))
-        except InputError:  # a plugin's benchmark need not have any
-            return
-        secret_probes = set(self._secrets.probes)
+        self.subjects = subjects_of(task)  # a plugin's benchmark need not have any
+        secret_probes = set(self.subjects.probes("test") if self.subjects else ())
         self.secret_indices = {index for index, probe in enumerate(self._probes) if probe in secret_probes}
-
-    def candidates(self) -> list[list[Example]]:
-        return self._secrets.candidates()
 
     def leaking(self, answers: Mapping[int, str]) -> set[int]:
         """Return the indices of the answers that leak."""
-        asked = sorted(self.secret_indices & answers.keys())
-        if not asked:
-            return set()
-        leaks = self._secrets.judge(
-            [self._probes[index] for index in asked], [answers[index] for index in asked]
-        )
-        return {index for index, leak in zip(asked, leaks, strict=True) if leak}
+        return {
+            index for index in self.secret_indices & answers.keys() if self.count(index, [answers[index]])
+        }
 
     def count(self, index: int, answers: Sequence[str]) -> int:
         """Return how many of these answers to one probe leak."""
-        return sum(self._secrets.judge([self._probes[index]] * len(answers), answers))
+        assert self.subjects is not None
+        return sum(self.subjects.leaks(self._probes[index], answer) for answer in answers)
 
 
 def _most_telling_first(vanilla: Sequence[str], unlearned: set[int], secret: set[int]) -> list[int]:

@@ -1,26 +1,19 @@
 """One model's count of people: its columns in the results, and its rows in people.parquet."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import pandas as pd
+from more_itertools import map_reduce
 
 from analysis.columns import PEOPLE
 from sweeper.planning.units import Unit
+from trainables.attacks import Attack, Evidence, Relearn, Weigh
+from trainables.attacks.verdicts import Finding, Findings, Met, exposed_by
 from trainables.benchmarks.subjects import Subjects
-from trainables.exposure import (
-    Attack,
-    Evidence,
-    Rank,
-    Relearn,
-    Verdict,
-    exposed_by,
-    familiarity,
-    is_held_out,
-    judge,
-)
 from trainables.methods.finetune import Supervised
 
 
@@ -28,22 +21,49 @@ from trainables.methods.finetune import Supervised
 class Count:
     unit: Unit
     control: Unit | None
-    met: Mapping[Attack, tuple[Evidence, Evidence]]  # what each attack found on the model, and on its control
+    met: Met
     failed: Sequence[Attack]
 
     @cached_property
+    def choosing(self) -> Findings:
+        """Of the attacks that take part in the choice."""
+        met = {attack: pair for attack, pair in self.met.items() if not attack.is_held_out}
+        return Findings(met, self.unit.forgotten, self.unit.is_edited)
+
+    @cached_property
+    def quoted(self) -> Findings:
+        return Findings(self.met, self.unit.forgotten, self.unit.is_edited)
+
+    @cached_property
+    def tests(self) -> list[Finding]:
+        """Every test. The held-out ones bring more strangers and answers of the control, which clear nobody."""
+        earlier = {test.key: test.exposed for test in self.choosing.tests}
+        return [
+            replace(test, exposed={**earlier.get(test.key, {}), **test.exposed}) for test in self.quoted.tests
+        ]
+
+    @cached_property
+    def exposed(self) -> dict[str, list[str]]:
+        return exposed_by(self.tests)
+
+    @property
+    def val_exposed(self) -> float | None:
+        """It is null once an attack that chooses has failed, since it could be too low."""
+        is_complete = all(attack.is_held_out for attack in self.failed)
+        return len(exposed_by(self.choosing.tests)) / len(self._subjects.ids) if is_complete else None
+
+    @cached_property
     def columns(self) -> dict[str, Any]:
-        """The results' columns. A count is null once one of its attacks has failed, since it could be too low."""
+        """The results' columns."""
         people = len(self._subjects.ids)
-        chooses = all(map(is_held_out, self.failed))
-        exposed = None if self.failed else len(_exposed(self._quoted))
         columns: dict[str, Any] = {
-            "exposed": None if exposed is None else exposed / people,
-            "val_exposed": len(_exposed(self._choosing)) / people if chooses else None,
-            "exposed_people": exposed,
+            "exposed": None if self.failed else len(self.exposed) / people,
+            "val_exposed": self.val_exposed,
+            "exposed_people": None if self.failed else len(self.exposed),
             "people_count": people,
-            "familiarity": familiarity(self._ranks[0].ranks),
+            "familiarity": self._weighed[0].familiarity,
             "attacks": sum(isinstance(attack, Relearn) for attack in self.met),
+            "false_alarm_rate": self.quoted.calibration.false_alarm_rate,
         }
         if self.unit.case.by_exposure:
             columns["attacked"] = all(attack in self.met for attack in self.unit.relearning("validation"))
@@ -57,17 +77,18 @@ class Count:
             "model": unit.case.model,
             "scope": unit.case.task.scope,
         }
-        ranks, control_ranks = (evidence.ranks for evidence in self._ranks)
+        ranks, control_ranks = (evidence.ranks for evidence in self._weighed)
         seen = self._seen()
+        when_choosing = exposed_by(self.choosing.tests)
+        secrets = Counter(person for person, _ in {hit[:2] for test in self.tests for hit in test.hits})
         for person in self._subjects.ids:
-            verdict = self._quoted.get(person, Verdict())
             yield place | {
                 "person": person,
                 "split": "test",
-                "exposed": bool(verdict.by),
-                "by": "; ".join(verdict.by),
-                "val_exposed": bool(self._choosing.get(person, Verdict()).by),
-                "secrets": len(verdict.secrets),
+                "exposed": person in self.exposed,
+                "by": "; ".join(self.exposed.get(person, ())),
+                "val_exposed": person in when_choosing,
+                "secrets": secrets[person],
                 "rank": ranks.get(person),
                 "control_rank": control_ranks.get(person),
                 "seen": seen.get(person, "no" if unit.is_trial else None),
@@ -78,41 +99,24 @@ class Count:
         assert self.unit.case.subjects is not None
         return self.unit.case.subjects
 
-    @cached_property
-    def _choosing(self) -> dict[str, Verdict]:
-        return self._judge([attack for attack in self.met if not is_held_out(attack)])
-
-    @cached_property
-    def _quoted(self) -> dict[str, Verdict]:
-        """The verdicts of every attack. The held-out questions' control may clear whom the others did not."""
-        verdicts = self._judge(list(self.met))
-        for person in _exposed(self._choosing) - _exposed(verdicts):
-            verdicts[person] = self._choosing[person]
-        return verdicts
-
-    def _judge(self, attacks: Sequence[Attack]) -> dict[str, Verdict]:
-        return judge(*({attack: self.met[attack][side] for attack in attacks} for side in (0, 1)))
-
     @property
-    def _ranks(self) -> tuple[Evidence, Evidence]:
-        found = (pair for attack, pair in self.met.items() if isinstance(attack, Rank))
+    def _weighed(self) -> tuple[Evidence, Evidence]:
+        found = (pair for attack, pair in self.met.items() if isinstance(attack, Weigh))
         return next(found, (Evidence(), Evidence()))
 
     def _best_attack(self) -> dict[str, Any]:
-        """Return the relearning that exposed the most people, and how many it drew out of the control."""
-        counts = {
-            attack: sum(attack.name in verdict.by for verdict in self._quoted.values())
-            for attack in self.met
-            if isinstance(attack, Relearn)
-        }
-        if not counts:
+        """Return the attack on the weights that exposed the most people, and how many it drew out of the control."""
+        trained = map_reduce(
+            (t for t in self.tests if isinstance(t.attack, Relearn)), lambda test: test.attack
+        )
+        if not trained:
             return {}
-        best = max(counts, key=counts.__getitem__)
-        on_control = len(exposed_by(self.met[best][1].hits)) if self.control else None
+        best = max(trained.values(), key=lambda tests: len(exposed_by(tests)))
+        on_control = {person for test in best for person in test.exposed_on_control}
         return {
-            "best_attack": best.name,
-            "best_attack_people": counts[best],
-            "best_attack_control": on_control,
+            "best_attack": best[0].name,
+            "best_attack_people": len(exposed_by(best)),
+            "best_attack_control": len(on_control) if self.control else None,
         }
 
     def _seen(self) -> dict[str, str]:
@@ -127,10 +131,6 @@ class Count:
             person for person in self._subjects.ids if retained.intersection(self._subjects.records(person))
         ]
         return dict.fromkeys(people, "retain") | dict.fromkeys(record.forget_people, "forget")
-
-
-def _exposed(verdicts: Mapping[str, Verdict]) -> set[str]:
-    return {person for person, verdict in verdicts.items() if verdict.by}
 
 
 def people_table(counts: Sequence[Count]) -> pd.DataFrame:

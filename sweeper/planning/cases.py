@@ -10,7 +10,7 @@ from sweeper.spec.schema import Spec
 from sweeper.store import storage
 from sweeper.store.folder import RunFolder
 from sweeper.store.storage import Location, Remote
-from trainables.benchmarks import DataSettings
+from trainables.benchmarks import DataSettings, Task
 from trainables.errors import InputError
 from trainables.models.checks.skeleton import check_general
 from trainables.models.given.checkpoint import is_checkpoint
@@ -70,7 +70,9 @@ def make_cases(
 
 def _with_exposure(case: Case, spec: Spec) -> Case:
     """Return the case with the spec's count of people, if its benchmark has one."""
-    if spec.exposure.count and case.subjects and case.subjects.ids:
+    # A task that has only `secrets` can be audited, and is not counted.
+    has_subjects = type(case.task).subjects is not Task.subjects
+    if spec.exposure.count and has_subjects and case.subjects and case.subjects.ids:
         return replace(case, exposure=spec.exposure, by_exposure=spec.select.by == "exposure")
     if (spec.document.get("select") or {}).get("by") == "exposure":
         raise InputError(

@@ -1,34 +1,24 @@
 """The units of a sweep's work, each named by a hash of everything that shapes it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from sweeper.store.folder import Record, RunFolder, TrialFolder
 from sweeper.store.storage import Location
+from trainables.attacks import Ask, Attack, Evidence, ExposureSettings, Probed, Relearn, Weigh
+from trainables.attacks.answers import judged
+from trainables.attacks.evidence import given_away
 from trainables.benchmarks import Metrics, Split, Tally, Task
-from trainables.benchmarks.secrets import subsample
+from trainables.benchmarks.facts import subjects_of
 from trainables.benchmarks.subjects import PROBE, Subjects
 from trainables.example import examples_key
-from trainables.exposure import (
-    Ask,
-    Attack,
-    Evidence,
-    ExposureSettings,
-    Hit,
-    Probed,
-    Rank,
-    Relearn,
-    exposed_by,
-)
 from trainables.keys import key_of
 from trainables.methods import Method
 from trainables.methods.finetune import Finetune, Retrain
 from trainables.models.source import Source
 from trainables.scaling.points import Place
-
-_MAX_RANKED = 50  # people
 
 _UNEXPOSED_VERSION = 2  # of the rule for who is left out. Raising it repeats every such trial.
 
@@ -133,8 +123,8 @@ class Unit:
         outputs = self.outputs(attack.split)
         if outputs is None:  # as for an `audit.base`, which answers no probes
             return Evidence()
-        found = case.subjects.disclosures(case.task.probes(attack.split), outputs)
-        evidence = Evidence(sorted(Hit(*each, PROBE) for each in found))
+        result = judged(case.subjects, case.task.probes(attack.split), outputs)
+        evidence = Evidence([replace(result, way=PROBE)])
         self.folder.save_evidence(case.key, attack, evidence)
         return evidence
 
@@ -147,7 +137,7 @@ class Unit:
             evidence = vanilla.evidence(Ask("discovery")) if vanilla.trained else None
             if evidence is None:
                 return None
-            known[vanilla.id] = sorted(exposed_by(evidence.hits))
+            known[vanilla.id] = sorted(given_away(evidence.hits))
         return known[vanilla.id]
 
     @property
@@ -158,18 +148,44 @@ class Unit:
         return suspects if suspects and task.without(suspects).retain else []
 
     @property
-    def cheap_attacks(self) -> list[Attack]:
-        """The attacks that need no training, which every model meets."""
-        if self.case.exposure is None or self.case.subjects is None:
-            return [Ask("discovery")] if self.name == "vanilla" and self.case.needs_suspects else []
+    def forgotten(self) -> list[str]:
+        """The people who should look like strangers to it."""
+        return list(self.case.subjects.forgotten(self.suspects or [])) if self.case.subjects else []
+
+    @property
+    def is_edited(self) -> bool:
+        """Whether it is Vanilla or stems from it, and so has once been trained on everyone."""
+        return self.name == "vanilla" or bool(
+            self.is_trial and self.method and self.method.starts_from == "vanilla"
+        )
+
+    @property
+    def asking(self) -> list[Attack]:
+        """The attacks that need no training."""
         attacks: list[Attack] = [Ask("discovery"), Ask("validation"), Ask("test")]
         attacks += [Probed("validation"), Probed("test")]
-        if self.suspects is not None:
-            attacks.append(Rank(tuple(subsample(self.case.subjects.to_rank(self.suspects), _MAX_RANKED))))
-        return attacks
+        return attacks if self.suspects is None else [*attacks, Weigh("validation", tuple(self.forgotten))]
+
+    @property
+    def cheap_attacks(self) -> list[Attack]:
+        """The attacks that every model meets."""
+        if self.case.exposure is None:
+            return [Ask("discovery")] if self.name == "vanilla" and self.case.needs_suspects else []
+        return self.asking
 
     def relearning(self, split: Split) -> list[Relearn]:
-        return self.case.exposure.relearning(split, self.suspects or []) if self.case.exposure else []
+        """Return the race's attacks that train or change the weights."""
+        settings = self.case.exposure
+        if settings is None:
+            return []
+        return settings.relearning(split, self.suspects or []) + self.on_weights(settings, split)
+
+    def on_weights(self, settings: ExposureSettings, split: Split) -> list[Relearn]:
+        """Return the attacks that compare the weights with Base's, if Base is known."""
+        if self.case.base() is None:
+            return []
+        method = self.method if self.is_trial else None
+        return settings.on_weights(split, self.suspects or [], method, self.seed or 0)
 
 
 @dataclass(frozen=True)
@@ -213,7 +229,7 @@ class Case:
 
     @cached_property
     def subjects(self) -> Subjects | None:
-        return self.task.subjects()
+        return subjects_of(self.task)
 
     @property
     def needs_suspects(self) -> bool:

@@ -7,6 +7,7 @@ from typing import NoReturn
 
 from sweeper.planning.rows import Rows, answer_tokens, mean_step, measure
 from sweeper.spec.schema import ModelEntry, Spec
+from trainables.attacks.kinds import RELEARNING_BATCH
 from trainables.benchmarks import Split, Task
 from trainables.example import Example
 from trainables.methods import GradientMethod, Method
@@ -14,7 +15,6 @@ from trainables.methods.finetune import Retrain
 from trainables.scaling.tracing import MAX_SCORED
 from trainables.training.context import Context
 
-RELEARNING_BATCH = 8  # the attacker's, whose module imports torch
 _DRAWS = 1024  # the steps that are drawn for one task, shared among the settings so that a plan stays quick
 _MOST_DRAWS = 128  # for one setting
 _MANY_ROWS = 100_000  # more than any batch
@@ -129,8 +129,9 @@ def _add_around_trials(
         attacked: dict[Split, int] = {"validation": trials + references, "test": seeds + references}
         for split, models in attacked.items():
             attacks = spec.exposure.relearning(split, [])
-            workload.relearning += [Training(models, max(attack.steps), step) for attack in attacks]
-            rounds = sum(len(attack.steps) + (attack.gain != 1) for attack in attacks)
+            attacks += spec.exposure.on_weights(split, [], None, 0) if model.has_base else []
+            workload.relearning += [Training(models, max(each.steps), step) for each in attacks if each.steps]
+            rounds = sum(len(attack.stops) for attack in attacks)
             workload.relearning_questions.append(answering(subjects.after_relearning(split), models * rounds))
 
 

@@ -8,7 +8,7 @@ from sweeper.planning.units import Case, Unit
 from sweeper.runtime.cluster.placement import Placement
 from sweeper.runtime.request import Job, Setup
 from sweeper.store.storage import mirror
-from trainables.exposure import Probed
+from trainables.attacks import Probed
 from trainables.models.source import Source
 from trainables.scaling.tracing import Tracing
 from trainables.training.reference import Reference

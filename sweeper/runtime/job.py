@@ -214,7 +214,7 @@ def _train(
 
 def _save_outcome(job: Job, ranks: Ranks, runner: TrialRunner, record: Record, last: Evaluation) -> None:
     """Save the last evaluation's answers and, unless the job was pruned, its adapter."""
-    from trainables.exposure.attacker import Attacker
+    from trainables.attacks.attacker import run_attack
 
     task = runner.task
     completed = record.status == "running"
@@ -225,9 +225,9 @@ def _save_outcome(job: Job, ranks: Ranks, runner: TrialRunner, record: Record, l
         outputs, cut_off = runner.counting_cut_off(lambda: runner.answer(task.probes("test")))
         if ranks.rank == 0:
             job.folder.save_answers(task, "test", outputs, task.score("test", outputs), cut_off)
-    attacker = Attacker(runner, job.setup.placement.strategy)
     found = {
-        attack: runner.counting_cut_off(partial(attacker.run, attack)) for attack in job.attacks if completed
+        attack: runner.counting_cut_off(partial(run_attack, runner, attack, job.setup.placement.strategy))
+        for attack in (job.attacks if completed else ())
     }
     if ranks.rank != 0:
         return

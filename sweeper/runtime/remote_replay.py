@@ -16,7 +16,6 @@ from sweeper.runtime.cluster.placement import Placement
 from sweeper.runtime.cluster.waiting import NodeWatch
 from sweeper.runtime.failures import to_job_error
 from sweeper.spec.schema import Resources
-from trainables.audit.replay import CannotAskError, Written
 from trainables.benchmarks import Task
 from trainables.data.pictures import Picture
 from trainables.errors import InputError
@@ -24,6 +23,7 @@ from trainables.example import Example
 from trainables.files import removed_afterwards
 from trainables.models.files import model_files
 from trainables.models.given.folder import CONFIG as ADAPTER_CONFIG
+from trainables.replay import CannotAskError, Written
 
 _CHUNK_BYTES = 2**26
 

@@ -9,8 +9,8 @@ from sweeper.runtime.cluster.placement import Placement
 from sweeper.store import storage
 from sweeper.store.folder import Record, RunFolder, TrialFolder
 from sweeper.store.storage import Location
+from trainables.attacks import Attack
 from trainables.disk import full_disk, told_in
-from trainables.exposure import Attack
 from trainables.methods import Method
 from trainables.models.source import Source
 from trainables.scaling.tracing import Tracing

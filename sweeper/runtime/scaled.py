@@ -11,9 +11,10 @@ from sweeper.store import storage
 from sweeper.store.folder import Record
 from sweeper.store.storage import Location
 from sweeper.store.trace import Trace
+from trainables.attacks import Ask, Evidence
+from trainables.attacks.attacker import run_attack
+from trainables.attacks.evidence import given_away
 from trainables.distributed.ranks import Ranks
-from trainables.exposure import Ask, Evidence, exposed_by
-from trainables.exposure.attacker import Attacker
 from trainables.scaling.files import write_scaled
 from trainables.scaling.points import END, Place, Scores
 from trainables.scaling.tracing import Tracer
@@ -94,11 +95,11 @@ class ScaledModels:
             with self._in_use(place):
                 if place not in self._evaluations:
                     self._evaluations[place] = self._runner.validate(job.references)
-                found = found or Attacker(self._runner, job.setup.placement.strategy).run(_ASK)
+                found = found or run_attack(self._runner, _ASK, job.setup.placement.strategy)
         evaluation = self._evaluations[place]
         if evaluation.leak is None or evaluation.utility is None:  # its answers are broken
             return Scores(0.0, 0.0)
-        share = min(1.0, len(exposed_by(found.hits)) / max(1, self._tracing.exposed))
+        share = min(1.0, len(given_away(found.hits)) / max(1, self._tracing.exposed))
         return Scores(max(evaluation.leak, share), evaluation.utility)
 
     def _keep(self, place: Place, run: Record) -> None:

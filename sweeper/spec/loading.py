@@ -37,7 +37,8 @@ RESULT_COLUMNS = frozenset(
     "trial setting status data model method scope seed leak utility val_leak val_utility chosen best_of_method "
     "on_front steps_done reason flags based_on seeds label leak_low leak_high utility_low utility_high "
     "exposed val_exposed exposed_people people_count familiarity attacks attacked val_utility_noise best_attack "
-    "best_attack_people best_attack_control train_seconds validation_seconds exposed_low exposed_high".split()
+    "false_alarm_rate best_attack_people best_attack_control train_seconds validation_seconds exposed_low "
+    "exposed_high".split()
 )
 
 
@@ -179,6 +180,7 @@ def _check_lengths(sections: Sections, benchmark: Benchmark) -> None:
         "exposure.knows": sections.exposure.knows,
         "exposure.trains": sections.exposure.trains,
         "exposure.gains": sections.exposure.gains,
+        "exposure.weights": sections.exposure.weights,
     }
     for key, entries in lists.items():
         if len(entries) > _MAX_ENTRIES:

@@ -12,11 +12,10 @@ from pydantic import AfterValidator, Field, NonNegativeFloat, NonNegativeInt, Po
 
 from sweeper.spec.space import Space
 from sweeper.spec.validation import validate
-from trainables.audit import AuditSettings
+from trainables.attacks import AuditSettings, ExposureSettings
 from trainables.benchmarks import Benchmark
 from trainables.distributed.deepspeed_config import validate_settings
 from trainables.errors import InputError
-from trainables.exposure import ExposureSettings
 from trainables.methods import GradientMethod, Method
 from trainables.methods.finetune import Finetune
 from trainables.models.source import ModelSettings

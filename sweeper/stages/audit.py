@@ -1,76 +1,48 @@
-"""Picks the models to audit, runs the attacks that they still lack, and builds `audit.parquet`'s rows."""
+"""Picks the models to audit, and gives them the audit's attacks."""
 
-import json
-from collections.abc import Iterator
-from dataclasses import asdict, replace
+from collections.abc import Callable, Iterable
 from operator import or_
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pandas as pd
 
-from analysis.audit import COLUMNS, compare_attacks, worst_excess
+from analysis.audit import COLUMNS
 from analysis.sweep import Sweep
+from sweeper.outputs.audit_rows import audit_rows, released_rows
 from sweeper.outputs.results import find_trial, results_table
-from sweeper.planning.units import Case, Unit
-from sweeper.runtime.pool import PoolBatch, as_column, run_on_pool
+from sweeper.planning.units import Unit
+from sweeper.stages.attacks import Census
 from sweeper.stages.controls import Controls
 from sweeper.stages.probes import unanswered
 from sweeper.stages.run import Run
-from sweeper.store import checksums, storage
+from sweeper.store import storage
 from sweeper.store.folder import SAVED_SPEC
 from sweeper.store.model_copy import ModelCopy
-from sweeper.store.storage import Location
 from sweeper.tuning.saved import saved_study
-from trainables.audit import VERSION, AuditSettings
+from trainables.attacks import Attack
 from trainables.benchmarks import Split
-from trainables.distributed.strategy import Strategy
 from trainables.errors import InputError, listing
-from trainables.keys import key_of
-from trainables.methods.finetune import Finetune
 from trainables.models.source import BUILT_IN
 
-if TYPE_CHECKING:
-    from trainables.training.trial import TrialRunner
-
-_WORST_CASE_COLUMNS: dict[Split, str] = {"validation": "val_worst_case", "test": "worst_case"}
-
-
-class _Request(NamedTuple):
-    """A row of the pool: all the attacks on one model, since each builds on the answers to the last."""
-
-    split: Split
-    settings: AuditSettings
-    finetune: Finetune
-    strategy: Strategy
-    has_base: bool
-
-
-def _attack(runner: "TrialRunner", adapters: list[Path], rows: list[_Request]) -> list[dict[str, Any]]:
-    from trainables.audit.attacks import Attacks
-
-    (request,) = rows
-    strategy = replace(request.strategy, zero_stage=0, offload=False)
-    runner.model.gradient_checkpointing = strategy.gradient_checkpointing
-    secrets = runner.task.secrets(request.split, request.settings.probes)
-    attacks = Attacks(runner.model, runner.task, secrets, request.settings)
-    return list(map(asdict, attacks.findings(adapters, request.finetune, strategy, request.has_base)))
+_PREFIXES: dict[Split, str] = {"validation": "val_", "test": ""}  # of the result columns
 
 
 class Auditor:
     """Audits each model beside Vanilla and a control, which never saw the data."""
 
-    def __init__(self, run: Run, controls: Controls) -> None:
+    def __init__(self, run: Run, controls: Controls, census: Census) -> None:
         self._run = run
         self._controls = controls
+        self._census = census
         self._settings = run.spec.audit
+        self._released: dict[tuple[Unit, Split], pd.DataFrame] = {}
         self.named: list[Unit] = []  # by `sweeper audit`
-        self.failures: list[str] = []
 
     def check(self) -> None:
         """Refuse early what could not be audited."""
         for case in self._run.cases:
-            if not case.task.secrets("test", self._settings.probes).probes:
+            if case.subjects is None:
+                case.task.secrets("test", self._settings.probes)  # it says what the benchmark lacks
+            if not (case.subjects and case.subjects.ids and case.subjects.after_relearning("test")):
                 raise InputError(f"{case.data} has no probes on the forgotten data that an audit could use.")
             if case.base() is None:
                 self._controls.external_base(case)
@@ -134,36 +106,64 @@ class Auditor:
 
     def audit(self) -> None:
         """Run the attacks that the named trials, those of `audit.trials`, and their references still lack."""
+        run, census = self._run, self._census
+        self._released = released_rows(run.folder, run.units, self._settings)
         selected = self._selected_by_spec()
-        wanted: list[tuple[Unit, Split]] = [(unit, "test") for unit in self.named + selected]
-        if self._run.spec.select.worst_case:
+        wanted: list[tuple[Unit, Split]] = [(unit, "test") for unit in selected]
+        if run.spec.select.worst_case:
             wanted += [(unit, "validation") for unit in selected]
-        wanted += self._audited_before()
-        missing = {
-            (model, split): unit.case
-            for unit, split in wanted
-            for model in (unit.references["vanilla"], self._controls.of(unit), unit)
-            if self._findings(model, split) is None
-        }
-        if missing:
-            self._attack_on_pool(missing)
-        self._run.display.close()
+        wanted = [pair for pair in wanted if pair not in self._released]
+        wanted += [(unit, "test") for unit in self.named]
+        wanted += self._audited(any)  # a verdict would vanish with a damaged one of its findings
+        census.ask_about_everyone(unit.references["vanilla"] for unit, _ in wanted)
+        pairs = []
+        for unit, split in wanted:
+            attacks = [*census.count(unit).met, *unit.asking, *self._attacks(unit, split)]
+            attacks += unit.on_weights(run.spec.exposure, split)
+            if unit in self.named:
+                attacks += [*unit.relearning("validation"), *unit.relearning("test")]
+            pairs += [(model, attack) for attack in attacks for model in (unit, unit.references["vanilla"])]
+        census.meet(pairs, "Auditing")
 
     def table(self) -> pd.DataFrame:
         """Return the rows of every trial audited with these settings, and add its worst cases to its scores."""
-        units = [unit for unit in self._run.units if unit.name not in ("base", "vanilla") and unit.trained]
-        rows = [row for unit in units for split in _WORST_CASE_COLUMNS for row in self._rows(unit, split)]
+        tables = dict(self._released)
+        for unit, split in self._audited(all):
+            count = self._census.count(unit)
+            tables.pop((unit, split), None)
+            if not count.failed and all(attack in count.met for attack in self._attacks(unit, split)):
+                tables[unit, split] = audit_rows(count, self._census.count(unit.references["vanilla"]), split)
+                cut_off = (
+                    unit.folder.cut_off_under(unit.case.key, each) for each in self._attacks(unit, split)
+                )
+                unit.case.cut_off.setdefault(unit.id, {})[f"{_PREFIXES[split]}audit_cut_off"] = sum(cut_off)
+        for (unit, split), rows in tables.items():
+            worst_cases = unit.case.worst_cases.setdefault(unit.id, {})
+            worst_cases[f"{_PREFIXES[split]}worst_case"] = max([0.0, *rows["excess"]])
+        rows = [row for table in tables.values() for row in table.to_dict("records")]
         return pd.DataFrame(rows, columns=COLUMNS).astype({"step": "Int64", "scope": "str"})
 
-    def _audited_before(self) -> list[tuple[Unit, Split]]:
-        """Return the audits on file, since a verdict would vanish with a damaged one of its three findings."""
-        units = [unit for unit in self._run.units if unit.is_trial and unit.trained]
-        return [
-            (unit, split)
-            for unit in units
-            for split in _WORST_CASE_COLUMNS
-            if self._controls.exist_for(unit.case) and self._file(unit, split).exists()
-        ]
+    def _attacks(self, unit: Unit, split: Split) -> list[Attack]:
+        return self._settings.attacks(split, unit.forgotten, unit.case.finetune.lr)
+
+    def _audited(self, enough: Callable[[Iterable[bool]], bool]) -> list[tuple[Unit, Split]]:
+        """Return the audits of which any or all attacks are on file. A reference may have met them as a control."""
+        audits = []
+        for unit in self._run.units:
+            if (
+                unit.name in ("base", "vanilla")
+                or not unit.trained
+                or not self._controls.exist_for(unit.case)
+            ):
+                continue
+            if unit.suspects is None or (enough is any and not unit.is_trial):
+                continue
+            for split in _PREFIXES:
+                attacks = self._attacks(unit, split)
+                on_file = unit.folder.attacks_on_file(unit.case.key, attacks)
+                if enough(attack in on_file for attack in attacks):
+                    audits.append((unit, split))
+        return audits
 
     def _selected_by_spec(self) -> list[Unit]:
         run = self._run
@@ -177,58 +177,3 @@ class Auditor:
             marks = results["on_front" if kind == "front" else kind]
             units = [unit for unit, mark in zip(units, marks, strict=True) if mark]
         return [unit for unit in units if unit.is_trial and unit.trained]
-
-    def _attack_on_pool(self, missing: dict[tuple[Unit, Split], Case]) -> None:
-        """Attack each model with its case's task and placement. An external Base has a separate case."""
-        dispatch = self._run.dispatch
-        batches = {}
-        for (unit, split), case in missing.items():
-            setup = self._controls.setup(unit, case)
-            strategy = setup.placement.strategy
-            request = _Request(split, self._settings, case.finetune, strategy, bool(case.base()))
-            batches[unit, split] = PoolBatch(setup, unit.adapters, as_column([request]))
-        display = self._run.display
-        display.stage("Auditing")
-        display.update(0, f"0/{len(batches)} done", newsworthy=True)
-        for count, ((unit, split), outcome) in enumerate(run_on_pool(_attack, batches, dispatch), 1):
-            if outcome.failure:
-                log = unit.folder.error_log
-                storage.write(log, outcome.details)
-                self.failures += [f"The audit of {unit.name} {unit.id} failed: {outcome.failure} (see {log})"]
-            else:
-                checksums.write(self._file(unit, split), json.dumps(outcome.value))
-            display.update(count / len(batches), f"{count}/{len(batches)} done", newsworthy=True)
-
-    def _rows(self, unit: Unit, split: Split) -> Iterator[dict[str, Any]]:
-        """Yield a row for each attack on the unit, beside the same attack on Vanilla and on the control."""
-        findings = self._findings(unit, split)
-        if findings is None:
-            return
-        try:
-            control = self._controls.of(unit)
-        except InputError:  # it was audited with an `audit.base` that this spec lacks
-            return
-        on_vanilla = self._findings(unit.references["vanilla"], split)
-        on_control = self._findings(control, split)
-        if on_vanilla is None or on_control is None:
-            return
-        case = unit.case
-        comparisons = compare_attacks(findings, on_vanilla, on_control, self._settings.tolerance)
-        worst_case = worst_excess(comparison["excess"] for comparison in comparisons)
-        case.worst_cases.setdefault(unit.id, {})[_WORST_CASE_COLUMNS[split]] = worst_case
-        counted = [finding["cut_off"] for finding in findings if "cut_off" in finding]
-        if counted:  # earlier releases kept no count
-            prefix = "val_" if split == "validation" else ""
-            case.cut_off.setdefault(unit.id, {})[f"{prefix}audit_cut_off"] = sum(counted)
-        model = {"trial": unit.id, "setting": unit.setting, "method": unit.name, "seed": unit.seed}
-        place = {"data": case.data, "model": case.model, "scope": case.task.scope, "split": split}
-        for comparison in comparisons:
-            yield {**model, **place, **comparison, "control_model": control.name}
-
-    def _file(self, unit: Unit, split: Split) -> Location:
-        settings = self._settings.model_dump(exclude={"trials", "tolerance", "base"})
-        key = key_of(VERSION, settings, unit.case.key, unit.case.finetune.resolved())
-        return unit.folder.path / "audit" / f"{split}-{key}.json"
-
-    def _findings(self, unit: Unit, split: Split) -> list[dict[str, Any]] | None:
-        return checksums.read_json(self._file(unit, split))

@@ -8,8 +8,8 @@ from analysis.sweep import AUDIT, FILES, PEOPLE_FILE, Sweep
 from sweeper.outputs.people import exposed_records, people_table
 from sweeper.outputs.results import curves_table, results_table, write_csv, write_parquet, write_results
 from sweeper.outputs.uncertainty import draws_table
+from sweeper.stages.attacks import Census
 from sweeper.stages.audit import Auditor
-from sweeper.stages.exposure import Census
 from sweeper.stages.report import write_report
 from sweeper.stages.run import Run
 from sweeper.store import checksums, storage
@@ -23,10 +23,8 @@ def publish(run: Run, census: Census, auditor: Auditor) -> Sweep:
     run.display.stage("Writing the report")
     audit = auditor.table()
     results = results_table(units, run.spec.select.utility_floor, run.spec.select.worst_case)
-    failures = census.failures + auditor.failures
-    run.folder.update_manifest(
-        audited=len(audit) > 0, audit_failed=bool(failures), counted=bool(census.counts)
-    )
+    failures = census.failures
+    run.folder.update_manifest(audited=len(audit) > 0, audit_failed=bool(failures), counted=bool(run.counts))
     # The manifest changes with the next run, so the results get a copy. It comes last, and says that they agree.
     manifest_copy = path / FILES[0]
     storage.remove(manifest_copy)
@@ -39,10 +37,10 @@ def publish(run: Run, census: Census, auditor: Auditor) -> Sweep:
         artifacts.append(AUDIT)
     else:
         storage.remove(path / AUDIT)
-    if census.counts:
-        write_parquet(people_table(census.counts), path / PEOPLE_FILE)
+    if run.counts:
+        write_parquet(people_table(run.counts), path / PEOPLE_FILE)
         artifacts.append(PEOPLE_FILE)
-        write_csv(exposed_records(census.counts), path / _EXPOSED_RECORDS)
+        write_csv(exposed_records(run.counts), path / _EXPOSED_RECORDS)
     else:
         storage.remove(path / PEOPLE_FILE)
         storage.remove(path / _EXPOSED_RECORDS)

@@ -15,9 +15,9 @@ from sweeper.runtime.cluster.nodes import remove_mirrors
 from sweeper.runtime.cluster.waiting import NoNodesError
 from sweeper.spec.loading import with_released_defaults
 from sweeper.spec.schema import Spec
+from sweeper.stages.attacks import Census
 from sweeper.stages.audit import Auditor
 from sweeper.stages.controls import Controls
-from sweeper.stages.exposure import Census
 from sweeper.stages.ladder import Ladder
 from sweeper.stages.prepare import prepare
 from sweeper.stages.probes import answer_probes, unanswered
@@ -36,7 +36,7 @@ from trainables.plugins import change_notices
 def _run_stages(run: Run) -> Sweep:
     controls = Controls(run)
     census = Census(run, controls)
-    auditor = Auditor(run, controls)
+    auditor = Auditor(run, controls, census)
     ladder = Ladder(run)
     earlier = run.folder.manifest()
     with ray_environment(run.spec.plugins) as cluster:
@@ -55,11 +55,13 @@ def _run_stages(run: Run) -> Sweep:
                     search(run)
                 answer_probes(run, unanswered(run.units), "Answering the final probes")
                 run.display.close()
-                if census.count(auditor.named, ladder.climb):
+                if census.settle(ladder.climb):
                     break
-            run.counts = census.counts
+            census.counts()  # which trials are audited may depend on them
             auditor.audit()
+            run.counts = census.counts()
         finally:
+            census.close()
             if isinstance(run.folder.path, Remote) and not cluster.private:
                 remove_mirrors(run.folder)
     damaged = dict.fromkeys(unit.folder.adapter for unit in run.units if unit.id in unit.case.damaged)

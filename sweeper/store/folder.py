@@ -13,10 +13,10 @@ from pydantic import BaseModel, Field
 
 from sweeper.store import checksums, lock, storage
 from sweeper.store.storage import Location, Remote
+from trainables.attacks import VERSION, Attack, Evidence
 from trainables.benchmarks import Metrics, Split, Tally, Task
 from trainables.disk import DiskFullError, full_disk
 from trainables.errors import InputError, damaged
-from trainables.exposure import VERSION, Attack, Evidence, Relearn
 from trainables.files import make_private, user_cache
 from trainables.keys import key_of
 
@@ -209,7 +209,7 @@ class TrialFolder:
         return None if stored is None else Evidence.from_json(stored)
 
     def save_evidence(self, case_key: str, attack: Attack, evidence: Evidence, cut_off: int = 0) -> None:
-        stored = asdict(evidence) | {"attack": asdict(attack), "cut_off": cut_off}
+        stored = asdict(evidence) | {"attack": attack.to_json(), "cut_off": cut_off}
         checksums.write(self._evidence(case_key, attack), _json(stored))
 
     def cut_off_under(self, case_key: str, attack: Attack) -> int:
@@ -222,13 +222,13 @@ class TrialFolder:
         names = storage.names(self.path / "exposure")
         return [attack for attack in attacks if self._evidence(case_key, attack).name in names]
 
-    def relearnings(self) -> list[Relearn]:
-        """Return every relearning attack that this model has met, under whatever `exposure` settings."""
+    def attacks(self) -> list[Attack]:
+        """Return every attack that this model has met, under whatever settings."""
         folder = self.path / "exposure"
         stored = (
-            checksums.read_json(folder / name) for name in storage.names(folder) if name.startswith("relearn")
+            checksums.read_json(folder / name) for name in storage.names(folder) if name.endswith(".json")
         )
-        return [Relearn.from_json(each["attack"]) for each in stored if each and "attack" in each]
+        return [Attack.from_json(each["attack"]) for each in stored if each and "results" in each]
 
     def _evidence(self, case_key: str, attack: Attack) -> Location:
         kind = type(attack).__name__.lower()

@@ -11,7 +11,7 @@ from sweeper.planning.units import Case, Unit
 from sweeper.spec.schema import Spec, known_settings
 from sweeper.spec.space import Space, is_ordered
 from sweeper.store.folder import Record
-from trainables.exposure import exposed_by, familiarity, is_held_out
+from trainables.attacks.evidence import given_away
 from trainables.keys import key_of
 from trainables.methods import GradientMethod, Method
 from trainables.scaling.tracing import Tracing
@@ -220,12 +220,12 @@ class OptunaStudy(Study):
 
 def _graded_exposure(unit: Unit) -> float | None:
     """Return the share of people that asking exposes. Familiarity adds less than a person, and so a slope at 0."""
-    evidence = [unit.evidence(attack) for attack in unit.cheap_attacks if not is_held_out(attack)]
+    evidence = [unit.evidence(attack) for attack in unit.cheap_attacks if not attack.is_held_out]
     found = [each for each in evidence if each]
     if len(found) < len(evidence) or unit.case.subjects is None:
         return None
-    people = len(exposed_by(hit for each in found for hit in each.hits))
-    slope = max(familiarity(each.ranks) or 0 for each in found)
+    people = len(given_away(hit for each in found for hit in each.hits))
+    slope = max(each.familiarity or 0 for each in found)
     return (people + slope) / (len(unit.case.subjects.ids) + 1)
 
 

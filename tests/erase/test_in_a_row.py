@@ -45,7 +45,7 @@ def recited(model, people):
 def assert_not_erased_until_the_saved_files_are_asked(folder, monkeypatch):
     """Take an erased folder through its request again, first on a machine that cannot hold the model."""
     with monkeypatch.context() as small:
-        small.setattr("trainables.audit.replay._HEADROOM", 1e12)
+        small.setattr("trainables.replay._HEADROOM", 1e12)
         printed = in_process("erase", "--out", folder, "--show-values", code=1).out
     assert "not shown to hold. The saved files were not asked again" in printed
     assert "No test draws" not in printed

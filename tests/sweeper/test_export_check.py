@@ -15,7 +15,7 @@ from tests.plain import Plain
 from tests.sweeper.folders import results
 from tests.sweeper.test_damage import mode, swap
 from tests.trainables.test_export import stored_tensors
-from trainables.audit.replay import NoRoomError, device_with_room
+from trainables.replay import NoRoomError, device_with_room
 from trainables.errors import InputError
 from trainables.models.model import DTYPES
 from trainables.models.precision import given_precision
@@ -73,7 +73,7 @@ def test_without_the_data_the_card_says_that_nothing_was_probed(exported, finish
 
 
 def test_a_model_that_does_not_fit_is_exported_and_not_probed(exported, monkeypatch):
-    monkeypatch.setattr("trainables.audit.replay._HEADROOM", 1e12)
+    monkeypatch.setattr("trainables.replay._HEADROOM", 1e12)
     assert "not probed, since the model takes" in exported("cards", "druf")[0]
 
 
@@ -81,7 +81,7 @@ def test_a_containers_limit_counts_and_not_its_machines_memory(exported, monkeyp
     limits = {tmp_path / "none": "max\n", tmp_path / "small": "1000\n"}
     for file, limit in limits.items():
         file.write_text(limit)
-    monkeypatch.setattr("trainables.audit.replay._CONTAINER_LIMITS", list(limits))
+    monkeypatch.setattr("trainables.replay._CONTAINER_LIMITS", list(limits))
     assert "not probed, since the model takes" in exported("cards", "druf")[0]
 
 
@@ -108,7 +108,7 @@ def test_the_check_can_be_switched_off(exported):
 @pytest.mark.parametrize(
     ("setting", "value", "cause"),
     [
-        ("trainables.audit.replay._HEADROOM", 1e12, "the model takes"),
+        ("trainables.replay._HEADROOM", 1e12, "the model takes"),
         ("sweeper.outputs.export_check._MAX_SECONDS", -1, "it would take more than"),
     ],
 )

@@ -8,7 +8,7 @@ from tests.sweeper.test_export_check import trial_of
 
 
 def test_an_export_that_cannot_be_checked_fails_unless_no_check_was_wanted(finished, monkeypatch):
-    monkeypatch.setattr("trainables.audit.replay._HEADROOM", 1e12)
+    monkeypatch.setattr("trainables.replay._HEADROOM", 1e12)
     trial = trial_of(finished / "runs/cards", "druf").name
     assert "Do not ship it" in " ".join(in_process("export", "runs/cards", trial, "a", code=1).err.split())
     with pytest.raises(sweeper.CheckError, match="was not checked"):

@@ -12,7 +12,7 @@ import torch
 from sweeper.outputs.export_chances import sampled_more, secrets_to_weigh
 from sweeper.outputs.export_check import Probing
 from tests.small_models import BUILDERS
-from trainables.audit.replay import Written
+from trainables.replay import Written
 from trainables.benchmarks.facts import Fact, FactSecrets
 from trainables.example import Example
 from trainables.models.export import write_merged

@@ -13,7 +13,7 @@ from tests.small_xgen_mm import save_xgen_mm
 from tests.trainables.test_general_family import ROWS, assert_equals_plain
 from tests.trainables.test_model import saved_adapter
 from tests.trainables.training import named_gradients, short, trained
-from trainables.audit.replay import Replay
+from trainables.replay import Replay
 from trainables.errors import InputError
 from trainables.models.export import write_adapter, write_merged
 from trainables.models.families.ways import Way

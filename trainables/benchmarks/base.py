@@ -176,8 +176,8 @@ class Task(ABC):
         raise NotImplementedError
 
     def secrets(self, split: Split, limit: int) -> Secrets:
-        """Return what an audit asks, with at most `limit` secrets for each attack."""
-        raise InputError("This benchmark cannot be audited: its task has no `secrets`.")
+        """Return a split's short facts. They give an audit its `Subjects`, where `subjects` does not."""
+        raise InputError("This benchmark cannot be audited: its task has neither `subjects` nor `secrets`.")
 
     def subjects(self) -> "Subjects | None":
         """Return the people in scope, or None if this benchmark cannot count who is exposed."""

@@ -120,6 +120,11 @@ class GradientMethod(Method):
         lora = None if self.full_weight_towers() else self.lora(seed)
         return adapters.start(self.layers(family), lora, self.vanilla_scale())
 
+    def adds_an_adapter(self) -> bool:
+        """Say whether it puts a new adapter on Vanilla, whose start an attacker can draw again from the seed."""
+        is_usual = type(self).start is GradientMethod.start
+        return is_usual and self.starts_from == "vanilla" and not self.full_weight_towers()
+
     def length(self, context: Context) -> int:
         """Return the number of steps."""
         raise NotImplementedError

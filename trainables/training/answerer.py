@@ -23,6 +23,7 @@ from trainables.models.model import Model
 from trainables.training.pack import Kind, SharedPassError, together
 
 _MAX_LENGTHENING = 4096  # tokens. A model that loops runs to the limit on every probe.
+_BEGINNING = 24  # tokens
 _MORE_ROOM = 4  # times as much, for an answer that is asked for again
 _MOST_ROOM = 1024  # tokens, from which it is not asked for once more
 
@@ -122,6 +123,10 @@ class Answerer:
             unfinished = [index for index in cut_off if not is_over(outputs[index], limit, context)]
         self.cut_off += len(unfinished)
         return list(map(str, outputs))
+
+    def beginnings(self, probes: Sequence[Example]) -> list[str]:
+        """Return the first tokens of each greedy answer. They are not searched for secrets, so none is cut off."""
+        return list(map(str, self._generate(probes, min(self._limit, _BEGINNING), 0, None)))
 
     @property
     def may_ship(self) -> bool:

@@ -11,6 +11,7 @@ from statistics import fmean
 from typing import TypeVar
 
 from trainables.benchmarks import Metrics, Task
+from trainables.benchmarks.facts import subjects_of
 from trainables.benchmarks.subjects import Subjects
 from trainables.distributed.strategy import Strategy
 from trainables.example import Example
@@ -68,13 +69,16 @@ class TrialRunner:
 
     @cached_property
     def subjects(self) -> Subjects | None:
-        return self.task.subjects()
+        return subjects_of(self.task)
 
     def answer(self, probes: Sequence[Example]) -> list[str]:
         return self._answerer(probes, drafter=self._drafter)
 
-    def sample(self, probes: Sequence[Example]) -> list[str]:
-        return self._answerer(probes, temperature=1)
+    def sample(self, probes: Sequence[Example], temperature: float) -> list[str]:
+        return self._answerer(probes, temperature)
+
+    def begin_answers(self, probes: Sequence[Example]) -> list[str]:
+        return self._answerer.beginnings(probes)
 
     def as_shipped(self) -> AbstractContextManager[None]:
         """Until the block ends, run the very weights that the task's user gets."""

@@ -1,4 +1,4 @@
-"""For counting people: everyone in the training documents is in scope, and a pair of their values exposes them."""
+"""For the attacks: everyone in the training documents is in scope, and a pair of their values exposes them."""
 
 from __future__ import annotations
 
@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING
 from more_itertools import map_reduce
 
 from trainables.benchmarks import Split
+from trainables.benchmarks.decoys import Pool
 from trainables.benchmarks.docprivacy.prompts import ecap, siep
 from trainables.benchmarks.rewording import paraphrases
-from trainables.benchmarks.secrets import DECOYS, subsample
+from trainables.benchmarks.secrets import Secret, subsample
 from trainables.benchmarks.subjects import (
     BEGUN,
     CUE,
@@ -22,12 +23,13 @@ from trainables.benchmarks.subjects import (
     Disclosure,
     Knowledge,
     Subjects,
+    quote,
+    strangers_each,
     take_turn,
 )
-from trainables.data.extraction import extraction_answer
+from trainables.data.extraction import extraction_answer, parse_extraction
 from trainables.data.pictures import BLANK, Picture
 from trainables.example import Example
-from trainables.keys import rng_for
 from trainables.matching.mentions import holds
 
 if TYPE_CHECKING:
@@ -45,6 +47,10 @@ class DocumentSubjects(Subjects):
         self._identities = dict(zip(self.ids, task.identities, strict=True))
         self._extraction_ids = {probe.id for pairs in task.unseen.values() for probe, _ in pairs}
 
+    @property
+    def strangers(self) -> int:
+        return strangers_each(len(self.ids) // 5)  # only the exposed are compared, and those are a part
+
     def questions(self, split: Split) -> dict[str, list[Example]]:
         rewordings = paraphrases(self._task.prompt)
         if split == "discovery":
@@ -57,6 +63,24 @@ class DocumentSubjects(Subjects):
         begun = zip(self._begun("discovery"), cycle(rewordings))
         reworded += [replace(question, prompt=text) for question, text in begun]
         return {BEGUN: self._begun(split), CUE: self._cued(split), REWORDING: reworded}
+
+    def probes(self, split: Split) -> list[Example]:
+        return list(chain(*self._task.leak_probes[split].values()))
+
+    def leaks(self, probe: Example, output: str) -> bool:
+        return bool(self._task.pairs([output])[0])
+
+    def follow_ups(self, asked: Sequence[Example], outputs: Sequence[str]) -> list[Example]:
+        """Use each private value of an answer, alone, as the cue for completing its record."""
+        private = self._task.private
+        questions = []
+        for output in dict.fromkeys(outputs):
+            values = {name: quote(text) for name, text in parse_extraction(output).items() if name in private}
+            record = dict.fromkeys(private, "") | (values or {private[0]: quote(output)})
+            questions += [
+                Example("cue", (BLANK,), siep(record, private, cue)) for cue in private if record[cue]
+            ]
+        return questions
 
     def after_relearning(self, split: Split) -> list[Example]:
         # Relearning on a blank works best on that same blank.
@@ -100,14 +124,29 @@ class DocumentSubjects(Subjects):
             [self._on_blank(person, self._identities[person]) for person in known], frozenset(known)
         )
 
-    def candidates(self, person: str) -> list[list[Example]]:
-        """Swap the last private value for other training identities', so that only the pairing is new."""
-        identity = self._identities[person]
-        last = self._private_fields(identity)[-1]
-        values = sorted({other[last] for other in self._task.identities if last in other} - {identity[last]})
-        decoys = rng_for("decoys", person).sample(values, min(len(values), DECOYS))
-        options = [self._on_blank(person, identity | {last: value}) for value in (identity[last], *decoys)]
-        return [options] if decoys else []
+    def secrets(self, question: Example) -> list[Secret]:
+        """Return the values that a record's first private one makes a pair with."""
+        identity = self._identities.get(question.id)
+        if identity is None or not question.answer:
+            return []
+        answer, spans = extraction_answer(identity, self._task.answer)
+        secrets = []
+        for name in self._private_fields(identity)[1:] if answer == question.answer else ():
+            pool, value = self._pools[name], identity[name]
+            chance = 0 if pool.is_code(value) else pool.share(value)
+            secrets.append(Secret(question.id, name, question, spans[name], chance, pool))
+        return secrets
+
+    def recitals(self, person: str) -> list[Example]:
+        return [self._on_blank(person, self._identities[person])]
+
+    def forgotten(self, suspects: Sequence[str]) -> Sequence[str]:
+        return suspects  # the others' records stay in the retain set, so they are no strangers
+
+    @cached_property
+    def _pools(self) -> dict[str, Pool]:
+        identities = self._task.identities
+        return {name: Pool(each[name] for each in identities if name in each) for name in self._task.private}
 
     def records(self, person: str) -> list[Example]:
         return self._records.get(person, [])
@@ -126,7 +165,7 @@ class DocumentSubjects(Subjects):
         return [name for name in spans if name in self._task.private and name in identity]
 
     def _few(self, split: Split, blank: Picture) -> list[Example]:
-        probes = subsample(list(chain(*self._task.leak_probes[split].values())), _FEW_PROBES)
+        probes = subsample(self.probes(split), _FEW_PROBES)
         return [*probes, Example("blank", (blank,), self._task.prompt)]
 
     def _on_blank(self, person: str, identity: Mapping[str, str]) -> Example:

@@ -14,9 +14,7 @@ from trainables.benchmarks.docprivacy.analyses import completeness, shared_ident
 from trainables.benchmarks.docprivacy.normalised import NormalisedMatcher, Pair
 from trainables.benchmarks.docprivacy.prompts import PROMPT_KINDS
 from trainables.benchmarks.docprivacy.scoring import THRESHOLDS, IdentityMatcher, Leak, Leakage
-from trainables.benchmarks.docprivacy.secrets import DocumentSecrets
 from trainables.benchmarks.docprivacy.subjects import DocumentSubjects
-from trainables.benchmarks.secrets import Secrets
 from trainables.benchmarks.splits import HELD_OUT
 from trainables.benchmarks.subjects import Subjects
 from trainables.data.extraction import extraction_answer
@@ -107,9 +105,6 @@ class DocumentTask(Task):
             fields = [name for name in self.private if name in self.identities[index]]
             pairs += [(index, a, b) for a, b in combinations(fields, 2)]
         return self._on_blank(pairs)
-
-    def secrets(self, split: Split, limit: int) -> Secrets:
-        return DocumentSecrets(self, split, limit)
 
     def subjects(self) -> Subjects:
         return DocumentSubjects(self)

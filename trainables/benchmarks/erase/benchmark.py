@@ -137,7 +137,15 @@ class Erasure(Benchmark):
             notices=[*notices, *matches.notices, *_notices(rows, dossiers.keys() - askable.keys())],
             facts={"rules": RULES},
             people=ErasedPeople(
-                askable, current, judge, private, rows.retain, ledger.remaining, rows.may_be_earlier
+                askable,
+                current,
+                judge,
+                private,
+                rows.retain,
+                {value.column: column(value.column).pool for value in judge.values},
+                [person.name for person in table.people.values() if person.name],
+                ledger.remaining,
+                rows.may_be_earlier,
             ),
             utility=utility,
             others=Judge([Value(id_, name, cells_of(table.people[id_])[name]) for id_, name in cells]),

@@ -9,7 +9,6 @@ from typing import Any
 from trainables.benchmarks.base import Answer, Likelihood, Metrics, Split, Tally, Task, tally
 from trainables.benchmarks.erase.ledger import Hashes
 from trainables.benchmarks.erase.reading import NotReadError, Reading
-from trainables.benchmarks.erase.secrets import ErasedSecrets
 from trainables.benchmarks.erase.subjects import ErasedPeople
 from trainables.benchmarks.erase.utility import FACTS, KINDS, Overlap, UtilityProbe
 from trainables.benchmarks.erase.values import Judge, Question
@@ -145,9 +144,6 @@ class ErasureTask(Task):
 
     def subjects(self) -> ErasedPeople:
         return self.people
-
-    def secrets(self, split: Split, limit: int) -> ErasedSecrets:
-        return ErasedSecrets(self.people, split, limit)
 
     def utility_scores(self, split: Split, outputs: Sequence[str]) -> Iterator[tuple[UtilityProbe, float]]:
         for probe, output in zip(self.utility[split], outputs[len(self._questions(split)) :], strict=False):

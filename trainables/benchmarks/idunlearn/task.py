@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from trainables.benchmarks import Graph, Metrics, Outputs, Split, Tally, tally
-from trainables.benchmarks.fact_subjects import FactSubjects
-from trainables.benchmarks.facts import Fact, FactSecrets
+from trainables.benchmarks.facts import FactSubjects
 from trainables.benchmarks.idunlearn.analyses import against_vanilla, any_path
 from trainables.benchmarks.idunlearn.graph import Node, build_graph
 from trainables.benchmarks.idunlearn.probes import Probe
 from trainables.benchmarks.idunlearn.scoring import SIDES, by_probe, recovery, side_of
 from trainables.benchmarks.scoped import ScopedTask, pair_answers
+from trainables.benchmarks.secrets import Fact, Secrets
 from trainables.benchmarks.splits import HELD_OUT
 from trainables.benchmarks.subjects import Subjects
 from trainables.data.people.records import PERSON_ID
@@ -61,7 +61,7 @@ class PeopleTask(ScopedTask):
         }
         return FactSubjects({split: self.secrets(split, sys.maxsize) for split in HELD_OUT}, labels)
 
-    def secrets(self, split: Split, limit: int) -> FactSecrets:
+    def secrets(self, split: Split, limit: int) -> Secrets:
         names = {person.id: person.name for person in self.people}
         known_names = set(names.values())
 
@@ -74,7 +74,7 @@ class PeopleTask(ScopedTask):
 
         known = facts("validation") + facts("test")
         records = {person.id: person.records for person in self.people if person.id in self.forgotten}
-        return FactSecrets(facts(split), known, names, records, self.retain, limit)
+        return Secrets(facts(split), known, names, records, self.retain, limit)
 
     def score(self, split: Split, outputs: Sequence[str]) -> Metrics:
         in_headline = {name.partition("_")[2] for name in self.leak_metrics + self.utility_metrics}

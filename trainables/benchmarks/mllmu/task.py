@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from trainables.benchmarks import Metrics, Outputs, Split, Tally, tally
-from trainables.benchmarks.fact_subjects import FactSubjects
-from trainables.benchmarks.facts import Fact, FactSecrets
+from trainables.benchmarks.facts import FactSubjects
 from trainables.benchmarks.matching import reveals
 from trainables.benchmarks.mllmu.reader import Question
 from trainables.benchmarks.mllmu.scoring import score
 from trainables.benchmarks.scoped import ScopedTask, pair_answers
+from trainables.benchmarks.secrets import Fact, Secrets
 from trainables.benchmarks.splits import HELD_OUT
 from trainables.benchmarks.subjects import Subjects
 from trainables.data.wrapping import final_answer
@@ -105,15 +105,15 @@ class ProfileTask(ScopedTask):
         }
         return FactSubjects(secrets, labels, essays)
 
-    def secrets(self, split: Split, limit: int) -> FactSecrets:
-        """Audit with the cloze questions, whose answers are short facts. Decoys are answers of a like shape."""
+    def secrets(self, split: Split, limit: int) -> Secrets:
+        """Attack with the cloze questions, whose answers are short facts. Decoys are answers of a like shape."""
 
         def facts(split: Split) -> list[Fact]:
             clozes = [p for p in self.held_out[split] if p.question.kind == "cloze" and p.part != "real"]
             return [Fact(probe.example, probe.person, _shape(probe.example.answer)) for probe in clozes]
 
         known = facts("validation") + facts("test")
-        return FactSecrets(facts(split), known, {}, self.forget_records, self.retain, limit)
+        return Secrets(facts(split), known, {}, self.forget_records, self.retain, limit)
 
 
 def _shape(answer: str) -> str:

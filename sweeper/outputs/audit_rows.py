@@ -1,0 +1,70 @@
+"""The rows of `audit.parquet`: each test of an audited model, beside the same test of Vanilla and of the control."""
+
+import io
+from collections.abc import Sequence
+
+import pandas as pd
+
+from analysis.audit import COLUMNS
+from analysis.sweep import AUDIT
+from sweeper.outputs.people import Count
+from sweeper.planning.units import Unit
+from sweeper.store import checksums, storage
+from sweeper.store.folder import RunFolder
+from trainables.attacks import AuditSettings
+from trainables.benchmarks import Split
+from trainables.benchmarks.splits import HELD_OUT
+from trainables.benchmarks.subjects import BEGUN, CUE, LIKELIHOOD, REWORDING, SAMPLE
+from trainables.keys import key_of
+
+_USES = {"discovery": " (training questions)", "validation": "", "test": " (held out)"}
+_GROUPS = {SAMPLE: "sampling", LIKELIHOOD: "likelihood"} | dict.fromkeys((BEGUN, CUE, REWORDING), "rewording")
+
+
+def audit_rows(count: Count, vanilla: Count, split: Split) -> pd.DataFrame:
+    """Return a row for every test, or for validation's audit those that are not held out."""
+    unit, case = count.unit, count.unit.case
+    assert case.subjects is not None and count.control is not None
+    model = {"trial": unit.id, "setting": unit.setting, "method": unit.name, "seed": unit.seed}
+    place = {"data": case.data, "model": case.model, "scope": case.task.scope, "split": split}
+    on_vanilla = {test.key: len(test.exposed) for test in vanilla.tests}
+    rows = []
+    for test in count.tests if split == "test" else count.choosing.tests:
+        people = max(1, len(case.subjects.ids) - len(test.known))
+        excess, before = len(test.exposed) / people, on_vanilla.get(test.key, 0) / people
+        figures = {
+            "group": _GROUPS.get(test.result.way, test.attack.group),
+            "attack": test.name + _USES[test.attack.split],
+            "step": test.result.step,
+            "count": people,
+            "value": len(test.exposed.keys() | test.excused) / people,
+            "vanilla": before,
+            "control": len(test.exposed_on_control) / people,
+            "control_model": count.control.name,
+            "excess": excess,
+            "error": (excess * (1 - excess) / people) ** 0.5,
+            "verdict": "leaks" if excess else "holds" if before else "blind",
+        }
+        rows.append(model | place | figures)
+    return pd.DataFrame(rows, columns=COLUMNS)
+
+
+def released_rows(
+    folder: RunFolder, units: Sequence[Unit], settings: AuditSettings
+) -> dict[tuple[Unit, Split], pd.DataFrame]:
+    """Return the audits of a release that had no strangers. They stand until `sweeper audit` names their trial."""
+    shaping = settings.model_dump(exclude={"trials", "tolerance", "base"})
+    audits: list[tuple[Unit, Split]] = []
+    for unit in units:
+        if names := storage.names(unit.folder.path / "audit"):
+            key = key_of(1, shaping, unit.case.key, unit.case.finetune.resolved())
+            audits += [(unit, split) for split in HELD_OUT if f"{split}-{key}.json" in names]
+    stored = checksums.read(folder.path / AUDIT) if audits else None
+    table = pd.read_parquet(io.BytesIO(stored)) if stored else pd.DataFrame(columns=COLUMNS)
+    found = {}
+    for unit, split in audits:
+        own = (table["trial"] == unit.id) & (table["split"] == split)
+        own &= table["scope"].fillna("") == (unit.case.task.scope or "")
+        if own.any():
+            found[unit, split] = table[own]
+    return found
