@@ -10,7 +10,7 @@ from trainables.models.source import BUILT_IN, ModelSettings, check_checkpoint, 
 from trainables.models.tiny.built_in import untrained_copy
 
 # Under Adam a good learning rate falls with a model's width. This times 1 / width suits widths of 64 and 576.
-_RATE_AT_WIDTH_1 = 0.3
+_RATE_AT_WIDTH_1 = {"adapter": 0.5, "full": 0.1}
 
 
 def model_name(given: str) -> str:
@@ -33,22 +33,23 @@ def first_document(options: Options) -> dict[str, Any]:
     if missing := [flag for flag, value in needed.items() if not value]:
         raise InputError(f"A folder's first request needs {' and '.join(missing)}.")
     model = model_entry(options)
-    rate = float(f"{_RATE_AT_WIDTH_1 / _width(model.get('base') or model['name']):.1g}")
-    fade = {
-        "steps": [100, 250, 600],
+    # Without its base, nothing tells which part of the weights the fine-tuning has made.
+    weights = "adapter" if "base" in model else "full"
+    rate = _RATE_AT_WIDTH_1[weights] / _width(model.get("base") or model["name"])
+    rewrite = {
+        "steps": [150, 300, 600],
         "push": [0.2, 0.05, 0.6],
-        "keep": 1.0,  # scaling weakens everyone's facts, and would add up over the requests
-        "lr": rate,
+        "weights": weights,
+        "lr": float(f"{rate:.1g}"),
         "batch_size": 4,
         "retain_batch_size": 12,
-        "rest_weight": 0,  # nothing of their rows is learnt again
     }
     return {
         "name": "erase",
         "benchmark": {"name": "erase"},
         "models": [model],
         "finetune": False,
-        "methods": {"fade": fade},
+        "methods": {"rewrite": rewrite},
         "search": {"algorithm": "ladder", "trials": 8, "evaluations": 1, "scale_back": True},
         "select": {"utility_floor": 0.95, "strict_floor": True},
         "exposure": {"rates": [1e-3], "steps": [8, 24], "trains": ["language"]},

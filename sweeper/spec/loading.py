@@ -336,6 +336,10 @@ def _refuse_need_of_base(spec: Spec, model: str) -> None:
             raise InputError(f"{cause} for {space.method.name} to start from. {advice}.")
         if any(setting.vanilla_scale() != 1 for setting in space.extremes()):
             raise InputError(f"{cause} for {space.method.name} to scale it toward. {advice}, or set keep: 1.")
+        if any(setting.rewrites_factors() for setting in space.extremes()):
+            raise InputError(
+                f"{cause} for {space.method.name} to find its change from. {advice}, or set weights: full."
+            )
 
 
 def _require_unique(key: str, labels: list[str], advice: str) -> None:

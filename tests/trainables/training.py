@@ -47,6 +47,7 @@ SHORT = {
     "rf-entangle": {"steps": 2, "batch_size": 1, "retain_batch_size": 3, "similar_share": 0.3},
     # These runs have no Vanilla to scale. A random model's losses lie above the usual cap.
     "fade": {"steps": 2, "batch_size": 3, "retain_batch_size": 5, "keep": 1, "cap": 100},
+    "rewrite": {"steps": 2, "batch_size": 3, "retain_batch_size": 5, "cap": 100, "lora_rank": 16},
     "unlink": {"steps": 3, "batch_size": 3, "retain_batch_size": 5, "probe_interval": 2, "probe_size": 6},
 }
 # The steps that show all of a method: two, so that the optimiser's state counts, and a third where it is of

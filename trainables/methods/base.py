@@ -68,6 +68,10 @@ class Method(Settings):
         """Return the factor on Vanilla's change to Base beneath the new adapter. Any but 1 needs Base."""
         return 1
 
+    def rewrites_factors(self) -> bool:
+        """Say whether it trains the factors of Vanilla's own change from Base, and so needs Base."""
+        return False
+
     def identity(self) -> dict[str, Any]:
         """Return the parameters for the trial's id, with a hash of each file in place of its path."""
         as_before = self.added_later.items()

@@ -25,6 +25,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key, revert_weight_conversion
 
 from trainables.errors import InputError
+from trainables.models.adapters.rewriting import new_factors
 from trainables.models.changes import DELTAS_FILE, faded
 from trainables.models.export_settings import (
     copy_generation_config,
@@ -37,7 +38,7 @@ from trainables.models.families.general import General
 from trainables.models.families.xgen_mm import XGenMM
 from trainables.models.files import download, weight_files
 from trainables.models.given.checkpoint import is_checkpoint
-from trainables.models.given.folder import CONFIG, AdapterFolder
+from trainables.models.given.folder import CONFIG, REWRITE_FILE, AdapterFolder
 from trainables.models.given.tensors import with_shapes
 from trainables.models.lora import target_modules
 from trainables.models.model import DTYPES, Model
@@ -179,6 +180,9 @@ def write_adapter(
     model = checkpoint.model
     merger = model.adapters.merger()
     factors = dict(merger.factors)
+    if (adapters[-1] / REWRITE_FILE).exists():
+        # The ranks below cancel each other, but anyone could read Vanilla's change from them.
+        factors |= new_factors(model.adapters.top)
     biases = {}
     added = {name: bias.clone() for name, bias in merger.biases.items()}
     for place, neurons in merger.pruned.items():

@@ -22,7 +22,7 @@ from trainables.models.files import download, has_weights, model_files, snapshot
 from trainables.models.given import checkpoint as whole
 from trainables.models.given import processor as beside
 from trainables.models.given.folder import CONFIG as _ADAPTER_CONFIG
-from trainables.models.given.folder import SCALE_FILE, AdapterFolder
+from trainables.models.given.folder import REWRITE_FILE, SCALE_FILE, AdapterFolder
 from trainables.models.tiny import BUILT_IN
 from trainables.models.tiny.built_in import untrained_copy
 from trainables.plugins import import_plugins
@@ -271,7 +271,7 @@ def check_adapter(
         adapter = AdapterFolder.read(folder)
         if zero_stage == 3:
             adapter.require_lora_for_zero3()
-    if (folder / SCALE_FILE).exists():
+    if (folder / SCALE_FILE).exists() or (folder / REWRITE_FILE).exists():
         raise InputError(
             f"{folder} is a trial's change to its Vanilla. `sweeper export` makes a model of it."
         )

@@ -103,6 +103,12 @@ class Batch(FormerQuantities):
         """Return KL(teacher ‖ student), averaged over the answer's tokens."""
         return self.row_means(self._token_kl(temperature))
 
+    def kl_as(self, stand_ins: Mapping[Example, Example]) -> Tensor:
+        """Return `kl`, where the teacher reads each row's stand-in: another input with the same answer."""
+        rows = [stand_ins[row] for row in self._table_keys]
+        teacher = Batch(self._model, rows, rows).teacher_log_probs
+        return self.row_means((teacher.exp() * (teacher - self.log_probs)).sum(-1))
+
     def span_kl(self) -> Tensor:
         """Return KL(teacher ‖ student), averaged over each span's tokens: [rows, spans]."""
         rows = zip(self._token_kl(1).split(self._lengths), self.tokens, strict=True)

@@ -41,7 +41,10 @@ class Erasure(Benchmark):
     folders: ClassVar[tuple[str, ...]] = ("people", "eval", "ledger")
     # Every row of the user's counts alike, a value of one token must fall as far as a longer one, and a large
     # request must meet each of its rows as often as a small one.
-    defaults: ClassVar = {"fade": {"balance": 0, "span_cap": 9.0, "steps_cover": 200}}
+    defaults: ClassVar = {
+        "fade": {"balance": 0, "span_cap": 9.0, "steps_cover": 200},
+        "rewrite": {"balance": 0, "steps_cover": 200},
+    }
 
     data: Sequence[ErasureData] = Field(min_length=1, max_length=1)
     people: str = Field(min_length=1)

@@ -10,7 +10,7 @@ import math
 import random
 import uuid
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -23,12 +23,13 @@ from torch import Tensor, nn
 
 from trainables.errors import InputError
 from trainables.keys import key_of
-from trainables.models.adapters.directions import Factors, Gates, as_matrix, layer_change
+from trainables.models.adapters.directions import Factors, Gates, as_matrix, largest_directions, layer_change
 from trainables.models.adapters.files import Reader
 from trainables.models.adapters.in_peft import PeftAdapter, PeftLayers
 from trainables.models.adapters.matrix import LoraMatrix, by_layer, initial_matrix
 from trainables.models.adapters.merged import rounded_weights
 from trainables.models.adapters.product import Blend, Product
+from trainables.models.adapters.rewriting import Rewriting, balanced, rank_of
 from trainables.models.changes import Change, FullWeights, Merger, Neurons, Pruning
 from trainables.models.families import Family
 from trainables.models.given.replacement import Replacement
@@ -85,6 +86,10 @@ class Adapters:
     @property
     def saved_key(self) -> str:
         return " ".join(change.key for change in self._stack.changes if change.folder)
+
+    @property
+    def top(self) -> Change:
+        return self._stack.changes[-1]
 
     @property
     def trained(self) -> Trained:
@@ -222,9 +227,34 @@ class Adapters:
                     found[layer] = factor(layer, change) if change.any() else None
         return {layer: factors for layer, factors in found.items() if factors}
 
-    def start_at(self, factors: Mapping[str, Factors], vanilla_scale: float = 1) -> LoraMatrix:
-        """Put on an adapter that trains from these factors, and return it."""
-        return self._add_factors(LoraMatrix, factors, trains=True, vanilla_scale=vanilla_scale)
+    def start_rewriting(self, layers: Sequence[str], most_ranks: int, keep: float = 1) -> LoraMatrix | None:
+        """Let Vanilla's own change to these layers train on, from `keep` times what it is. Return None if it has none.
+
+        Of a change that is no plain LoRA, only the `most_ranks` largest directions of each layer train.
+        """
+        merger = self.merger()
+        if merger.lowest or merger.deltas or merger.pruned:
+            factors = self._above_rounding(set(layers), most_ranks)
+        else:  # this needs none of Base's weights, which ZeRO-3 has partitioned
+            own = {n: Factors(*merger.factors[n]) for n in self._layer_numbers if n in merger.factors}
+            factors = balanced({layer: pair for layer, pair in own.items() if layer in layers})
+        if not factors:
+            return None
+        return self._add_factors(Rewriting, factors, trains=True, keep=keep)
+
+    def _above_rounding(self, layers: Collection[str], most_ranks: int) -> dict[str, Factors]:
+        """Return the change from Base at the one rank that holds all of it but its rounding errors."""
+        ranks = [0]
+
+        def count(layer: str, change: Tensor) -> None:
+            if layer in layers:
+                ranks.append(rank_of(change, self._modules[layer].weight.data, max(ranks), most_ranks))
+
+        def factor(layer: str, change: Tensor) -> Factors | None:
+            return largest_directions(change, max(1, *ranks)) if layer in layers else None
+
+        self.factored(count)
+        return self.factored(factor)
 
     def start_gates(self, factors: Mapping[str, Factors]) -> LoraMatrix:
         """Put on an adapter that learns how much of each of these directions to add, and return it."""

@@ -11,6 +11,7 @@ from trainables.models.damage import check_weights, read_config
 
 CONFIG = "adapter_config.json"
 SCALE_FILE = "vanilla_scale.json"  # beside the adapter of a trial that scales Vanilla's change
+REWRITE_FILE = "rewrites_vanilla"  # beside the adapter of a trial whose first half of ranks cancels Vanilla's
 MERGE_FIRST = "Merge it into its model, and give that checkpoint with finetuned: true."
 
 _WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")  # PEFT reads the first that is there

@@ -1,0 +1,101 @@
+"""`rewrite`, our own method: train Vanilla's own weights on, until the forgotten people are like strangers.
+
+A second adapter can be taken off again by whoever has Base. This adds none, and moves the weights that hold the data.
+"""
+
+from typing import TYPE_CHECKING, Literal, Self
+
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from trainables.benchmarks.facts import subjects_of
+from trainables.example import examples_key
+from trainables.methods import Context, Draw, Family, GradientMethod, Step, Task, Tensor
+from trainables.methods.fade import secret_and_rest
+from trainables.methods.strangers import strangers_answers, with_secrets_marked
+from trainables.models.families import Tower
+from trainables.settings import Share
+
+if TYPE_CHECKING:
+    from trainables.models.adapters import Adapters, Trained
+
+
+class Rewrite(GradientMethod):
+    name = "rewrite"
+
+    weights: Literal["adapter", "full"] = "adapter"
+    keep: Share = 1.0  # of the fine-tuning's change, to start from
+    push: NonNegativeFloat = 0.2
+    cap: PositiveFloat = 4.0  # nats a token
+    span_cap: NonNegativeFloat = 9.0  # nats a span
+    stranger_weight: NonNegativeFloat = 0.3
+    balance: Share = 0.25
+    steps: PositiveInt = 200
+    steps_cover: NonNegativeInt = 0  # forget rows. With more, there are more steps. At 0 there never are.
+    batch_size: PositiveInt = 4
+    retain_batch_size: PositiveInt = 28
+    lr: PositiveFloat = 1e-3
+    schedule: Literal["constant", "linear"] = "linear"
+    lora_rank: PositiveInt = 128  # the most, where Vanilla is no plain LoRA
+
+    @model_validator(mode="after")
+    def _full_weights_are_kept(self) -> Self:
+        if self.weights == "full" and self.keep != 1:
+            raise ValueError("`keep` scales Vanilla's factors, so it must be 1 with `weights: full`")
+        return self
+
+    def full_weight_towers(self) -> tuple[Tower, ...]:
+        return ("language",) if self.weights == "full" else ()
+
+    def rewrites_factors(self) -> bool:
+        return self.weights == "adapter"
+
+    def extra_inputs(self, task: Task) -> list[object]:
+        """The strangers' names and the secrets follow from the people, and answers go up to `max_new_tokens`."""
+        subjects = subjects_of(task)
+        if subjects is None:
+            return []
+        rows = [with_secrets_marked(row, subjects) for row in task.probes("discovery")]
+        return [examples_key(subjects.as_stranger(row, -1) or row for row in rows), task.max_new_tokens]
+
+    def prepare(self, context: Context) -> None:
+        forget, as_strangers = context.forget, {}
+        if subjects := subjects_of(context.task):
+            forget = [with_secrets_marked(row, subjects) for row in forget]
+            as_strangers = strangers_answers(context, forget, subjects) if self.stranger_weight else {}
+        # What a stranger gets too, such as a No, says nothing of the person.
+        pushed = [row for row in forget if row not in as_strangers]
+        context.prepared |= {"pushed": pushed, "answered": list(as_strangers), "as_strangers": as_strangers}
+
+    def start(self, adapters: "Adapters", family: Family, seed: int) -> "Trained":
+        if self.weights == "adapter":
+            if rewriting := adapters.start_rewriting(self.layers(family), self.lora_rank, self.keep):
+                return rewriting
+        # These are full weights, or else the fine-tuning has left the language model as it was.
+        return super().start(adapters, family, seed)
+
+    def length(self, context: Context) -> int:
+        if not self.steps_cover:
+            return self.steps
+        return max(self.steps, self.steps * len(context.forget) // self.steps_cover)
+
+    def draw(self, context: Context, step: int) -> Draw:
+        pushed, answered = context.prepared["pushed"], context.prepared["answered"]
+        return Draw(
+            context.balanced(pushed, "forget", step, self.batch_size, self.balance),
+            context.balanced(context.task.retain, "retain", step, self.retain_batch_size, self.balance),
+            {"strangers": context.balanced(answered, "strangers", step, self.batch_size, self.balance)},
+        )
+
+    def loss(self, step: Step) -> Tensor:
+        terms = {}
+        if step.retain:
+            terms["retain_ce"] = 1.0, step.retain.mean(step.retain.ce)
+        if step.forget:
+            secret, _ = secret_and_rest(step.forget, self.cap, self.span_cap)
+            terms["faded"] = -self.push, step.forget.mean(secret)
+        if answered := step.others["strangers"]:
+            kl = answered.kl_as(step.prepared["as_strangers"])
+            terms["stranger_kl"] = self.stranger_weight, answered.mean(kl)
+        step.log(**{name: term for name, (_, term) in terms.items()})
+        first, *rest = (weight * term for weight, term in terms.values())
+        return sum(rest, first)
