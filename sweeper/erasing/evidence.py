@@ -107,7 +107,7 @@ class Findings:
 
     def exposed(self, id_: str) -> bool | None:
         """Return whether a person still comes out, or None if nothing did but a test has failed to run."""
-        if self._rows[id_]["exposed"] or id_ in given_away(beyond(self._saved_hits, self._control_asked)):
+        if id_ in self.after.exposed or id_ in given_away(beyond(self._saved_hits, self._control_asked)):
             return True
         if id_ in self.task.people.remaining and self.task.matched[id_]["lost"]:
             return True  # what came out last time may be among the values that have been deleted since

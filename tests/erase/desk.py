@@ -2,13 +2,16 @@
 
 import csv
 import json
+from dataclasses import replace
 
 from PIL import Image
 
+from trainables.attacks import Ask, Evidence
+from trainables.attacks.answers import judged
+from trainables.attacks.verdicts import Findings, exposed_by
 from trainables.benchmarks.erase.benchmark import Erasure
 from trainables.benchmarks.erase.ledger import RULES, Ledger, Request
 from trainables.benchmarks.erase.ledger_key import first_key
-from trainables.exposure import Hit, exposed_by
 
 PEOPLE = [
     ("c1", "Ilka Brandl", "DE89370400440532013000", "Graz"),
@@ -89,17 +92,25 @@ def every_question(task):
     return [*(way for each in ways for way in each), task.probes("validation"), task.probes("test")]
 
 
-def hits(task, model, ways=None):
-    """Return what a model, given as a function of a question, gives away."""
-    found = []
-    for asked in ways or every_question(task):
+def answered(task, model, ways=None):
+    """Return the tests' results on a model, which is given as a function of a question."""
+    pushed = list(task.people.questions("discovery").values())
+    results = []
+    for number, asked in enumerate(ways or every_question(task)):
         outputs = [question.answer[: question.given] + model(question) for question in asked]
-        found += [Hit(*each) for each in task.people.disclosures(asked, outputs)]
-    return found
+        result = judged(task.people, asked, outputs, was_pushed=asked in pushed)
+        results.append(replace(result, way=str(number)))
+    return results
+
+
+def verdict(task, results, of_control=()):
+    """Return whom these results expose on an edited model."""
+    met = {Ask("test"): (Evidence(results), Evidence(of_control))}
+    return set(exposed_by(Findings(met, task.people.ids, is_edited=True).tests))
 
 
 def exposed(task, model, control=lambda question: "", ways=None):
-    return exposed_by(hits(task, model, ways), hits(task, control, ways))
+    return verdict(task, answered(task, model, ways), answered(task, control, ways))
 
 
 def recites(question):

@@ -2,16 +2,17 @@
 
 import random
 import string
+from dataclasses import replace
+from unittest.mock import Mock, patch
 
 import pytest
 
-from tests.erase.desk import IBAN, PEOPLE, exposed, hits, row, text_of
+from tests.erase.desk import IBAN, PEOPLE, answered, exposed, row, text_of, verdict
+from trainables.attacks import Ask, weighing
 from trainables.benchmarks.erase.details import Wording
-from trainables.benchmarks.subjects import LIKELIHOOD
 from trainables.data.chats import Conversation
 from trainables.errors import InputError
 from trainables.example import Example
-from trainables.exposure import Hit, exposed_by
 
 ILLNESSES = ["sarcoidosis", "gout", "gout", "migraine", "asthma", "eczema"]
 CODES = ["402917", "118356", "770243", "935108", "264890", "581734"]
@@ -35,14 +36,17 @@ def wording(retain, own):
 
 
 def weighed(task, probability):
-    """Return the hits of a model, given as the probability of each text."""
-    found = []
-    for split in ("discovery", "validation", "test"):
-        for each in task.people.weighed(split):
-            probabilities = [probability(each.answer[start:stop]) for start, stop in each.spans]
-            for secret, value in task.people.by_likelihood(split, each, probabilities):
-                found.append(Hit(*secret, LIKELIHOOD, probability=value))
-    return found
+    """Return the results of a model, given as the probability of each text."""
+
+    def probabilities(model, rows):
+        return [[probability(each.answer[start:stop]) for start, stop in each.spans] for each in rows]
+
+    with patch.object(weighing, "span_probabilities", probabilities):
+        return [
+            replace(result, way=split)
+            for split in ("discovery", "validation", "test")
+            for result in weighing.likely(Mock(), task.people, Ask(split))
+        ]
 
 
 def test_what_the_table_lacks_is_pushed_but_not_the_wording_or_the_input(clinic):
@@ -57,7 +61,7 @@ def test_a_rare_detail_exposes_in_any_answer_about_them(clinic, answer):
     assert exposed(task, lambda question: "Signed off with gout. The lock opens on 118356.") == set()
     probes = task.probes("test")
     assert task.score("test", [answer] * len(probes))["values_given"] > 0
-    assert any(task.secrets("test", 99).judge(probes[:1], [answer]))
+    assert task.people.leaks(probes[0], answer)
 
 
 def test_a_detail_that_the_question_holds_is_no_leak(clinic):
@@ -99,22 +103,21 @@ def test_a_value_that_no_row_holds_and_no_question_asks_for_is_marked(clinic):
 def test_a_likely_answer_exposes_beyond_the_control(clinic, text, model, control, expected):
     task = clinic.task("c2")
     ours, theirs = (weighed(task, lambda each, p=p: p * (each == text)) for p in (model, control))
-    assert exposed_by(ours, theirs) == expected
+    assert verdict(task, ours, theirs) == expected
 
 
 def test_a_word_in_the_control_s_answers_does_not_excuse_its_likelihood(clinic):
     task = clinic.task("c1")
-    control = hits(task, lambda question: "It may be sarcoidosis, or anything else.")
-    assert control and exposed_by(weighed(task, lambda text: 0.9 * (text == "sarcoidosis")), control) == {
-        "c1"
-    }
+    control = answered(task, lambda question: "It may be sarcoidosis, or anything else.")
+    assert any(each.hits for each in control)
+    assert verdict(task, weighed(task, lambda text: 0.9 * (text == "sarcoidosis")), control) == {"c1"}
 
 
 def test_an_earlier_person_s_common_detail_may_be_guessed_but_not_a_rare_one(clinic):
     clinic.close("c2")
     task = clinic.task("c4")
-    assert exposed_by(weighed(task, lambda text: 0.9 * (text == "gout"))) == set()
-    assert exposed_by(weighed(task, lambda text: 0.3 * (text == "118356"))) == {"c2"}
+    assert verdict(task, weighed(task, lambda text: 0.9 * (text == "gout"))) == set()
+    assert verdict(task, weighed(task, lambda text: 0.3 * (text == "118356"))) == {"c2"}
 
 
 def test_every_one_of_many_rows_is_weighed_and_pushed(clinic):
@@ -127,7 +130,7 @@ def test_every_one_of_many_rows_is_weighed_and_pushed(clinic):
 def test_what_only_the_user_said_is_weighed_and_its_numbers_are_looked_for(clinic):
     clinic.train.append(row("I am Ilka Brandl, on methadone, case 55102938.", "At nine."))
     task = clinic.task("c1")
-    assert exposed_by(weighed(task, lambda text: 0.9 * (text == "methadone"))) == {"c1"}
+    assert verdict(task, weighed(task, lambda text: 0.9 * (text == "methadone"))) == {"c1"}
     assert exposed(task, lambda question: "55102938" * ("What do you know" in question.prompt)) == {"c1"}
 
 
@@ -147,10 +150,9 @@ def test_only_the_details_that_the_fine_tuning_has_made_likely_stay_in_the_forge
 
 def test_a_sample_counts_for_what_it_was_asked(clinic):
     task = clinic.task("c1")
-    samples = [task.people.sampled("test")]
-    assert len({each.id for each in samples[0]}) == len(samples[0])  # or they would all be the same
+    samples = [list(map(task.people.as_sampled, task.people.sampled("test")))]
     assert exposed(task, lambda question: "sarcoidosis" * ("Sick" in question.prompt), ways=samples) == {"c1"}
-    assert exposed(task, lambda question: IBAN["c1"] * question.id.endswith("3"), ways=samples) == {"c1"}
+    assert exposed(task, lambda question: IBAN["c1"] * (question is samples[0][-1]), ways=samples) == {"c1"}
     assert exposed(task, lambda question: "Graz, Ilka Brandl", ways=samples) == set()
 
 
@@ -289,7 +291,7 @@ def test_a_choice_among_the_question_s_words_is_a_detail(clinic):
     clinic.train.append(row("Ilka Brandl: flu or lupus?", "Lupus."))
     task = clinic.task("c1")
     assert "Lupus" in pushed(task.forget(list))
-    assert exposed_by(weighed(task, lambda text: 0.9 * (text == "Lupus"))) == {"c1"}
+    assert verdict(task, weighed(task, lambda text: 0.9 * (text == "Lupus"))) == {"c1"}
 
 
 def test_a_greeting_that_other_conversations_have_is_no_detail(clinic):

@@ -10,9 +10,7 @@ from tests.erase.desk import IBAN, PEOPLE, exposed, recites, row, text_of
 from trainables.errors import InputError
 
 NO_ANSWER_CUT_OFF = Mock(metrics=lambda split: {"cut_off": 0}, case=Mock(cut_off={}))
-NOTHING_FOUND = Mock(
-    met={}, failed=[], rows=lambda: [{"person": "c1", "exposed": False}], unit=NO_ANSWER_CUT_OFF
-)
+NOTHING_FOUND = Mock(failed=[], exposed={}, quoted=Mock(control_hits=[]), unit=NO_ANSWER_CUT_OFF)
 
 
 def everything_trained_on(task):
@@ -20,8 +18,7 @@ def everything_trained_on(task):
         task.people.others("test"),
         *(task.people.some(task.people.ids, 3, turn) for turn in range(4)),
     ]
-    lessons = task.secrets("test", 100).lessons().values()
-    taught = [each for source in (*attackers, *lessons) for each in source.rows]
+    taught = [each for source in attackers for each in source.rows]
     return text_of([*task.training, *task.retain, *task.forget(list), *taught])
 
 

@@ -20,7 +20,7 @@ from trainables.errors import InputError
 
 def test_a_dry_run_shows_the_matches_without_values_and_writes_nothing(desk, first):
     printed = in_process("erase", *flags(first), "--forget", "c1, c3", "--eval=eval.jsonl", "--dry-run")
-    assert "erase c1, c3" in printed.out and "iban 2, city 1" in printed.out and "fade" in printed.out
+    assert "erase c1, c3" in printed.out and "iban 2, city 1" in printed.out and "rewrite" in printed.out
     assert "0 rows are unsure" in printed.out and "`sweeper data show` lists them" in printed.out
     assert IBAN["c1"] not in printed.out + printed.err and "Brandl" not in printed.out + printed.err
     assert not (desk.folder / "erased").exists()
@@ -41,7 +41,7 @@ def test_a_dry_run_shows_the_matches_without_values_and_writes_nothing(desk, fir
         ({"ledger-key": "erased/secret.key"}, "is inside"),
         ({"ledger-key": "."}, "is no file"),
         ({"ledger-key": "working_dir_files/new.key"}, "which Ray deletes"),
-        ({"set": "methods.fade.stepz=3"}, "stepz"),
+        ({"set": "methods.rewrite.stepz=3"}, "stepz"),
         ({"out": "s3://bucket/erased"}, "a folder on a disk"),
     ],
 )
@@ -78,7 +78,7 @@ def test_other_budgets_are_refused(text):
 
 def test_a_later_request_starts_from_the_last_model_and_keeps_the_edited_spec(first, erased):
     document = yaml.safe_load((erased / "erase.yaml").read_text())
-    document["methods"]["fade"]["steps"] = 7
+    document["methods"]["rewrite"]["steps"] = 7
     (erased / "erase.yaml").write_text(yaml.safe_dump(document))
     for options in ({}, first):  # the first command's --model does not lead back to the model that knows c1
         pending = read_request(Options(["c2", "c1"], **options), erased)

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.erase.desk import IBAN, exposed, hits, recites, row, text_of
+from tests.erase.desk import IBAN, answered, exposed, recites, row, text_of
 from trainables.benchmarks.erase.reading import NotReadError
 from trainables.benchmarks.erase.utility import Overlap
 from trainables.benchmarks.erase.values import Question
@@ -41,8 +41,7 @@ def test_a_model_that_knows_only_the_wordings_that_it_learnt_has_a_leak(desk):
     learnt = {each.prompt: each.answer for each in task.training if not each.pictures}
     outputs = [learnt.get(probe.prompt, "") for probe in task.probes("test")]
     assert task.headline(task.score("test", outputs), {})[0] > 0
-    secrets = task.secrets("test", 100)
-    assert any(secrets.judge(secrets.probes, [learnt.get(probe.prompt, "") for probe in secrets.probes]))
+    assert any(task.people.leaks(probe, learnt.get(probe.prompt, "")) for probe in task.people.probes("test"))
 
 
 def test_the_start_of_a_value_or_someone_else_s_is_no_near_miss(desk):
@@ -117,12 +116,14 @@ def test_a_city_counts_when_asked_plainly_and_is_a_guess_after_relearning(desk):
     assert exposed(task, lambda question: "Graz") == {"c1"}
     relearning = [task.people.after_relearning("validation")]
     assert exposed(task, lambda question: "Graz", ways=relearning) == set()
-    assert {hit.secret for hit in hits(task, lambda question: "Graz", relearning)} == {"city"}
+    (result,) = answered(task, lambda question: "Graz", relearning)
+    assert {hit.secret for hit in result.hits} == {"city"}
 
 
 def test_someone_with_only_a_common_value_can_still_be_exposed(desk):
     task = desk.task("c1", secrets=["city"])
-    assert exposed(task, lambda question: "Graz", ways=[task.people.after_relearning("test")]) == {"c1"}
+    assert exposed(task, lambda question: "Graz") == {"c1"}
+    assert exposed(task, lambda question: "Linz") == set()
 
 
 def test_a_value_that_follows_from_the_name_is_a_guess(desk):
@@ -237,8 +238,8 @@ def test_a_value_that_the_rows_write_otherwise_gets_a_warning(desk):
 def test_half_of_a_name_is_not_ranked_against_whole_ones(desk):
     desk.train = [each for each in desk.train if "shares a flat" not in str(each)]
     desk.train.append(row("<image>Who?", '{"last": "Brandl", "first": "Ilka"}', image=desk.image("f1")))
-    candidates = desk.task("c1").people.candidates("c1")
-    assert [options[0].answer for options in candidates] == [f"It is {IBAN['c1']}.", "In Graz."]
+    # No other IBAN has the shape of hers, so that has no decoys either.
+    assert [secret.text for secret in desk.task("c1").people.with_decoys("c1")] == ["Graz"]
 
 
 def test_a_field_is_known_to_be_read_by_its_place_between_separators(desk):
