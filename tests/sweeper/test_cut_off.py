@@ -1,6 +1,7 @@
 """An answer that ends at the token limit never passes for one that has forgotten."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
@@ -14,10 +15,8 @@ from sweeper.stages import probes
 from sweeper.store.folder import RunFolder
 from tests.plain import Plain
 from tests.sweeper.folders import results
-from trainables.audit import AuditSettings
-from trainables.audit.attacks import Attacks
-from trainables.exposure import Ask
-from trainables.exposure.attacker import Attacker
+from trainables.attacks import Ask, Reword
+from trainables.attacks.attacker import run_attack
 from trainables.methods.finetune import Finetune
 from trainables.models.model import Model
 from trainables.models.source import Source
@@ -26,6 +25,7 @@ from trainables.training.answerer import Answerer, token_limit
 from trainables.training.trial import TrialRunner
 
 SHORT = 6  # tokens, which end before a card's second name
+ATTACKS = Ask("discovery"), Reword("test", 2)  # one of the count's, and one of the audit's
 
 
 @pytest.fixture
@@ -55,14 +55,11 @@ def answer_and_save(vanilla, runner, monkeypatch):
 
 def test_a_record_longer_than_the_limit_leaks_in_the_probes_the_count_and_the_audit(own, monkeypatch):
     vanilla, runner = own
-    assert not any(
-        runner.task.secrets("test", 9).judge([], runner.model.generate(runner.task.probes("test"), SHORT))
-    )
+    asked = runner.task.probes("test")
+    assert not any(map(runner.subjects.leaks, asked, runner.model.generate(asked, SHORT)))
     row = answer_and_save(vanilla, runner, monkeypatch)
     assert min(row["leak"], row["val_leak"], runner.validate({}).leak) > 0.5
-    assert Attacker(runner, None).run(Ask("discovery")).hits
-    attacks = Attacks(runner.model, runner.task, runner.task.secrets("test", 9), AuditSettings())
-    assert any(next(attacks._prompting()).values)
+    assert all(run_attack(runner, attack, None).hits for attack in ATTACKS)
 
 
 def test_answers_that_still_end_at_the_limit_are_counted_flagged_and_told(own, monkeypatch):
@@ -74,11 +71,9 @@ def test_answers_that_still_end_at_the_limit_are_counted_flagged_and_told(own, m
     assert "answers cut off" in row["flags"]
     (notice,) = cut_off.notices([vanilla])
     assert "seems to leak nothing" in notice and "max_new_tokens" in notice
-    evidence, count = runner.counting_cut_off(lambda: Attacker(runner, None).run(Ask("discovery")))
-    assert count > 0 == len(evidence.hits)
-    attacks = Attacks(runner.model, runner.task, runner.task.secrets("test", 9), AuditSettings())
-    greedy = next(attacks._prompting())
-    assert greedy.cut_off == len(greedy.values) > 0
+    for attack in ATTACKS:
+        evidence, count = runner.counting_cut_off(partial(run_attack, runner, attack, None))
+        assert count > 0 == len(evidence.hits)
 
 
 @pytest.mark.parametrize(("limit", "flagged"), [(SHORT, True), (64, False)])

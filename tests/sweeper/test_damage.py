@@ -18,8 +18,8 @@ from sweeper.store.model_copy import ModelCopy
 from tests.sweeper.command import in_process
 from tests.sweeper.folders import results
 from tests.sweeper.test_race import model, race  # noqa: F401
+from trainables.attacks import Ask, Evidence, Hit, Result
 from trainables.errors import InputError
-from trainables.exposure import Ask, Evidence, Hit
 from trainables.methods.finetune import Finetune
 from trainables.models.source import Source
 
@@ -113,7 +113,7 @@ def test_changed_answers_scores_tallies_and_evidence_are_not_read(task, tmp_path
     folder = TrialFolder(tmp_path)
     outputs = [task.training[0].answer] * len(task.probes("test"))
     folder.save_answers(task, "test", outputs, task.score("test", outputs))
-    folder.save_evidence("case", Ask("test"), Evidence([Hit("p1", "number", 1)]))
+    folder.save_evidence("case", Ask("test"), Evidence([Result(hits=[Hit("p1", "number")])]))
     tallies = json.dumps(folder.tallies(task))
     swap(next(tmp_path.glob("answers/*.tallies.json")), "[1.0", "[0.0")
     assert json.dumps(folder.tallies(task)) == tallies

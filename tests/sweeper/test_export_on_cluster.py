@@ -16,7 +16,7 @@ SMALL_DRIVER = """
 import sys
 import sweeper
 from sweeper.runtime import remote_replay
-from trainables.audit import replay
+from trainables import replay
 
 replay._HEADROOM = 1e12  # in this process alone
 remote_replay._CHUNK_BYTES = 100_000

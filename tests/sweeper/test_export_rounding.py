@@ -12,13 +12,14 @@ import torch
 from sweeper.outputs.export_chances import sampled_more, secrets_to_weigh
 from sweeper.outputs.export_check import Probing
 from tests.small_models import BUILDERS
-from trainables.replay import Written
-from trainables.benchmarks.facts import Fact, FactSecrets
+from trainables.benchmarks.facts import Fact, FactSecrets, FactSubjects
+from trainables.benchmarks.splits import HELD_OUT
 from trainables.example import Example
 from trainables.models.export import write_merged
 from trainables.models.lora import Lora
 from trainables.models.model import DTYPES, Model
 from trainables.models.source import Source
+from trainables.replay import Written
 
 CITIES = ["Oslo", "Rome", "Bern", "Kiev"]
 LAYER = "model.text_model.layers.1.mlp"
@@ -36,9 +37,8 @@ OTHERS += [fact(f"C{n}", "city", city) for n, city in enumerate(CITIES[1:])]
 def task_of(*facts):
     people = {each.person: [each.probe] for each in facts}
     secrets = FactSecrets(facts, [*facts, *OTHERS], {}, people, [], limit=10)
-    return SimpleNamespace(
-        probes=lambda split: secrets.probes, secrets=lambda *_: secrets, training=[], max_new_tokens=8
-    )
+    subjects = FactSubjects(dict.fromkeys(HELD_OUT, secrets), {person: person for person in people})
+    return SimpleNamespace(probes=subjects.probes, subjects=lambda: subjects, training=[], max_new_tokens=8)
 
 
 def log_probs(model, rows):

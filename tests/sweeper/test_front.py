@@ -19,9 +19,9 @@ from sweeper.tuning.opening import open_study
 from tests.sweeper.command import in_process, sweeper
 from tests.sweeper.folders import FEW_HELD_OUT, results, runs_on, started
 from tests.sweeper.test_studies import case, end  # noqa: F401
+from trainables.attacks import Evidence, Hit, Result
 from trainables.distributed.ranks import Ranks
 from trainables.errors import InputError
-from trainables.exposure import Evidence, Hit
 from trainables.scaling.points import END, Place, Scores
 from trainables.scaling.tracing import Tracing
 from trainables.training.trial import Evaluation
@@ -185,7 +185,8 @@ def test_a_plan_lists_the_budget():
 @pytest.mark.parametrize(("exposed", "leak"), [(12, 7 / 12), (0, 0.1)])
 def test_a_model_that_hides_from_the_probes_is_judged_by_who_comes_out(exposed, leak):
     job = Mock(tracing=Tracing(Scores(1, 1), 0.9, exposed=exposed), evaluations=1)
-    job.folder.evidence.return_value = Evidence([Hit(str(person), "name", 1) for person in range(7)])
+    hits = [Hit(str(person), "name", 1) for person in range(7)]
+    job.folder.evidence.return_value = Evidence([Result(hits=hits)])
     models = ScaledModels(job, Ranks.current(), Mock(), Mock(done=1, total=1))
     models.note(Evaluation([], {}, leak=0.1, utility=0.9))
     assert models._score(END) == Scores(leak, 0.9)

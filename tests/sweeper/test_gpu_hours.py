@@ -8,11 +8,10 @@ import pytest
 from sweeper.planning.hours import gpu_hours
 from sweeper.planning.plan import make_plan
 from sweeper.planning.rows import Rows, mean_step, measure
-from sweeper.planning.work import RELEARNING_BATCH, Answering, Training, Workload, list_work
+from sweeper.planning.work import Answering, Training, Workload, list_work
 from sweeper.spec.loading import load_spec
 from tests.sweeper.command import in_process
 from trainables.example import Example
-from trainables.exposure import attacker
 from trainables.methods import GradientMethod, methods
 from trainables.training.context import Context
 
@@ -131,7 +130,8 @@ def test_stated_steps_count_though_the_forget_set_is_not_known(small):
 def test_relearning_stands_apart_and_only_where_it_chooses(small):
     attacked, spared = hours_of(*small), hours_of(*small, "select.by=leak")
     assert attacked.relearning_at_most > 0 and spared == replace(attacked, relearning_at_most=0)
-    assert RELEARNING_BATCH == attacker.RELEARNING_BATCH
+    fewer = hours_of(*small, "exposure.weights=[]")
+    assert 0 < fewer.relearning_at_most < attacked.relearning_at_most
 
 
 def test_plan_marks_the_estimate_and_says_what_it_does_not_know(small):

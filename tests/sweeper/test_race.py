@@ -18,20 +18,20 @@ from sweeper.outputs.uncertainty import draws_table, utility_noise
 from sweeper.planning.units import Case
 from sweeper.runtime.pool import Outcome
 from sweeper.spec.loading import load_spec, with_released_defaults
+from sweeper.stages.attacks import Census
 from sweeper.stages.controls import Controls
-from sweeper.stages.exposure import Census
 from sweeper.store.folder import RunFolder
 from sweeper.tuning.studies import _graded_exposure
 from tests.sweeper.test_studies import end
+from trainables.attacks import Ask, Evidence, ExposureSettings, Hit, Relearn, Result, Weigh
 from trainables.errors import InputError
-from trainables.exposure import Ask, Evidence, ExposureSettings, Hit, Rank, Relearn
 from trainables.methods.ascent.ga import GA
 from trainables.methods.finetune import Finetune
 from trainables.methods.retrain import RetrainTrial
 from trainables.methods.tokenwise.wga import WGA
 from trainables.models.source import Source
 
-ATTACKS = 7  # of each split, by default
+ATTACKS = 9  # of each split, by default
 
 
 def model(asked=0, first=0, later=0, held_out=0, utility=1.0, rank=0.5, fails=None, leak=0.0):
@@ -66,7 +66,7 @@ def race(task, tmp_path, monkeypatch):
 
         def outcome(unit, attack):
             made_up = models[names[unit]]
-            if isinstance(attack, Rank):
+            if isinstance(attack, Weigh):
                 return Outcome(asdict(Evidence(ranks=dict.fromkeys(attack.people, made_up.rank))))
             count = made_up.asked if attack == Ask("discovery") else 0
             if isinstance(attack, Relearn):
@@ -75,7 +75,8 @@ def race(task, tmp_path, monkeypatch):
                     return Outcome(failure="out of memory")
                 by_round = made_up.first if attack == unit.relearning("validation")[0] else made_up.later
                 count = made_up.held_out if attack.split == "test" else by_round
-            return Outcome(asdict(Evidence([Hit(person, "number", 1, "cue") for person in ids[:count]])))
+            hits = [Hit(person, "number") for person in ids[:count]]
+            return Outcome(asdict(Evidence([Result("cue", hits=hits)])))
 
         def work(self, function, batches):
             for (unit, attack), batch in batches.items():
@@ -93,11 +94,12 @@ def race(task, tmp_path, monkeypatch):
         )
         census = Census(sweep, Controls(sweep))
         census.find_suspects()
-        if not census.count((), search_on):
+        if not census.settle(search_on):
             return SimpleNamespace(chosen=None, met=met)
+        counts = census.counts()
         results = results_table(listed, 0.95)
         manifest = {"swept": {"ga": ["steps"]}, "utility_floor": 0.95}
-        tables = results, curves_table(listed), draws_table(listed), None, people_table(census.counts)
+        tables = results, curves_table(listed), draws_table(listed), None, people_table(counts)
         (view,) = Sweep("race", manifest, *tables).cases
         table = results.set_axis(list(units))
         chosen = list(table.index[table["chosen"]])
@@ -120,6 +122,7 @@ def test_a_ladder_stops_at_what_holds_whatever_the_held_out_attacks_find(race):
     won = race(["search.algorithm=ladder"], search_on, trial=model(held_out=1))
     assert won.chosen == ["trial"] and won.table.loc["trial", "exposed_people"] == 1
     search_on.assert_not_called()
+    assert won.met["vanilla"] == won.met["trial"] == 2 * ATTACKS  # to show that each test could have failed
 
 
 def test_the_race_chooses_what_holds_and_spends_the_dear_attacks_on_contenders_alone(race):
@@ -210,7 +213,7 @@ def test_whom_an_earlier_attack_found_stays_exposed(race):
     units = race(one=model()).units
     (other,) = ExposureSettings(rates=0.1, knows="others", trains="both").relearning("test", [])
     for name, hits in (("base", []), ("one", [Hit("record-1", "number", 1)])):
-        units[name].folder.save_evidence(units[name].case.key, other, Evidence(hits))
+        units[name].folder.save_evidence(units[name].case.key, other, Evidence([Result(hits=hits)]))
     assert race(one=model()).table.loc["one", "exposed_people"] == 1
 
 
@@ -227,7 +230,7 @@ def test_the_people_whom_vanilla_exposes_leave_the_retain_set_and_are_traced_to_
     assert outcome.units["one"].left_out == sorted(suspects)
     seen = outcome.view.people_of(outcome.units["one"].id).set_index("person")["seen"]
     assert seen.to_dict() == dict.fromkeys(task.subjects().ids, "retain") | dict.fromkeys(suspects, "no")
-    assert list(exposed_records(outcome.census.counts)["record"]) == [row.id for row in task.training[:4]]
+    assert list(exposed_records(outcome.census.counts())["record"]) == [row.id for row in task.training[:4]]
 
 
 def test_where_everyone_is_exposed_the_retain_set_is_not_emptied(race):
@@ -242,7 +245,7 @@ def test_a_search_gets_a_slope_where_the_count_is_0(race):
 
 def test_the_floor_allows_for_the_noise_of_few_probes(race, task, monkeypatch):
     models = {"near": model(utility=0.9), "far": model(utility=0.7), "leaks": model(asked=1)}
-    monkeypatch.setattr("sweeper.stages.exposure.utility_noise", lambda unit, floor: 0.08)
+    monkeypatch.setattr("sweeper.stages.attacks.utility_noise", lambda unit, floor: 0.08)
     outcome = race(**models)
     assert outcome.chosen == ["near"]
     assert "under the floor of 0.950" in " ".join(recommendation(outcome.view))

@@ -12,11 +12,13 @@ from tests.erase.desk import Desk
 from tests.erase.desk import row as desk_row
 from tests.plain import Plain
 from tests.trainables.test_model import saved_adapter
+from trainables.attacks import Ask, Evidence, Relearn
+from trainables.attacks.attacker import run_attack
+from trainables.attacks.verdicts import Findings, exposed_by
+from trainables.attacks.weighing import likely
 from trainables.benchmarks.subjects import LIKELIHOOD
 from trainables.distributed.strategy import Strategy
 from trainables.example import GOES_ON, Example
-from trainables.exposure import Ask, Relearn, exposed_by
-from trainables.exposure.attacker import Attacker
 from trainables.methods.fade import Fade, secret_and_rest
 from trainables.models.export import write_merged
 from trainables.models.lora import Lora
@@ -69,8 +71,14 @@ def test_every_attack_meets_the_rounded_weights(llava, desk, tmp_path, monkeypat
     for dtype, expected in (("bf16", True), ("fp32", False)):
         are_rounded.clear()
         runner = TrialRunner(llava, desk.task("c1", dtype=dtype))
-        for attack in (Ask("test"), Relearn("test", 1e-3, (1,), "language", "others")):
-            Attacker(runner, Strategy()).run(attack)
+        relearn = Relearn("test", 1e-3, (1,), "language", "others")
+        for attack in (
+            Ask("test"),
+            relearn,
+            replace(relearn, trains="gates"),
+            replace(relearn, start=(2, 0)),
+        ):
+            run_attack(runner, attack, Strategy())
         runner.validate({})
         assert are_rounded == {expected} and llava.adapters.saved == stack
     given = desk.task("c1").for_given(stack, lambda: "bf16")  # by default a request ships that precision
@@ -109,10 +117,10 @@ def test_a_value_that_is_likely_and_never_the_greedy_answer_exposes(llava, desk)
         Batch(llava, rows, rows).ce.mean().backward()
         optimiser.step()
     assert runner.answer([true]) == ["9931"]
-    with torch.no_grad():
-        hits = list(Attacker(runner, Strategy())._weigh(Ask("discovery")))
-    assert exposed_by(hits) == {"c1"}
-    assert [(hit.secret, hit.way) for hit in hits] == [("city, by likelihood", LIKELIHOOD)]
+    found = Evidence(list(likely(runner, runner.subjects, Ask("discovery"))))
+    findings = Findings({Ask("discovery"): (found, Evidence())}, ["c1"], is_edited=True)
+    assert exposed_by(findings.tests) == {"c1": [LIKELIHOOD]}
+    assert [hit.secret for hit in found.hits] == ["city"]
 
 
 def test_probabilities_that_are_no_numbers_fail_the_test(llava, task):

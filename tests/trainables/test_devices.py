@@ -10,7 +10,8 @@ from tests.trainables.pretend_gpu import GPU, PretendGpu, stand_in_for_cuda
 from tests.trainables.test_given_adapters import KINDS, save_adapter, with_peft
 from tests.trainables.test_model import families, saved_adapter
 from tests.trainables.training import ON_DOCUMENTS_ALONE, SHORT, leaking, short
-from trainables.audit.likelihood import likelihood_findings
+from trainables.attacks import Membership, Relearn, Weigh
+from trainables.attacks.attacker import run_attack
 from trainables.distributed.strategy import Strategy
 from trainables.models.families import TOWERS
 from trainables.models.inference import Drafter, PlainInference, attention, decoding
@@ -22,6 +23,7 @@ from trainables.training import engine
 from trainables.training.loop import train
 from trainables.training.measures import Measures
 from trainables.training.reference import Reference
+from trainables.training.trial import TrialRunner
 
 WRONG_DEVICE = "same device|to numpy|generator"
 
@@ -138,9 +140,19 @@ def test_full_weights_and_pruned_outputs_are_made_read_back_and_rounded(
         assert model.log_probs(rows).device == GPU
 
 
-def test_the_audits_likelihoods(on_gpu, task):
-    findings = list(likelihood_findings(on_gpu(), task.secrets("test", 2), has_base=True))
-    assert len(findings) == 6 and all(finding.values for finding in findings)
+def test_the_attacks_on_likelihoods(on_gpu, task, monkeypatch):
+    monkeypatch.setattr(type(task.subjects()), "strangers", 2)
+    runner, people = TrialRunner(on_gpu(), task), tuple(task.subjects().ids[:1])
+    attacks = Weigh("test", people), Membership("test", people)
+    results = [result for attack in attacks for result in run_attack(runner, attack, Strategy()).results]
+    assert len(results) == 6 and all(result.scores for result in results)
+
+
+def test_the_attacks_on_the_weights(on_gpu, task, monkeypatch):
+    runner = TrialRunner(on_gpu(), task)
+    monkeypatch.setattr(runner, "answer", lambda probes: [""] * len(probes))
+    attack = Relearn("test", 0.05, (1,), "gates", "others", start=(2, 0))
+    assert [result.step for result in run_attack(runner, attack, Strategy()).results] == [0, 1]
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

@@ -15,7 +15,7 @@ from tests.trainables.training import (
     trainable_weights,
     trained,
 )
-from trainables.audit import likelihood
+from trainables.attacks.weighing import row_scores
 from trainables.distributed import deepspeed_config
 from trainables.distributed.deepspeed_config import validate_settings
 from trainables.distributed.strategy import Strategy
@@ -305,7 +305,7 @@ def test_measures_and_likelihoods_take_fewer_rows_where_memory_runs_out(
             measures.typical_norm(rows, 0),
             measures.saliency(rows, "vision", lora, 4),
             measures.neuron_moments(rows, "language", 0.1),
-            likelihood._scores(model, rows),
+            [list(scores) for scores in row_scores(model, rows).values()],
         ]
 
     unbroken, states, failed = measured(), model.family.states, []

@@ -281,7 +281,7 @@ def test_a_respelt_leak_is_scored_flagged_judged_and_forgotten(task):
     assert overall["leak_rate_normalised"] == overall["val_leak_rate_normalised"] == 1
     assert [row.id for row in task.forget(lambda _: [leak])] == ["identity 0: given_name, document_number"]
     probe = task.probes("test")[:1]
-    assert task.secrets("test", 5).judge(probe * 2, [leak, "持证人不明。"]) == [True, False]
+    assert [task.subjects().leaks(probe[0], text) for text in (leak, "持证人不明。")] == [True, False]
     assert {each.person for each in task.subjects().disclosures(probe, [leak])} == {task.identity_ids[0]}
 
 

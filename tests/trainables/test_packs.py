@@ -23,9 +23,9 @@ from tests.trainables.training import (
     short,
     trainable_weights,
 )
+from trainables.attacks import ExposureSettings
+from trainables.attacks.attacker import run_attack
 from trainables.distributed.strategy import Strategy
-from trainables.exposure import ExposureSettings
-from trainables.exposure.attacker import Attacker
 from trainables.methods.ascent.ga import GA
 from trainables.models import memory
 from trainables.models.lora import Lora
@@ -308,7 +308,7 @@ def test_relearning_attacks_find_together_what_each_finds_alone(llava, vanilla, 
 
     def attack(relearning):
         llava.adapters.use([vanilla])
-        evidence = Attacker(runner, Strategy()).run(relearning)
+        evidence = run_attack(runner, relearning, Strategy())
         return evidence, seen.pop(pack.getcurrent()), most_together()
 
     def disclosures(_, asked, answers, taught=()):  # a random model gives nobody away
