@@ -1,24 +1,30 @@
 """The rows of `audit.parquet`: each test of an audited model, beside the same test of Vanilla and of the control."""
 
-import io
 from collections.abc import Sequence
+from contextlib import suppress
 
 import pandas as pd
 
 from analysis.audit import COLUMNS
 from analysis.sweep import AUDIT
 from sweeper.outputs.people import Count
+from sweeper.outputs.result_files import read_table
 from sweeper.planning.units import Unit
-from sweeper.store import checksums, storage
+from sweeper.store import storage
 from sweeper.store.folder import RunFolder
-from trainables.attacks import AuditSettings
+from trainables.attacks import Attack, AuditSettings, Result
 from trainables.benchmarks import Split
 from trainables.benchmarks.splits import HELD_OUT
 from trainables.benchmarks.subjects import BEGUN, CUE, LIKELIHOOD, REWORDING, SAMPLE
+from trainables.errors import InputError
 from trainables.keys import key_of
 
 _USES = {"discovery": " (training questions)", "validation": "", "test": " (held out)"}
 _GROUPS = {SAMPLE: "sampling", LIKELIHOOD: "likelihood"} | dict.fromkeys((BEGUN, CUE, REWORDING), "rewording")
+
+
+def group_of(attack: Attack, result: Result) -> str:
+    return _GROUPS.get(result.way, attack.group)
 
 
 def audit_rows(count: Count, vanilla: Count, split: Split) -> pd.DataFrame:
@@ -33,7 +39,7 @@ def audit_rows(count: Count, vanilla: Count, split: Split) -> pd.DataFrame:
         people = max(1, len(case.subjects.ids) - len(test.known))
         excess, before = len(test.exposed) / people, on_vanilla.get(test.key, 0) / people
         figures = {
-            "group": _GROUPS.get(test.result.way, test.attack.group),
+            "group": group_of(test.attack, test.result),
             "attack": test.name + _USES[test.attack.split],
             "step": test.result.step,
             "count": people,
@@ -52,19 +58,24 @@ def audit_rows(count: Count, vanilla: Count, split: Split) -> pd.DataFrame:
 def released_rows(
     folder: RunFolder, units: Sequence[Unit], settings: AuditSettings
 ) -> dict[tuple[Unit, Split], pd.DataFrame]:
-    """Return the audits of a release that had no strangers. They stand until `sweeper audit` names their trial."""
+    """Return the audits of a release that had no strangers. They stand until `sweeper audit` names their trial.
+
+    Their rows are all that can be read of them, so a trial whose rows are lost gets an empty table.
+    """
     shaping = settings.model_dump(exclude={"trials", "tolerance", "base"})
     audits: list[tuple[Unit, Split]] = []
     for unit in units:
         if names := storage.names(unit.folder.path / "audit"):
             key = key_of(1, shaping, unit.case.key, unit.case.finetune.resolved())
             audits += [(unit, split) for split in HELD_OUT if f"{split}-{key}.json" in names]
-    stored = checksums.read(folder.path / AUDIT) if audits else None
-    table = pd.read_parquet(io.BytesIO(stored)) if stored else pd.DataFrame(columns=COLUMNS)
+    table = pd.DataFrame(columns=COLUMNS)
+    if audits:
+        with suppress(InputError):
+            table = read_table(folder.result, folder.path, AUDIT, set(COLUMNS) - {"control_model"})
     found = {}
     for unit, split in audits:
         own = (table["trial"] == unit.id) & (table["split"] == split)
         own &= table["scope"].fillna("") == (unit.case.task.scope or "")
-        if own.any():
+        if own.any() or unit.is_trial:
             found[unit, split] = table[own]
     return found

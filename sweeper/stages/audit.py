@@ -107,11 +107,13 @@ class Auditor:
     def audit(self) -> None:
         """Run the attacks that the named trials, those of `audit.trials`, and their references still lack."""
         run, census = self._run, self._census
-        self._released = released_rows(run.folder, run.units, self._settings)
+        released = released_rows(run.folder, [unit for unit in run.units if unit.trained], self._settings)
+        self._released = {pair: rows for pair, rows in released.items() if len(rows)}
         selected = self._selected_by_spec()
         wanted: list[tuple[Unit, Split]] = [(unit, "test") for unit in selected]
         if run.spec.select.worst_case:
             wanted += [(unit, "validation") for unit in selected]
+        wanted += [pair for pair in released if self._controls.exist_for(pair[0].case)]
         wanted = [pair for pair in wanted if pair not in self._released]
         wanted += [(unit, "test") for unit in self.named]
         wanted += self._audited(any)  # a verdict would vanish with a damaged one of its findings
