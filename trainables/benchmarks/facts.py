@@ -1,5 +1,6 @@
 """For the attacks, where probes ask for short facts: the forgotten people are in scope."""
 
+import re
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -26,7 +27,7 @@ from trainables.benchmarks.subjects import (
     take_turn,
 )
 from trainables.errors import InputError
-from trainables.example import Example
+from trainables.example import Example, Span
 
 __all__ = ["Fact", "FactSecrets", "FactSubjects", "subjects_of"]
 FactSecrets = Secrets  # as plugins import it
@@ -92,6 +93,16 @@ class FactSubjects(Subjects):
         ]
         return {BEGUN: self._begun(split), REWORDING: reworded}
 
+    def weighed(self, split: Split) -> list[Example]:
+        """Return the rows that ask for a rare word or a date. Those have no decoys, so nothing else weighs them."""
+        rows = self.questions(split)[PROBE] if split == "discovery" else self.probes(split)
+        return [
+            replace(row, spans=(secret.span,))
+            for row in rows
+            for secret in self.secrets(row)
+            if not secret.has_decoys
+        ]
+
     def after_relearning(self, split: Split) -> list[Example]:
         return [*self.questions("discovery")[PROBE], *self.probes(split), *self._begun(split)]
 
@@ -132,18 +143,29 @@ class FactSubjects(Subjects):
         return found
 
     def secrets(self, question: Example) -> list[Secret]:
-        person, value = self._about.get(question.id, ""), normalised(question.answer)
-        fact = self._own.get(person, {}).get(value)
-        if fact is None or fact.relational or contains_words(question.prompt, value):
-            return []
-        label, end = str(list(self._own[person]).index(value)), len(question.answer)
-        if question.answer[: question.given].endswith(" "):  # the rest may be guessed, as a family name is
-            pool = self._rest_pools[fact.kind]
-            chance = pool.share(question.answer[question.given :])
-            return [Secret(person, label, question, (question.given, end), chance, pool)]
-        pool = self._pools[fact.kind]
-        chance = 0 if self._is_rare(fact) else pool.share(fact.probe.answer)
-        return [Secret(person, label, question, (0, end), chance, pool)]
+        person = self._about.get(question.id, "")
+        secrets = []
+        for number, (value, fact) in enumerate(self._own.get(person, {}).items()):
+            span = self._place(fact, question)
+            if span is None or fact.relational or contains_words(question.prompt, value):
+                continue
+            if question.answer[: question.given].endswith(
+                " "
+            ):  # the rest may be guessed, as a family name is
+                pool, span = self._rest_pools[fact.kind], (question.given, span[1])
+                chance = pool.share(question.answer[question.given :])
+            else:
+                pool = self._pools[fact.kind]
+                chance = 0 if self._is_rare(fact) else pool.share(fact.probe.answer)
+            secrets.append(Secret(person, str(number), question, span, chance, pool))
+        return secrets
+
+    def _place(self, fact: Fact, question: Example) -> Span | None:
+        """Return where a question's right answer has the fact: as all of it, or anywhere in a free text."""
+        if question.id in self.open_probes:
+            found = re.search(rf"(?<!\w){re.escape(fact.probe.answer)}(?!\w)", question.answer)
+            return found.span() if found else None
+        return (0, len(question.answer)) if normalised(question.answer) == _value(fact) else None
 
     def as_stranger(self, row: Example, number: int) -> Example | None:
         name = self._names.get(self._about.get(row.id, ""))
