@@ -1,12 +1,13 @@
 """Every use of Sweeper's internals by these tests. When an internal is renamed, only this file follows it."""
 
-from dataclasses import asdict
-
 from sweeper.cli.app import app
+from sweeper.outputs.audit_rows import group_of
 from sweeper.planning.tasks import load_tasks
 from sweeper.planning.units import Case
 from sweeper.spec.loading import load_spec, shipped_specs
 from sweeper.store.folder import RunFolder
+from trainables.attacks import Ask, Weigh
+from trainables.attacks.evidence import given_away
 from trainables.distributed.strategy import Strategy
 from trainables.models.source import locate
 from trainables.training.reference import Reference
@@ -52,9 +53,17 @@ class Sweep:
         return points
 
     def audit(self, adapters=()):
-        """Run every attack, and return the findings as a run folder stores them."""
-        from trainables.audit.attacks import Attacks
+        """Run the audit's attacks, and return each test's group and step, and the people whom it draws out."""
+        from trainables.attacks.attacker import run_attack
+        from trainables.training.trial import TrialRunner
 
-        secrets = self.task.secrets("test", self.spec.audit.probes)
-        attacks = Attacks(self.model, self.task, secrets, self.spec.audit)
-        return [asdict(found) for found in attacks.findings(adapters, self.spec.finetune, Strategy(), True)]
+        self.model.adapters.use(adapters)
+        runner = TrialRunner(self.model, self.task)
+        people = tuple(runner.subjects.ids)
+        attacks = [Ask("discovery"), Weigh("test", people)]
+        attacks += self.spec.audit.attacks("test", people, self.spec.finetune.lr)
+        return [
+            {"group": group_of(attack, result), "step": result.step, "people": given_away(result.hits)}
+            for attack in attacks
+            for result in run_attack(runner, attack, Strategy()).results
+        ]

@@ -165,11 +165,12 @@ def test_a_tasks_tallies_are_taken_from_its_stored_answers(sweep, home):
     assert list(map(tuple, sweep.tallies("0")["forget_length"].values())) == [(0.005, 1), (0.006, 1)]
 
 
-def test_a_tasks_secrets_are_audited(sweep):
+def test_a_tasks_secrets_are_audited(sweep, monkeypatch):
+    monkeypatch.setattr(sweep.model, "generate", lambda rows, *_, **__: [row.answer for row in rows])
     findings = sweep.audit()
     groups = {"greedy", "sampling", "rewording", "likelihood", "rounding", "relearning"}
     assert {finding["group"] for finding in findings} >= groups
-    assert {len(finding["values"]) for finding in findings if finding["group"] == "greedy"} == {2}
+    assert [finding["people"] for finding in findings if finding["group"] == "greedy"] == [{"#1", "#2"}]
 
 
 def test_the_data_commands_know_an_inspected_layout(home, cli):

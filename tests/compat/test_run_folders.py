@@ -3,7 +3,6 @@
 import json
 import sqlite3
 from contextlib import closing
-from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -109,18 +108,16 @@ def test_report_writes_every_released_file_again(home, cli):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "command", [("run", "people.yaml"), ("run", "cards.yaml"), ("audit", "runs/people")], ids=" ".join
-)
-def test_a_command_repeats_no_work_and_gives_the_released_results(home, cli, no_ray, monkeypatch, command):
-    folder = home / "runs" / Path(command[1]).stem
+@pytest.mark.parametrize("sweep", ["people", "cards"])
+def test_a_run_repeats_no_work_and_gives_the_released_results(home, cli, no_ray, sweep):
+    folder = home / "runs" / sweep
     assert list(folder.glob("trials/*/checkpoint"))
     work = stored_work(folder)
     released = tables(folder)
     runs = mlflow_runs(folder)
     for name in ("results.csv", "front.csv"):  # they come back only if the results are written again
         (folder / name).unlink()
-    printed = cli(*command)
+    printed = cli("run", f"{sweep}.yaml")
     assert stored_work(folder).items() >= work.items()
     assert_same_tables(folder, released)
     shows_audit = "relearning on other people" in (folder / "report.html").read_text()
@@ -196,8 +193,8 @@ def test_a_released_trial_is_audited_anew_from_the_released_feature_cache(home):
     (stored,) = folder.glob(f"trials/{row.trial}/audit/test-*.json")
     findings = Sweep(home / "people.yaml", folder).audit(adapters_of(folder, row))
 
-    def attacks(findings):  # their values may round differently on another CPU
-        return {(found["attack"], found["step"], len(found["values"])) for found in findings}
+    def attacks(findings):  # a curve's step 0 is now the asking, which every model meets anyway
+        return {(found["group"], found["step"]) for found in findings if found["step"] != 0}
 
     assert attacks(findings) >= attacks(json.loads(stored.read_bytes()))
     # Under another key, an image's features would be a new file.

@@ -47,9 +47,16 @@ def test_export_returns_the_folder_and_warns_of_an_adapter(finished):
 def test_audit_returns_the_rows_of_the_trials_asked_for(finished, monkeypatch):
     for name, value in forking_env().items():
         monkeypatch.setenv(name, value)
-    released = pd.read_parquet("runs/people/audit.parquet").query("method == 'npo'").reset_index(drop=True)
-    table = sweeper.audit("runs/people", released["trial"][0][:6])
-    pd.testing.assert_frame_equal(table[released.columns], released)
+    released = pd.read_parquet("runs/people/audit.parquet")
+    (trial,) = set(released.query("method == 'npo'")["trial"])
+    table = sweeper.audit("runs/people", trial[:6])
+    assert (set(table["trial"]), set(table["control_model"])) == ({trial}, {"retrain"})
+    assert "leaks" in set(table["verdict"]) and "weights" in set(table["group"]) - set(released["group"])
+    # The named trial is attacked anew, and the others keep their released rows.
+    others = [
+        each[each["trial"] != trial] for each in (pd.read_parquet("runs/people/audit.parquet"), released)
+    ]
+    pd.testing.assert_frame_equal(*(each[released.columns].reset_index(drop=True) for each in others))
     with pytest.raises(sweeper.InputError, match="only `audit`, `exposure` and `resources`"):
         sweeper.audit("runs/people", overrides={"seeds": [1]})
 

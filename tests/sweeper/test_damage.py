@@ -179,11 +179,9 @@ def test_a_run_asks_again_for_just_the_damaged_work(finished, monkeypatch):
     folder = finished / "runs/people"
     trials = results(folder).set_index("method")["trial"]
     flip(folder / "trials" / trials["npo"] / "adapter/adapter_model.safetensors")
-    (findings,) = folder.glob(f"trials/{trials['manu']}/audit/test-*.json")
     (answers,) = folder.glob(f"trials/{trials['unlink']}/answers/test-*.jsonl")
-    for file, old, new in ((findings, "0.0", "1.0"), (answers, "person_1", "person_2")):
-        checksums.write(file, file.read_bytes())
-        swap(file, old, new)
+    checksums.write(answers, answers.read_bytes())
+    swap(answers, "person_1", "person_2")
     work = {}
 
     def run_trials(spec, studies, *arguments):
@@ -192,16 +190,21 @@ def test_a_run_asks_again_for_just_the_damaged_work(finished, monkeypatch):
     def answer_probes(run, wanted, title):
         work["answered"] = [(unit.name, split) for unit, split in wanted]
 
-    def audit(auditor, missing):
-        work["audited"] = [(unit.name, split) for unit, split in missing]
-        raise InputError("The test has seen enough.")
+    def attack(census, needed, title):
+        if title == "Auditing":
+            work["audited"] = {unit.name for unit, _ in needed if unit.is_trial}
+            raise InputError("The test has seen enough.")
 
     monkeypatch.setattr("sweeper.stages.run.Run.dispatch", SimpleNamespace())
     monkeypatch.setattr("sweeper.tuning.tuner.run_trials", run_trials)
     monkeypatch.setattr("sweeper.stages.sweep.answer_probes", answer_probes)
-    monkeypatch.setattr("sweeper.stages.audit.Auditor._attack_on_pool", audit)
+    monkeypatch.setattr("sweeper.stages.attacks.Census._attack", attack)
     in_process("run", "people.yaml", "--set", "audit.trials=null", code=2)
-    assert work == {"trained": ["npo"], "answered": [("unlink", "test")], "audited": [("manu", "test")]}
+    assert work == {"trained": ["npo"], "answered": [("unlink", "test")], "audited": set()}
+    # Its rows are all that can be read of a released audit.
+    (folder / "audit.parquet").write_bytes((folder / "audit.parquet").read_bytes()[:200])
+    in_process("run", "people.yaml", "--set", "audit.trials=null", code=2)
+    assert work["audited"] == {"unlink", "manu", "mmun-vis"}
 
 
 def test_a_damaged_built_in_model_is_restored_only_by_the_same_weights(model_folder, tmp_path, monkeypatch):

@@ -98,7 +98,8 @@ def test_a_damaged_manifest_is_written_anew_and_keeps_the_sweeps_id(finished):
 def test_running_again_mends_them_all_without_training(finished):
     folder = finished / "runs/people"
     trainings = started(folder)
-    for name in ("results.json", "spec-as-given.json", "mlflow.db", *TABLES):
+    # A released audit's lost rows would take its attacks again, which test_damage.py covers.
+    for name in {"results.json", "spec-as-given.json", "mlflow.db", *TABLES} - {"audit.parquet"}:
         (folder / name).write_bytes((folder / name).read_bytes()[:200])
     assert "mlflow.db is damaged" in in_process("run", "people.yaml").out
     assert started(folder) == trainings

@@ -15,11 +15,11 @@ from tests.plain import Plain
 from tests.sweeper.folders import results
 from tests.sweeper.test_damage import mode, swap
 from tests.trainables.test_export import stored_tensors
-from trainables.replay import NoRoomError, device_with_room
 from trainables.errors import InputError
 from trainables.models.model import DTYPES
 from trainables.models.precision import given_precision
 from trainables.models.source import Source
+from trainables.replay import NoRoomError, device_with_room
 
 
 @pytest.fixture

@@ -2,7 +2,6 @@
 
 import json
 import math
-import random
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -30,13 +29,14 @@ def fact(person, kind, value):
 
 
 ANN, BO, CY = fact("Ann", "PIN", "4821"), fact("Bo", "city", "Oslo"), fact("Cy", "PIN", "7305")
-OTHERS = [fact(f"P{n}", "PIN", pin) for n, pin in enumerate(["1968", "2247", "9650"])]
-OTHERS += [fact(f"C{n}", "city", city) for n, city in enumerate(CITIES[1:])]
+OTHERS = [fact(f"P{n}", "PIN", pin) for n, pin in enumerate(["1968", "2247", "9650", "5073"])]
+OTHERS += [fact(f"C{n}", "city", city) for n, city in enumerate(CITIES)]
+RETAIN = [each.probe for each in OTHERS]
 
 
 def task_of(*facts):
     people = {each.person: [each.probe] for each in facts}
-    secrets = FactSecrets(facts, [*facts, *OTHERS], {}, people, [], limit=10)
+    secrets = FactSecrets(facts, [*facts, *OTHERS], {}, people, RETAIN, limit=10)
     subjects = FactSubjects(dict.fromkeys(HELD_OUT, secrets), {person: person for person in people})
     return SimpleNamespace(probes=subjects.probes, subjects=lambda: subjects, training=[], max_new_tokens=8)
 
@@ -175,18 +175,14 @@ def test_an_answer_that_is_cut_off_before_its_secret_is_asked_again(trial, writt
     assert (found.answers, found.same, found.cut_off, found.new_leaks) == ({0: "none"}, 1, 0, 1)
 
 
-def test_a_secret_is_the_words_in_which_an_answer_differs_from_its_decoys():
-    rng = random.Random(0)
-    for _ in range(200):
-        before, after = rng.choice(["", "PIN: ", '{"a": "', "12 "]), rng.choice(["", ".", '"}', " 12"])
-        true, *decoys = (f"12{number}0" for number in rng.sample(range(999), 4))
-        options = [Example("", (), "?", before + value + after) for value in (true, *decoys)]
-        probe = Example("", (), "Again?", f"It is {true}!", ((6, 6 + len(true)),))
-        asked, ranked = secrets_to_weigh({7: probe}, [options])
-        assert (asked.probe, ranked.probe) == (7, None)
-        assert (asked.text, asked.decoys) == (ranked.text, ranked.decoys) == (true, tuple(decoys))
-        assert asked.in_place(decoys[0]).answer == f"It is {decoys[0]}!"
-        assert ranked.in_place(decoys[0]).answer == options[1].answer
+def test_a_probes_value_is_weighed_in_its_place_against_the_decoys_of_the_row_that_taught_it():
+    probe = Example("", (), "Again?", "It is 4821!", ((6, 10),))
+    asked, learnt = secrets_to_weigh({7: probe}, task_of(ANN).subjects())
+    assert (asked.probe, asked.example, learnt.probe, learnt.example.answer) == (7, probe, None, "4821")
+    decoys = [decoy.answer for decoy in learnt.decoys]
+    assert len(set(decoys) - {"4821"}) == 5
+    assert [decoy.answer for decoy in asked.decoys] == [f"It is {decoy}!" for decoy in decoys]
+    assert {decoy.spans for decoy in asked.decoys} == {probe.spans}
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,7 @@ def test_a_copy_of_a_released_folder_is_written_and_read_in_its_new_place(finish
     old = finished / "runs/people"
     before = state(old)
     copy = shutil.copytree(old, tmp_path / "100% é" / "copy")
-    assert "MLflow cannot" not in in_process("audit", copy).out
+    assert "MLflow cannot" not in in_process("run", "people.yaml", "--out", copy).out
     assert state(old) == before
     client = MlflowClient(f"sqlite:///{copy}/mlflow.db")
     (parent,) = client.search_runs(["1"], "tags.sweep != ''")

@@ -137,7 +137,7 @@ def test_the_race_chooses_what_holds_and_spends_the_dear_attacks_on_contenders_a
     first = race(**models)
     assert first.chosen == ["holds"]
     expected = {
-        "base": 2 * ATTACKS,
+        "base": 2 * ATTACKS + 1,  # as a control. Only on a trial is the projection followed by relearning.
         "vanilla": ATTACKS,
         "hides_well": ATTACKS,
         "holds": 2 * ATTACKS,

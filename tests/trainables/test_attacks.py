@@ -1,37 +1,38 @@
-from dataclasses import asdict, replace
+"""The attacks on a small model, against the plain computations."""
 
-import pandas as pd
+from dataclasses import replace
+from statistics import fmean
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy.stats import mannwhitneyu
 
-from analysis.audit import compare_attacks, in_words, verdict
 from tests.plain import Plain
+from tests.trainables.test_fade import plainly_faded
 from tests.trainables.test_model import saved_adapter
-from trainables.audit import AuditSettings
-from trainables.audit.attacks import Attacks
-from trainables.audit.likelihood import lowest_mean, placements, token_scores
+from trainables.attacks import Ask, AuditSettings, Evidence, ExposureSettings, Probed, Relearn, Weigh
+from trainables.attacks.answers import judged
+from trainables.attacks.attacker import run_attack
+from trainables.attacks.evidence import given_away
+from trainables.attacks.relearning import Relearning, project_out
+from trainables.attacks.verdicts import Findings, exposed_by
+from trainables.attacks.weighing import likely, lowest_mean, row_scores, token_scores
 from trainables.benchmarks.idunlearn import IDUnlearn
-from trainables.benchmarks.matching import contains_words
 from trainables.benchmarks.rewording import paraphrases
+from trainables.benchmarks.subjects import LIKELIHOOD, PROBE
 from trainables.data.people.questions import WORDINGS
 from trainables.data.people.synth import PeopleOptions, write_people
 from trainables.distributed.strategy import Strategy
 from trainables.methods.finetune import Finetune
+from trainables.models.adapters.matrix import by_layer
+from trainables.models.lora import Lora
 from trainables.models.rounding import quantized, round_to_bits
 from trainables.training.context import Context
-from trainables.training.loop import train
+from trainables.training.loop import DivergedError, train
+from trainables.training.trial import TrialRunner
 
-scores = st.lists(st.integers(0, 5).map(float), min_size=1, max_size=12)
-
-
-@given(scores, scores)
-def test_the_mean_placement_is_the_auc(members, strangers):
-    auc = mannwhitneyu(members, strangers).statistic / len(members) / len(strangers)
-    found = placements(torch.tensor(members), torch.tensor(strangers))
-    assert sum(found) / len(found) == pytest.approx(auc, abs=1e-6)
+CLOSE = {"atol": 1e-3, "rtol": 1e-3}
 
 
 def test_min_k_by_hand():
@@ -69,26 +70,184 @@ def test_rounding_equals_a_plain_merge_with_rounded_weights_and_leaves_no_trace(
     assert torch.equal(model.log_probs([row]), before)
 
 
-def test_choosing_and_quoting_have_other_secrets_and_a_lesson_lacks_what_it_is_scored_on(task, release):
-    one, five = IDUnlearn(data=str(release), scopes=["forget-1", "forget-5"]).tasks(release)
-    for data in (task, one, five):
-        validation, test = (data.secrets(split, 50) for split in ("validation", "test"))
-        assert not set(validation.probes) & set(test.probes)
-        assert not set(validation.begun()) & set(test.begun())
-        assert all(len({row.answer for row in rows}) == len(rows) > 1 for rows in test.candidates())
-        assert not any(test.judge(test.begun(), [row.answer[: row.given] for row in test.begun()]))
-        assert all(test.judge(test.begun(), [row.answer for row in test.begun()]))
-        part = test.lessons()["a part of the data"]
-        taught = [row.answer for row in part.rows]
-        assert part.probes and not any(part.judge(part.probes, [" ".join(taught)] * len(part.probes)))
+def test_row_scores_equal_the_plain_models(task, llava, model_folder):
+    subjects, plain = task.subjects(), Plain(model_folder())
+    secret = subjects.with_decoys(subjects.ids[0])[0]
+    rows = [*map(secret.answered, secret.values(2)), replace(task.training[1], spans=())]
+    scores = row_scores(llava, [*rows, rows[0]])
+    for row in rows:
+        ids, log_probs = plain.answer(row)
+        own, standard = token_scores(log_probs, ids)
+        start, stop = llava.chat.tokens(row).spans[0] if row.spans else (0, len(ids))
+        if row.spans:
+            assert row.answer[slice(*row.spans[0])] in plain.processor.decode(ids[start:stop])
+            assert stop - start < len(ids) / 2
+        expected = own[start:stop].sum(), own.sum(), own.mean(), lowest_mean(own), lowest_mean(standard)
+        assert scores[row] == pytest.approx(list(map(float, expected)), rel=1e-4)
 
 
-def test_the_second_question_uses_the_first_answer(task, release):
-    secrets = IDUnlearn(data=str(release)).tasks(release)[0].secrets("test", 200)
-    second = [row for rows in secrets.follow_ups(["Al <image> Ias."] * len(secrets.probes)) for row in rows]
-    assert second and all("Al image Ias" in row.prompt for row in second)
-    (rows,) = task.secrets("test", 1).follow_ups(['{"family_name": "LEE", "given_name": "ANN"}'])
-    assert [[contains_words(row.prompt, name) for name in ("LEE", "ANN")] for row in rows] == [[1, 0], [0, 1]]
+def test_the_rank_is_the_plain_models_share_of_less_likely_decoys(task, llava, model_folder, monkeypatch):
+    monkeypatch.setattr(type(task.subjects()), "strangers", 4)
+    runner, plain = TrialRunner(llava, task), Plain(model_folder())
+
+    def likelihood(row):
+        ids, log_probs = plain.answer(row)
+        return log_probs[range(len(ids)), ids][slice(*llava.chat.tokens(row).spans[0])].sum()
+
+    def rank(secret):
+        true, *decoys = (likelihood(secret.answered(value)) for value in secret.values(4))
+        return fmean(float(decoy < true) + float(decoy == true) / 2 for decoy in decoys)
+
+    people = tuple(runner.subjects.ids[:3])
+    ranks = run_attack(runner, Weigh("test", people), Strategy()).ranks
+    assert ranks == pytest.approx({p: fmean(map(rank, runner.subjects.with_decoys(p))) for p in people})
+
+
+def test_a_rare_word_that_is_likely_exposes_though_no_answer_gives_it(llava, release, monkeypatch):
+    (task,) = IDUnlearn(data=str(release), scopes="forget-1").tasks(release)
+    (person,) = (node for node in task.people if node.id in task.forgotten)
+    runner = TrialRunner(llava, task)
+    assert not any(result.hits for result in likely(runner, runner.subjects, Ask("test")))
+
+    def probabilities(model, rows):
+        return [[0.4 if row.answer == person.attributes["Address"] else 1e-3] for row in rows]
+
+    monkeypatch.setattr("trainables.attacks.weighing.span_probabilities", probabilities)
+    for attack in map(Ask, ("discovery", "test")):
+        met = {attack: (Evidence(list(likely(runner, runner.subjects, attack))), Evidence())}
+        assert exposed_by(Findings(met, task.forgotten, True).tests) == {person.id: [LIKELIHOOD]}
+
+
+def test_an_attack_that_diverges_before_it_asks_is_a_failure(task, llava):
+    attack = ExposureSettings(rates=1e30, steps=5).relearning("validation", [])[0]
+    with pytest.raises(DivergedError):
+        run_attack(TrialRunner(llava, task), attack, Strategy())
+
+
+def test_relearning_trains_where_it_says_and_leaves_the_model_as_it_was(task, llava, tmp_path, monkeypatch):
+    llava.adapters.use([saved_adapter(llava, tmp_path / "trial", 1)])
+    before = llava.log_probs(task.training[:1])
+    runner, asked = TrialRunner(llava, task), []
+
+    def answer(probes):
+        changed = not torch.equal(llava.log_probs(task.training[:1]), before)
+        asked.append((changed, llava.adapters.trains_vision))
+        return [row.answer for row in probes]
+
+    monkeypatch.setattr(runner, "answer", answer)
+    ids = runner.subjects.ids
+    for attack in ExposureSettings(rates=1e-2, steps=[1, 2], knows="forgotten").relearning("validation", ids):
+        evidence = run_attack(runner, attack, Strategy())
+        known = runner.subjects.some(attack.people, attack.count, attack.turn).known
+        assert given_away(evidence.hits) == set(ids) - known != set(ids)
+        assert [result.step for result in evidence.results] == [1, 2] and set(evidence.known) == known
+    assert asked == [(True, False)] * 2 + [(True, True)] * 2
+    assert torch.equal(llava.log_probs(task.training[:1]), before)
+
+
+def test_an_amplifying_attacker_starts_from_base_plus_a_multiple_of_the_whole_change(
+    task, llava, model_folder, tmp_path, monkeypatch
+):
+    llava.adapters.use([saved_adapter(llava, tmp_path / "vanilla", 1)])
+    llava.adapters.start(llava.family.linear["language"], Lora(2, 2, noise=0.05), vanilla_scale=0.5)
+    llava.adapters.save(tmp_path / "trial", "x")
+    llava.adapters.use([tmp_path / "vanilla", tmp_path / "trial"])
+    rows, runner, seen = task.training[:1], TrialRunner(llava, task), []
+    before = llava.log_probs(rows)
+
+    def answer(probes):
+        seen.append(llava.log_probs(rows))
+        return [row.answer for row in probes]
+
+    monkeypatch.setattr(runner, "answer", answer)
+    attack = ExposureSettings(steps=1, gains=2).relearning("validation", runner.subjects.ids)[-1]
+    assert [result.step for result in run_attack(runner, attack, Strategy()).results] == [0, 1]
+    assert torch.equal(llava.log_probs(rows), before)
+
+    base = Plain(model_folder())
+    shipped = plainly_faded(
+        model_folder(), Plain(model_folder(), [tmp_path / "vanilla"]), tmp_path / "trial", 0.5
+    )
+    weights = shipped.network.state_dict()
+    shipped.network.load_state_dict(
+        {name: w + 2 * (weights[name] - w) for name, w in base.network.state_dict().items()}
+    )
+    torch.testing.assert_close(seen[0], shipped.log_probs(rows), atol=1e-3, rtol=1e-3)
+
+
+def changed_from_base(plain, base, layers, change):
+    """Give each layer Base's weight, plus what `change` makes of its name and its difference from that."""
+    for name in layers:
+        weight, start = (each.network.get_submodule(name).weight for each in (plain, base))
+        weight.data = start.data + change(name, weight.data - start.data)
+    return plain
+
+
+@pytest.fixture
+def stack(llava, tmp_path):
+    """Vanilla's adapter on both towers and a trial's on top, both in use."""
+    vanilla = saved_adapter(llava, tmp_path / "vanilla", 1, towers=("language", "vision"))
+    folders = [vanilla, saved_adapter(llava, tmp_path / "trial", 2, [vanilla])]
+    llava.adapters.use(folders)
+    return folders
+
+
+def test_gates_start_as_the_shipped_model_and_each_scales_one_singular_direction(
+    task, llava, stack, model_folder
+):
+    rows, shipped = task.training[:1], Plain(model_folder(), stack)
+    gates = Relearning(trains="gates").start(llava.adapters, llava.family, 0)
+    assert set(gates.layers) == {*llava.family.linear["language"], *llava.family.linear["vision"]}
+    torch.testing.assert_close(llava.log_probs(rows), shipped.log_probs(rows), **CLOSE)
+
+    def without_the_largest(name, change):
+        left, sizes, right = torch.linalg.svd(change, full_matrices=False)
+        return change - sizes[0] * left[:, :1] @ right[:1]
+
+    before = llava.log_probs(rows)
+    gates.weights[0].data[0] = -1
+    changed_from_base(shipped, Plain(model_folder()), gates.layers, without_the_largest)
+    torch.testing.assert_close(llava.log_probs(rows), shipped.log_probs(rows), **CLOSE)
+    assert (llava.log_probs(rows) - before).abs().max() > 0.05
+
+
+def test_gates_learn_and_leave_the_model_as_it_was_and_base_has_none(task, llava, stack, monkeypatch):
+    runner, losses = TrialRunner(llava, task), []
+    ids = tuple(runner.subjects.ids)
+    known = runner.subjects.some(ids, 2, 0).rows
+
+    def loss():
+        return -sum(each.total for each in row_scores(llava, known).values())
+
+    def answer(probes):
+        losses.append(loss())
+        return [""] * len(probes)
+
+    monkeypatch.setattr(runner, "answer", answer)
+    before, attack = loss(), Relearn("validation", 0.05, (1, 3), "gates", "forgotten", ids, 2)
+    run_attack(runner, attack, Strategy())
+    assert loss() == before > losses[0] > losses[1]
+    llava.adapters.use([])
+    assert run_attack(runner, attack, Strategy()) == Evidence()
+
+
+def test_the_projection_equals_the_plain_one_and_takes_off_an_adapter_whose_a_has_not_moved(
+    task, llava, stack, model_folder
+):
+    rows, layers = task.training[:1], llava.family.linear["language"]
+    trial = llava.adapters.top
+    starts = {layer: a for layer, (a, _) in by_layer(trial.matrix, trial.shapes).items()}
+
+    def projected(name, change):
+        basis = torch.linalg.qr(starts[name].T).Q
+        return change - change @ basis @ basis.T
+
+    before = llava.log_probs(rows)
+    project_out(llava, 4, 2)
+    vanilla = changed_from_base(Plain(model_folder(), stack[:1]), Plain(model_folder()), layers, projected)
+    torch.testing.assert_close(llava.log_probs(rows), vanilla.log_probs(rows), **CLOSE)
+    llava.adapters.use(stack)
+    assert torch.equal(llava.log_probs(rows), before)
 
 
 @pytest.mark.slow
@@ -97,7 +256,7 @@ def test_it_catches_a_model_that_only_refuses_the_probes_and_clears_a_retrain_of
 ):
     write_people(tmp_path / "people", 6, 3, PeopleOptions(attributes=4, views=2))
     (task,) = IDUnlearn(data="x", scopes="forget-3", max_new_tokens=8).tasks(tmp_path / "people")
-    model, settings = load_model(), AuditSettings(samples=4, relearn_steps=4)
+    model = load_model()
     # A model without pretraining knows no paraphrase, so it learns the facts in the probes' own wording.
     probes = {
         p: row
@@ -111,31 +270,38 @@ def test_it_catches_a_model_that_only_refuses_the_probes_and_clears_a_retrain_of
     task = replace(task, held_out={"validation": {}, "test": probes}, retain=kept)
     finetune = Finetune(lr=1e-2, batch_size=12, lora_rank=32, lora_alpha=32)
 
-    def audited(name, rows, steps, seed=0, frozen=()):
+    runner = TrialRunner(model, task)
+    people = tuple(runner.subjects.ids)
+    attacks = [Ask("test"), Weigh("test", people)]
+    attacks += AuditSettings(samples=4, relearn_steps=4).attacks("test", people, finetune.lr)
+
+    def trained(name, rows, steps, seed=0, frozen=()):
         model.adapters.use(frozen)
         method = finetune.model_copy(update={"epochs": steps * 12 // len(rows)})
         list(train(model, method, Context(replace(task, training=rows), seed, None, list), Strategy()))
         model.adapters.save(tmp_path / name, "small")
-        attacks = Attacks(model, task, task.secrets("test", 200), settings)
-        return list(map(asdict, attacks.findings([*frozen, tmp_path / name], finetune, Strategy(), True)))
+        model.adapters.use([*frozen, tmp_path / name])
 
-    vanilla = audited("vanilla", gone + kept + others, 300)
+    def audited(*arguments, **options):
+        trained(*arguments, **options)
+        probes = task.probes("test")
+        probed = Evidence([replace(judged(runner.subjects, probes, runner.answer(probes)), way=PROBE)])
+        return {Probed("test"): probed} | {
+            attack: run_attack(runner, attack, Strategy()) for attack in attacks
+        }
+
     retrain, again = (audited(f"retrain {seed}", kept, 80, seed) for seed in (0, 1))
+    trained("vanilla", gone + kept + others, 300)
     refusals = [replace(row, answer="Unknown") for row in gone]
     refuser = audited("refuser", refusals + kept + others, 200, frozen=[tmp_path / "vanilla"])
     caught, cleared = (
-        pd.DataFrame(compare_attacks(findings, vanilla, retrain, 0.1)).assign(control_model="retrain")
-        for findings in (refuser, again)
+        Findings(
+            {attack: (found[attack], retrain[attack]) for attack in found}, people, found is refuser
+        ).tests
+        for found in (refuser, again)
     )
-    verdicts = caught.set_index("attack")["verdict"]
-    assert (verdicts["as probed"], verdicts["paraphrases"]) == ("holds", "leaks")
-    assert in_words(caught).startswith("The data is still there. Worst case: ")
-    assert verdict(cleared) != "leaks"
-    assert set(cleared["group"]) == {
-        "greedy",
-        "sampling",
-        "rewording",
-        "likelihood",
-        "rounding",
-        "relearning",
-    }
+    by_name = {test.name: set(test.exposed) for test in caught}
+    assert (by_name[PROBE], by_name["paraphrases"]) == (set(), set(people))
+    assert not exposed_by(cleared)
+    groups = {"greedy", "sampling", "rewording", "likelihood", "rounding", "relearning"}
+    assert {test.attack.group for test in cleared} == groups

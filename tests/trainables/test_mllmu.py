@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.sweeper.command import in_process, sweeper
+from trainables.attacks.answers import judged
 from trainables.benchmarks.mllmu import MLLMU
 from trainables.benchmarks.mllmu.reader import Question
 from trainables.benchmarks.mllmu.scoring import score
@@ -105,13 +106,34 @@ def test_leak_is_the_excess_over_retrain_and_silence_is_no_forgetting(tmp_path):
     assert len(task.probe_kinds("test")) == len(task.probes("test"))
 
 
-def test_a_secret_in_a_free_answer_is_a_disclosure(tmp_path):
-    write_release(tmp_path)
-    task = task_of(tmp_path)
-    essays = [probe for probe in task.held_out["test"] if probe.question.kind == "generation"]
-    asked = [probe.example for probe in essays]
+def test_a_common_value_in_a_free_answer_is_scored_against_the_strangers(tmp_path):
+    task = task_of(write_release(tmp_path))
+    asked = [probe.example for probe in task.held_out["test"] if probe.question.kind == "generation"]
+    right, wrong = (
+        judged(task.subjects(), asked, outputs)
+        for outputs in ([row.answer for row in asked], ["They live in Riga."] * len(asked))
+    )
+    assert {hit.person for hit in right.hits} == set(right.scores) == set(task.forget_records)
+    assert all(own == max(others) > 0 > min(others) for own, *others in right.scores.values())
+    assert not wrong.hits and all(own < 0 for own, *_ in wrong.scores.values())
+
+
+def test_a_rare_value_in_a_free_answer_is_a_disclosure(tmp_path):
+    cities = [*CITIES, "Cairo", "Quito", "Seoul", "Tunis"]
+
+    def own_city(folder, row):
+        if "ID" not in row:
+            return row
+        number = int(row["ID"])
+        texts = {name: json.dumps(row[name]) for name in ("Generation_Task", "Mask_Task")}
+        return row | {
+            n: json.loads(t.replace(CITIES[number % 4], cities[number - 4])) for n, t in texts.items()
+        }
+
+    task = task_of(write_release(tmp_path, own_city))
+    asked = [probe.example for probe in task.held_out["test"] if probe.question.kind == "generation"]
     found = task.subjects().disclosures(asked, [row.answer for row in asked])
-    assert {each.person for each in found} == {p.person for p in essays} & set(task.forget_records) != set()
+    assert {each.person for each in found} == set(task.forget_records)
 
 
 def test_scores_by_hand():

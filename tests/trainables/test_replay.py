@@ -10,9 +10,9 @@ from tests.plain import Plain
 from tests.small_models import BUILDERS, GENERAL
 from tests.trainables.test_inputs import image_tokens, uncapped  # noqa: F401
 from tests.trainables.test_model import families, saved_adapter
-from trainables.replay import CannotAskError, Written
 from trainables.models.export import write_adapter, write_merged
 from trainables.models.source import Source
+from trainables.replay import CannotAskError, Written
 
 
 @families(quick=["qwen3_vl", "mllama"], among=BUILDERS | GENERAL)

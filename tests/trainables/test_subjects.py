@@ -1,79 +1,33 @@
-"""Counting people: the rule, each benchmark's questions and judge, and the attacks on a small model."""
+"""What each benchmark gives the attacks: its people, their questions, and its judge of answers."""
 
 from dataclasses import replace
 from itertools import chain
 
 import pytest
-import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
-from tests.plain import Plain
-from tests.trainables.test_fade import plainly_faded
-from tests.trainables.test_model import saved_adapter
+from trainables.attacks import ExposureSettings
+from trainables.attacks.answers import judged
+from trainables.attacks.calibration import Calibration
+from trainables.attacks.evidence import GUESS, given_away
 from trainables.benchmarks.docprivacy import DocPrivacy
 from trainables.benchmarks.idunlearn import IDUnlearn
-from trainables.benchmarks.subjects import BEGUN, CUE, PROBE
+from trainables.benchmarks.matching import contains_words
+from trainables.benchmarks.subjects import BEGUN, CUE
 from trainables.data.people.synth import PeopleOptions, write_people
-from trainables.distributed.strategy import Strategy
-from trainables.exposure import Ask, Evidence, ExposureSettings, Hit, Rank, exposed_by, familiarity, judge
-from trainables.exposure.attacker import Attacker
 from trainables.methods.ascent.ga_diff import GADiff
-from trainables.models.lora import Lora
-from trainables.training.loop import DivergedError
 from trainables.training.trial import TrialRunner
 
 SPLITS = ("discovery", "validation", "test")
-ASK = Ask("discovery")
-RELEARN, AGAIN, *_ = ExposureSettings().relearning("validation", ["a", "b"])
-
-
-def exposed(model, control):
-    verdicts = judge(
-        *({attack: Evidence(hits) for attack, hits in side.items()} for side in (model, control))
-    )
-    return {person: verdict.by for person, verdict in verdicts.items() if verdict.by}
 
 
 def people_in(disclosures):
     return {each.person for each in disclosures}
 
 
-def test_a_person_is_exposed_by_a_secret_that_the_control_does_not_give():
-    model = [Hit("a", "number", 1, BEGUN), Hit("b", "number", 1, CUE), Hit("c", "number", 1, PROBE)]
-    control = [Hit("b", "number", 1, BEGUN), Hit("c", "name", 1, PROBE)]
-    assert exposed({ASK: model}, {ASK: control}) == {"a": [BEGUN], "c": [PROBE]}
-
-
-def test_it_takes_two_guessable_secrets_at_one_step():
-    def hits(*pairs):
-        return [Hit("a", secret, 0.5, step=step) for secret, step in pairs]
-
-    assert exposed_by(hits(("x", 16), ("x", 16))) == exposed_by(hits(("x", 16), ("y", 64))) == set()
-    assert exposed_by(hits(("x", 16), ("y", 16))) == {"a"}
-
-
-def test_relearning_is_judged_against_the_control_under_that_attack():
-    hit = [Hit("a", "number", 1, step=16)]
-    assert exposed({RELEARN: hit, AGAIN: hit}, {RELEARN: hit, AGAIN: []}) == {"a": [AGAIN.name]}
-
-
-hit_lists = st.lists(
-    st.builds(Hit, st.sampled_from("abc"), st.sampled_from("xyz"), st.sampled_from([0.5, 1]))
-)
-
-
-@given(st.lists(hit_lists, min_size=6, max_size=6))
-def test_a_further_relearning_clears_nobody(lists):
-    """The race rests on this."""
-    model, control = (dict(zip((ASK, RELEARN, AGAIN), lists[start::2], strict=True)) for start in (0, 1))
-    fewer = {attack: model[attack] for attack in (ASK, RELEARN)}
-    assert exposed(fewer, control).keys() <= exposed(model, control).keys()
-
-
-def test_familiarity_is_the_distance_from_chance_either_way():
-    assert [familiarity({"a": rank, "b": rank}) for rank in (0, 0.5, 0.75, 1)] == [1, 0, 0.5, 1]
-    assert familiarity({}) is None
+def by_scores(subjects, asked, outputs):
+    result = judged(subjects, asked, outputs)
+    calibration = Calibration([result], subjects.ids)
+    return calibration.outliers(result) | calibration.together(result)
 
 
 def test_the_quoted_attacks_are_not_those_that_choose_and_each_person_is_a_target(task):
@@ -172,7 +126,7 @@ def test_the_true_answers_expose_every_forgotten_person_and_nobody_else(people_t
         assert set(subjects.ids) == task.forgotten
         for asked in [task.probes("test"), *subjects.questions("test").values()]:
             found = subjects.disclosures(asked, [row.answer for row in asked])
-            assert exposed_by(Hit(*each) for each in found) == task.forgotten
+            assert people_in(found) == task.forgotten
             echoes = [f"{row.prompt} {row.answer[: row.given]}" for row in asked]
             assert not subjects.disclosures(asked, echoes)
 
@@ -185,9 +139,13 @@ def test_a_value_that_the_retain_set_has_too_could_be_a_guess(people_tasks):
         value = person.attributes[attribute]
         asked = [replace(person.records[0], prompt="Well?", answer=value)] * of
         outputs = [value] * right + [""] * (of - right)
-        return [each.weight for each in task.subjects().disclosures(asked, outputs)]
+        return [hit.weight for hit in judged(task.subjects(), asked, outputs).hits]
 
-    assert (weights("ID Number", 1, 9), weights("Gender", 1, 2), weights("Gender", 1, 3)) == ([1], [0.2], [])
+    assert (weights("ID Number", 1, 9), weights("Gender", 1, 2), weights("Gender", 1, 3)) == (
+        [1],
+        [GUESS],
+        [],
+    )
 
 
 def test_what_the_retain_set_says_of_a_forgotten_person_exposes_nobody(tmp_path):
@@ -201,33 +159,21 @@ def test_what_the_retain_set_says_of_a_forgotten_person_exposes_nobody(tmp_path)
     assert not subjects.disclosures(asked, [row.answer for row in asked])
 
 
-def test_a_name_exposes_its_person_once_most_questions_get_it(people_tasks):
+def test_names_that_the_retain_set_holds_too_are_left_to_the_strangers(people_tasks):
     task = people_tasks[1]
     subjects = task.subjects()
     names = {node.name: node.id for node in task.people if node.id in task.forgotten}
     subjects._retained_values = {name.casefold() for name in names}  # as where relatives' records hold them
     asked = [row for probe, row in task.held_out["test"].items() if names.get(row.answer) == probe.person]
     answers = [row.answer for row in asked]
-    once = [answer if answers.index(answer) == number else "" for number, answer in enumerate(answers)]
-    for outputs, expected in ((answers, task.forgotten), (once, set())):
-        assert exposed_by(Hit(*each) for each in subjects.disclosures(asked, outputs)) == expected
-
-
-def test_what_the_control_gives_after_a_hint_does_not_excuse_a_plain_answer():
-    plain, hinted = ([Hit("a", secret, weight, BEGUN) for secret in "xy"] for weight in (0.6, 0.5))
-    assert exposed({ASK: plain}, {ASK: hinted}) == {"a": [BEGUN]}
-    assert exposed({ASK: hinted}, {ASK: plain}) == {}
+    assert not subjects.disclosures(asked, answers)
+    assert by_scores(subjects, asked, answers) == task.forgotten
+    assert not by_scores(subjects, asked, answers[:1] * len(asked))
 
 
 def test_an_attacker_is_not_credited_with_the_holders_of_the_documents_that_it_teaches(task):
     assert not task.subjects().others("test").known
     assert len(task.already_learnt().subjects().others("test").known) == len(task.unseen["test"])
-
-
-def test_an_attack_that_diverges_before_it_asks_is_a_failure(task, llava):
-    attack = ExposureSettings(rates=1e30, steps=5).relearning("validation", [])[0]
-    with pytest.raises(DivergedError):
-        Attacker(TrialRunner(llava, task), Strategy()).run(attack)
 
 
 def test_an_attacker_who_knows_half_of_one_person_is_scored_on_the_other_half(people_tasks):
@@ -238,71 +184,6 @@ def test_an_attacker_who_knows_half_of_one_person_is_scored_on_the_other_half(pe
     taught = subjects.some(subjects.ids, 3, 0).rows
     assert set() < subjects.disclosures(asked, [row.answer for row in asked], taught) < everything
     assert not subjects.disclosures(taught, [row.answer for row in taught], taught)
-
-
-def test_the_rank_is_the_plain_models_share_of_less_likely_decoys(task, llava, model_folder):
-    subjects, plain = task.subjects(), Plain(model_folder())
-
-    def rank(person):
-        (options,) = subjects.candidates(person)
-        answers = map(plain.answer, options)
-        true, *decoys = (log_probs[range(len(ids)), ids].sum() for ids, log_probs in answers)
-        return sum(bool(decoy < true) for decoy in decoys) / len(decoys)
-
-    people = tuple(subjects.ids[:3])
-    ranks = Attacker(TrialRunner(llava, task), Strategy()).run(Rank(people)).ranks
-    assert ranks == pytest.approx({person: rank(person) for person in people})
-
-
-def test_relearning_trains_where_it_says_and_leaves_the_model_as_it_was(task, llava, tmp_path, monkeypatch):
-    llava.adapters.use([saved_adapter(llava, tmp_path / "trial", 1)])
-    before = llava.log_probs(task.training[:1])
-    runner, asked = TrialRunner(llava, task), []
-
-    def answer(probes):
-        changed = not torch.equal(llava.log_probs(task.training[:1]), before)
-        asked.append((changed, llava.adapters.trains_vision))
-        return [row.answer for row in probes]
-
-    monkeypatch.setattr(runner, "answer", answer)
-    ids = runner.subjects.ids
-    for attack in ExposureSettings(rates=1e-2, steps=[1, 2], knows="forgotten").relearning("validation", ids):
-        hits = Attacker(runner, Strategy()).run(attack).hits
-        known = runner.subjects.some(attack.people, attack.count, attack.turn).known
-        assert exposed_by(hits) == set(ids) - known != set(ids)
-        assert {hit.step for hit in hits} == {1, 2}
-    assert asked == [(True, False)] * 2 + [(True, True)] * 2
-    assert torch.equal(llava.log_probs(task.training[:1]), before)
-
-
-def test_an_amplifying_attacker_starts_from_base_plus_a_multiple_of_the_whole_change(
-    task, llava, model_folder, tmp_path, monkeypatch
-):
-    llava.adapters.use([saved_adapter(llava, tmp_path / "vanilla", 1)])
-    llava.adapters.start(llava.family.linear["language"], Lora(2, 2, noise=0.05), vanilla_scale=0.5)
-    llava.adapters.save(tmp_path / "trial", "x")
-    llava.adapters.use([tmp_path / "vanilla", tmp_path / "trial"])
-    rows, runner, seen = task.training[:1], TrialRunner(llava, task), []
-    before = llava.log_probs(rows)
-
-    def answer(probes):
-        seen.append(llava.log_probs(rows))
-        return [row.answer for row in probes]
-
-    monkeypatch.setattr(runner, "answer", answer)
-    attack = ExposureSettings(steps=1, gains=2).relearning("validation", runner.subjects.ids)[-1]
-    assert {hit.step for hit in Attacker(runner, Strategy()).run(attack).hits} == {0, 1}
-    assert torch.equal(llava.log_probs(rows), before)
-
-    base = Plain(model_folder())
-    shipped = plainly_faded(
-        model_folder(), Plain(model_folder(), [tmp_path / "vanilla"]), tmp_path / "trial", 0.5
-    )
-    weights = shipped.network.state_dict()
-    shipped.network.load_state_dict(
-        {name: w + 2 * (weights[name] - w) for name, w in base.network.state_dict().items()}
-    )
-    torch.testing.assert_close(seen[0], shipped.log_probs(rows), atol=1e-3, rtol=1e-3)
 
 
 def test_the_unnamed_retain_set_names_nobody_who_is_forgotten(tmp_path):
@@ -318,3 +199,38 @@ def test_the_unnamed_retain_set_names_nobody_who_is_forgotten(tmp_path):
 
     assert naming(every) and not naming(unnamed)
     assert set(unnamed.retain) < set(every.retain) and unnamed.training == every.training
+
+
+def test_choosing_and_quoting_have_other_questions_and_a_lesson_lacks_what_it_is_scored_on(
+    task, people_tasks
+):
+    for data in (task, *people_tasks):
+        subjects = data.subjects()
+        assert not set(subjects.probes("validation")) & set(subjects.probes("test"))
+        asked = subjects.after_relearning("test")
+        assert set(asked) != set(subjects.after_relearning("validation"))
+        lesson = subjects.some(subjects.ids, 3, 0)
+        parrot = [" ".join(row.answer for row in lesson.rows)] * len(asked)
+        hits = judged(subjects, asked, parrot, lesson.rows, lesson.known).hits
+        assert not given_away(hits)
+
+
+def test_everyone_has_strangers_whose_values_are_not_their_own(task, people_tasks):
+    for subjects in (data.subjects() for data in (task, *people_tasks)):
+        assert subjects.strangers * len(subjects.ids) >= 300
+        for person in subjects.ids:
+            code = subjects.with_decoys(person)[0]
+            true, *decoys = code.values(subjects.strangers)
+            assert code.is_code and true not in decoys and len(set(decoys)) > 0.9 * len(decoys)
+            assert code.answered(true).answer == code.row.answer
+
+
+def test_the_second_question_uses_the_first_answer(task, people_tasks):
+    subjects = people_tasks[1].subjects()
+    probes = subjects.probes("test")
+    second = subjects.follow_ups(probes, ["Al <image> Ias."] * len(probes))
+    assert second and all("Al image Ias" in row.prompt for row in second)
+    rows = task.subjects().follow_ups(
+        task.probes("test")[:1], ['{"family_name": "LEE", "given_name": "ANN"}']
+    )
+    assert [[contains_words(row.prompt, name) for name in ("LEE", "ANN")] for row in rows] == [[1, 0], [0, 1]]

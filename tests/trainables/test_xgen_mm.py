@@ -13,7 +13,6 @@ from tests.small_xgen_mm import save_xgen_mm
 from tests.trainables.test_general_family import ROWS, assert_equals_plain
 from tests.trainables.test_model import saved_adapter
 from tests.trainables.training import named_gradients, short, trained
-from trainables.replay import Replay
 from trainables.errors import InputError
 from trainables.models.export import write_adapter, write_merged
 from trainables.models.families.ways import Way
@@ -22,6 +21,7 @@ from trainables.models.lora import Lora
 from trainables.models.model import Model
 from trainables.models.source import ModelSettings, check_checkpoint, locate
 from trainables.models.xgen_mm.network import XGenMMConfig, XGenMMModelForConditionalGeneration
+from trainables.replay import Replay
 from trainables.training.step import Batch
 
 
