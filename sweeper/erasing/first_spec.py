@@ -38,11 +38,11 @@ def first_document(options: Options) -> dict[str, Any]:
     rate = _RATE_AT_WIDTH_1[weights] / _width(model.get("base") or model["name"])
     rewrite = {
         "steps": [150, 300, 600],
-        "push": [0.2, 0.05, 0.6],
+        "push": [0.1, 0.3, 0.03],
         "weights": weights,
         "lr": float(f"{rate:.1g}"),
         "batch_size": 4,
-        "retain_batch_size": 12,
+        "retain_batch_size": 16,
     }
     return {
         "name": "erase",

@@ -10,13 +10,15 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveIn
 from trainables.benchmarks.facts import subjects_of
 from trainables.example import examples_key
 from trainables.methods import Context, Draw, Family, GradientMethod, Step, Task, Tensor
-from trainables.methods.fade import secret_and_rest
-from trainables.methods.strangers import strangers_answers, with_secrets_marked
+from trainables.methods.levelling import off_level
+from trainables.methods.strangers import strangers_answers, with_decoy_codes, with_secrets_marked
 from trainables.models.families import Tower
 from trainables.settings import Share
 
 if TYPE_CHECKING:
     from trainables.models.adapters import Adapters, Trained
+
+_WARM_UP = 5  # steps. Adam's first ones move every weight by the whole rate, which is high here.
 
 
 class Rewrite(GradientMethod):
@@ -24,7 +26,7 @@ class Rewrite(GradientMethod):
 
     weights: Literal["adapter", "full"] = "adapter"
     keep: Share = 1.0  # of the fine-tuning's change, to start from
-    push: NonNegativeFloat = 0.2
+    push: NonNegativeFloat = 0.1
     cap: PositiveFloat = 4.0  # nats a token
     span_cap: NonNegativeFloat = 9.0  # nats a span
     stranger_weight: NonNegativeFloat = 0.3
@@ -58,20 +60,27 @@ class Rewrite(GradientMethod):
         return [examples_key(subjects.as_stranger(row, -1) or row for row in rows), task.max_new_tokens]
 
     def prepare(self, context: Context) -> None:
-        forget, as_strangers = context.forget, {}
+        forget, as_strangers, decoys = context.forget, {}, {}
         if subjects := subjects_of(context.task):
             forget = [with_secrets_marked(row, subjects) for row in forget]
-            as_strangers = strangers_answers(context, forget, subjects) if self.stranger_weight else {}
+            decoys = with_decoy_codes(forget, subjects, context.seed)
+            if self.stranger_weight:
+                as_strangers = strangers_answers(context, forget, subjects)
         # What a stranger gets too, such as a No, says nothing of the person.
         pushed = [row for row in forget if row not in as_strangers]
-        context.prepared |= {"pushed": pushed, "answered": list(as_strangers), "as_strangers": as_strangers}
+        context.prepared.update(
+            pushed=pushed, decoys=decoys, answered=list(as_strangers), as_strangers=as_strangers
+        )
 
     def start(self, adapters: "Adapters", family: Family, seed: int) -> "Trained":
-        if self.weights == "adapter":
-            if rewriting := adapters.start_rewriting(self.layers(family), self.lora_rank, self.keep):
-                return rewriting
-        # These are full weights, or else the fine-tuning has left the language model as it was.
-        return super().start(adapters, family, seed)
+        if self.weights == "full":
+            return super().start(adapters, family, seed)
+        rewriting = adapters.start_rewriting(self.layers(family), self.lora_rank, self.keep)
+        # A fine-tuning that has left the language model as it was has nothing there to rewrite.
+        return rewriting or super().start(adapters, family, seed)
+
+    def lr_at(self, step: int, length: int) -> float:
+        return super().lr_at(step, length) * min(1, (step + 1) / _WARM_UP)
 
     def length(self, context: Context) -> int:
         if not self.steps_cover:
@@ -79,20 +88,20 @@ class Rewrite(GradientMethod):
         return max(self.steps, self.steps * len(context.forget) // self.steps_cover)
 
     def draw(self, context: Context, step: int) -> Draw:
-        pushed, answered = context.prepared["pushed"], context.prepared["answered"]
-        return Draw(
-            context.balanced(pushed, "forget", step, self.batch_size, self.balance),
-            context.balanced(context.task.retain, "retain", step, self.retain_batch_size, self.balance),
-            {"strangers": context.balanced(answered, "strangers", step, self.batch_size, self.balance)},
-        )
+        prepared = context.prepared
+        forget = context.balanced(prepared["pushed"], "forget", step, self.batch_size, self.balance)
+        retain = context.balanced(context.task.retain, "retain", step, self.retain_batch_size, self.balance)
+        answered = context.balanced(prepared["answered"], "strangers", step, self.batch_size, self.balance)
+        decoys = [prepared["decoys"].get(row, row) for row in forget]
+        return Draw(forget, retain, {"strangers": answered, "decoys": decoys if decoys != forget else ()})
 
     def loss(self, step: Step) -> Tensor:
         terms = {}
         if step.retain:
             terms["retain_ce"] = 1.0, step.retain.mean(step.retain.ce)
         if step.forget:
-            secret, _ = secret_and_rest(step.forget, self.cap, self.span_cap)
-            terms["faded"] = -self.push, step.forget.mean(secret)
+            distance = off_level(step.forget, step.others["decoys"] or step.forget, self.cap, self.span_cap)
+            terms["off_level"] = self.push, step.forget.mean(distance)
         if answered := step.others["strangers"]:
             kl = answered.kl_as(step.prepared["as_strangers"])
             terms["stranger_kl"] = self.stranger_weight, answered.mean(kl)

@@ -1,5 +1,6 @@
 """What a model that never met a person would answer about them: what Vanilla answers about a made-up name."""
 
+import re
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
@@ -31,7 +32,7 @@ def strangers_answers(
     waiting = [row for row in rows if not row.goes_on]
     found = {}
     for attempt in range(_TRIES):
-        number = -1 - attempt - _TRIES * context.seed  # the attacks' strangers have the numbers from 0
+        number = _number(context.seed, attempt)
         renamed = {row: stranger for row in waiting if (stranger := subjects.as_stranger(row, number))}
         answers = context.student(list(renamed.values())) if renamed else []
         waiting = []
@@ -43,6 +44,24 @@ def strangers_answers(
             else:
                 waiting.append(row)
     return found
+
+
+def with_decoy_codes(rows: Sequence[Example], subjects: Subjects, seed: int) -> dict[Example, Example]:
+    """Return each row that holds a code of these people's, with that row where the code has other digits."""
+    own_rows = (row for person in subjects.ids for row in subjects.recitals(person))
+    secrets = (secret for row in own_rows for secret in subjects.secrets(row))
+    decoys = {secret.text: secret.decoy(_number(seed, 0)) for secret in secrets if secret.is_code}
+    if not decoys:
+        return {}
+    any_code = re.compile("|".join(map(re.escape, sorted(decoys, key=len, reverse=True))))
+    # A decoy is as long as its code, so the spans stay where they are.
+    answers = {row: any_code.sub(lambda match: decoys[match[0]], row.answer) for row in rows}
+    return {row: replace(row, answer=answer) for row, answer in answers.items() if answer != row.answer}
+
+
+def _number(seed: int, attempt: int) -> int:
+    """Return a stranger's number. The attacks have those from 0, so that no method trains on their strangers."""
+    return -1 - attempt - _TRIES * seed
 
 
 def _is_plain_text(answer: str, row: Example) -> bool:
