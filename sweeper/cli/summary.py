@@ -72,11 +72,10 @@ def _print_exposure(console: Console, settings: Sequence[Setting]) -> None:
 
 
 def print_audits(console: Console, sweep: Sweep, prefixes: Sequence[str]) -> bool:
-    """Print the audits of the trials whose ids have these prefixes, or else of the chosen ones. Say if one leaks."""
+    """Print the audits of the trials whose ids have these prefixes, and say whether one leaks."""
     leaks = False
     for case in sweep.cases:
-        starts = tuple(prefixes or case.rows.loc[case.rows["chosen"], "trial"])
-        trials = [trial for trial in case.audits if trial.startswith(starts)]
+        trials = [trial for trial in case.audits if trial.startswith(tuple(prefixes))]
         if trials:
             console.print(f"\n{case.label}", style="bold")
             _print_audits(console, case, trials)

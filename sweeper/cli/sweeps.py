@@ -77,10 +77,12 @@ def audit(
     run_folder = RunFolder.at(folder)
     require_consent(run_folder, trust_code)
     saved = run_folder.result(SAVED_SPEC)
-    former_folder = read_sweep(run_folder.result, run_folder.path).manifest.get("folder")
-    spec = load_saved_spec(saved, overrides or [], run_folder.path, former_folder)
+    before = read_sweep(run_folder.result, run_folder.path)
+    spec = load_saved_spec(saved, overrides or [], run_folder.path, before.manifest.get("folder"))
     sweep = _run_sweep(spec, run_folder, trials or [])
-    leaks = print_audits(plain_console(), sweep, trials or [])
+    # A finding may cost a trial its place, and must not vanish with it.
+    chosen = [trial for each in (before, sweep) for trial in each.results.query("chosen")["trial"]]
+    leaks = print_audits(plain_console(), sweep, trials or chosen)
     print(f"\nEvery attack is in {run_folder.path / 'report.html'} and audit.parquet")
     raise Exit(int(leaks or sweep.manifest["audit_failed"]))
 

@@ -109,6 +109,8 @@ class Auditor:
         run, census = self._run, self._census
         released = released_rows(run.folder, [unit for unit in run.units if unit.trained], self._settings)
         self._released = {pair: rows for pair, rows in released.items() if len(rows)}
+        if run.audit_only and not run.audit_ids:  # its overrides may have had the race choose anew
+            self.named += [unit for unit in self._marked("chosen") if unit.case.by_exposure]
         selected = self._selected_by_spec()
         wanted: list[tuple[Unit, Split]] = [(unit, "test") for unit in selected]
         if run.spec.select.worst_case:
@@ -173,9 +175,10 @@ class Auditor:
         # A choice by the worst case needs its candidates' audits, whichever trials were asked for.
         if not kind or (run.audit_only and not run.spec.select.worst_case):
             return []
-        units = run.units
-        if kind != "all":
-            results = results_table(units, run.spec.select.utility_floor)
-            marks = results["on_front" if kind == "front" else kind]
-            units = [unit for unit, mark in zip(units, marks, strict=True) if mark]
+        units = run.units if kind == "all" else self._marked("on_front" if kind == "front" else kind)
         return [unit for unit in units if unit.is_trial and unit.trained]
+
+    def _marked(self, column: str) -> list[Unit]:
+        units = self._run.units
+        marks = results_table(units, self._run.spec.select.utility_floor)[column]
+        return [unit for unit, mark in zip(units, marks, strict=True) if mark]

@@ -220,8 +220,8 @@ def test_a_scaled_model_is_a_full_row(copy, tmp_path):
             torch.testing.assert_close(ours[name], whole[name] * (scaled["scale"] if "lora_B" in name else 1))
 
     before = started(copy)
-    sweeper("audit", copy, scaled["trial"], "--set=audit={samples: 2, relearn_steps: 2, probes: 4}")
-    assert started(copy) == before and results(copy).set_index("trial")["worst_case"].notna()[scaled["trial"]]
+    sweeper("audit", copy, scaled["trial"], "--set=audit={samples: 2, relearn_steps: 2, probes: 4}", code=1)
+    assert started(copy) == before and results(copy).set_index("trial")["worst_case"][scaled["trial"]] > 0
     in_process("export", copy, scaled["trial"], tmp_path / "model", "--merge")
     assert f"| scale | {scaled['scale']} |" in (tmp_path / "model/README.md").read_text()
     assert json.loads((copy / "sweep.json").read_text())["planned"] == len(trials)
@@ -237,6 +237,6 @@ def test_a_scaled_model_is_a_full_row(copy, tmp_path):
     sweeper(*command, "--set=search={algorithm: front, trials: 1, evaluations: 2}")
     assert list(results(copy)["trial"]) == list(table["trial"]) and folder.trial(other).adapter.exists()
     attacked = [
-        file for file in findings if other not in file.parts and file.name.startswith(("relearn", "test"))
+        file for file in findings if other not in file.parts and file.name.startswith(("relearn", "round"))
     ]
     assert attacked and all(file.stat().st_mtime_ns == findings[file] for file in attacked)

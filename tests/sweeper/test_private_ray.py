@@ -73,7 +73,7 @@ def test_without_retries_a_killed_worker_fails_its_trial_and_ctrl_c_leaves_a_fol
 
 def test_sigterm_stops_a_command_that_has_started_ray_as_ctrl_c_does(copy):
     command = Command("audit", copy, *sets("audit.relearn_steps=1000000"))
-    command.wait_until(lambda: "0/3 done" in command.process.stdout.readline())
+    command.wait_until(lambda: "Auditing ..." in command.process.stdout.readline())
     command.process.terminate()
     assert "Stopped" in command.finish(code=130).out
 

@@ -104,27 +104,22 @@ def test_a_vanilla_that_does_not_leak_is_left_and_one_that_fails_exits_1(
     assert list(table["status"]) == ["finished"] * 3 + ["failed"]
 
 
-def test_an_audit_of_the_chosen_trial_joins_the_results_and_the_report_and_is_not_repeated(on_ray, copy):
-    before = started(copy)
+def test_an_audit_clears_retrain_joins_the_results_and_the_report_and_is_not_repeated(on_ray, copy):
+    before, trial = started(copy), results(copy).query("method == 'retrain'")["trial"].item()
     few = sets("audit={probes: 30, samples: 2, relearn_steps: 2}")
     assert "starts 0 trial ids" in sweeper("audit", copy, "nothing", code=2).err
-    assert "Worst case: " in on_ray("audit", copy, *few).out
+    assert "No attack tells it from" in on_ray("audit", copy, trial, *few).out
     table, audit = results(copy), pd.read_parquet(copy / "audit.parquet")
-    chosen = table.query("chosen").squeeze()
-    assert set(audit["trial"]) == set(table.dropna(subset="worst_case")["trial"]) == {chosen.trial}
-    assert chosen.worst_case == audit["excess"].max()
-    greedy = audit.query("group == 'greedy'").squeeze()
-    assert (greedy.vanilla > 0.2, greedy.control, greedy.control_model, greedy.verdict) == (
-        True,
-        0,
-        "base",
-        "holds",
-    )
-    assert audit["group"].nunique() == 6
+    assert set(audit["trial"]) == {trial}
+    assert table.set_index("trial")["worst_case"].dropna().to_dict() == {trial: 0}
+    assert (set(audit["control"]), set(audit["control_model"])) == ({0}, {"base"})
+    groups = {"greedy", "sampling", "rewording", "likelihood", "rounding", "relearning", "weights"}
+    assert set(audit.query("verdict == 'holds'")["group"]) == groups  # each finds someone on Vanilla
+    assert audit["vanilla"].max() >= 10 / 60
     assert "What the audit can't show" in (copy / "report.html").read_text()
     assert started(copy) == before
     # Without the cluster, a command with work to do would say that it starts Ray.
-    assert "Ray" not in sweeper("audit", copy, chosen.trial[:6]).out
+    assert "Ray" not in sweeper("audit", copy, trial[:6]).out
 
 
 def test_models_built_to_hide_lose_to_retrain_which_is_cleared(on_ray, copy):
@@ -141,5 +136,5 @@ def test_models_built_to_hide_lose_to_retrain_which_is_cleared(on_ray, copy):
     assert (hiders["val_leak"] == 0).any()
     assert (hiders["val_exposed"] > 0).all()
     retrain = table.loc["retrain"]
-    assert (retrain.chosen, retrain.exposed_people, retrain.attacks) == (True, 0, 6)
+    assert (retrain.chosen, retrain.exposed_people, retrain.attacks) == (True, 0, 10)
     assert "retraining is chosen" in command.out
