@@ -46,6 +46,13 @@ def answer_tokens(task: Task) -> float:
     return sum(tokens) / len(tokens) if tokens else task.max_new_tokens
 
 
+class _Prepared(list[Example]):
+    """Stands in for what a method prepares with a model: some rows, or a table that gives one row for another."""
+
+    def get(self, row: Example, default: Example) -> Example:
+        return self[0]
+
+
 class _Rehearsal(Context):
     """Lets a method draw with no model. Training rows stand in for those that only a model can find."""
 
@@ -71,7 +78,7 @@ def mean_step(
     if not type(method).draw.__module__.startswith("trainables."):
         return None
     context = _Rehearsal(task, 0, lambda asked: ["" for _ in asked], lambda: forget)
-    context.prepared = defaultdict(lambda: task.training)
+    context.prepared = defaultdict(lambda: _Prepared(task.training))
     context.state = defaultdict(lambda: task.training)
     drawn = range(steps) if steps <= samples else [int(n * _GOLDEN % 1 * steps) for n in range(samples)]
     rows = [row for step in drawn for batch in method.draw(context, step).batches for row in batch]
