@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -71,7 +72,10 @@ def export_and_check(
         from trainables.models.export import DTYPES, write_adapter, write_merged
         from trainables.replay import Written
 
-        dtype = dtype or (given_precision(source, adapters) if merge else "fp32")
+        given = [Path(model["settings"]["adapter"])] if model["adapter_key"] and not row.based_on else []
+        if given:  # a Retrain takes the place of the user's model, and so gets its settings and precision
+            source = replace(source, processor=given[0])
+        dtype = dtype or (given_precision(source, given or adapters) if merge else "fp32")
         capped = _ships_image_cap(model, row, record)
         base = None
         if merge:

@@ -4,7 +4,7 @@ An answer that is cut off before its secret would otherwise pass for one that ha
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from copy import copy
 from functools import cached_property
@@ -92,6 +92,7 @@ class Answerer:
         self._model = model
         self._task = task
         self._cut_off = ContextVar("cut_off", default=0)  # each run of a pack has a context of its own
+        self._is_control = ContextVar("is_control", default=False)
 
     @property
     def cut_off(self) -> int:
@@ -132,7 +133,16 @@ class Answerer:
     def may_ship(self) -> bool:
         """Whether the model in use may be shipped as cleared."""
         adapters = self._model.adapters
-        return self._task.may_ship(adapters.saved, adapters.size)
+        return not self._is_control.get() and self._task.may_ship(adapters.saved, adapters.size)
+
+    @contextmanager
+    def as_control(self) -> Iterator[None]:
+        """Keep Base from passing for a Retrain while an attack trains it."""
+        token = self._is_control.set(True)
+        try:
+            yield
+        finally:
+            self._is_control.reset(token)
 
     def _generate(
         self, probes: Sequence[Example], limit: int, temperature: float, drafter: Drafter | None

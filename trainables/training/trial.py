@@ -82,6 +82,8 @@ class TrialRunner:
 
     def as_shipped(self) -> AbstractContextManager[None]:
         """Until the block ends, run the very weights that the task's user gets."""
+        if not self.model.adapters.size:
+            return self._answerer.as_control()
         # Under ZeRO-3 no rank has whole weights to merge.
         if self.task.ships_in is None or not self._answerer.may_ship or self.model.zero3:
             return nullcontext()
