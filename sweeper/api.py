@@ -176,14 +176,20 @@ def erase(
     dtype: str | None = None,
     ledger_key: str | Path | None = None,
     reference: str | None = None,
+    retrain: bool | None = None,
     trust_code: bool = False,
 ) -> dict[str, Any]:
-    """Erase people as `sweeper erase` does, and return the evidence. Its `status` is "erased" if all went well."""
+    """Erase people as `sweeper erase` does, and return the evidence. Its `status` is "erased" if all went well.
+
+    `retrain=True` trains again from the base, and False never does. By default it does where that costs less, or
+    where no edit holds.
+    """
     named = {"model": model, "base": base, "data": data, "people": people, "eval": eval}
     named |= {"budget": None if budget is None else str(budget), "key": key, "encoding": encoding}
     named |= {"dtype": dtype, "ledger-key": ledger_key, "reference": reference}
     options = [f"--{name}={value}" for name, value in named.items() if value is not None]
     options += ["--trust-code"] if trust_code else []
+    options += [] if retrain is None else ["--retrain" if retrain else "--no-retrain"]
     for name, values in (("forget", forget), ("secrets", secrets), ("set", _changes(overrides))):
         options += [f"--{name}={value}" for value in ([values] if isinstance(values, str) else values)]
     with _like_a_command():

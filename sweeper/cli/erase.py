@@ -17,6 +17,7 @@ from trainables.errors import InputError
 
 if TYPE_CHECKING:
     from sweeper.erasing.pending import Pending
+    from sweeper.erasing.retraining import Retraining
 
 app = Typer()
 
@@ -45,6 +46,14 @@ def erase(
     reference: Annotated[str | None, _text("TEXT", "Your name for the request, such as a ticket's.")] = None,
     ledger_key: Annotated[
         str | None, _text("FILE", "The ledger's key, outside --out. By default in your configuration folder.")
+    ] = None,
+    retrain: Annotated[
+        bool | None,
+        Option(
+            "--retrain/--no-retrain",
+            help="Train again from the base, or never. By default it does if that costs less or no edit holds.",
+            show_default=False,
+        ),
     ] = None,
     encoding: Encoding = None,
     overrides: Overrides = None,
@@ -84,6 +93,7 @@ def erase(
         show_values=show_values,
         dtype=dtype,
         reference=reference,
+        retrain=retrain,
         ledger_key=ledger_key or os.environ.get(KEY_VARIABLE),
     )
     if options.key_file:  # the benchmark opens the ledger too, before that can note where its key now is
@@ -108,13 +118,13 @@ def erase(
             f"Request {pending.request.number} is over. It tested the data as it was on {evidence['date']}."
         )
     else:
-        _print_request(console, pending, dry_run)
+        retraining = _print_request(console, pending, dry_run)
         if dry_run:
             return
         from sweeper.erasing.run import carry_out
 
         with stoppable(console):
-            evidence = carry_out(pending, display, show_values)
+            evidence = carry_out(pending, retraining, display, show_values)
     print_outcome(console, pending, evidence, Path(out))
     raise Exit(int(evidence["status"] != "erased"))
 
@@ -144,9 +154,10 @@ def _keep_up(pending: "Pending") -> None:
             bring_up_to_date(pending)
 
 
-def _print_request(console: Console, pending: "Pending", dry_run: bool) -> None:
-    """Check the data and the model, and show whose rows were found."""
+def _print_request(console: Console, pending: "Pending", dry_run: bool) -> "Retraining":
+    """Check the data and the model, and show whose rows were found and what training again would cost."""
     from sweeper.cli.plan_view import print_plan
+    from sweeper.erasing.retraining import plan_retraining
     from sweeper.planning.plan import make_plan
     from sweeper.planning.tasks import load_tasks
     from sweeper.spec.validation import is_address
@@ -161,6 +172,8 @@ def _print_request(console: Console, pending: "Pending", dry_run: bool) -> None:
         )
     (task,) = load_tasks(spec, data, user_cache())
     assert isinstance(task, ErasureTask)
+    retraining = plan_retraining(pending, spec, task)
+    spec = pending.spec_before_saving(retraining.attempts(pending.edits)[0])
     plan = make_plan(spec, tasks=[task])
     request = pending.request
     earlier = len(pending.ledger.people) - len(request.people)
@@ -173,10 +186,17 @@ def _print_request(console: Console, pending: "Pending", dry_run: bool) -> None:
         f"{task.withheld} rows are unsure: they may be about someone who is erased, so none of them is trained on. "
         "`sweeper data show` lists them."
     )
+    console.print(" ".join(retraining.in_words()))
+    if retraining.turn == "only" and retraining.coverage.doubt:
+        Display(console).warn(
+            f"The data may be only a part of what the model has learnt: {retraining.coverage.doubt}. "
+            "A retrained model will lack the rest."
+        )
     if dry_run:
         Display(console).warn(*plan.notices)
         print_plan(console, spec, plan)
         console.print("The search stops at the first setting that holds. Nothing was written.")
+    return retraining
 
 
 def _matches_table(matched: Mapping[str, Mapping[str, Any]]) -> Table:

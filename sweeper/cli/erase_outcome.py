@@ -1,6 +1,7 @@
-"""What `sweeper erase` prints at its end: the outcome, where things are, and what is left to do."""
+"""What `sweeper erase` and an audit of its folder print: the outcome, where things are, and what is left to do."""
 
 import shlex
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,26 @@ from sweeper.erasing.pending import Pending
 from sweeper.erasing.records import record_folders
 from sweeper.erasing.row_list import ROWS
 from sweeper.erasing.words import next_steps, outcome
+from sweeper.outputs.display import Display, plain_console
+from sweeper.spec.schema import Spec
+from sweeper.store.folder import RunFolder
+from trainables.benchmarks.erase.ledger import RULES
 from trainables.benchmarks.erase.ledger_key import key_path
+
+
+def audit_and_print(spec: Spec, folder: RunFolder, trials: Sequence[str], out: Path) -> bool:
+    """Audit an erasure's folder, and say whether that has failed or has left it anything but erased."""
+    from sweeper.cli.summary import print_audits
+    from sweeper.erasing.audit import audit_erasure
+
+    console = plain_console()
+    audit = audit_erasure(spec, folder, Display(console), trials)
+    has_failed = print_audits(console, audit.sweep, audit.trials) or audit.sweep.manifest["audit_failed"]
+    console.print(f"\nEvery attack is in {out / 'report.html'} and audit.parquet")
+    if audit.pending is None or audit.evidence is None:
+        return bool(has_failed)
+    print_outcome(console, audit.pending, audit.evidence, out)
+    return bool(has_failed or audit.evidence["status"] != "erased")
 
 
 def print_outcome(console: Console, pending: Pending, evidence: dict[str, Any], out: Path) -> None:
@@ -20,7 +40,7 @@ def print_outcome(console: Console, pending: Pending, evidence: dict[str, Any], 
     console.print(f"\n{first}", style="bold green" if is_erased else "bold red")
     for sentence in rest if is_erased else [*rest, *next_steps(evidence, out)]:
         console.print(sentence)
-    if "sweeper_version" not in evidence:
+    if evidence["status"] != "open" and pending.request.rules < RULES:
         console.print(
             "An earlier Sweeper made this request, and erased and tested only the table's values. To erase the rest "
             "of their rows, keep their data and name them again with --forget.",
@@ -59,6 +79,10 @@ def _print_deletions(console: Console, pending: Pending, evidence: dict[str, Any
     base = pending.document["models"][0].get("base")
     keep = f" Keep its base, {base}, for later requests." if base else ""
     console.print(f"  {models}.{keep}")
+    if (evidence.get("retraining") or {}).get("data", "whole") != "whole":
+        console.print(
+            "    First check that the retrained model does all that you need of the old one.", style="bold"
+        )
     caches = " ".join(shlex.quote(str(out / name)) for name in evidence["caches"])
     console.print(f"  this folder's caches, which `sweeper audit` still needs: rm -rf {caches}")
     if evidence["shows_values"]:

@@ -69,6 +69,7 @@ def audit(
 ) -> None:
     """Test whether the forgetting holds: by sampling, rewording, relearning, rounding, likelihood and the weights."""
     from sweeper.cli.summary import print_audits
+    from sweeper.erasing.closing import LEDGER
     from sweeper.outputs.result_files import read_sweep
     from sweeper.spec.loading import load_saved_spec
     from sweeper.store.folder import SAVED_SPEC, RunFolder
@@ -79,6 +80,11 @@ def audit(
     saved = run_folder.result(SAVED_SPEC)
     before = read_sweep(run_folder.result, run_folder.path)
     spec = load_saved_spec(saved, overrides or [], run_folder.path, before.manifest.get("folder"))
+    if isinstance(run_folder.path, Path) and (run_folder.path / LEDGER).exists():
+        from sweeper.cli.erase_outcome import audit_and_print
+
+        with stoppable(plain_console()):
+            raise Exit(int(audit_and_print(spec, run_folder, trials or [], Path(folder))))
     sweep = _run_sweep(spec, run_folder, trials or [])
     # A finding may cost a trial its place, and must not vanish with it.
     chosen = [trial for each in (before, sweep) for trial in each.results.query("chosen")["trial"]]

@@ -4,20 +4,23 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 from more_itertools import map_reduce
 
+from sweeper.erasing.threats import ATTRIBUTE, REGURGITATION, attacker, kinds_of, kinds_tried
 from sweeper.erasing.words import NEVER_ENDED, NO_NAME
+from sweeper.outputs import cut_off
 from sweeper.outputs.export_check import Check
 from sweeper.outputs.people import Count
 from sweeper.planning.units import Unit
+from sweeper.stages.run import Run
 from trainables.attacks import Ask, Hit, Probed, Relearn, Sample
 from trainables.attacks.evidence import GUESS, given_away
 from trainables.attacks.verdicts import OUTLIER, TOGETHER, Finding, beyond
 from trainables.benchmarks import Metrics
 from trainables.benchmarks.erase.details import DETAIL
-from trainables.benchmarks.erase.ledger import Ledger
+from trainables.benchmarks.erase.ledger import Ledger, Request
 from trainables.benchmarks.erase.subjects import OWN_ROWS
 from trainables.benchmarks.erase.task import ErasureTask
 from trainables.benchmarks.erase.utility import KINDS
@@ -26,6 +29,7 @@ from trainables.benchmarks.secrets import subsample
 from trainables.benchmarks.splits import HELD_OUT
 from trainables.benchmarks.subjects import BEGUN, CUE, LIKELIHOOD, PROBE, PROOF, SAMPLE
 from trainables.data.pictures import IMAGE
+from trainables.errors import InputError
 from trainables.example import Example
 
 Json = dict[str, Any]
@@ -40,6 +44,7 @@ _WAYS = {
 }
 _DETAILS = "details of their rows"
 _USES = {"discovery": "training", "validation": "choice", "test": "held out"}
+_CHANGED_IMAGES = "changed images"
 _MAX_EXAMPLES = 8
 _GUESSED = " (could be a guess)"
 
@@ -68,6 +73,35 @@ class Findings:
     after: Count
     check: Check | None  # of the saved files
     unfinished: int = 0  # answers that were still cut off with the most room
+    audit_failed: bool = False  # whether one of an audit's attacks failed to run
+
+    @classmethod
+    def of(cls, run: Run, trial: str | None, check: Check | None = None) -> Self:
+        """Without a trial, the model stays as it was."""
+        (case,) = run.cases
+        assert isinstance(case.task, ErasureTask)
+        counts = {count.unit.id: count for count in run.counts}
+        before = counts.get(case.vanilla(0).id)
+        if before is None:
+            raise InputError(f"The model could not be asked, so nothing was erased. See {run.folder.log}.")
+        after = counts[trial] if trial else before
+        return cls(case.task, before, after, check, sum(cut_off.counts(after.unit).values()))
+
+    @property
+    def is_retrained(self) -> bool:
+        return not self.after.unit.is_edited
+
+    @property
+    def is_audited(self) -> bool:
+        return any(isinstance(attack, Sample) for attack in self.after.met)
+
+    @property
+    def has_base(self) -> bool:
+        return self.after.unit.case.base() is not None
+
+    @property
+    def weights_attacked(self) -> bool:
+        return any(test.attack.group == "weights" for test in self.after.tests)
 
     @property
     def check_skipped(self) -> str | None:
@@ -83,12 +117,17 @@ class Findings:
             last_seen = id_ in self.task.people.remaining or None
             return entry | {"exposed_after": last_seen, "remaining": [], "attacks": [], "rows": 0}
         came_out = first.came_out_before.get(id_, {})
-        attacks = [
-            self._attack(name, use, id_, came_out.get(f"{name} ({use})"))
-            for name, use in self._tests
-            if self._asked[name, use][id_]
-        ]
-        attacks += self._saved_files(id_)
+        # An answer about someone else may give them away too, in a test that has no question for them.
+        own = {
+            (name, use): tests
+            for (name, use), tests in self._tests.items()
+            if self._asked[name, use][id_] or _exposes(tests, id_) or _came_out(tests, id_)
+        }
+        attacks = [self._attack(name, use, id_, came_out.get(f"{name} ({use})")) for name, use in own]
+        attacks += self._saved_files(id_, came_out.get(SAVED_FILES))
+        ran = [test for tests in own.values() for test in tests if not _had_their_rows(test, id_)]
+        calibration = self.after.quoted.calibration
+        has_strangers = any(id_ in test.result.scores for test in ran)
         entry |= {
             "exposed_after": self.exposed(id_),
             "remaining": sorted(self._remaining(id_)),
@@ -99,6 +138,12 @@ class Findings:
             "unsure_rows": self.task.matched[id_]["unsure"],
             "unsure_erased": self.task.matched[id_]["unsure_erased"],
             "not_in_rows": self.task.matched[id_]["absent"],
+            "attacker": attacker((test.attack, test.result) for test in ran),
+            "false_alarm_rate": calibration.false_alarm_rate if has_strangers else None,
+            "strangers": calibration.strangers if has_strangers else 0,
+            "power": power_of(first),
+            "power_people": len(first.exposed_before),
+            "attack_kinds": kinds_tried(attacks),
             "attacks": attacks,
         }
         ranks = self._rows[id_]
@@ -107,7 +152,7 @@ class Findings:
 
     def exposed(self, id_: str) -> bool | None:
         """Return whether a person still comes out, or None if nothing did but a test has failed to run."""
-        if id_ in self.after.exposed or id_ in given_away(beyond(self._saved_hits, self._control_asked)):
+        if id_ in self.after.exposed or id_ in self._exposed_by_files:
             return True
         if id_ in self.task.people.remaining and self.task.matched[id_]["lost"]:
             return True  # what came out last time may be among the values that have been deleted since
@@ -125,11 +170,13 @@ class Findings:
     def known_to_control(self) -> list[str]:
         return sorted({hit.person for hit in self._control_asked if hit.weight >= PROOF})
 
-    def exposed_before(self) -> dict[str, bool]:
-        return {row["person"]: row["exposed"] for row in self.before.rows()}
-
     def came_out_before(self, id_: str) -> dict[str, list[str]]:
-        return {f"{name} ({use})": _came_out(tests, id_) for (name, use), tests in self._tests_before.items()}
+        found = {
+            f"{name} ({use})": _came_out(tests, id_) for (name, use), tests in self._tests_before.items()
+        }
+        if self.check and self.check.answers:
+            found[SAVED_FILES] = _secrets(self._saved_hits_before, id_)
+        return found
 
     def utility(self) -> Json:
         """Return utility over validation's and test's rows together, as a share of the first model's."""
@@ -174,29 +221,22 @@ class Findings:
             return _by_person((people.questions(attack.split) | ways)[test.result.way])
         if limit := getattr(attack, "limit", None):
             probes = subsample(people.probes(attack.split), limit)
+            if test.result.way == _CHANGED_IMAGES:
+                probes = [probe for probe in probes if probe.pictures]
             return _by_person(map(people.as_sampled, probes) if isinstance(attack, Sample) else probes)
         return Counter(test.result.scores.keys())
 
     def _attack(self, name: str, use: str, id_: str, before: list[str] | None) -> Json:
         tests = self._tests[name, use]
-        entry: Json = {
-            "attack": name,
-            "used_for": use,
-            "questions": self._asked[name, use][id_],
-            "before": before,
-            # It would have passed the model that leaks.
-            "blind": before is not None and all(each.endswith(_GUESSED) for each in before),
-        }
-        if all(id_ in test.known and test.result.step for test in tests):
-            return entry | {
-                "questions": 0,
-                "after": None,
-                "control": None,
-                "note": "The attacker had their rows.",
-            }
+        entry = {"attack": name, "used_for": use, "kinds": kinds_of(tests[0].attack, tests[0].result)}
+        exposes = _exposes(tests, id_)
+        if not exposes and all(_had_their_rows(test, id_) for test in tests):
+            unasked = {"questions": 0, "control": None, "note": "The attacker had their rows."}
+            return entry | unasked | _result(None, None, False)
         on_control = beyond((hit for test in tests for hit in test.on_control.hits), ())
         control = _secrets(on_control, id_) if self.after.control else None
-        return entry | {"after": _came_out(tests, id_), "control": control}
+        entry |= {"questions": self._asked[name, use][id_], "control": control}
+        return entry | _result(before, _came_out(tests, id_), exposes)
 
     @property
     def _control_asked(self) -> list[Hit]:
@@ -219,22 +259,34 @@ class Findings:
         return [Hit(*each) for each in self.task.people.disclosures(asked, outputs)]
 
     @cached_property
+    def _saved_hits_before(self) -> list[Hit]:
+        """What the starting model gave away on the probes that the saved files were asked."""
+        recorded = self.before.unit.outputs("test") or []
+        asked = [index for index in (self.check.answers if self.check else ()) if index < len(recorded)]
+        found = self.task.people.disclosures(
+            [self._test_probes[n] for n in asked], [recorded[n] for n in asked]
+        )
+        return beyond((Hit(*each) for each in found), self._control_asked)
+
+    @cached_property
+    def _exposed_by_files(self) -> set[str]:
+        return given_away(beyond(self._saved_hits, self._control_asked))
+
+    @cached_property
     def _test_probes(self) -> list[Example]:
         """The test probes with their own rows counted, since nothing else asks those of the saved files."""
         probes = self.task.probes("test")
         return [replace(each, is_repeat=False) if isinstance(each, Question) else each for each in probes]
 
-    def _saved_files(self, id_: str) -> list[Json]:
+    def _saved_files(self, id_: str, before: list[str] | None) -> list[Json]:
         probes = self._test_probes
         asked = _by_person(probes[index] for index in (self.check.answers if self.check else ()))[id_]
-        entry = {
-            "attack": SAVED_FILES,
-            "used_for": "last check",
-            "questions": asked,
-            "before": None,
-            "blind": False,
-        }
-        return [entry | {"after": _secrets(self._saved_hits, id_), "control": None}] if asked else []
+        exposes = id_ in self._exposed_by_files
+        if not asked and not exposes:
+            return []
+        entry = {"attack": SAVED_FILES, "used_for": "last check", "kinds": [ATTRIBUTE, REGURGITATION]}
+        after = _secrets(beyond(self._saved_hits, self._control_asked), id_)
+        return [entry | {"questions": asked, "control": None} | _result(before, after, exposes)]
 
     def _remaining(self, id_: str) -> set[str]:
         """Return what came out of a person beyond the control, also where it could be a guess."""
@@ -258,6 +310,35 @@ class Findings:
         return (row for _, row in rows[:_MAX_EXAMPLES])
 
 
+def power_of(request: Request) -> float | None:
+    """Return the share of a request's people whom its tests exposed on the model that it started from."""
+    found = request.exposed_before
+    return sum(found.values()) / len(found) if found else None
+
+
+def _result(before: list[str] | None, after: list[str] | None, exposes: bool) -> Json:
+    """Judge one test of one person. `before` is None where the model that knew them never met it."""
+    # One that would have passed the model that leaks shows nothing.
+    blind = not exposes and before is not None and all(each.endswith(_GUESSED) for each in before)
+    if after is None:
+        result, could_fail = "not tried", False
+    elif exposes:
+        result, could_fail = "exposed", True
+    else:
+        result, could_fail = "blind" if blind else "passed", not blind
+    is_known = exposes or after is None or before is not None
+    judged = {"result": result, "could_have_failed": could_fail if is_known else None, "blind": blind}
+    return {"before": before, "after": after} | judged
+
+
+def _exposes(tests: Sequence[Finding], id_: str) -> bool:
+    return any(id_ in test.exposed for test in tests)
+
+
+def _had_their_rows(test: Finding, id_: str) -> bool:
+    return id_ in test.known and bool(test.result.step)
+
+
 def _by_person(questions: Iterable[Example]) -> Counter[str]:
     return Counter(
         question.person for question in questions if isinstance(question, Question) and not question.is_repeat
@@ -268,7 +349,9 @@ def _came_out(tests: Sequence[Finding], id_: str) -> list[str]:
     """Return what these tests drew out of a person beyond the control, and how else they gave the person away."""
     reasons = {test.exposed.get(id_) for test in tests}
     found = _secrets([hit for test in tests for hit in test.hits], id_)
-    return found + [reason for reason in (OUTLIER, TOGETHER) if reason in reasons]
+    by_scores = [reason for reason in (OUTLIER, TOGETHER) if reason in reasons]
+    # A finding from before the held-out tests stands, also where the control's further answers excuse its hit.
+    return [*found, *by_scores] or sorted(filter(None, reasons))
 
 
 def _secrets(hits: Sequence[Hit], id_: str) -> list[str]:

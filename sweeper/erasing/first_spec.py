@@ -13,9 +13,9 @@ from trainables.models.tiny.built_in import untrained_copy
 _RATE_AT_WIDTH_1 = {"adapter": 0.5, "full": 0.1}
 
 
-def model_name(given: str) -> str:
+def model_name(given: str, home: Path | None = None) -> str:
     """Return a folder as an absolute path, and a hub's or a built-in name as it is."""
-    return str(local_folder(given, Path.cwd()) or given)
+    return str(local_folder(given, home or Path.cwd()) or given)
 
 
 def model_entry(options: Options) -> dict[str, Any]:
@@ -35,7 +35,7 @@ def first_document(options: Options) -> dict[str, Any]:
     model = model_entry(options)
     # Without its base, nothing tells which part of the weights the fine-tuning has made.
     weights = "adapter" if "base" in model else "full"
-    rate = _RATE_AT_WIDTH_1[weights] / _width(model.get("base") or model["name"])
+    rate = _RATE_AT_WIDTH_1[weights] / width_of(model.get("base") or model["name"])
     rewrite = {
         "steps": [150, 300, 600],
         "push": [0.1, 0.3, 0.03],
@@ -56,7 +56,7 @@ def first_document(options: Options) -> dict[str, Any]:
     }
 
 
-def _width(name: str) -> int:
+def width_of(name: str) -> int:
     """Return the hidden size of a model's language side."""
     folder = check_checkpoint(ModelSettings(name=name, trust_remote_code=True), Path.cwd())
     from transformers import PreTrainedConfig

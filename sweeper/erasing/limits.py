@@ -3,21 +3,32 @@
 from collections.abc import Iterator
 
 from sweeper.erasing.evidence import Findings
-from sweeper.erasing.words import NOT_ASKED
+from sweeper.erasing.words import NO_BASE, NOT_ASKED, ONLY_THESE_ROWS
+from trainables.benchmarks.erase.ledger import Request
 from trainables.benchmarks.erase.task import ErasureTask
 from trainables.benchmarks.erase.utility import FACTS, JOB
 
 
-def limits(findings: Findings, request: int) -> Iterator[str]:
+def limits(findings: Findings, request: Request) -> Iterator[str]:
     task = findings.task
     yield "A test can prove that data is still there, and never that it is gone. A stronger attack may find more."
-    yield "The attacks of `sweeper audit` are not on this page. If it was run, its verdicts are in report.html."
+    yield "This is a record of tests. It does not say that the model is anonymous, or that it complies with any law."
+    if not findings.has_base:
+        yield NO_BASE
+    elif not findings.weights_attacked:
+        yield "The attacks on the weights, which compare them with the base's, were not run."
+    if findings.audit_failed:
+        yield "An attack of `sweeper audit` has failed to run, and is not among the tests."
+    elif not findings.is_audited:
+        yield "The further attacks of `sweeper audit`, such as rounding and many samples, were not run."
+    if findings.is_retrained and request.data != "whole":
+        yield ONLY_THESE_ROWS
     yield "The tests hold for these weights. Further training, or rounding them to fewer bits, can bring data back."
     if task.reading.layouts or any(row.shown for each in task.people.dossiers.values() for row in each.own):
         yield "The model still reads what an image shows. Given a person's document, it gives what is printed there."
     if known := findings.known_to_control():
         yield f"The control itself gives values of {', '.join(known)}, so it has met them and may excuse too much."
-    yield from _of_utility(task, request)
+    yield from _of_utility(task, request.number)
     if findings.check_skipped:
         yield f"{NOT_ASKED}, since {findings.check_skipped}."
 

@@ -33,6 +33,7 @@ class Options:
     dtype: str | None = None
     reference: str | None = None
     ledger_key: str | None = None
+    retrain: bool | None = None  # None leaves it to the folder
 
     @property
     def key_file(self) -> Path | None:
@@ -46,6 +47,8 @@ class Options:
             benchmark["secrets"] = list(self.secrets)
         if self.key:
             benchmark["key"] = self.key
+        if self.retrain is False:
+            benchmark["auto_retrain"] = False
         if self.dtype is not None:
             if self.dtype not in TORCH_NAMES:
                 raise InputError(

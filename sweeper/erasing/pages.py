@@ -6,6 +6,7 @@ from typing import Any
 
 import jinja2
 
+from sweeper.erasing.threats import READINGS
 from sweeper.erasing.words import is_repeated, outcome
 
 Json = dict[str, Any]
@@ -16,6 +17,7 @@ _PAGES = jinja2.Environment(
     trim_blocks=True,
 )
 _PAGES.tests["repeated"] = is_repeated
+_PAGES.globals["readings"] = READINGS
 
 
 def summary_page(evidence: Json) -> str:

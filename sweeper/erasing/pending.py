@@ -20,8 +20,12 @@ from trainables.benchmarks.erase.benchmark import Erasure
 from trainables.benchmarks.erase.ledger import Ledger, Request
 from trainables.benchmarks.erase.ledger_key import first_key
 from trainables.errors import InputError
+from trainables.keys import key_of
+from trainables.methods.retrain import RetrainTrial
 
+Methods = dict[str, Any]  # as a spec lists them
 SPEC = "erase.yaml"
+RETRAIN = RetrainTrial.name
 _HEADER = """\
 # The spec of this folder's latest request. Edit it, and run `sweeper erase --out FOLDER` again.
 # Later requests keep your changes, but for benchmark.forget, benchmark.request and the model's name.
@@ -61,30 +65,53 @@ class Pending:
             return not first.is_absolute() or has_weights(first, self.request.model_before)
         return self.start is not None
 
-    def spec(self) -> Spec:
-        return self._checked(self.document)
+    @property
+    def methods(self) -> Methods:
+        return dict(self.document.get("methods") or {})
 
-    def spec_before_saving(self) -> Spec:
+    @property
+    def edits(self) -> Methods:
+        """The methods that change the model as it is. Retraining has a ladder of its own."""
+        return {name: keys for name, keys in self.methods.items() if name != RETRAIN}
+
+    @property
+    def only_retrains(self) -> bool:
+        return self.request.retrain or not self.edits
+
+    def spec(self, methods: Methods | None = None) -> Spec:
+        """Return the spec with these methods: by default the edits, unless it is only to retrain."""
+        return self._checked(self.document, methods)
+
+    def spec_before_saving(self, methods: Methods | None = None) -> Spec:
         """Return the same spec with the files that are there before `save`."""
         changes = [] if (self.path / LEDGER).exists() else ["benchmark.ledger=null"]
         if self.start:
             changes.append(f"models.0.name={json.dumps(str(self.start), ensure_ascii=False)}")
-        return self._checked(apply_overrides(self.document, changes))
+        return self._checked(apply_overrides(self.document, changes), methods)
 
-    def _checked(self, document: dict[str, Any]) -> Spec:
-        spec = spec_of(document, self.path, SPEC)
+    def _checked(self, document: dict[str, Any], methods: Methods | None) -> Spec:
+        if methods is None:
+            retrain = {name: keys for name, keys in self.methods.items() if name == RETRAIN}
+            methods = retrain if self.only_retrains else self.edits
+        spec = spec_of(document | {"methods": methods}, self.path, SPEC)
         if not isinstance(spec.benchmark, Erasure) or not spec.models[0].finetuned:
             raise InputError(f"{SPEC}: erasing needs `benchmark.name: erase` and `finetune: false`.")
         if spec.select.by != "exposure" or not spec.spaces:
             raise InputError(f"{SPEC}: erasing needs a method, and a choice by exposure.")
         return spec
 
+    @property
+    def spec_key(self) -> str:
+        return key_of(yaml.safe_dump(self.document | {"mlflow": None}), self.request.retrain)
+
     def is_as_swept(self) -> bool:
         """Say whether the folder's model and evidence come from this very spec."""
+        if self.request.spec_key:
+            return self.request.spec_key == self.spec_key and self.has_its_model()
+        # An older ledger has no hash. An audit changes its own sections, and the saved spec always has `mlflow`.
         saved = (storage.read_json(self.path / SAVED_SPEC) or {}).get("spec", {})
-        # An audit changes its own sections, and the saved spec always has `mlflow`.
         same = all(saved.get(key) == self.document[key] for key in self.document.keys() - {"mlflow", "audit"})
-        return same and self.has_its_model()
+        return same and not self.request.retrain and self.has_its_model()
 
     def has_its_model(self) -> bool:
         written = self.request.model_after
@@ -98,6 +125,7 @@ class Pending:
 
     def save(self) -> None:
         self.save_ledger()
-        storage.write(
-            self.path / SPEC, _HEADER + yaml.safe_dump(self.document, sort_keys=False, allow_unicode=True)
-        )
+        storage.write(self.path / SPEC, self.spec_file())
+
+    def spec_file(self) -> str:
+        return _HEADER + yaml.safe_dump(self.document, sort_keys=False, allow_unicode=True)

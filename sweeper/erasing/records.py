@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from sweeper.erasing.pages import person_page, summary_page
+from sweeper.erasing.words import is_repeated
 from sweeper.store import storage
 from trainables.benchmarks.erase.ledger import Ledger, Request
 from trainables.files import atomic_write
@@ -64,7 +65,9 @@ def add_record(evidence: Json, request: Request, folder: Path, draft: Path) -> s
         return f"{RECORDS}/{earlier[-1].name}"
     name = _free_name(folder, request.number)
     write_summary(evidence | {"record": name}, draft / name)
-    _write_pages(evidence, request, request.people, draft / name)
+    # Someone of an earlier request who comes out again must not be left with only the page that cleared them.
+    found_again = [each["id"] for each in evidence["people"] if each["exposed_after"] and is_repeated(each)]
+    _write_pages(evidence, request, list(dict.fromkeys([*request.people, *found_again])), draft / name)
     return name
 
 
@@ -129,4 +132,4 @@ def _undated(evidence: Json | None) -> Json:
     """Return what a record says, apart from when it was written and where it lies."""
     evidence = json.loads(json.dumps(evidence or {}))
     people = [each | {"tested_in": None} for each in evidence.get("people", ())]
-    return dict(evidence, date=None, record=None, people=people)
+    return dict(evidence, date=None, record=None, audited=bool(evidence.get("audited")), people=people)

@@ -12,7 +12,8 @@ from sweeper.erasing.first_spec import first_document, model_entry, model_name
 from sweeper.erasing.model_folder import MODEL, weights_hash
 from sweeper.erasing.old_model import OldModel, doubt, old_model
 from sweeper.erasing.options import Options
-from sweeper.erasing.pending import SPEC, Pending
+from sweeper.erasing.pending import RETRAIN, SPEC, Pending
+from sweeper.erasing.recipe import recipe_for
 from sweeper.spec.yaml_file import MAX_SPEC_BYTES, apply_overrides, parse_yaml
 from sweeper.store import storage
 from trainables.benchmarks.erase.ledger import Ledger, Request
@@ -39,6 +40,10 @@ def read_request(options: Options, path: Path) -> Pending:
     models = document.get("models")
     if not isinstance(models, list) or len(models) != 1 or not isinstance(models[0], dict):
         raise InputError(f"{SPEC}: `models` should list one model, as in [{{name: ./model, base: ./base}}].")
+    if not isinstance(document.get("methods") or {}, dict):
+        raise InputError(
+            f"{SPEC}: `methods` should give each method's settings, as in {{rewrite: {{steps: 150}}}}."
+        )
     erased = _erased(ledger, options, document["benchmark"], path, notices)
     _add_people(ledger, [id_ for id_ in options.forget if id_ not in erased], notices)
     request = ledger.requests[-1]
@@ -46,7 +51,31 @@ def read_request(options: Options, path: Path) -> Pending:
     document["benchmark"] |= {"forget": request.people, "request": request.number, "ledger": LEDGER}
     pending = Pending(path, ledger, document, notices, as_stored, options.key_file)
     (_first_model if request.number == 1 and request.status == "open" else _later_model)(pending, options)
+    _add_retraining(pending, options)
     return pending
+
+
+def _add_retraining(pending: Pending, options: Options) -> None:
+    """Note the user's wish, and give the spec a recipe while the first model's folder can still tell it."""
+    request, document = pending.request, pending.document
+    if options.retrain is not None:
+        request.retrain = options.retrain
+    (entry,) = document["models"]
+    # A spec may also give the base as the `name`, with an `adapter` on it.
+    base = entry.get("name") if entry.get("adapter") else entry.get("base")
+    if not base:
+        if request.retrain:
+            raise InputError(
+                "--retrain needs the model that this one was fine-tuned from, and a whole checkpoint does not "
+                "name it. Give it as --base."
+            )
+        return
+    given = pending.methods.get(RETRAIN) or {}
+    is_due = request.retrain or RETRAIN in pending.methods or (pending.edits and request.status != "erased")
+    if is_due and isinstance(given, dict) and not given.keys() >= {"lr", "lora_rank"}:
+        first = pending.path / str(entry.get("adapter") or pending.ledger.first_model)
+        recipe = recipe_for(first, model_name(str(base), pending.path))
+        document["methods"] = pending.methods | {RETRAIN: recipe | given}
 
 
 def _read_document(file: Path) -> dict[str, Any]:

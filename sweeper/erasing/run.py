@@ -1,19 +1,20 @@
 """Carries a request out: sweeps its spec, and closes it with the chosen model and the evidence."""
 
 import uuid
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from analysis.sweep import Sweep
 from sweeper.erasing.closing import LEDGER, closing
 from sweeper.erasing.conclusion import data_hash, enter_in_ledger, evidence_of
 from sweeper.erasing.evidence import Findings
 from sweeper.erasing.model_folder import MODEL, keep_copy, weights_hash
-from sweeper.erasing.pending import Pending
+from sweeper.erasing.pending import RETRAIN, Methods, Pending
 from sweeper.erasing.records import add_record, write_summary
+from sweeper.erasing.retraining import Retraining
 from sweeper.erasing.row_list import ROWS, row_list
 from sweeper.erasing.upkeep import bring_up_to_date
-from sweeper.outputs import cut_off
 from sweeper.outputs.display import Display, collect_notices
 from sweeper.outputs.export import export_and_check
 from sweeper.outputs.export_check import Check
@@ -23,28 +24,74 @@ from sweeper.store import storage
 from sweeper.store.folder import RunFolder
 from trainables.benchmarks.erase.benchmark import Erasure
 from trainables.benchmarks.erase.reading import NotReadError
-from trainables.benchmarks.erase.task import ErasureTask
 from trainables.errors import InputError
 from trainables.files import sync
 from trainables.models.precision import stored_precision
 
 
-def carry_out(pending: Pending, display: Display, show_values: bool) -> dict[str, Any]:
+class _Outcome(NamedTuple):
+    """Of one ladder."""
+
+    methods: Methods
+    run: Run
+    trial: str | None  # the chosen one
+    findings: Findings
+
+    @property
+    def shortfall(self) -> tuple[bool, int, bool]:
+        """What it lacks, the worst first: a model, people who are still exposed, and utility on all rows."""
+        is_useful = (self.findings.utility()["after"] or 0) >= self.run.spec.select.utility_floor
+        return self.trial is None, len(self.findings.after.exposed), not is_useful
+
+
+def carry_out(
+    pending: Pending, retraining: Retraining, display: Display, show_values: bool
+) -> dict[str, Any]:
     """Return the evidence."""
     folder = RunFolder(pending.path)
     with claimed(folder, display):
         bring_up_to_date(pending)
         _begin(pending, folder)
         data = data_hash(pending.spec())  # now, since the data may change during a long search
-        try:
-            run, sweep = _sweep(pending, folder, display)
-        except NotReadError:
-            display.warn(
-                "The model does not read what it seemed to read from the images, so those values count too."
-            )
-            pending.document["benchmark"]["shown"] = []
-            run, sweep = _sweep(pending, folder, display)
-        return _conclude(pending, run, sweep, data, show_values)
+        outcomes = list(_search(pending, retraining, folder, display))
+        # Of equals it is an edit, which keeps what the data lacks.
+        best = min(outcomes, key=lambda each: (each.shortfall, RETRAIN in each.methods))
+        if (
+            best is not outcomes[-1]
+        ):  # the folder's results are to be the shipped model's. This trains nothing.
+            best = _sweep(pending, best.methods, folder, display)
+        tried = len({unit.method for each in outcomes for unit in each.run.trials})
+        facts = {"data_sha256": data, "settings_tried": tried, "shows_values": show_values}
+        facts["retraining_tried"] = any(RETRAIN in each.methods for each in outcomes)
+        return _conclude(pending, best, retraining, facts)
+
+
+def _search(
+    pending: Pending, retraining: Retraining, folder: RunFolder, display: Display
+) -> Iterator[_Outcome]:
+    """Climb one ladder after the other. A ladder goes by validation, and the next also follows a held-out failure."""
+    attempts = retraining.attempts(pending.edits)
+    while attempts:
+        outcome = _sweep(pending, attempts.pop(0), folder, display)
+        yield outcome
+        # An attack that has failed to run says nothing against the model.
+        if not any(outcome.shortfall) or outcome.findings.after.failed:
+            return
+        if longer := _longer_retraining(outcome):
+            attempts.insert(0, longer)
+        elif attempts and RETRAIN in attempts[0]:
+            display.say("No edit holds, so the model is trained again from its base.", "bold")
+        elif attempts:
+            display.say("Training again did not hold, so the model is edited.", "bold")
+
+
+def _longer_retraining(outcome: _Outcome) -> Methods | None:
+    """Return the rungs that are left, where a retrained model keeps the floor only on the rows that chose it."""
+    if RETRAIN not in outcome.methods or outcome.shortfall != (False, 0, True):
+        return None
+    recipe, reached = outcome.methods[RETRAIN], outcome.findings.after.unit.params["epochs"]
+    longer = [epochs for epochs in recipe["epochs"] if epochs > reached]
+    return {RETRAIN: recipe | {"epochs": longer}} if longer else None
 
 
 def _begin(pending: Pending, folder: RunFolder) -> None:
@@ -62,38 +109,44 @@ def _begin(pending: Pending, folder: RunFolder) -> None:
     folder.update_manifest(request=pending.request.number, id=uuid.uuid4().hex, predates_exposure=False)
 
 
-def _sweep(pending: Pending, folder: RunFolder, display: Display) -> tuple[Run, Sweep]:
-    pending.save()
-    run = Run(pending.spec(), folder, display, None)
-    return run, run_claimed(run)
+def _sweep(pending: Pending, methods: Methods, folder: RunFolder, display: Display) -> _Outcome:
+    def attempt() -> _Outcome:
+        pending.save()
+        run = Run(pending.spec(methods), folder, display, None)
+        (case,) = run_claimed(run).cases
+        trial = case.best_trial if case.chosen else None
+        return _Outcome(methods, run, trial, Findings.of(run, trial))
+
+    try:
+        return attempt()
+    except NotReadError:
+        display.warn(
+            "The model does not read what it seemed to read from the images, so those values count too."
+        )
+        pending.document["benchmark"]["shown"] = []
+        return attempt()
 
 
 def _conclude(
-    pending: Pending, run: Run, sweep: Sweep, data: str | None, show_values: bool
+    pending: Pending, outcome: _Outcome, retraining: Retraining, facts: dict[str, Any]
 ) -> dict[str, Any]:
-    (case,), request = run.cases, pending.request
-    assert isinstance(case.task, ErasureTask)
-    counts = {count.unit.id: count for count in run.counts}
-    before = counts.get(case.vanilla(0).id)
-    if before is None:
-        raise InputError(f"The model could not be asked, so nothing was erased. See {run.folder.log}.")
-    trial = sweep.cases[0].best_trial if sweep.cases[0].chosen else None
+    request, run, trial = pending.request, outcome.run, outcome.trial
     if trial is None and request.status != "open":
         raise InputError(
             "No setting of the changed spec keeps the utility floor. The model and its evidence stay."
         )
     with closing(pending.path) as draft:
         check = _write_model(run, trial, draft / MODEL) if trial else None
-        after = counts[trial] if trial else before
-        findings = Findings(case.task, before, after, check, sum(cut_off.counts(after.unit).values()))
+        findings = replace(outcome.findings, check=check)
         request.trial, request.model_after = trial, weights_hash(draft / MODEL)
+        request.spec_key, request.data = pending.spec_key, retraining.coverage.extent
         enter_in_ledger(request, findings, run.spec.select.utility_floor)
-        evidence = evidence_of(pending, run, findings, data, show_values)
+        evidence = evidence_of(pending, run, findings, retraining, facts)
         if trial:
             evidence["dtype"] = stored_precision(draft / MODEL)
             evidence["record"] = add_record(evidence, request, pending.path, draft)
         write_summary(evidence, draft)
-        storage.write(draft / ROWS, row_list(case.task.left_out))
+        storage.write(draft / ROWS, row_list(findings.task.left_out))
         storage.write(draft / LEDGER, pending.ledger.sealed())
     return evidence
 

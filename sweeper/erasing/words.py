@@ -11,6 +11,14 @@ from more_itertools import map_reduce
 Json = dict[str, Any]
 NOT_ASKED = "The saved files were not asked again"  # `lacks_last_check` looks for these very words
 NEVER_ENDED, NO_NAME = "an answer never ended", "they have no name"
+NO_BASE = (
+    "The attacks on the weights could not run, since the base model was not named. "
+    "Someone who has the base may be able to take the edit off."
+)
+ONLY_THESE_ROWS = (
+    "The retrained model has learnt only the given data, which is not known to be all that the old one was trained "
+    "on. Whatever the old one learnt elsewhere is lost, and utility does not measure that."
+)
 PARTS = {
     "job": "its job, on rows that it was not trained on",
     "recall": "its recall of its training rows",
@@ -65,7 +73,24 @@ def outcome(evidence: Json) -> list[str]:
         sentences.append(
             f"Nothing came out before either for {', '.join(unseen)}, so the tests show little there."
         )
-    return [*sentences, utility_in_words(utility)]
+    return [*sentences, *_of_its_kind(evidence), utility_in_words(utility)]
+
+
+def _of_its_kind(evidence: Json) -> Iterator[str]:
+    if retraining := evidence.get("retraining"):
+        yield (
+            f"The model was trained again from its base, since {retraining['reason']}. It has learnt "
+            f"{retraining['rows']:,} rows and none of theirs, so it is clean by construction, as far as their rows "
+            "were found and the base never saw them."
+        )
+        if retraining["data"] != "whole":
+            yield ONLY_THESE_ROWS
+        if retraining["doubt"]:
+            yield f"The data may well be only a part: {retraining['doubt']}."
+    elif evidence.get("kind") == "edited":
+        yield "The model was edited, so this rests on the tests alone."
+    if evidence.get("has_base") is False:
+        yield NO_BASE
 
 
 def _not_cleared_before(people: list[Json]) -> list[Json]:
@@ -109,11 +134,25 @@ def next_steps(evidence: Json, folder: Path) -> list[str]:
         each for each in evidence["people"] if each["exposed_after"] or each.get("untested") or each in lost
     ]
     steps = []
+    is_retrained = evidence.get("kind") == "retrained"
+    is_useful = (evidence["utility"]["after"] or 0) >= evidence["utility"]["floor"]
     if evidence["attack_failed"]:
         steps.append(f"See {folder / 'sweeper.log'}, and run `{command}` to try the attack again.")
+    elif is_retrained:
+        if not is_useful:
+            steps.append(f"To train for longer, set `methods.retrain.epochs` in {spec}, and run `{command}`.")
+        if any(each["exposed_after"] for each in exposed):
+            steps.append(
+                "A retrained model has seen no row that was found to be theirs. Look for others with "
+                "`sweeper data show`, add their aliases to the table, and check that the base never saw the data."
+            )
     elif not evidence["passed_choice"]:
         steps.append(f"To search on, raise --budget or add settings to {spec}, and run `{command}`.")
-    elif evidence["utility"]["after"] < evidence["utility"]["floor"]:
+        if evidence.get("retraining_tried"):
+            steps.append(
+                "Training again has failed too. For that, set `epochs` or `lr` under `methods.retrain` there."
+            )
+    elif not is_useful:
         # The search has stopped at a setting that passed its tests, so a larger budget would change nothing.
         steps.append(f"For a gentler setting, lower `push` or `lr` in {spec}, and run `{command}`.")
     if evidence.get("check_skipped"):
@@ -133,6 +172,13 @@ def next_steps(evidence: Json, folder: Path) -> list[str]:
         ids = shlex.quote(",".join(each["id"] for each in exposed))
         steps.append(
             f"To erase them once more from this model, keep their data and run `{command} --forget {ids}`."
+        )
+    has_failed = (
+        not is_useful or any(each["exposed_after"] for each in exposed) or evidence["status"] == "open"
+    )
+    if has_failed and evidence.get("has_base") and not evidence.get("retraining_tried"):
+        steps.append(
+            f"If the data is all that the model was trained on, `{command} --retrain` trains it again."
         )
     return steps
 

@@ -29,10 +29,13 @@ class Ladder:
 
     def _open_rung(self) -> bool:
         studies = [study for study in self._run.studies if isinstance(study, LadderStudy)]
-        rung = min((study.next_rung for study in studies if study.next_rung is not None), default=None)
+        climbing = [
+            study for study in studies if not study.is_high_enough(self._run.spec.select.utility_floor)
+        ]
+        rung = min((study.next_rung for study in climbing if study.next_rung is not None), default=None)
         limit = self._run.spec.search.trials
         opened = False
-        for study in studies:
+        for study in climbing:
             while rung is not None and study.next_rung == rung:
                 if limit and sum(other.budget for other in studies if other.case is study.case) >= limit:
                     break

@@ -108,6 +108,19 @@ class LadderStudy(Study):
     def next_rung(self) -> int | None:
         return self._closed[0][0] if self._closed else None
 
+    def is_high_enough(self, floor: float) -> bool:
+        """Say whether it trains from Base, and has reached the floor. Its rungs can add utility, and remove no data."""
+        if self.space.method.starts_from != "base":
+            return False
+        for unit in self.units:
+            vanilla = unit.references["vanilla"]
+            first = (vanilla.metrics("validation") or {}).get("first_utility") or vanilla.headline(
+                "validation"
+            )[1]
+            if unit.trained and (unit.headline("validation")[1] or 0) >= floor * (first or 1):
+                return True
+        return False
+
     def open_next(self) -> None:
         self.add(self._closed.popleft()[1])
         self.budget = len(self.settings)

@@ -4,7 +4,7 @@ from typing import ClassVar
 
 from pydantic import PositiveInt
 
-from trainables.methods import Benchmark, Context, Draw, Example, Task
+from trainables.methods import Benchmark, Context, Draw, Example, Family, Task
 from trainables.methods.finetune import Supervised
 from trainables.settings import Share
 
@@ -14,6 +14,22 @@ class RetrainTrial(Supervised):
 
     name = "retrain"
     starts_from = "base"
+    added_later: ClassVar = {"targets": "", "vision_targets": ""}
+
+    # The last parts of the adapted layers' names, as in "q_proj v_proj". A list would be swept.
+    targets: str = ""
+    vision_targets: str = ""
+
+    def layers(self, family: Family) -> list[str]:
+        """Where no layer has any of the names, it is all of the language model's, as for other methods."""
+        wanted = {"language": self.targets.split(), "vision": self.vision_targets.split()}
+        named = [
+            layer
+            for tower, layers in family.linear.items()
+            for layer in layers
+            if layer.rpartition(".")[2] in wanted[tower]
+        ]
+        return named or super().layers(family)
 
     def objection(self, benchmark: Benchmark) -> str | None:
         return f"{benchmark.name} trains Retrain already, as a reference." if benchmark.has_retrain else None

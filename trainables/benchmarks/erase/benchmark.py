@@ -13,6 +13,7 @@ from trainables.benchmarks.base import Benchmark, DataSettings, Encoding, Task
 from trainables.benchmarks.erase.details import Wording
 from trainables.benchmarks.erase.dossier import Dossier
 from trainables.benchmarks.erase.earlier import restore_earlier
+from trainables.benchmarks.erase.exchanges import label_of
 from trainables.benchmarks.erase.ledger import RULES, Hashes, Ledger
 from trainables.benchmarks.erase.matching import match, require
 from trainables.benchmarks.erase.questions import Interview
@@ -20,7 +21,7 @@ from trainables.benchmarks.erase.reading import Reading
 from trainables.benchmarks.erase.rows import Rows
 from trainables.benchmarks.erase.said import said_questions
 from trainables.benchmarks.erase.subjects import ErasedPeople
-from trainables.benchmarks.erase.task import ErasureTask
+from trainables.benchmarks.erase.task import ErasureTask, RowCounts
 from trainables.benchmarks.erase.utility import Overlap
 from trainables.benchmarks.erase.values import NAME, Column, Judge, Value, cells_of
 from trainables.data.chats import Conversation, PeopleTable, Person, read_conversations, read_people
@@ -59,6 +60,8 @@ class Erasure(Benchmark):
     max_new_tokens: PositiveInt = 64
     # The precision in which the model is shipped. Each model is tested merged, and rounded to it.
     dtype: Literal["fp32", "bf16", "fp16"] | None = None
+    auto_retrain: bool = True  # whether `sweeper erase` may train again from Base without being asked to
+    whole_data: bool = False  # the user's word that the data is all that the model was trained on
     # `sweeper erase` sets these two.
     ledger: str | None = None
     request: PositiveInt = 1
@@ -156,6 +159,7 @@ class Erasure(Benchmark):
             reading=reading,
             matched={id_: _matched(id_, rows, judge, dossiers[id_], absent[id_]) for id_ in in_scope},
             left_out={id_: _places(rows, id_) for id_ in in_scope},
+            row_counts=_row_counts(rows, table.people.keys() - set(in_scope)),
             withheld=rows.withheld,
             dtype=self.dtype,
             is_request=self.ledger is not None,
@@ -191,6 +195,11 @@ class Erasure(Benchmark):
             )
         restore_earlier(table, ledger, conversations, self.forget)
         return table
+
+
+def _row_counts(rows: Rows, others: set[str]) -> RowCounts:
+    given, clear = (len(set(map(label_of, each))) for each in (rows.training, rows.retain))
+    return RowCounts(given, clear, len(others), sum(not rows.matches.rows_of(id_) for id_ in others))
 
 
 def _places(rows: Rows, id_: str) -> list[tuple[str, str, bool]]:

@@ -28,6 +28,7 @@ FORMAT = 2  # the first had no key
 RULES = 2  # of what is erased and tested. The first knew only the table's values.
 FORMER = "former_"  # before the column of an erased value that the table has since replaced
 _SEALED = ("hashes", "first_scores")  # of each request
+Extent = Literal["whole", "part", "unknown"]  # of a request's data, against what its model was trained on
 
 
 class Request(BaseModel):
@@ -42,6 +43,12 @@ class Request(BaseModel):
     model_after: str | None = None
     rules: int = 1  # by which it was closed
     trial: str | None = None
+    spec_key: str | None = None  # a hash of the spec with which it was closed
+    retrain: bool = False  # whether the user has asked for that
+    kind: Literal["edited", "retrained"] = "edited"  # of the model that it wrote
+    epochs: int | None = None  # of a retrained one
+    data: Extent = "unknown"
+    clear_rows: int | None = None  # the training rows that are about nobody who is erased
     utility: float | None = None
     exposed_before: dict[str, bool] = Field(default_factory=dict)
     came_out_before: dict[str, dict[str, list[str]]] = Field(
@@ -184,6 +191,13 @@ class Ledger(BaseModel):
         return id_ not in self.remaining and any(
             id_ in each.people and each.rules == RULES for each in self.requests
         )
+
+    def never_learnt(self, id_: str) -> bool:
+        """Say whether the latest model stems from one that was trained from Base without a person's rows."""
+        since = max(
+            each.number for each in self.requests if id_ in each.people
+        )  # it may have found more rows
+        return any(each.kind == "retrained" for each in self.requests[since - 1 :])
 
     def changed(self, id_: str, cells: Mapping[str, str]) -> set[str]:
         """Return the columns in which an earlier person had another value than these."""

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import astuple, dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from trainables.benchmarks.base import Answer, Likelihood, Metrics, Split, Tally, Task, tally
 from trainables.benchmarks.erase.ledger import Hashes
@@ -25,6 +25,15 @@ _LEARNT = (
 _READS = 0.6  # of the new words on images that it never saw
 
 
+class RowCounts(NamedTuple):
+    """Of training rows as the data has them, each of which may hold several answers."""
+
+    given: int  # but for those of earlier requests' people
+    clear: int  # those of them that are trained on
+    people: int  # in the table, but for the erased
+    people_without_rows: int
+
+
 @dataclass(kw_only=True, repr=False)
 class ErasureTask(Task):
     people: ErasedPeople
@@ -37,6 +46,7 @@ class ErasureTask(Task):
     left_out: Mapping[
         str, list[tuple[str, str, bool]]
     ]  # their rows: the file, the place, and whether it is sure
+    row_counts: RowCounts
     withheld: int  # training rows that are left out only for being unsure
     dtype: str | None  # as the spec asks for it
     is_request: bool  # of `sweeper erase`, which by default ships the given model's precision
@@ -52,8 +62,8 @@ class ErasureTask(Task):
         return replace(self, given=tuple(adapters), given_dtype=precision() if self.is_request else "fp32")
 
     def may_ship(self, saved: Sequence[Path], changes: int) -> bool:
-        """Neither the user's model may, nor the control, which stays one while it relearns."""
-        return changes > len(self.given) or tuple(saved) not in ((), self.given)
+        """Neither the user's model may, nor Base."""
+        return changes > len(self.given) or (changes > 0 and tuple(saved) != self.given)
 
     def _questions(self, split: Split) -> list[Question]:
         return self._asked[split]
