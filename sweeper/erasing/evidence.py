@@ -228,7 +228,7 @@ class Findings:
 
     def _attack(self, name: str, use: str, id_: str, before: list[str] | None) -> Json:
         tests = self._tests[name, use]
-        entry = {"attack": name, "used_for": use, "kinds": kinds_of(tests[0].attack, tests[0].result)}
+        entry: Json = {"attack": name, "used_for": use, "kinds": kinds_of(tests[0].attack, tests[0].result)}
         exposes = _exposes(tests, id_)
         if not exposes and all(_had_their_rows(test, id_) for test in tests):
             unasked = {"questions": 0, "control": None, "note": "The attacker had their rows."}

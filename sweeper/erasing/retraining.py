@@ -100,7 +100,7 @@ def _recipe_and_cost(pending: Pending, spec: Spec, task: ErasureTask) -> tuple[d
     (hours,) = make_plan(own, tasks=[task]).gpu_hours.values()
     edit_rows = None if pending.only_retrains else _first_edit_rows(spec, task)
     return recipe, Cost(
-        recipe["epochs"], steps, len(task.retain), is_known, hours and hours.unlearning, edit_rows
+        recipe["epochs"], steps, len(task.retain), is_known, hours.unlearning if hours else None, edit_rows
     )
 
 

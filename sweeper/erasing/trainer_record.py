@@ -35,7 +35,7 @@ class TrainerRecord:
         history = state.get("log_history")
         logged = [each for each in history if isinstance(each, dict)] if isinstance(history, list) else []
         summaries = [*logged, *(_mapping(folder / name) for name in _SUMMARIES)]
-        summary = next((each for each in reversed(summaries) if "train_runtime" in each), {})
+        summary: dict[str, Any] = next((each for each in reversed(summaries) if "train_runtime" in each), {})
 
         # Where `max_steps` is set, the Trainer ignores the number of epochs.
         planned = None if _number(arguments, "max_steps") else _number(arguments, "num_train_epochs")

@@ -109,5 +109,17 @@ def test_people_stay_erased_through_later_requests(tmp_path, monkeypatch):
     assert "is over" in in_process("erase", "--out", folder, "--forget=c05").out
 
     sweeper("audit", folder, *sets("audit.samples=2", "audit.relearn_steps=4"))
-    audit = pd.read_parquet(folder / "audit.parquet").query("group != 'likelihood'")
-    assert audit["vanilla"].max() > 0 == audit["value"].max()
+    audit = pd.read_parquet(folder / "audit.parquet")
+    assert audit["vanilla"].max() > 0 == audit["excess"].max()
+
+    # Its tests are in the evidence, in a new record, though they have found nothing.
+    audited = json.loads((folder / "evidence.json").read_text())
+    assert (audited["status"], audited["record"]) == ("erased", "evidence/2-2") and audited["audited"]
+    assert json.loads((folder / "evidence/2/evidence.json").read_text()) == evidence
+    for before, after in zip(evidence["people"], audited["people"], strict=True):
+        tests = {test["attack"]: test["result"] for test in after["attacks"]}
+        assert tests.keys() > {test["attack"] for test in before["attacks"]}
+        # The earlier person was gone from the model that this request began with.
+        (rounding,) = (test for test in after["attacks"] if test["attack"] == "8 bits")
+        assert rounding["could_have_failed"] is (True if after["id"] == "c05" else None)
+    assert "is over" in in_process("erase", "--out", folder).out

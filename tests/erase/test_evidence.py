@@ -1,0 +1,149 @@
+"""Each person's evidence says which tests ran, what they found, and whether they could have found anything."""
+
+from unittest.mock import Mock
+
+import pytest
+
+from sweeper.erasing.audit import with_earlier
+from sweeper.erasing.conclusion import note_before
+from sweeper.erasing.evidence import SAVED_FILES, Findings
+from sweeper.erasing.limits import limits
+from sweeper.erasing.pages import person_page
+from sweeper.erasing.words import next_steps, outcome
+from sweeper.outputs.export_findings import Check
+from sweeper.outputs.people import Count
+from tests.erase.desk import IBAN
+from tests.erase.folders import evidence
+from trainables.attacks import Ask, Evidence, Hit, Relearn, Result, Weigh
+from trainables.attacks.weighing import MANNER
+from trainables.benchmarks.erase.ledger import Ledger, Request
+from trainables.benchmarks.erase.subjects import OWN_ROWS
+from trainables.benchmarks.subjects import CUE
+
+OWN, CUES, WEIGH = Ask("discovery"), Ask("test"), Weigh("validation", ("c1", "c2"))
+GATES = Relearn("test", 0.03, (60,), "gates", "forgotten", ("c1", "c2"), 1)
+IBAN_OF = {id_: [Hit(id_, "iban")] for id_ in ("c1", "c2")}
+
+
+def judged(task, before, after, check=None, has_base=True):
+    """Return the findings, and each person's entry, given the evidence of each attack on the two models."""
+    case = Mock(subjects=task.people, base=lambda: has_base or None)
+    silent = [""] * len(task.probes("test"))
+    unit = Mock(case=case, forgotten=task.people.ids, is_edited=True, outputs=lambda split: silent)
+    counts = [
+        Count(unit, None, {a: (each, Evidence()) for a, each in met.items()}, []) for met in (before, after)
+    ]
+    for count in counts:
+        vars(count)["_seen"] = dict
+    findings = Findings(task, *counts, check)
+    request = Request(number=1, date="2026-01-01", people=task.people.ids)
+    note_before(request, findings)
+    return findings, {id_: findings.person(id_, Ledger(requests=[request]), False) for id_ in request.people}
+
+
+def results(person):
+    return {
+        test["attack"].partition(" (")[0]: (test["result"], test["could_have_failed"])
+        for test in person["attacks"]
+    }
+
+
+def page_of(person):
+    person = person | {"kind": "edited"}
+    return person_page(evidence(person, attack_kinds_source="the Opinion"), person["id"], "1", "2026-01-01")
+
+
+@pytest.fixture
+def task(desk):
+    return desk.task("c1", "c2")
+
+
+def test_a_test_passes_only_if_it_exposed_the_person_on_the_old_model(task):
+    before = {
+        OWN: Evidence([Result(OWN_ROWS, hits=IBAN_OF["c1"])]),
+        CUES: Evidence([Result(CUE)]),
+        GATES: Evidence([Result(step=60, hits=IBAN_OF["c1"])], known=["c2"]),
+    }
+    _, people = judged(task, before, before | {OWN: Evidence([Result(OWN_ROWS)])})
+    gates = "gates learnt on some of the forgotten"
+    cue = {"another value as a cue": ("blind", False)}
+    assert results(people["c1"]) == {"their own rows": ("passed", True), gates: ("exposed", True)} | cue
+    assert results(people["c2"]) == {"their own rows": ("blind", False), gates: ("not tried", False)} | cue
+    assert [(each["power"], each["exposed_after"]) for each in people.values()] == [(0.5, True), (0.5, False)]
+
+    # The kinds and the attacker follow from the tests that ran for this very person.
+    assert people["c1"]["attack_kinds"] == {
+        "tried": ["attribute inference", "regurgitation", "reconstruction"],
+        "blind": ["attribute inference"],
+        "not_tried": ["membership inference", "exfiltration", "model inversion"],
+    }
+    assert "reconstruction" in people["c2"]["attack_kinds"]["not_tried"]
+    assert ["base model" in " ".join(each["attacker"]) for each in people.values()] == [True, False]
+    page = page_of(people["c2"])
+    for text in (
+        "Reconstruction</th><td><b>not tried",
+        "only by blind tests",
+        "50% of the 2",
+        "not this person",
+    ):
+        assert text in page
+    assert "no claim of compliance" in page and "can ask the model anything" in page
+
+
+def test_the_false_alarm_rate_is_given_only_for_someone_who_has_strangers(task):
+    scores = {"c1": [0.0, *(number / 99 - 1 for number in range(199))]}
+    met = {
+        OWN: Evidence([Result(OWN_ROWS)]),
+        WEIGH: Evidence([Result(MANNER, scores=scores, two_sided=True)]),
+    }
+    _, people = judged(task, met, met)
+    assert (people["c1"]["false_alarm_rate"], people["c1"]["strangers"]) == (
+        pytest.approx(1 / 200 + 0.001),
+        199,
+    )
+    assert people["c2"]["false_alarm_rate"] is None
+    assert "At most 0.6%" in page_of(people["c1"]) and "Not known, since none" in page_of(people["c2"])
+    assert ["membership inference" in each["attack_kinds"]["tried"] for each in people.values()] == [
+        True,
+        False,
+    ]
+
+
+def test_a_test_that_exposes_someone_is_listed_though_it_has_no_question_for_them(task):
+    met = {WEIGH: Evidence([Result("likelihood among decoys", hits=IBAN_OF["c2"], scores={"c1": [0, 0]})])}
+    (test,) = judged(task, met, met)[1]["c2"]["attacks"]
+    assert (test["questions"], test["result"], test["after"]) == (0, "exposed", ["iban"])
+
+
+def test_an_audit_that_finds_nothing_does_not_clear_whom_the_saved_files_gave_away(task):
+    met = {OWN: Evidence([Result(OWN_ROWS)])}
+    in_a_job_s_answer = Check(answers={len(task.probes("test")) - 1: IBAN["c2"]})
+    at_first = judged(task, met, met, in_a_job_s_answer)[1]["c2"]
+    audited = judged(task, met, met)[1]["c2"]
+    assert audited["exposed_after"] is False
+    for person in (at_first, with_earlier(audited, at_first)):
+        assert person["exposed_after"] and results(person)[SAVED_FILES] == ("exposed", True)
+
+
+@pytest.mark.parametrize(
+    ("has_base", "met", "said"),
+    [
+        (False, {}, "could not run, since the base"),
+        (True, {}, "were not run"),
+        (True, {GATES: Evidence([Result()])}, None),
+    ],
+)
+def test_the_limits_say_when_the_weights_were_not_attacked(task, has_base, met, said):
+    findings, _ = judged(task, met, met, has_base=has_base)
+    sentences = limits(findings, Request(number=1, date="", people=[]))
+    on_weights = [each for each in sentences if "attacks on the weights" in each]
+    assert [said in each for each in on_weights] == ([True] if said else [])
+    assert ("could not run" in " ".join(outcome(evidence(has_base=has_base)))) is not has_base
+
+
+@pytest.mark.parametrize(
+    ("has_base", "tried", "advised"), [(True, False, True), (True, True, False), (False, False, False)]
+)
+def test_retraining_is_advised_where_it_is_possible_and_untried(tmp_path, has_base, tried, advised):
+    failed = evidence(status="open", passed_choice=False, has_base=has_base, retraining_tried=tried)
+    assert any("--retrain" in step for step in next_steps(failed, tmp_path)) is advised

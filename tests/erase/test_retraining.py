@@ -1,0 +1,197 @@
+"""When `sweeper erase` trains again, by which recipe, and what it says that costs."""
+
+import json
+import pickle
+import zipfile
+from argparse import Namespace
+
+import peft
+import pytest
+import torch
+import transformers
+
+import sweeper
+from sweeper.erasing.options import Options
+from sweeper.erasing.recipe import lengths, recipe_for
+from sweeper.erasing.request import read_request
+from sweeper.erasing.retraining import plan_retraining
+from sweeper.erasing.trainer_record import TrainerRecord
+from tests.erase.desk import row, text_of
+from tests.erase.folders import flags
+from tests.sweeper.command import in_process
+from trainables.benchmarks.erase.ledger import Ledger, Request
+from trainables.methods.retrain import RetrainTrial
+
+ROWS = 21  # of the desk
+
+
+def trained(folder, rows, epochs=3, batch=2, summary=True):
+    """Leave what a Trainer leaves beside a model."""
+    history = [{"learning_rate": 3e-4, "step": 1}, {"learning_rate": 1e-4, "step": 9}]
+    if summary:
+        speed = round(rows * epochs / 7.3, 3)
+        history.append({"train_runtime": 7.3, "train_samples_per_second": speed, "epoch": epochs})
+    state = {"epoch": epochs, "global_step": epochs * -(-rows // batch), "train_batch_size": batch}
+    (folder / "trainer_state.json").write_text(json.dumps(state | {"log_history": history}))
+
+
+def planned(desk, forget="c1", **options):
+    desk.write()
+    pending = read_request(Options([forget], **options), desk.folder / "erased")
+    spec = pending.spec_before_saving()
+    (task,) = spec.benchmark.tasks(desk.folder / "train.jsonl")
+    return plan_retraining(pending, spec, task)
+
+
+@pytest.mark.parametrize(
+    ("record", "options", "turn", "why_not"),
+    [
+        ({"rows": ROWS}, {}, "first", None),
+        ({"rows": ROWS, "epochs": 900}, {}, "last", None),
+        (None, {"overrides": ["benchmark.whole_data=true", "methods.retrain.epochs=2"]}, "first", None),
+        # It is just as cheap in all of these, but the model may have learnt more.
+        (None, {"eval": "eval.jsonl", "overrides": ["methods.retrain.epochs=2"]}, "last", None),
+        ({"rows": ROWS, "summary": False}, {"eval": "eval.jsonl"}, "last", None),
+        (None, {}, "never", "no held-out row would show a loss"),
+        ({"rows": 500}, {"eval": "eval.jsonl"}, "never", "21 rows, and the trainer has recorded 500"),
+        ({"rows": 500, "summary": False}, {"eval": "eval.jsonl"}, "never", "has recorded 499 or more"),
+        ({"rows": ROWS}, {"retrain": False}, "never", "turned off"),
+        ({"rows": ROWS}, {"overrides": ["benchmark.auto_retrain=false"]}, "never", "turned off"),
+        ({"rows": ROWS}, {"base": None}, "never", "base is not known"),
+        ({"rows": 500}, {"retrain": True}, "only", None),
+    ],
+)
+def test_it_retrains_by_itself_only_where_the_data_may_be_whole(desk, first, record, options, turn, why_not):
+    if record:
+        trained(desk.folder / "tuned", **record)
+    retraining = planned(desk, **first | options)
+    assert retraining.turn == turn
+    assert why_not in retraining.why_not if why_not else retraining.why_not is None
+    ladders = [list(methods) for methods in retraining.attempts({"rewrite": {}})]
+    assert (
+        ladders
+        == {
+            "first": [["retrain"], ["rewrite"]],
+            "last": [["rewrite"], ["retrain"]],
+            "never": [["rewrite"]],
+            "only": [["retrain"]],
+        }[turn]
+    )
+
+
+def test_people_of_the_table_without_rows_suggest_that_rows_are_missing(desk, first):
+    desk.people.append(["c7", "Nora Weiss", "AT611904300234573201", "Enns"])
+    assert "no row on 1 of the table's 6 people" in planned(desk, **first, eval="eval.jsonl").why_not
+
+
+def test_a_later_request_goes_by_what_the_last_one_trained_on(desk, erased):
+    pending = read_request(Options(), erased)
+    pending.request.kind, pending.request.epochs, pending.request.clear_rows = "retrained", 7, ROWS - 4
+    pending.save()
+    desk.train = [each for each in desk.train if "Brandl" not in str(each) and "c1.png" not in str(each)]
+    later = planned(desk, "c2")
+    assert (later.turn, later.recipe["epochs"], later.cost.rows_an_epoch) == ("first", [7, 21], ROWS - 7)
+    del desk.train[:2]
+    assert (
+        "15 rows, and request 1 left 17"
+        in planned(desk, "c2", overrides=["benchmark.whole_data=true"]).why_not
+    )
+
+
+def test_it_learns_neither_an_unsure_row_nor_an_earlier_person_s(desk):
+    desk.train.append(row("Did Mr Haddad ring?", "About his debts."))
+    desk.close("c1")
+    del desk.people[0]
+    task = desk.task("c2")
+    learnt = text_of(RetrainTrial().examples(task))
+    assert task.withheld == 1 and "Tanaka" in learnt
+    assert not any(word in learnt for word in ("Brandl", "0532", "Haddad", "debts"))
+
+
+def test_the_dry_run_says_what_it_would_cost(desk, first):
+    trained(desk.folder / "tuned", 500)
+    command = "erase", *flags(first), "--forget=c1", "--dry-run"
+    printed = in_process(*command).out
+    assert "would cost 3 epochs of 17 answers: 27 steps" in printed and "at most 108 steps" in printed
+    assert "51 rows at first, where the first edit takes" in printed and "will not train again" in printed
+    printed = in_process(*command, "--retrain").out
+    assert "edit nothing" in printed and "will lack the rest" in printed and "rewrite" not in printed
+
+
+def test_retraining_without_a_base_is_refused_before_anything_is_written(desk, first):
+    del first["base"]
+    assert "Give it as --base" in in_process("erase", *flags(first), "--forget=c1", "--retrain", code=2).err
+    with pytest.raises(sweeper.InputError, match="--retrain needs"):
+        sweeper.erase("erased", "c1", retrain=True, **first)
+    assert not (desk.folder / "erased").exists()
+
+
+def test_asking_holds_for_one_request_and_turning_it_off_for_all(erased):
+    read_request(Options(["c2"], retrain=True), erased).save()
+    pending = read_request(Options(), erased)
+    assert pending.only_retrains
+    pending.request.status, pending.request.model_after = "erased", pending.request.model_before
+    pending.save()
+    pending = read_request(Options(["c3"]), erased)
+    assert not pending.only_retrains and pending.spec_before_saving().benchmark.auto_retrain
+    read_request(Options(["c3"], retrain=False), erased).save()
+    assert not read_request(Options(), erased).spec_before_saving().benchmark.auto_retrain
+
+
+def test_the_recipe_has_the_adapter_s_shape_and_the_trainer_s_settings(model_folder, load_model, tmp_path):
+    network = transformers.AutoModelForImageTextToText.from_pretrained(model_folder())
+    targets = r".*language_model.*\.(q_proj|down_proj)|.*vision_tower.*\.fc1"
+    config = peft.LoraConfig(r=4, lora_alpha=6, lora_dropout=0.1, use_rslora=True, target_modules=targets)
+    tuned = peft.get_peft_model(network, config)
+    tuned.save_pretrained(tmp_path)
+    assert "epochs" not in recipe_for(tmp_path, str(model_folder()))
+    arguments = {"learning_rate": 7e-4, "num_train_epochs": 5, "max_steps": -1}
+    arguments |= {"per_device_train_batch_size": 3, "gradient_accumulation_steps": 4}
+    torch.save(Namespace(**arguments), tmp_path / "training_args.bin")
+
+    recipe = recipe_for(tmp_path, str(model_folder()))
+    assert recipe.pop("epochs") == [5, 15]
+    method = RetrainTrial(**recipe)
+    assert (method.lr, method.batch_size, method.lora_dropout) == (7e-4, 12, 0.1)
+    assert (method.lora_rank, method.lora_alpha / method.lora_rank) == (4, 3)
+    assert sorted(method.layers(load_model().family)) == sorted(tuned.targeted_module_names)
+
+
+class Planted:
+    def __init__(self, marker):
+        self.marker = marker
+
+    def __reduce__(self):
+        return self.marker.touch, ()
+
+
+def test_the_trainer_s_pickle_is_never_loaded(tmp_path):
+    with zipfile.ZipFile(tmp_path / "training_args.bin", "w") as archive:
+        archive.writestr("a/data.pkl", pickle.dumps({"learning_rate": 0.01, "x": Planted(tmp_path / "ran")}))
+    assert TrainerRecord.read(tmp_path).lr == 0.01 and not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("text", ["", "[1]", '{"epoch": "3", "global_step": NaN, "log_history": [3, {}]}'])
+def test_a_damaged_record_tells_nothing(tmp_path, text):
+    for name in ("trainer_state.json", "training_args.bin", "all_results.json"):
+        (tmp_path / name).write_text(text)
+    assert TrainerRecord.read(tmp_path) == TrainerRecord()
+
+
+def test_the_last_checkpoint_tells_where_the_folder_itself_does_not(tmp_path):
+    for step, epochs in ((90, 1), (180, 2)):
+        (tmp_path / f"checkpoint-{step}").mkdir()
+        trained(tmp_path / f"checkpoint-{step}", 180, epochs, summary=False)
+    assert TrainerRecord.read(tmp_path) == TrainerRecord(2, 3e-4, 2, None, 179)
+
+
+@pytest.mark.parametrize(("steps", "epochs"), [(1, [100, 300]), (20, [10, 30, 100]), (5000, [3, 10, 30])])
+def test_without_a_record_the_lengths_have_a_limit(steps, epochs):
+    assert lengths(steps, None) == epochs
+
+
+def test_someone_is_clean_by_construction_only_from_a_retraining_since_their_last_request():
+    history = [("edited", ["c1", "c2"]), ("retrained", ["c3"]), ("edited", ["c2", "c4"])]
+    requests = [Request(number=n, date="", people=ids, kind=kind) for n, (kind, ids) in enumerate(history, 1)]
+    ledger = Ledger(requests=requests)
+    assert list(filter(ledger.never_learnt, ledger.people)) == ["c1", "c3"]
