@@ -80,7 +80,7 @@ def test_it_retrains_by_itself_only_where_the_data_may_be_whole(desk, first, rec
 
 
 def test_people_of_the_table_without_rows_suggest_that_rows_are_missing(desk, first):
-    desk.people.append(["c7", "Nora Weiss", "AT611904300234573201", "Enns"])
+    desk.people.append(["c7", "Nora Weiss", "AT611904300234573201", "Enns"])  # only a held-out row has it
     assert "no row on 1 of the table's 6 people" in planned(desk, **first, eval="eval.jsonl").why_not
 
 

@@ -199,7 +199,8 @@ class Erasure(Benchmark):
 
 def _row_counts(rows: Rows, others: set[str]) -> RowCounts:
     given, clear = (len(set(map(label_of, each))) for each in (rows.training, rows.retain))
-    return RowCounts(given, clear, len(others), sum(not rows.matches.rows_of(id_) for id_ in others))
+    without_rows = sum(all(row.held_out for row in rows.matches.rows_of(id_)) for id_ in others)
+    return RowCounts(given, clear, len(others), without_rows)
 
 
 def _places(rows: Rows, id_: str) -> list[tuple[str, str, bool]]:
