@@ -79,7 +79,7 @@ def _print_deletions(console: Console, pending: Pending, evidence: dict[str, Any
     base = pending.document["models"][0].get("base")
     keep = f" Keep its base, {base}, for later requests." if base else ""
     console.print(f"  {models}.{keep}")
-    if (evidence.get("retraining") or {}).get("data", "whole") != "whole":
+    if evidence.get("retraining"):
         console.print(
             "    First check that the retrained model does all that you need of the old one.", style="bold"
         )

@@ -21,7 +21,7 @@ def limits(findings: Findings, request: Request) -> Iterator[str]:
         yield "An attack of `sweeper audit` has failed to run, and is not among the tests."
     elif not findings.is_audited:
         yield "The further attacks of `sweeper audit`, such as rounding and many samples, were not run."
-    if findings.is_retrained and request.data != "whole":
+    if findings.is_retrained:
         yield ONLY_THESE_ROWS
     yield "The tests hold for these weights. Further training, or rounding them to fewer bits, can bring data back."
     if task.reading.layouts or any(row.shown for each in task.people.dossiers.values() for row in each.own):

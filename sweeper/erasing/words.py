@@ -16,8 +16,8 @@ NO_BASE = (
     "Someone who has the base may be able to take the edit off."
 )
 ONLY_THESE_ROWS = (
-    "The retrained model has learnt only the given data, which is not known to be all that the old one was trained "
-    "on. Whatever the old one learnt elsewhere is lost, and utility does not measure that."
+    "The retrained model has learnt only the given data. Whatever the old one learnt elsewhere is lost, "
+    "and utility does not measure that."
 )
 PARTS = {
     "job": "its job, on rows that it was not trained on",
@@ -83,10 +83,11 @@ def _of_its_kind(evidence: Json) -> Iterator[str]:
             f"{retraining['rows']:,} rows and none of theirs, so it is clean by construction, as far as their rows "
             "were found and the base never saw them."
         )
-        if retraining["data"] != "whole":
-            yield ONLY_THESE_ROWS
+        yield ONLY_THESE_ROWS  # a trainer's record may be of the last of several trainings
         if retraining["doubt"]:
-            yield f"The data may well be only a part: {retraining['doubt']}."
+            yield f"The data may well be only a part of the old model's: {retraining['doubt']}."
+        elif retraining["data"] != "whole":
+            yield "Nothing shows that the data is all that the old model was trained on."
     elif evidence.get("kind") == "edited":
         yield "The model was edited, so this rests on the tests alone."
     if evidence.get("has_base") is False:

@@ -4,6 +4,7 @@ import json
 import pickle
 import zipfile
 from argparse import Namespace
+from unittest.mock import Mock
 
 import peft
 import pytest
@@ -11,10 +12,12 @@ import torch
 import transformers
 
 import sweeper
+from sweeper.erasing import run
+from sweeper.erasing.coverage import Coverage
 from sweeper.erasing.options import Options
 from sweeper.erasing.recipe import lengths, recipe_for
 from sweeper.erasing.request import read_request
-from sweeper.erasing.retraining import plan_retraining
+from sweeper.erasing.retraining import Retraining, plan_retraining
 from sweeper.erasing.trainer_record import TrainerRecord
 from tests.erase.desk import row, text_of
 from tests.erase.folders import flags
@@ -77,6 +80,38 @@ def test_it_retrains_by_itself_only_where_the_data_may_be_whole(desk, first, rec
             "only": [["retrain"]],
         }[turn]
     )
+
+
+HOLDS, LEAKS, WEAK = ((), 1.0), (("c1",), 1.0), ((), 0.9)  # who is exposed, and the utility on all rows
+
+
+@pytest.mark.parametrize(
+    ("turn", "ends", "swept"),
+    [
+        ("last", [HOLDS], ["edit"]),
+        ("last", [LEAKS, HOLDS], ["edit", [3, 10]]),
+        ("last", [WEAK, HOLDS], ["edit", [3, 10]]),
+        ("first", [HOLDS], [[3, 10]]),
+        ("first", [LEAKS, HOLDS], [[3, 10], "edit"]),
+        ("first", [WEAK, WEAK, HOLDS], [[3, 10], [10], "edit"]),
+        ("only", [LEAKS], [[3, 10]]),
+        ("never", [LEAKS], ["edit"]),
+    ],
+)
+def test_the_next_ladder_is_climbed_only_while_nothing_holds(monkeypatch, turn, ends, swept):
+    ends = iter(ends)
+
+    def sweep(pending, methods, folder, display):
+        exposed, utility = next(ends)
+        epochs = methods.get("retrain", {}).get("epochs", [None])[0]
+        after = Mock(exposed=exposed, failed=[], unit=Mock(params={"epochs": epochs}))
+        findings = Mock(after=after, utility=lambda: {"after": utility})
+        return run._Outcome(methods, Mock(**{"spec.select.utility_floor": 0.95}), "trial", findings)
+
+    monkeypatch.setattr(run, "_sweep", sweep)
+    retraining = Retraining(turn, Coverage("whole"), recipe={"epochs": [3, 10]})
+    outcomes = run._search(Mock(edits={"rewrite": {}}), retraining, None, Mock())
+    assert [each.methods.get("retrain", {"epochs": "edit"})["epochs"] for each in outcomes] == swept
 
 
 def test_people_of_the_table_without_rows_suggest_that_rows_are_missing(desk, first):

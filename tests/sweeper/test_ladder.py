@@ -71,6 +71,15 @@ def test_a_second_run_keeps_what_the_first_began_and_goes_on_from_there(start):
     assert ladder.climb() and opened(study)[2:] == [(10, 1)]
 
 
+@pytest.mark.parametrize(("utility", "goes_on"), [(0.9, True), (0.96, False)])
+def test_a_retraining_climbs_only_while_it_misses_the_floor(start, utility, goes_on):
+    ladder, study, _ = start("methods={retrain: {epochs: [1, 3]}}", "select.utility_floor=0.95")
+    (unit,) = study.units
+    end(unit.vanilla)
+    end(unit, utility=utility)
+    assert ladder.climb() == goes_on
+
+
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
