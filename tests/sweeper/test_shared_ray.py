@@ -104,22 +104,24 @@ def test_a_vanilla_that_does_not_leak_is_left_and_one_that_fails_exits_1(
     assert list(table["status"]) == ["finished"] * 3 + ["failed"]
 
 
-def test_an_audit_clears_retrain_joins_the_results_and_the_report_and_is_not_repeated(on_ray, copy):
-    before, trial = started(copy), results(copy).query("method == 'retrain'")["trial"].item()
+def test_an_audit_finds_a_leak_in_every_way_joins_the_results_and_the_report_and_is_not_repeated(
+    on_ray, copy
+):
+    before, trial = started(copy), results(copy).query("method == 'ga' and lr == 1e-4")["trial"].item()
     few = sets("audit={probes: 30, samples: 2, relearn_steps: 2}")
     assert "starts 0 trial ids" in sweeper("audit", copy, "nothing", code=2).err
-    assert "No attack tells it from" in on_ray("audit", copy, trial, *few).out
+    assert "The data is still there. Worst case: " in on_ray("audit", copy, trial, *few, code=1).out
     table, audit = results(copy), pd.read_parquet(copy / "audit.parquet")
     assert set(audit["trial"]) == {trial}
-    assert table.set_index("trial")["worst_case"].dropna().to_dict() == {trial: 0}
+    assert table.set_index("trial")["worst_case"].dropna().to_dict() == {trial: audit["excess"].max()}
     assert (set(audit["control"]), set(audit["control_model"])) == ({0}, {"base"})
     groups = {"greedy", "sampling", "rewording", "likelihood", "rounding", "relearning", "weights"}
-    assert set(audit.query("verdict == 'holds'")["group"]) == groups  # each finds someone on Vanilla
+    assert set(audit.query("verdict == 'leaks' and vanilla > 0")["group"]) == groups
     assert audit["vanilla"].max() >= 10 / 60
     assert "What the audit can't show" in (copy / "report.html").read_text()
     assert started(copy) == before
     # Without the cluster, a command with work to do would say that it starts Ray.
-    assert "Ray" not in sweeper("audit", copy, trial[:6]).out
+    assert "Ray" not in sweeper("audit", copy, trial[:6], code=1).out
 
 
 def test_models_built_to_hide_lose_to_retrain_which_is_cleared(on_ray, copy):
