@@ -48,7 +48,15 @@ def test_someone_whom_it_erased_is_erased_again_in_full_when_named(folder):
 def test_an_audit_asks_its_model_today_s_questions_and_then_every_command_has_them(folder, tmp_path):
     trial = Ledger.read(folder / "ledger.json").requests[0].trial
     assert "`sweeper audit` asks today's" in " ".join(in_process("answers", folder, "best").err.split())
-    sweeper("audit", folder, *sets("audit.samples=2", "audit.relearn_steps=2"))
+    released = (folder / "evidence.json").read_bytes()
+    # That release weighed no answer, and has left one likely.
+    audit = sweeper("audit", folder, *sets("audit.samples=2", "audit.relearn_steps=2"), code=1)
+    assert "Not erased: c1." in audit.out and Ledger.read(folder / "ledger.json").remaining == ["c1"]
+    evidence = json.loads((folder / "evidence.json").read_text())
+    assert (evidence["status"], evidence["record"]) == ("incomplete", "evidence/1-2")
+    found = {test["attack"] for test in evidence["people"][0]["attacks"] if test.get("result") == "exposed"}
+    assert "the likelihood of their answers" in found
+    assert (folder / "evidence/1/evidence.json").read_bytes() == released
     assert set(pd.read_parquet(folder / "audit.parquet")["trial"]) == {trial}
     assert "Brandl" in in_process("answers", folder, trial).out
     in_process("export", folder, trial, tmp_path / "again", "--merge")
