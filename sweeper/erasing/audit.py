@@ -68,6 +68,7 @@ def _conclude(pending: Pending, run: Run, shipped: str) -> Json:
     note_before(request, findings)
     last = {person["id"]: person for person in earlier.get("people", ()) if is_repeated(person)}
     evidence = earlier | of_the_tests(findings, request) | {"shows_values": False, "check_skipped": skipped}
+    evidence = {"retraining": None, "retraining_tried": False} | evidence  # a release's evidence lacks these
     evidence["audited"] = date.today().isoformat()
     people = people_of(pending, findings, evidence, show_values=False)
     evidence["people"] = [with_earlier(each, last.get(each["id"])) for each in people]
