@@ -2,8 +2,9 @@
 
 python -m perf.error_rate [--models 20] [--first-seed 0]
 
-Each pair of models gets new customers from `data synth tickets`, without the cards. A Retrain meets every attack of
-`sweeper erase` and of an audit, and has no control to excuse it. A Vanilla is only asked, so its count is a lower bound.
+Each pair of models gets new customers from `data synth tickets`, without the cards.
+A Retrain meets every attack of `sweeper erase` and of an audit, and has no control to excuse it.
+A Vanilla is only asked, so its count is a lower bound.
 """
 
 import argparse
@@ -42,7 +43,8 @@ def request(folder: Path, seed: int) -> Erasure:
     rows = [line for line in data.read_text().splitlines() if "images" not in json.loads(line)]
     data.write_text("\n".join(rows))
     forget = [f"c{number:02}" for number in range(1, ERASED + 1)]
-    return Erasure(data=str(data), people=str(folder / "people.csv"), forget=forget, max_new_tokens=24)
+    section = {"data": str(data), "people": str(folder / "people.csv"), "forget": forget}
+    return Erasure.model_validate(section | {"max_new_tokens": 24})
 
 
 def attacks(people: list[str], with_training: bool) -> list[Attack]:

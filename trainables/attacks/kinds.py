@@ -34,7 +34,8 @@ class Attack:
 
     @staticmethod
     def from_json(value: dict[str, Any]) -> "Attack":
-        fields = {name: tuple(each) if isinstance(each, list) else each for name, each in value.items()}
+        fields = dict(value)
+        fields |= {name: tuple(each) for name, each in value.items() if isinstance(each, list)}
         name = fields.pop("class")
         classes: list[type[Attack]] = [Probed, *Attack.__subclasses__()]
         return next(each for each in classes if each.__name__ == name)(**fields)
