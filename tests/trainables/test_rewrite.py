@@ -66,8 +66,13 @@ def test_it_starts_as_vanilla(kind, llava, model_folder, rows, tmp_path):  # noq
 
 @pytest.mark.parametrize("given", ["adapter", "merged"])
 def test_the_shipped_change_has_vanillas_layers_and_rank(
-    given, llava, model_folder, people_task, rows, tmp_path
-):  # noqa: F811
+    given,
+    llava,
+    model_folder,
+    people_task,
+    rows,  # noqa: F811
+    tmp_path,
+):
     base = model_folder()
     source = Source("x", "x", base)
     adapter = plain_lora(base, tmp_path / "adapter")
