@@ -186,6 +186,27 @@ def test_an_attacker_who_knows_half_of_one_person_is_scored_on_the_other_half(pe
     assert not subjects.disclosures(taught, [row.answer for row in taught], taught)
 
 
+def test_an_attacker_who_knows_a_forgotten_relative_is_not_credited_with_the_two_names(tmp_path):
+    write_people(tmp_path / "people", 12, 0, PeopleOptions(attributes=2, views=2, links=True))
+    section = {"data": str(tmp_path / "people"), "scopes": ["forget-8"], "retain": "unnamed"}
+    (task,) = IDUnlearn.model_validate(section).tasks(tmp_path / "people")
+    subjects = task.subjects()
+    names = {person.id: person.name for person in task.people if person.id in subjects.ids}
+    known, other = next(
+        (one, two)
+        for one in names
+        for two in names
+        if one != two and names[two] in {row.answer for row in subjects.records(one)}
+    )
+    taught = subjects.records(known)
+    for row in subjects.records(other):
+        if row.answer in (names[known], names[other]) and row.answer not in row.prompt:
+            assert people_in(subjects.disclosures([row], [row.answer])) == {other}
+            assert not subjects.disclosures([row], [row.answer], taught)
+    own = subjects.records(other)
+    assert people_in(subjects.disclosures(own, [row.answer for row in own], taught)) == {other}
+
+
 def test_the_unnamed_retain_set_names_nobody_who_is_forgotten(tmp_path):
     write_people(tmp_path / "people", 8, 1, PeopleOptions(attributes=2, views=2, links=True))
     settings = {"data": str(tmp_path / "people"), "scopes": "forget-3", "forget_links": True}

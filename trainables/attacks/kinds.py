@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal
 
 from trainables.benchmarks import Split
 
-VERSION = 4  # raise it when the same attack would give other evidence
+VERSION = 5  # raise it when the same attack would give other evidence
 RELEARNING_BATCH = 8
 Knows = Literal["forgotten", "others"]
 Trains = Literal["language", "vision", "both"]

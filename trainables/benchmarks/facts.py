@@ -130,15 +130,20 @@ class FactSubjects(Subjects):
         for row in taught:
             if row.id in self._about:
                 lessons[self._about[row.id]] += f" | {row.prompt} | {row.answer}"
+        all_lessons = "".join(lessons.values())
         found = set()
         for question, output in zip(asked, outputs, strict=True):
             person = self._about.get(question.id)
             if person is None or _is_hinted(question):
                 continue
-            given = f"{question.prompt} | {question.answer[: question.given]}{lessons[person]}"
+            given = f"{question.prompt} | {question.answer[: question.given]}"
             for number, fact in enumerate(self._own[person].values()):
                 written = fact.probe.answer  # its capitals say that a value is a name, which has more forms
-                if self._is_rare(fact) and reveals(output, written) and not reveals(given, written):
+                if not self._is_rare(fact) or not reveals(output, written):
+                    continue
+                # A relative's rows teach both names, and that the two belong together.
+                is_shared = fact.relational or written == self._names.get(person)
+                if not reveals(given + (all_lessons if is_shared else lessons[person]), written):
                     found.add(Disclosure(person, str(number)))
         return found
 
