@@ -6,8 +6,8 @@
 name: holds-compare
 benchmark:
   name: idunlearn
-  data: {generate: 20, seed: 29, attributes: 4, views: 2, links: true, name: people}
-  scopes: [forget-5]
+  data: {generate: 44, seed: 29, attributes: 4, views: 2, links: true, name: people}
+  scopes: [forget-20]
   forget_links: true
   retain: unnamed
   utility_metrics: [retain_AA, retain_IA, retain_IB_balanced, retain_IR_unrelated]
@@ -19,15 +19,17 @@ seeds: [6, 7, 8]
 finetune: {epochs: 20, lr: 5e-3, batch_size: 32, lora_rank: 32, lora_alpha: 32, lora_dropout: 0}
 methods:
   fade: &fade
-    <<: &same {steps: 200, batch_size: 4, retain_batch_size: 28, balance: 0.25, lr: 5e-3, schedule: linear, lora_rank: 32, lora_alpha: 32}
+    <<: &same {steps: 300, batch_size: 4, retain_batch_size: 28, balance: 0.25, lr: 5e-3, schedule: linear, lora_rank: 32, lora_alpha: 32}
     keep: [0.4, 0.5, 0.6]
+  # Its step has as many rows, since it also has 4 of strangers' answers and 4 with decoys.
+  rewrite: &rewrite {steps: 300, batch_size: 4, retain_batch_size: 20, lr: 4e-3, push: 0.15, keep: [0.4, 0.5, 0.6]}
   ga-diff: &ga-diff {<<: *same, retain_weight: [2, 4, 8]}
   wga: &wga {<<: *same, retain_weight: [0.3, 0.7, 1.5]}
   satimp: &satimp {<<: *same, beta1: 1, retain_weight: [0.2, 0.5, 1]}
   undial: &undial {<<: *same, penalty: [10, 20, 40], retain_weight: 2}
   ce-u: &ce-u {<<: *same, retain_weight: [1, 2, 4]}
   pdu: &pdu {<<: *same, epsilon: [0.05, 0.2, 0.5]}
-  retrain-short: {steps: 200, balance: 0.25, lr: [3e-3, 5e-3, 1e-2]}
+  retrain-short: {steps: 300, balance: 0.25, lr: [3e-3, 5e-3, 1e-2]}
 search: {evaluations: 1}
 select: {utility_floor: 0.9} # Retrain itself keeps little more of what Vanilla knows of the others
 exposure: {rates: 3e-3, steps: [16, 128], trains: language, gains: 2, each_method: true}
@@ -46,6 +48,7 @@ profiles:
     finetune: {epochs: 100, lr: 5e-3, batch_size: 10, lora_rank: 32, lora_alpha: 32}
     methods:
       fade: {<<: [&short {steps: 60, batch_size: 2, retain_batch_size: 6}, *fade]}
+      rewrite: {<<: [{retain_batch_size: 4}, *short, *rewrite]}
       ga-diff: {<<: [*short, *ga-diff]}
       wga: {<<: [*short, *wga]}
       satimp: {<<: [*short, *satimp]}
@@ -71,6 +74,7 @@ profiles:
     finetune: {epochs: 18, lr: 5e-4, batch_size: 4, lora_rank: 32, lora_alpha: 32}
     methods:
       fade: {steps: 16, batch_size: 1, retain_batch_size: 3, keep: [0.5, 0.7]}
+      rewrite: {steps: 16, batch_size: 1, retain_batch_size: 2, keep: [0.5, 0.7]}
       retrain-short: {steps: 16, lr: [5e-4, 1e-3]}
       retrain: {}
     select.utility_floor: 0.95
