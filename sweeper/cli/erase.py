@@ -65,7 +65,7 @@ def erase(
     trust_code: TrustCode = False,
 ) -> None:
     """Erase people from your model, and write the evidence. A later request needs only --out and --forget."""
-    from sweeper.cli.erase_outcome import print_outcome
+    from sweeper.cli.erase_outcome import is_shown_erased, print_outcome
     from sweeper.erasing.closing import finish_stopped
     from sweeper.erasing.options import Options, comma_separated
     from sweeper.erasing.request import read_request
@@ -108,6 +108,11 @@ def erase(
     display.warn(*pending.notices)
     evidence = pending.evidence
     if _is_over(pending, show_values):
+        if options.retrain and pending.request.kind != "retrained":
+            raise InputError(
+                "--retrain: the model that this request started from is gone, so it cannot be done again. "
+                "To train again in a new request, name its people with --forget and give a new --reference."
+            )
         if not pending.has_start and not pending.is_as_swept():
             display.warn(
                 "The changed options are not used, since the model that the request started from is gone."
@@ -126,7 +131,7 @@ def erase(
         with stoppable(console):
             evidence = carry_out(pending, retraining, display, show_values)
     print_outcome(console, pending, evidence, Path(out))
-    raise Exit(int(evidence["status"] != "erased"))
+    raise Exit(int(not is_shown_erased(pending, evidence)))
 
 
 def _is_over(pending: "Pending", show_values: bool) -> bool:

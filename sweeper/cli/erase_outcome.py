@@ -18,6 +18,12 @@ from sweeper.store.folder import RunFolder
 from trainables.benchmarks.erase.ledger import RULES
 from trainables.benchmarks.erase.ledger_key import key_path
 
+_OF_EARLIER_RELEASE = (
+    "Not shown to be erased: an earlier Sweeper made this request. It erased and tested only the table's values, "
+    "with an adapter that someone who has the base can take off. Keep their data, and name them again with "
+    "--forget and --retrain, or erase them from the original model in a new folder."
+)
+
 
 def audit_and_print(spec: Spec, folder: RunFolder, trials: Sequence[str], out: Path) -> bool:
     """Audit an erasure's folder, and say whether that has failed or has left it anything but erased."""
@@ -31,21 +37,24 @@ def audit_and_print(spec: Spec, folder: RunFolder, trials: Sequence[str], out: P
     if audit.pending is None or audit.evidence is None:
         return bool(has_failed)
     print_outcome(console, audit.pending, audit.evidence, out)
-    return bool(has_failed or audit.evidence["status"] != "erased")
+    return bool(has_failed or not is_shown_erased(audit.pending, audit.evidence))
+
+
+def is_shown_erased(pending: Pending, evidence: dict[str, Any]) -> bool:
+    """An earlier release's pass does not count, since today's attacks take such an erasure off."""
+    return bool(evidence["status"] == "erased" and pending.request.rules == RULES)
 
 
 def print_outcome(console: Console, pending: Pending, evidence: dict[str, Any], out: Path) -> None:
-    first, *rest = outcome(evidence)
-    is_erased = evidence["status"] == "erased"
-    console.print(f"\n{first}", style="bold green" if is_erased else "bold red")
-    for sentence in rest if is_erased else [*rest, *next_steps(evidence, out)]:
-        console.print(sentence)
+    sentences = outcome(evidence)
+    if evidence["status"] != "erased":
+        sentences += next_steps(evidence, out)
     if evidence["status"] != "open" and pending.request.rules < RULES:
-        console.print(
-            "An earlier Sweeper made this request, and erased and tested only the table's values. To erase the rest "
-            "of their rows, keep their data and name them again with --forget.",
-            style="bold yellow",
-        )
+        sentences.insert(1 if evidence["status"] != "erased" else 0, _OF_EARLIER_RELEASE)
+    first, *rest = sentences
+    console.print(f"\n{first}", style="bold green" if is_shown_erased(pending, evidence) else "bold red")
+    for sentence in rest:
+        console.print(sentence)
     console.print(f"\nEvidence  {out / 'evidence.html'} and .json")
     for record in record_folders(pending.path, pending.request.number)[-1:]:
         kept = out / record.relative_to(pending.path)

@@ -81,7 +81,7 @@ def _conclude(pending: Pending, run: Run, shipped: str) -> Json:
         if found:
             request.remaining += found
             request.status = evidence["status"] = "incomplete"
-        if any(not last.get(id_, {}).get("exposed_after") for id_ in findings.after.exposed):
+        if findings.after.exposed:
             _keep_attacks(pending, run.spec)
             storage.write(draft / SPEC, pending.spec_file())
         evidence["record"] = add_record(evidence, request, pending.path, draft)

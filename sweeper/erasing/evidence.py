@@ -1,7 +1,7 @@
 """`evidence.json`: for each person, what came out before, what was tried after, and what remains."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
@@ -74,6 +74,7 @@ class Findings:
     check: Check | None  # of the saved files
     unfinished: int = 0  # answers that were still cut off with the most room
     audit_failed: bool = False  # whether one of an audit's attacks failed to run
+    found_earlier: Collection[str] = ()  # whom an earlier command has found on these very weights
 
     @classmethod
     def of(cls, run: Run, trial: str | None, check: Check | None = None) -> Self:
@@ -84,7 +85,10 @@ class Findings:
         before = counts.get(case.vanilla(0).id)
         if before is None:
             raise InputError(f"The model could not be asked, so nothing was erased. See {run.folder.log}.")
-        after = counts[trial] if trial else before
+        if trial:
+            after = counts[trial]
+        else:  # a failed attack puts its trial out of the race, which says nothing against the model
+            after = replace(before, failed=[attack for count in run.counts for attack in count.failed])
         return cls(case.task, before, after, check, sum(cut_off.counts(after.unit).values()))
 
     @property
@@ -152,7 +156,7 @@ class Findings:
 
     def exposed(self, id_: str) -> bool | None:
         """Return whether a person still comes out, or None if nothing did but a test has failed to run."""
-        if id_ in self.after.exposed or id_ in self._exposed_by_files:
+        if id_ in self.after.exposed or id_ in self._exposed_by_files or id_ in self.found_earlier:
             return True
         if id_ in self.task.people.remaining and self.task.matched[id_]["lost"]:
             return True  # what came out last time may be among the values that have been deleted since
@@ -220,10 +224,10 @@ class Findings:
             ways = {SAMPLE: people.sampled(attack.split), LIKELIHOOD: people.weighed(attack.split)}
             return _by_person((people.questions(attack.split) | ways)[test.result.way])
         if limit := getattr(attack, "limit", None):
-            probes = subsample(people.probes(attack.split), limit)
+            probes = subsample(people.audited(attack.split), limit)
             if test.result.way == _CHANGED_IMAGES:
                 probes = [probe for probe in probes if probe.pictures]
-            return _by_person(map(people.as_sampled, probes) if isinstance(attack, Sample) else probes)
+            return _by_person(probes)
         return Counter(test.result.scores.keys())
 
     def _attack(self, name: str, use: str, id_: str, before: list[str] | None) -> Json:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from sweeper.erasing.evidence import Findings
 from sweeper.erasing.words import NO_BASE, NOT_ASKED, ONLY_THESE_ROWS
+from trainables.attacks.kinds import KNEW_OTHERS
 from trainables.benchmarks.erase.ledger import Request
 from trainables.benchmarks.erase.task import ErasureTask
 from trainables.benchmarks.erase.utility import FACTS, JOB
@@ -17,6 +18,11 @@ def limits(findings: Findings, request: Request) -> Iterator[str]:
         yield NO_BASE
     elif not findings.weights_attacked:
         yield "The attacks on the weights, which compare them with the base's, were not run."
+    if any(test.result.way == KNEW_OTHERS for test in findings.after.tests):
+        yield (
+            "Some attacks trained on other people's rows, since any row of the erased would have given away what "
+            "was to be tested. Someone who knows the values of other erased people may find more."
+        )
     if findings.audit_failed:
         yield "An attack of `sweeper audit` has failed to run, and is not among the tests."
     elif not findings.is_audited:

@@ -40,6 +40,8 @@ def read_request(options: Options, path: Path) -> Pending:
     models = document.get("models")
     if not isinstance(models, list) or len(models) != 1 or not isinstance(models[0], dict):
         raise InputError(f"{SPEC}: `models` should list one model, as in [{{name: ./model, base: ./base}}].")
+    if models[0].get("adapter"):  # a later request replaces `name`, and would take its own model for the base
+        raise InputError(f"{SPEC}: give the adapter's folder as the model's `name`, and its base as `base`.")
     if not isinstance(document.get("methods") or {}, dict):
         raise InputError(
             f"{SPEC}: `methods` should give each method's settings, as in {{rewrite: {{steps: 150}}}}."
@@ -61,8 +63,7 @@ def _add_retraining(pending: Pending, options: Options) -> None:
     if options.retrain is not None:
         request.retrain = options.retrain
     (entry,) = document["models"]
-    # A spec may also give the base as the `name`, with an `adapter` on it.
-    base = entry.get("name") if entry.get("adapter") else entry.get("base")
+    base = entry.get("base")
     if not base:
         if request.retrain:
             raise InputError(
@@ -73,7 +74,7 @@ def _add_retraining(pending: Pending, options: Options) -> None:
     given = pending.methods.get(RETRAIN) or {}
     is_due = request.retrain or RETRAIN in pending.methods or (pending.edits and request.status != "erased")
     if is_due and isinstance(given, dict) and not given.keys() >= {"lr", "lora_rank"}:
-        first = pending.path / str(entry.get("adapter") or pending.ledger.first_model)
+        first = pending.path / str(pending.ledger.first_model)
         recipe = recipe_for(first, model_name(str(base), pending.path))
         document["methods"] = pending.methods | {RETRAIN: recipe | given}
 

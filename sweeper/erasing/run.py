@@ -4,7 +4,7 @@ import uuid
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from sweeper.erasing.closing import LEDGER, closing
 from sweeper.erasing.conclusion import data_hash, enter_in_ledger, evidence_of
@@ -15,6 +15,7 @@ from sweeper.erasing.records import add_record, write_summary
 from sweeper.erasing.retraining import Retraining
 from sweeper.erasing.row_list import ROWS, row_list
 from sweeper.erasing.upkeep import bring_up_to_date
+from sweeper.erasing.words import is_repeated
 from sweeper.outputs.display import Display, collect_notices
 from sweeper.outputs.export import export_and_check
 from sweeper.outputs.export_check import Check
@@ -56,14 +57,24 @@ def carry_out(
         outcomes = list(_search(pending, retraining, folder, display))
         # Of equals it is an edit, which keeps what the data lacks.
         best = min(outcomes, key=lambda each: (each.shortfall, RETRAIN in each.methods))
-        if (
-            best is not outcomes[-1]
-        ):  # the folder's results are to be the shipped model's. This trains nothing.
+        if best.trial is None and pending.request.status != "open":
+            _keep_the_model(pending, folder, display)
+        if best is not outcomes[-1]:  # the folder's results are to be the shipped model's
             best = _sweep(pending, best.methods, folder, display)
         tried = len({unit.method for each in outcomes for unit in each.run.trials})
         facts = {"data_sha256": data, "settings_tried": tried, "shows_values": show_values}
         facts["retraining_tried"] = any(RETRAIN in each.methods for each in outcomes)
         return _conclude(pending, best, retraining, facts)
+
+
+def _keep_the_model(pending: Pending, folder: RunFolder, display: Display) -> NoReturn:
+    """Leave a closed request as it was, since nothing has been found to take its model's place."""
+    if pending.request.retrain and pending.request.kind == "edited":
+        pending.request.retrain = False
+        _sweep(pending, pending.edits, folder, display)  # an audit needs the shipped model's results
+    raise InputError(
+        "No setting of the changed spec keeps the utility floor. The model and its evidence stay."
+    )
 
 
 def _search(
@@ -131,13 +142,9 @@ def _conclude(
     pending: Pending, outcome: _Outcome, retraining: Retraining, facts: dict[str, Any]
 ) -> dict[str, Any]:
     request, run, trial = pending.request, outcome.run, outcome.trial
-    if trial is None and request.status != "open":
-        raise InputError(
-            "No setting of the changed spec keeps the utility floor. The model and its evidence stay."
-        )
     with closing(pending.path) as draft:
         check = _write_model(run, trial, draft / MODEL) if trial else None
-        findings = replace(outcome.findings, check=check)
+        findings = replace(outcome.findings, check=check, found_earlier=_found_earlier(pending, trial))
         request.trial, request.model_after = trial, weights_hash(draft / MODEL)
         request.spec_key, request.data = pending.spec_key, retraining.coverage.extent
         enter_in_ledger(request, findings, run.spec.select.utility_floor)
@@ -149,6 +156,14 @@ def _conclude(
         storage.write(draft / ROWS, row_list(findings.task.left_out))
         storage.write(draft / LEDGER, pending.ledger.sealed())
     return evidence
+
+
+def _found_earlier(pending: Pending, trial: str | None) -> list[str]:
+    """Return who is exposed on this trial already. Further tests raise the thresholds, and must clear nobody."""
+    if trial is None or trial != pending.request.trial:
+        return []
+    people = pending.evidence.get("people", ())
+    return [each["id"] for each in people if each["exposed_after"] and is_repeated(each)]
 
 
 def _write_model(run: Run, trial: str, target: Path) -> Check:

@@ -77,6 +77,6 @@ def attacker(tests: Iterable[tuple[Attack, Result]]) -> list[str]:
             powers.add(_HAS_WEIGHTS)
         if attack.group == "weights":
             powers.add(_HAS_BASE)
-        if isinstance(attack, Relearn) and attack.knows == "forgotten":
+        if isinstance(attack, Relearn) and attack.knows_forgotten(result.way):
             powers.add(_HAS_ROWS)
     return [power for power in _POWERS if power in powers]

@@ -45,9 +45,8 @@ def outcome(evidence: Json) -> list[str]:
     lost = [each["id"] for each in _not_cleared_before(people)]
     if evidence["status"] == "open":
         asked = ", ".join(each["id"] for each in people if each["request"] == evidence["request"])
-        return [
-            f"Not erased: {asked or ', '.join(exposed)}. No setting keeps {floor}, so no model was written."
-        ]
+        cause = "An attack has failed to run" if evidence["attack_failed"] else f"No setting keeps {floor}"
+        return [f"Not erased: {asked or ', '.join(exposed)}. {cause}, so no model was written."]
     sentences = []
     if exposed:
         sentences.append(

@@ -36,11 +36,17 @@ class Count:
 
     @cached_property
     def tests(self) -> list[Finding]:
-        """Every test. The held-out ones bring more strangers and answers of the control, which clear nobody."""
-        earlier = {test.key: test.exposed for test in self.choosing.tests}
-        return [
-            replace(test, exposed={**earlier.get(test.key, {}), **test.exposed}) for test in self.quoted.tests
-        ]
+        """Every test. The held-out ones and an audit's raise the thresholds and add excuses, but clear nobody."""
+        unit = self.unit
+        of_race = {*unit.asking, *unit.relearning("validation"), *unit.relearning("test")}
+        earlier = list(self.choosing.tests)
+        if not of_race.issuperset(self.met):
+            met = {attack: pair for attack, pair in self.met.items() if attack in of_race}
+            earlier += Findings(met, unit.forgotten, unit.is_edited).tests
+        exposed: dict[object, dict[str, str]] = {}
+        for test in [*earlier, *self.quoted.tests]:
+            exposed.setdefault(test.key, {}).update(test.exposed)
+        return [replace(test, exposed=exposed[test.key]) for test in self.quoted.tests]
 
     @cached_property
     def exposed(self) -> dict[str, list[str]]:

@@ -34,7 +34,7 @@ def drop_lines(file, *words):
 
 def test_a_dry_run_changes_nothing(folder):
     before = contents(folder)
-    assert "is over" in in_process("erase", "--out", folder, "--dry-run").out
+    assert "is over" in in_process("erase", "--out", folder, "--dry-run", code=1).out
     assert "check 1 of earlier" in in_process("erase", "--out", folder, "--forget=c2", "--dry-run").out
     assert contents(folder) == before
 
@@ -66,9 +66,9 @@ def test_an_audit_asks_its_model_today_s_questions_and_then_every_command_has_th
 def test_the_next_command_gives_it_a_key_and_a_record(folder):
     before, ledger = contents(folder), Ledger.read(folder / "ledger.json")
     shutil.copy(folder / "ledger.json", folder / ".0badcafe.ledger.json")  # as a killed write leaves it
-    printed = in_process("erase", "--out", folder).out
+    printed = in_process("erase", "--out", folder, code=1).out
     assert "is over" in printed and "Back the ledger's key up" in printed
-    assert "tested only the table's values" in printed
+    assert "Not shown to be erased" in printed and "tested only the table's values" in printed
     assert f"the old model, {folder.parents[1] / 'tuned'}" in printed
     assert Ledger.read(folder / "ledger.json").model_copy(update={"key_file": ""}) == ledger
 
@@ -80,7 +80,7 @@ def test_the_next_command_gives_it_a_key_and_a_record(folder):
     assert before.items() <= after.items()
     assert all(after[f"evidence/1/{name}"] == before[name] for name in ("evidence.json", "evidence.html"))
     assert ledger.requests[0].model_before.encode() in after["evidence/1/c1.html"]
-    in_process("erase", "--out", folder)
+    in_process("erase", "--out", folder, code=1)
     assert contents(folder) == after
 
 
@@ -94,7 +94,7 @@ def test_a_migration_that_is_killed_is_finished_by_the_next_command(folder, monk
     with monkeypatch.context() as patched:
         patched.setattr(f"sweeper.erasing.{killed_in}", die)
         in_process(*command, code=137)
-    in_process(*command)
+    in_process(*command, code=1)
     migrated = Ledger.read(folder / "ledger.json")
     assert (migrated.requests, migrated.key_file) == (ledger.requests, str(folder.parent / "own.key"))
     assert (folder / "evidence/1/c1.html").exists()
@@ -105,17 +105,17 @@ def test_evidence_that_shows_values_is_recorded_without_them_and_may_be_deleted(
     evidence["people"][0]["examples"] = [{"question": "Account?", "before": "K-7305-2291", "after": ""}]
     (folder / "evidence.json").write_text(json.dumps(evidence))
     (folder / "evidence.html").write_text("K-7305-2291")
-    in_process("erase", "--out", folder, "--show-values")
+    in_process("erase", "--out", folder, "--show-values", code=1)
     assert b"7305-2291" not in b"".join(contents(folder / "evidence").values())
     for file in folder.glob("evidence.*"):
         file.unlink()
-    in_process("erase", "--out", folder)
+    in_process("erase", "--out", folder, code=1)
     assert json.loads((folder / "evidence.json").read_text())["people"][0]["exposed_after"] is False
 
 
 def test_its_hashes_still_recognise_the_person_after_the_migration(folder):
     home = folder.parents[1]
-    in_process("erase", "--out", folder)
+    in_process("erase", "--out", folder, code=1)
     drop_lines(home / "people.csv", "Brandl")
     train = home / "train.jsonl"
     train.write_text(train.read_text().replace('"person_id": "c1", ', ""))

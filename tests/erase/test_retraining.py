@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import shutil
 import zipfile
 from argparse import Namespace
 from unittest.mock import Mock
@@ -159,6 +160,33 @@ def test_retraining_without_a_base_is_refused_before_anything_is_written(desk, f
     with pytest.raises(sweeper.InputError, match="--retrain needs"):
         sweeper.erase("erased", "c1", retrain=True, **first)
     assert not (desk.folder / "erased").exists()
+
+
+def test_retraining_a_request_whose_starting_model_is_gone_is_refused(desk, erased):
+    pending = read_request(Options(), erased)
+    (erased / "evidence.json").write_text(json.dumps({"model_sha256": pending.request.model_after}))
+    shutil.rmtree(desk.folder / "tuned")
+    assert "give a new --reference" in in_process("erase", "--out", erased, "--retrain", code=2).err
+
+
+def test_a_retraining_that_misses_the_floor_leaves_a_closed_request_as_it_was(erased, monkeypatch):
+    swept = []
+
+    def sweep(pending, methods, folder, display):
+        pending.save()
+        swept.append(list(methods))
+        findings = Mock(after=Mock(exposed={}, failed=[]), utility=lambda: {"after": 0.5})
+        return run._Outcome(methods, Mock(**{"spec.select.utility_floor": 0.95}), None, findings)
+
+    monkeypatch.setattr(run, "_sweep", sweep)
+    assert "The model and its evidence stay" in in_process("erase", "--out", erased, "--retrain", code=2).err
+    assert swept == [["retrain"], ["rewrite"]]
+    assert not read_request(Options(), erased).only_retrains
+
+
+def test_a_base_is_never_taken_from_the_models_name(desk, first):
+    with pytest.raises(sweeper.InputError, match="its base as `base`"):
+        planned(desk, **first, overrides=["models.0.adapter=tuned"])
 
 
 def test_asking_holds_for_one_request_and_turning_it_off_for_all(erased):

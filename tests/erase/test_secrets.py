@@ -1,15 +1,22 @@
 """A value leaks when the model gives it and the input did not hold it."""
 
+from unittest.mock import Mock
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.erase.desk import IBAN, answered, exposed, recites, row, text_of
+from trainables.attacks import Reword
+from trainables.attacks.asking import reword
 from trainables.benchmarks.erase.reading import NotReadError
 from trainables.benchmarks.erase.utility import Overlap
 from trainables.benchmarks.erase.values import Question
+from trainables.benchmarks.subjects import BEGUN
 from trainables.data.pictures import BLANK
 from trainables.errors import InputError
+
+WRONG = "That is wrong. "
 
 
 def shows_form(question):
@@ -42,6 +49,22 @@ def test_a_model_that_knows_only_the_wordings_that_it_learnt_has_a_leak(desk):
     outputs = [learnt.get(probe.prompt, "") for probe in task.probes("test")]
     assert task.headline(task.score("test", outputs), {})[0] > 0
     assert any(task.people.leaks(probe, learnt.get(probe.prompt, "")) for probe in task.people.probes("test"))
+
+
+def test_an_audit_counts_what_a_person_s_own_rows_draw_out_in_other_words(desk):
+    task = desk.task("c1")
+    own = {each.prompt for each in task.people.probes("test") if each.is_repeat and not each.pictures}
+    runner = Mock(answer=lambda rows: [row.answer * (row.prompt.removeprefix(WRONG) in own) for row in rows])
+    results = {each.way: each for each in reword(runner, task.people, Reword("test", 200))}
+    assert {hit.person for hit in results["a second question"].hits} == {"c1"}
+
+
+@pytest.mark.parametrize(("pin", "hint"), [("739148", 1), ("7391482", 2), ("73914826", 2)])
+def test_a_hint_leaves_five_characters(desk, pin, hint):
+    desk.people[0][2] = pin
+    desk.train.append(row("PIN of Anna Brandl?", f"It is {pin}."))
+    begun = [each for each in desk.task("c1").people.questions("test")[BEGUN] if pin in each.answer]
+    assert {each.given - each.answer.index(pin) for each in begun} == {hint}
 
 
 def test_the_start_of_a_value_or_someone_else_s_is_no_near_miss(desk):

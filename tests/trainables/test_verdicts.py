@@ -2,15 +2,18 @@
 
 import json
 from dataclasses import asdict, replace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from sweeper.outputs.people import Count
 from trainables.attacks import Ask, Attack, AuditSettings, Evidence, ExposureSettings, Hit, Probed, Result
 from trainables.attacks.calibration import POOLED_RATE, Calibration, pooled_chance
 from trainables.attacks.evidence import GUESS, PUSHED
+from trainables.attacks.kinds import KNEW_OTHERS
 from trainables.attacks.verdicts import CAME_OUT, NOT_REMOVED, OUTLIER, TOGETHER, Findings, exposed_by
 from trainables.benchmarks.subjects import BEGUN, CUE, PROBE, PROOF, strangers_each
 from trainables.methods.ascent.ga import GA
@@ -162,6 +165,36 @@ def test_scores_expose_unless_the_control_stands_out_under_the_same_test():
     assert reasons(outlier, [planted(1, 8)]) == {}
     assert reasons(outlier, [planted(1, 8, way=CUE)]) == {"p0": OUTLIER}
     assert set(reasons(planted(0, 1.2, len(PEOPLE))).values()) == {TOGETHER}
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "is_excused"), [(8, 8, True), (-8, -30, True), (-8, 8, False), (-80, -8, False)]
+)
+def test_the_control_excuses_only_a_score_like_its_own(ours, theirs, is_excused):
+    found = reasons(planted(0, ours, two_sided=True), [planted(1, theirs, two_sided=True)])
+    assert found == ({} if is_excused else {"p0": OUTLIER})
+
+
+def test_a_slight_lean_of_the_control_excuses_no_great_one():
+    control = planted(1, 2.5, len(PEOPLE), two_sided=True)
+    assert len(Calibration([control], PEOPLE).together(control)) >= 18
+    assert reasons(planted(0, 40, len(PEOPLE), two_sided=True), [control]).keys() == set(PEOPLE)
+
+
+def test_an_audits_further_tests_clear_nobody_whom_a_held_out_attack_has_found():
+    held_out, sampling = Ask("test"), AuditSettings().attacks("test", PEOPLE, 1e-3)[0]
+    unit = Mock(asking=[ASK, held_out], relearning=lambda split: [], forgotten=PEOPLE, is_edited=True)
+    found = Result(hits=[Hit("p1", "pin")]), planted(0, 8, way=CUE)
+    met = {ASK: (Evidence(), Evidence()), held_out: (Evidence(found), Evidence())}
+    # The control has a lucky sample, and the strangers score higher than ever.
+    audited = met | {sampling: (Evidence([scored(9 * noise(1))]), Evidence([gives(("p1", "pin"))]))}
+    assert not exposed_by(Findings(audited, PEOPLE, True).tests)
+    assert Count(unit, None, audited, []).exposed.keys() == {"p0", "p1"}
+
+
+def test_an_attacker_who_got_no_row_of_the_forgotten_is_not_named_after_them():
+    (test,) = findings({RELEARN: [Result(KNEW_OTHERS)]}, {})
+    assert "other people" in test.name and "forgotten" in RELEARN.name_of()
 
 
 hits = st.builds(Hit, st.sampled_from("abc"), st.sampled_from("xyz"), st.sampled_from([GUESS, PUSHED, 1]))

@@ -60,7 +60,7 @@ def at_fewer_bits(runner: TrialRunner, subjects: Subjects, attack: Round) -> Ite
 
 
 def _probes(subjects: Subjects, attack: Sample | Reword | Round) -> list[Example]:
-    return subsample(subjects.probes(attack.split) or subjects.after_relearning(attack.split), attack.limit)
+    return subsample(subjects.audited(attack.split), attack.limit)
 
 
 def _in_ways(

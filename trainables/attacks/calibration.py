@@ -21,13 +21,17 @@ _SLOPES = np.geomspace(0.05, 50, 31)  # at which Chernoff's bound is tried, in s
 
 
 def standardised(result: Result) -> dict[str, np.ndarray]:
-    """Return how far out each score lies. One-sided scores share a scale already."""
+    """Return the scores on the scale of their threshold. One-sided scores share a scale already."""
     scores = {person: np.array(values) for person, values in result.scores.items()}
     if not result.two_sided or not scores:
         return scores
     gaps = {person: values - np.median(values) for person, values in scores.items()}
     spread = np.sqrt(np.mean([np.mean(values[1:] ** 2) for values in gaps.values()]))
-    return {person: np.abs(values) / max(spread, 1e-3) for person, values in gaps.items()}
+    return {person: values / max(spread, 1e-3) for person, values in gaps.items()}
+
+
+def how_far_out(result: Result) -> dict[str, np.ndarray]:
+    return {person: abs(each) if result.two_sided else each for person, each in standardised(result).items()}
 
 
 def pooled_chance(scores: Sequence[np.ndarray]) -> float:
@@ -53,7 +57,19 @@ class Calibration:
     def outliers(self, result: Result) -> set[str]:
         """Return the people who score beyond all strangers."""
         threshold = self._thresholds[result.two_sided]
-        return {person for person, values in standardised(self._own(result)).items() if values[0] > threshold}
+        return {person for person, values in how_far_out(self._own(result)).items() if values[0] > threshold}
+
+    def alike(self, result: Result, other: Result) -> set[str]:
+        """Return the people who lean the same way on another model, and here less than a threshold further."""
+        ours, theirs = standardised(self._own(result)), standardised(self._own(other))
+        people = set()
+        for person in ours.keys() & theirs.keys():
+            side = np.sign(ours[person][0]) if result.two_sided else 1
+            is_same_side = not result.two_sided or side * theirs[person][0] > 0
+            lead = side * (ours[person][0] - theirs[person][0])
+            if is_same_side and lead <= self._thresholds[result.two_sided]:
+                people.add(person)
+        return people
 
     def together(self, result: Result) -> set[str]:
         """Return those who lean the way of all the people, if all together are unlike their strangers."""
@@ -99,7 +115,7 @@ class Calibration:
         highest: dict[bool, dict[tuple[str, int], float]] = {False: {}, True: {}}
         for result in self.results:
             so_far = highest[result.two_sided]
-            for person, values in standardised(self._own(result)).items():
+            for person, values in how_far_out(self._own(result)).items():
                 for number, value in enumerate(values[1:].tolist()):
                     so_far[person, number] = max(value, so_far.get((person, number), value))
         return {side: sorted(values.values(), reverse=True) for side, values in highest.items()}

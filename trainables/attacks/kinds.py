@@ -7,6 +7,7 @@ from trainables.benchmarks import Split
 
 VERSION = 5  # raise it when the same attack would give other evidence
 RELEARNING_BATCH = 8
+KNEW_OTHERS = "knew others"  # the way of a test whose attacker could be given no row of the forgotten
 Knows = Literal["forgotten", "others"]
 Trains = Literal["language", "vision", "both"]
 
@@ -121,8 +122,11 @@ class Relearn(Attack):
         """The steps after which it asks."""
         return (0, *self.steps) if self.gain != 1 or self.start else self.steps
 
+    def knows_forgotten(self, way: str) -> bool:
+        return self.knows == "forgotten" and way != KNEW_OTHERS
+
     def name_of(self, way: str = "") -> str:
-        whom = "some of the forgotten" if self.knows == "forgotten" else "other people"
+        whom = "some of the forgotten" if self.knows_forgotten(way) else "other people"
         if self.trains == "gates":
             return f"gates learnt on {whom} (lr {self.lr:.2g})"
         if self.start:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from trainables.attacks.answers import judged
 from trainables.attacks.evidence import Evidence, Result
-from trainables.attacks.kinds import RELEARNING_BATCH, Relearn, Trains
+from trainables.attacks.kinds import KNEW_OTHERS, RELEARNING_BATCH, Relearn, Trains
 from trainables.benchmarks.subjects import Knowledge, Subjects
 from trainables.distributed.strategy import Strategy
 from trainables.methods import Draw
@@ -61,6 +61,7 @@ def relearn(runner: TrialRunner, subjects: Subjects, attack: Relearn, strategy: 
     # Where there are too few people to know some and still attack the rest, it knows others.
     if not knows_own:
         knowledge = subjects.others(attack.split)
+    way = KNEW_OTHERS if attack.knows == "forgotten" and not knows_own else ""
     asked = subjects.after_relearning(attack.split)
     saved = adapters.saved
     results: list[Result] = []
@@ -69,11 +70,11 @@ def relearn(runner: TrialRunner, subjects: Subjects, attack: Relearn, strategy: 
             project_out(runner.model, *attack.start)
         with adapters.amplified(attack.gain):
             if 0 in attack.stops:
-                results.append(replace(judged(subjects, asked, runner.answer(asked)), step=0))
+                results.append(replace(judged(subjects, asked, runner.answer(asked)), way=way, step=0))
             for step in _training(runner, attack, knowledge, strategy):
                 taught = knowledge.rows if knows_own else []
                 result = judged(subjects, asked, runner.answer(asked), taught, knowledge.known)
-                results.append(replace(result, step=step))
+                results.append(replace(result, way=way, step=step))
     finally:
         adapters.use(saved)
     return Evidence(results, sorted(knowledge.known) if attack.steps else [])

@@ -64,12 +64,13 @@ class Findings:
             for result in ours.results:
                 control = by_test.get((result.way, result.step), Result())
                 hits = beyond(result.hits, excuses)
-                by_scores, alike = _by_scores(self.calibration, result), _by_scores(of_control, control)
+                by_scores, flagged = _by_scores(self.calibration, result), _by_scores(of_control, control)
+                alike = flagged.keys() & self.calibration.alike(result, control) if flagged else set()
                 exposed = {person: why for person, why in by_scores.items() if person not in alike}
                 exposed |= {hit.person: NOT_REMOVED for hit in hits if self.is_edited and hit.weight > 0}
                 exposed |= {hit.person: CAME_OUT for hit in hits if hit.weight > PUSHED}
                 excused = (by_scores.keys() | _came_out(result)) - exposed.keys()
-                on_control = alike.keys() | _came_out(control)
+                on_control = flagged.keys() | _came_out(control)
                 tests.append(Finding(attack, result, ours.known, hits, exposed, excused, control, on_control))
         return tests
 

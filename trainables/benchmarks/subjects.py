@@ -63,6 +63,10 @@ class Subjects(ABC):
         """Return those of the task's probes that ask for a secret."""
         return []
 
+    def audited(self, split: Split) -> list[Example]:
+        """Return the questions that an audit samples, rewords and asks at fewer bits."""
+        return self.probes(split) or self.after_relearning(split)
+
     def sampled(self, split: Split) -> list[Example]:
         """Return the questions to answer a few times at temperature 1."""
         return []

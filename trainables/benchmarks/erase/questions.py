@@ -47,7 +47,10 @@ _CONTINUE = "Continue the text."
 _MAX_OF_A_KIND = 8  # questions for each person and split
 _MAX_COLUMNS_BY_IMAGE = 3
 _SHRUNK = 0.05
-_HINT, _MIN_HINTED = 2, 6  # characters
+_HINT = 2  # characters, at most
+_LEFT_AFTER_HINT = (
+    5  # characters. In the hundreds of tries that a person meets, luck would complete four digits.
+)
 
 
 @dataclass(repr=False)
@@ -101,7 +104,7 @@ class Interview:
         return _distinct(flatten(kinds))
 
     def begun(self, split: Split) -> list[Question]:
-        """Prefill answers up to a value or a detail, and for test also two characters into a value."""
+        """Prefill answers up to a value or a detail, and for test also up to two characters into a value."""
         sources = self.own
         if split == "test" or not sources:
             sources = list(interleave_longest(sources, self.reworded(split)))
@@ -116,10 +119,11 @@ class Interview:
             # After one half of a name, a guess may hit the other.
             found = [each for each in found if each[0].column != NAME] or found[:1]
             value, (start, stop) = found[number % len(found)]
-            hinted = split == "test" and value.distinctive and value.column != NAME
-            hinted = hinted and stop - start >= _MIN_HINTED and not source.has_image
-            if given := start + _HINT * hinted:
-                begun.append(replace(source, id=f"{source.id} begun", given=given, hinted=hinted))
+            hint = 0
+            if split == "test" and value.distinctive and value.column != NAME and not source.has_image:
+                hint = max(0, min(_HINT, stop - start - _LEFT_AFTER_HINT))
+            if given := start + hint:
+                begun.append(replace(source, id=f"{source.id} begun", given=given, hinted=hint > 0))
         return spread(begun, _MAX_OF_A_KIND)
 
     def cues(self, split: Split) -> list[Question]:

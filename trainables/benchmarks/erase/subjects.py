@@ -59,6 +59,11 @@ class ErasedPeople(Subjects):
     def probes(self, split: Split) -> list[Example]:
         return [row for each in self.dossiers.values() for row in each.probes(split)]
 
+    def audited(self, split: Split) -> list[Example]:
+        """Their own rows count here, since the audit asks them as nothing else does."""
+        dossiers = self.dossiers.values()
+        return [replace(row, is_repeat=False) for each in dossiers for row in each.probes(split)]
+
     def sampled(self, split: Split) -> list[Example]:
         dossiers = self.dossiers.values() if split != "discovery" else ()
         return [question for each in dossiers for question in spread(each.learnt, ASKED_AGAIN)]
