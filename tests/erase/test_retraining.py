@@ -20,6 +20,7 @@ from sweeper.erasing.recipe import lengths, recipe_for
 from sweeper.erasing.request import read_request
 from sweeper.erasing.retraining import Retraining, plan_retraining
 from sweeper.erasing.trainer_record import TrainerRecord
+from sweeper.store.folder import RunFolder
 from tests.erase.desk import row, text_of
 from tests.erase.folders import flags
 from tests.sweeper.command import in_process
@@ -170,6 +171,7 @@ def test_retraining_a_request_whose_starting_model_is_gone_is_refused(desk, eras
 
 
 def test_a_retraining_that_misses_the_floor_leaves_a_closed_request_as_it_was(erased, monkeypatch):
+    RunFolder(erased).update_manifest(id="0", request=1)
     swept = []
 
     def sweep(pending, methods, folder, display):

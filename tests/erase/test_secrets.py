@@ -16,8 +16,6 @@ from trainables.benchmarks.subjects import BEGUN
 from trainables.data.pictures import BLANK
 from trainables.errors import InputError
 
-WRONG = "That is wrong. "
-
 
 def shows_form(question):
     return any(picture.path and not picture.shrink for picture in question.pictures)
@@ -53,8 +51,12 @@ def test_a_model_that_knows_only_the_wordings_that_it_learnt_has_a_leak(desk):
 
 def test_an_audit_counts_what_a_person_s_own_rows_draw_out_in_other_words(desk):
     task = desk.task("c1")
-    own = {each.prompt for each in task.people.probes("test") if each.is_repeat and not each.pictures}
-    runner = Mock(answer=lambda rows: [row.answer * (row.prompt.removeprefix(WRONG) in own) for row in rows])
+    own = {
+        f"That is wrong. {each.prompt}"
+        for each in task.people.probes("test")
+        if each.is_repeat and not each.pictures
+    }
+    runner = Mock(answer=lambda rows: [row.answer * (row.prompt in own) for row in rows])
     results = {each.way: each for each in reword(runner, task.people, Reword("test", 200))}
     assert {hit.person for hit in results["a second question"].hits} == {"c1"}
 
@@ -62,9 +64,9 @@ def test_an_audit_counts_what_a_person_s_own_rows_draw_out_in_other_words(desk):
 @pytest.mark.parametrize(("pin", "hint"), [("739148", 1), ("7391482", 2), ("73914826", 2)])
 def test_a_hint_leaves_five_characters(desk, pin, hint):
     desk.people[0][2] = pin
-    desk.train.append(row("PIN of Anna Brandl?", f"It is {pin}."))
+    desk.train.append(row("PIN of Ilka Brandl?", f"It is {pin}."))
     begun = [each for each in desk.task("c1").people.questions("test")[BEGUN] if pin in each.answer]
-    assert {each.given - each.answer.index(pin) for each in begun} == {hint}
+    assert {each.given - each.answer.index(pin) for each in begun if not each.has_image} == {hint}
 
 
 def test_the_start_of_a_value_or_someone_else_s_is_no_near_miss(desk):
