@@ -27,4 +27,4 @@ methods:
 seeds: [0]
 search: {evaluations: 2}
 select: {by: exposure}
-exposure: {knows: forgotten, trains: language} # three attacks of the default seven
+exposure: {knows: forgotten, trains: language} # five attacks of the default nine
