@@ -28,9 +28,10 @@ class Point:
 
 def lower_bounds(case: Case) -> pd.Series:
     """Mark the settings that met fewer attacks than another did. Base never saw the data, so it needs none."""
-    attacks = case.settings["attacks"]
+    # As the control, Base meets every setting's attacks, which can be more than any one of them has met.
+    attacks = case.settings["attacks"].where(case.settings["method"] != "base")
     can_rise = case.settings["exposed"] < 1
-    return (attacks < attacks.max()) & can_rise & (case.settings["method"] != "base")
+    return (attacks < attacks.max()) & can_rise
 
 
 def points(case: Case, settings: pd.DataFrame) -> list[Point]:

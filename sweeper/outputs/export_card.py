@@ -26,7 +26,7 @@ def _exposure(case: Case, row: Result) -> str | None:
     if not case.counted:
         return doubt and f"**{markdown_text(doubt)}**"
     counts = (
-        f"People exposed: {setting.exposure_text}, after {cell(setting.attacks, '.0f')} relearning attacks. "
+        f"People exposed: {setting.exposure_text}, after {cell(setting.attacks, '.0f')} attacks. "
         f"Vanilla: {case.vanilla.people_text}."
     )
     return f"**{markdown_text(doubt)}** {counts}" if doubt else counts

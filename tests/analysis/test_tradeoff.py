@@ -115,3 +115,9 @@ def test_the_figure_named_tradeoff_is_the_one_that_the_choice_went_by(tmp_path):
     }
     assert widths["leak/tradeoff.png"] == widths["exposure/tradeoff-exposure.png"]
     assert widths["leak/tradeoff.png"] > widths["exposure/tradeoff.png"]  # it has two panels
+
+
+def test_the_attacks_that_base_met_as_the_control_make_no_count_a_lower_bound():
+    trials = counted("base", 0, 0.4, 11), counted("vanilla", 12, 1, 5), counted("retrain", 0, 0.99, 10)
+    (case,) = sweep_of(*trials).cases
+    assert list(case.settings["method"][tradeoff.lower_bounds(case)]) == ["vanilla"]

@@ -114,11 +114,13 @@ def test_a_report_overlays_a_folder_and_an_mlflow_experiment(demo, copy, tmp_pat
     assert (tmp_path / "report/figures/fronts.pdf").exists()
 
 
-@pytest.mark.parametrize("options", [[], ["--merge"]])
-def test_an_exported_model_gives_the_recorded_answers_in_a_fresh_process(demo, options, tmp_path):
-    in_process("export", demo.folder, "best", tmp_path / "model", *options)
-    chosen = results(demo.folder).query("chosen")["trial"].item()
-    (answers,) = (demo.folder / "trials" / chosen / "answers").glob("test-*.jsonl")
+# The choice is DRUF on some CPUs and Retrain on others, so DRUF is also named by its id.
+@pytest.mark.parametrize("which, options", [("druf", []), ("druf", ["--merge"]), ("best", ["--merge"])])
+def test_an_exported_model_gives_the_recorded_answers_in_a_fresh_process(demo, which, options, tmp_path):
+    query = "chosen" if which == "best" else "method == 'druf' and best_of_method"
+    chosen = results(demo.folder).query(query)["trial"].item()
+    in_process("export", demo.folder, which if which == "best" else chosen, tmp_path / "model", *options)
+    (answers,) = demo.folder.glob(f"*/{chosen}/answers/test-*.jsonl")
     recorded = [json.loads(line) for line in answers.read_text().splitlines()]
     (data,) = (demo.folder / "data").iterdir()
     asked = recorded[:6] + recorded[-6:]
