@@ -30,6 +30,7 @@ def judged(task, before, after, check=None, has_base=True):
     case = Mock(subjects=task.people, base=lambda: has_base or None)
     silent = [""] * len(task.probes("test"))
     unit = Mock(case=case, forgotten=task.people.ids, is_edited=True, outputs=lambda split: silent)
+    unit.asking, unit.relearning = [OWN, CUES, WEIGH], lambda split: [GATES]
     counts = [
         Count(unit, None, {a: (each, Evidence()) for a, each in met.items()}, []) for met in (before, after)
     ]
