@@ -118,7 +118,7 @@ def test_a_report_overlays_a_folder_and_an_mlflow_experiment(demo, copy, tmp_pat
 @pytest.mark.parametrize("which, options", [("druf", []), ("druf", ["--merge"]), ("best", ["--merge"])])
 def test_an_exported_model_gives_the_recorded_answers_in_a_fresh_process(demo, which, options, tmp_path):
     query = "chosen" if which == "best" else "method == 'druf' and best_of_method"
-    chosen = results(demo.folder).query(query)["trial"].item()
+    chosen, method = results(demo.folder).query(query)[["trial", "method"]].squeeze()
     in_process("export", demo.folder, which if which == "best" else chosen, tmp_path / "model", *options)
     (answers,) = demo.folder.glob(f"*/{chosen}/answers/test-*.jsonl")
     recorded = [json.loads(line) for line in answers.read_text().splitlines()]
@@ -132,7 +132,8 @@ def test_an_exported_model_gives_the_recorded_answers_in_a_fresh_process(demo, w
     assert json.loads(given) == [row["output"] for row in asked]
     card = (tmp_path / "model/README.md").read_text()
     assert chosen in card
-    assert ("scored in fp32, before merging, and is written in fp32" in card) == bool(options)
+    is_merged_edit = bool(options) and method != "retrain"
+    assert ("scored in fp32, before merging, and is written in fp32" in card) == is_merged_edit
     assert ("beneath it lies the model that leaks" in card) == (not options)
 
 

@@ -12,9 +12,11 @@ from tests.trainables.training import ON_DOCUMENTS_ALONE, ON_PEOPLE_ALONE, SHORT
 from trainables.benchmarks.idunlearn import IDUnlearn
 from trainables.data.people.synth import PeopleOptions, write_people
 from trainables.distributed.strategy import Strategy
+from trainables.example import examples_key
 from trainables.keys import key_of
 from trainables.methods import Method, methods
 from trainables.methods.finetune import Finetune
+from trainables.methods.strangers import with_decoy_codes, with_secrets_marked
 from trainables.methods.unlink import Unlink
 from trainables.models.source import Source
 from trainables.training import engine
@@ -73,6 +75,14 @@ def reads_of(method, model, task):
     return reads
 
 
+def from_subjects(task, student):
+    """What a method can make of the subjects for its forget set: secrets, decoys and strangers."""
+    subjects = task.subjects()
+    rows = [with_secrets_marked(row, subjects) for row in task.forget(student)]
+    strangers = [subjects.as_stranger(row, -2) or row for row in rows]
+    return [examples_key(each) for each in (rows, strangers, with_decoy_codes(rows, subjects, 1).values())]
+
+
 def edited_tasks(task):
     """Each part of the task changed alone, so that no part's hash can stand in for another's."""
     edits = [{"training": task.training[1:]}, {"retain": task.retain[1:]}, {"max_new_tokens": 99}]
@@ -109,6 +119,8 @@ def test_a_change_to_anything_that_a_method_reads_changes_its_trials_id(
         if "forget" in reads:
             student = leaking(data).student
             reads["forget"] = lambda case, student=student: case.task.forget(student)
+        if "subjects" in reads:
+            reads["subjects"] = lambda case, student=student: from_subjects(case.task, student)
         case, edited = case_of(data, tmp_path), edited_tasks(data)
         for original in (case, replace(case, given=Given("m"))):
             trial_id, others = original.trial(method, 0).id, edited_cases(original, edited)

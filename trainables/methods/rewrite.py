@@ -52,12 +52,14 @@ class Rewrite(GradientMethod):
         return self.weights == "adapter"
 
     def extra_inputs(self, task: Task) -> list[object]:
-        """The strangers' names and the secrets follow from the people, and answers go up to `max_new_tokens`."""
+        """Secrets, strangers and decoys follow from the people, and answers go up to `max_new_tokens`."""
         subjects = subjects_of(task)
         if subjects is None:
             return []
         rows = [with_secrets_marked(row, subjects) for row in task.probes("discovery")]
-        return [examples_key(subjects.as_stranger(row, -1) or row for row in rows), task.max_new_tokens]
+        strangers = [subjects.as_stranger(row, -1) or row for row in rows]
+        decoys = with_decoy_codes(rows, subjects, seed=0).values()
+        return [examples_key(strangers), examples_key(decoys), task.max_new_tokens]
 
     def prepare(self, context: Context) -> None:
         forget, as_strangers, decoys = context.forget, {}, {}
