@@ -5,6 +5,7 @@ import re
 import shutil
 import signal
 import subprocess
+import sys
 
 import pandas as pd
 import pytest
@@ -121,3 +122,23 @@ def test_a_two_worker_sweep_touches_loopback_alone_and_keeps_quiet(copy, tmp_pat
     assert not {".ray", "ray_results", "ray_bootstrap_config.yaml", "mlruns"} & {
         p.name for p in home.iterdir()
     }
+
+
+TWICE = """
+from sweeper.runtime.cluster.connection import ray_environment
+
+for number in (-1, -2):
+    with ray_environment() as cluster:
+        import ray
+
+        assert cluster.private
+        cluster.connect()
+        print(ray.get(ray.remote(lambda value: abs(value)).remote(number)))
+"""
+
+
+def test_one_process_starts_two_clusters_in_turn_as_an_erasure_that_falls_back_on_retraining_does():
+    assert subprocess.check_output([sys.executable, "-c", TWICE], text=True, timeout=300).split() == [
+        "1",
+        "2",
+    ]

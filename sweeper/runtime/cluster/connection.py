@@ -11,6 +11,7 @@ import tempfile
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
 import psutil
@@ -60,6 +61,12 @@ def _environment(values: Mapping[str, str]) -> Iterator[None]:
         os.environ.update(before)
 
 
+@cache
+def _token() -> str:
+    """Ray remembers the first token that a process reads, so every private cluster of that process needs it."""
+    return secrets.token_hex(32)
+
+
 def _existing_address() -> str | None:
     """Return the address that `ray job submit` or the user set, or that of a live `ray start` on this machine."""
     address = os.environ.get("RAY_ADDRESS")
@@ -85,7 +92,7 @@ def ray_environment(plugins: Sequence[str] = ()) -> Iterator["Cluster"]:
             # Ray's socket paths lie below this folder and may have 107 bytes, so it has to be short.
             short = tempfile.gettempdir() if len(tempfile.gettempdir()) < 24 else "/tmp"
             scratch = tempfile.TemporaryDirectory(prefix="sw", dir=short, ignore_cleanup_errors=True)
-            private = {"RAY_AUTH_TOKEN": secrets.token_hex(32), "RAY_TMPDIR": stack.enter_context(scratch)}
+            private = {"RAY_AUTH_TOKEN": _token(), "RAY_TMPDIR": stack.enter_context(scratch)}
             stack.enter_context(_environment(PRIVATE_RUN | private))
         yield Cluster(address, stack, plugins)
 
