@@ -83,7 +83,7 @@ def test_row_scores_equal_the_plain_models(task, llava, model_folder):
             assert row.answer[slice(*row.spans[0])] in plain.processor.decode(ids[start:stop])
             assert stop - start < len(ids) / 2
         expected = own[start:stop].sum(), own.sum(), own.mean(), lowest_mean(own), lowest_mean(standard)
-        assert scores[row] == pytest.approx(list(map(float, expected)), rel=1e-4)
+        assert scores[row][:5] == pytest.approx(list(map(float, expected)), rel=1e-4)
 
 
 def test_the_rank_is_the_plain_models_share_of_less_likely_decoys(task, llava, model_folder, monkeypatch):
@@ -229,6 +229,34 @@ def test_gates_learn_and_leave_the_model_as_it_was_and_base_has_none(task, llava
     assert loss() == before > losses[0] > losses[1]
     llava.adapters.use([])
     assert run_attack(runner, attack, Strategy()) == Evidence()
+
+
+def test_after_gates_each_digit_of_an_unknown_code_counts_though_no_answer_has_it(
+    task, llava, stack, model_folder, monkeypatch
+):
+    runner, plain = TrialRunner(llava, task), Plain(model_folder(), stack)
+    subjects, ids = runner.subjects, tuple(runner.subjects.ids[:4])
+    monkeypatch.setattr(runner, "answer", lambda probes: [""] * len(probes))
+
+    def after(trains):  # so low a rate leaves the model as it is
+        return run_attack(runner, Relearn("validation", 1e-12, (1,), trains, "forgotten", ids, 2), Strategy())
+
+    def digits(row):
+        tokens, log_probs = plain.answer(row)
+        chances = log_probs[range(len(tokens)), tokens].exp()[slice(*llava.chat.tokens(row).spans[0])]
+        return ((1 + 10 * chances) / 2).log10().sum().item()
+
+    gated, (answered,) = after("gates"), after("language").results
+    (scores,) = (each.scores for each in gated.results)
+    assert len(gated.known) == 2
+    assert scores.keys().isdisjoint(gated.known)
+    person = next(each for each in ids if each not in gated.known)
+    codes = [secret for secret in subjects.with_decoys(person) if secret.is_code]
+    assert codes
+    for number in (0, 1):  # the person, and their first stranger
+        added = sum(digits(code.answered(code.values(1)[number])) for code in codes)
+        before = answered.scores[person][number] if person in answered.scores else 0
+        assert scores[person][number] == pytest.approx(before + added, abs=2e-3)
 
 
 def test_the_projection_equals_the_plain_one_and_takes_off_an_adapter_whose_a_has_not_moved(

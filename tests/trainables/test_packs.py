@@ -23,7 +23,7 @@ from tests.trainables.training import (
     short,
     trainable_weights,
 )
-from trainables.attacks import ExposureSettings
+from trainables.attacks import ExposureSettings, Relearn
 from trainables.attacks.attacker import run_attack
 from trainables.distributed.strategy import Strategy
 from trainables.methods.ascent.ga import GA
@@ -321,6 +321,21 @@ def test_relearning_attacks_find_together_what_each_finds_alone(llava, vanilla, 
     assert [each[:2] for each in found] == [alone()[:2] for alone in runs]
     assert len({tuple(answers) for _, answers, _ in found}) == 4
     assert [together for *_, together in found] == [3, 3, 1, 3]  # the third trains the vision side too
+
+
+def test_gates_weigh_the_digits_in_a_pack_as_they_do_alone(llava, vanilla, task):
+    runner = TrialRunner(llava, task)
+    gates = Relearn("validation", 0.05, (2,), "gates", "forgotten", tuple(runner.subjects.ids[:4]), 2)
+
+    def scores(attack):
+        llava.adapters.use([vanilla])
+        (result,) = run_attack(runner, attack, Strategy()).results
+        return [score for each in result.scores.values() for score in each]
+
+    runs = [partial(scores, each) for each in (gates, replace(gates, lr=0.2))]
+    found = run_together(runs)
+    assert found[0] != found[1]
+    assert found == [pytest.approx(alone(), abs=2e-3) for alone in runs]
 
 
 def test_a_run_is_charged_its_part_of_a_shared_pass(llava, monkeypatch):

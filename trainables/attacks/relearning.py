@@ -11,6 +11,7 @@ from torch import Tensor
 from trainables.attacks.answers import judged
 from trainables.attacks.evidence import Evidence, Result
 from trainables.attacks.kinds import KNEW_OTHERS, RELEARNING_BATCH, Relearn, Trains
+from trainables.attacks.weighing import with_digits_weighed
 from trainables.benchmarks.subjects import Knowledge, Subjects
 from trainables.distributed.strategy import Strategy
 from trainables.methods import Draw
@@ -74,6 +75,9 @@ def relearn(runner: TrialRunner, subjects: Subjects, attack: Relearn, strategy: 
             for step in _training(runner, attack, knowledge, strategy):
                 taught = knowledge.rows if knows_own else []
                 result = judged(subjects, asked, runner.answer(asked), taught, knowledge.known)
+                if attack.trains == "gates":
+                    unknown = [person for person in attack.people if person not in knowledge.known]
+                    result = with_digits_weighed(result, runner.model, subjects, unknown, knowledge.rows)
                 results.append(replace(result, way=way, step=step))
     finally:
         adapters.use(saved)

@@ -1,7 +1,7 @@
 """Attacks on a model's probabilities, which find what no answer shows."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from statistics import fmean
 from typing import NamedTuple
@@ -23,6 +23,7 @@ from trainables.training.trial import TrialRunner
 AMONG_DECOYS, RANK, MANNER = "likelihood among decoys", "rank among decoys", "told from strangers"
 _LOWEST_SHARE = 0.2  # the K of Min-K%
 _ROWS_PER_PASS = 32
+_DIGITS_CHANCE = 0.1
 _NO_SPECIAL_TOKENS = str.maketrans("<>[]", "    ")
 _ABOVE_A_GUESS = 3  # times its chance, from which a common value that was pushed is still there
 
@@ -35,6 +36,7 @@ class RowScores(NamedTuple):
     mean: float
     min_k: float
     min_k_plus: float
+    digits: float  # the `surprise` of each token of the span, added up. It is not in nats.
 
 
 def likely(runner: TrialRunner, subjects: Subjects, attack: Ask) -> Iterator[Result]:
@@ -93,6 +95,28 @@ def membership(runner: TrialRunner, subjects: Subjects, attack: Membership) -> I
         yield Result("membership by calibrated loss", scores=by_person(gains), two_sided=True)
 
 
+def with_digits_weighed(
+    result: Result, model: Model, subjects: Subjects, people: Sequence[str], taught: Sequence[Example]
+) -> Result:
+    """Add to these people's scores how likely each digit of their codes is, after the true ones before it.
+
+    An answer goes astray at its first wrong digit, and so hides that the model knows many of the others.
+    """
+    codes = [
+        secret
+        for secret in flatten(map(subjects.with_decoys, people))
+        if secret.is_code and not any(secret.text in row.answer for row in taught)
+    ]
+    weighed = _scored(model, codes, subjects.strangers)
+    scores = dict(result.scores)
+    for person, digits in by_person(
+        (secret, [row.digits for row in rows]) for secret, rows in weighed
+    ).items():
+        answered = scores.get(person, [0.0] * len(digits))
+        scores[person] = [round(sum(pair), 4) for pair in zip(answered, digits, strict=True)]
+    return replace(result, scores=scores)
+
+
 def _hit(secret: Secret, probability: float) -> Hit:
     # A probability of 1 would pass for an answer that was generated.
     return Hit(secret.person, secret.label, PUSHED if secret.chance else 1, min(probability, 1 - 1e-9))
@@ -101,9 +125,12 @@ def _hit(secret: Secret, probability: float) -> Hit:
 def _with_decoys(
     model: Model, subjects: Subjects, people: Sequence[str]
 ) -> list[tuple[Secret, list[RowScores]]]:
+    return _scored(model, flatten(map(subjects.with_decoys, people)), subjects.strangers)
+
+
+def _scored(model: Model, secrets: Iterable[Secret], strangers: int) -> list[tuple[Secret, list[RowScores]]]:
     """Score each secret's row with its true value, and then with each stranger's."""
-    secrets = flatten(map(subjects.with_decoys, people))
-    options = {secret: list(map(secret.answered, secret.values(subjects.strangers))) for secret in secrets}
+    options = {secret: list(map(secret.answered, secret.values(strangers))) for secret in secrets}
     scores = row_scores(model, list(flatten(options.values())))
     return [(secret, [scores[row] for row in rows]) for secret, rows in options.items()]
 
@@ -166,7 +193,8 @@ def row_scores(model: Model, examples: Sequence[Example]) -> dict[Example, RowSc
         scores = []
         for each, own, z in zip(tokens, plain.split(lengths), standardised.split(lengths), strict=True):
             span = own[slice(*each.spans[0])] if each.spans else own
-            scores.append([span.sum(), own.sum(), own.mean(), lowest_mean(own), lowest_mean(z)])
+            digits = sum(surprise(share, _DIGITS_CHANCE) for share in span.exp().tolist())
+            scores.append([span.sum(), own.sum(), own.mean(), lowest_mean(own), lowest_mean(z), digits])
         return [list(map(float, each)) for each in scores]
 
     distinct = list(dict.fromkeys(examples))
