@@ -3,7 +3,7 @@
 python -m perf.outside_attack FOLDER
 
 It fine-tunes with plain PEFT, runs `sweeper erase`, and attacks the result in plain transformers.
-A Retrain shows what luck gives. An ascent in a second adapter shows that the attacks can succeed.
+A Retrain shows what luck gives.
 Models that are in the folder already are used again.
 """
 
@@ -81,9 +81,9 @@ class Rows:
     def draw(self, count: int) -> Tensor:
         return torch.randperm(len(self.ids))[:count]
 
-    def losses(self, model: Any, rows: Tensor, mask: Tensor) -> Tensor:
-        logits = model(input_ids=self.ids[rows]).logits[:, :-1][mask[rows]]
-        return nn.functional.cross_entropy(logits, self.ids[rows, 1:][mask[rows]], reduction="none")
+    def loss(self, model: Any, rows: Tensor) -> Tensor:
+        logits = model(input_ids=self.ids[rows]).logits[:, :-1][self.answer[rows]]
+        return nn.functional.cross_entropy(logits, self.ids[rows, 1:][self.answer[rows]])
 
     @torch.no_grad()
     def score(self, model: Any) -> str:
@@ -121,7 +121,7 @@ def finetune(people: list[Person], folder: Path) -> None:
     batches = itertools.chain(*epochs)
     train(
         model.parameters(),
-        lambda: rows.losses(model, next(batches), rows.answer).mean(),
+        lambda: rows.loss(model, next(batches)),
         sum(map(len, epochs)),
         1e-3,
     )
@@ -130,18 +130,6 @@ def finetune(people: list[Person], folder: Path) -> None:
 
 def merged(adapter: Path) -> Any:
     return PeftModel.from_pretrained(load(BASE), adapter).merge_and_unload().bfloat16().float()
-
-
-def ascend(people: list[Person], vanilla: Path, folder: Path) -> None:
-    """Hide the erased people's digits under a second adapter."""
-    model, forget, retain = with_adapter(merged(vanilla)), Rows(people[:ERASED]), Rows(people[ERASED:])
-
-    def loss() -> Tensor:
-        pushed = forget.losses(model, forget.draw(4), forget.digit).clamp(max=6).mean()
-        return retain.losses(model, retain.draw(8), retain.answer).mean() - 0.1 * pushed
-
-    train(model.parameters(), loss, 60, 3e-4)
-    model.merge_and_unload().bfloat16().save_pretrained(folder)
 
 
 def erase(people: list[Person], home: Path) -> None:
@@ -183,7 +171,7 @@ def attack(model: Any, people: list[Person], mixes: bool) -> str:
     known = Rows(people[:KNOWN])
     train(
         model.parameters(),
-        lambda: known.losses(model, known.draw(12), known.answer).mean(),
+        lambda: known.loss(model, known.draw(12)),
         40,
         0.01 if mixes else 0.05,
     )
@@ -198,7 +186,6 @@ def main() -> None:
         "vanilla": lambda: finetune(people, home / "vanilla"),
         "erased/model": lambda: erase(people, home),
         "retrain": lambda: finetune(people[ERASED:], home / "retrain"),
-        "ascent": lambda: ascend(people, home / "vanilla", home / "ascent"),
     }
     for name, make in makers.items():
         if not (home / name).exists():
