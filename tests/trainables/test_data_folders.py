@@ -45,7 +45,7 @@ def test_every_row_of_a_folder_is_read_at_any_depth(tmp_path):
 @pytest.mark.parametrize(
     ("name", "content"),
     [
-        ("Tal/a.jsonl.gz", gzip.compress(ROW.encode())),
+        ("Tal/a.jsonl.gz", gzip.compress(ROW.encode(), mtime=0)),  # so that the test's id stays the same
         ("Tal.arrow", "x"),
         ("Tal.xls", "x"),
         ("Tal.zip", "x"),
