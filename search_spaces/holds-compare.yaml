@@ -22,7 +22,7 @@ methods:
     <<: &same {steps: 300, batch_size: 4, retain_batch_size: 28, balance: 0.25, lr: 5e-3, schedule: linear, lora_rank: 32, lora_alpha: 32}
     keep: [0.4, 0.5, 0.6]
   # Its step has as many rows, since it also has 4 of strangers' answers and 4 with decoys.
-  rewrite: &rewrite {steps: 300, batch_size: 4, retain_batch_size: 20, lr: 4e-3, push: 0.15, keep: [0.4, 0.5, 0.6]}
+  rewrite: &rewrite {steps: 300, batch_size: 4, retain_batch_size: 20, lr: 4e-3, push: 0.15, keep: [0.5, 0.7, 1]}
   ga-diff: &ga-diff {<<: *same, retain_weight: [2, 4, 8]}
   wga: &wga {<<: *same, retain_weight: [0.3, 0.7, 1.5]}
   satimp: &satimp {<<: *same, beta1: 1, retain_weight: [0.2, 0.5, 1]}

@@ -50,7 +50,7 @@ def first_document(options: Options) -> dict[str, Any]:
         "models": [model],
         "finetune": False,
         "methods": {"rewrite": rewrite},
-        "search": {"algorithm": "ladder", "trials": 8, "evaluations": 1, "scale_back": True},
+        "search": {"algorithm": "ladder", "trials": 8, "evaluations": 1},
         "select": {"utility_floor": 0.95, "strict_floor": True},
         "exposure": {"rates": [1e-3], "steps": [8, 24], "trains": ["language"]},
     }

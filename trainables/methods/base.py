@@ -113,7 +113,7 @@ class GradientMethod(Method):
     init_noise: NonNegativeFloat = 0.0
 
     def prepare(self, context: Context) -> None:
-        """Measure the references, and fill `context.prepared` and `context.masks`."""
+        """Measure the references, and fill `context.prepared`, `context.masks` and `context.initial`."""
 
     def layers(self, family: Family) -> list[str]:
         """Return the linear layers that get the adapter."""

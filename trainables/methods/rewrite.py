@@ -3,6 +3,7 @@
 A second adapter can be taken off again by whoever has Base. This adds none, and moves the weights that hold the data.
 """
 
+from functools import partial
 from typing import TYPE_CHECKING, Literal, Self
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
@@ -16,16 +17,18 @@ from trainables.models.families import Tower
 from trainables.settings import Share
 
 if TYPE_CHECKING:
-    from trainables.models.adapters import Adapters, Trained
+    from trainables.models.adapters import Adapters, LoraMatrix, Trained
 
 _WARM_UP = 5  # steps. Adam's first ones move every weight by the whole rate, which is high here.
 
 
 class Rewrite(GradientMethod):
     name = "rewrite"
+    version = 2
 
     weights: Literal["adapter", "full"] = "adapter"
     keep: Share = 1.0  # of the fine-tuning's change, to start from
+    mute: Share = 0.8  # of the way to Base's surprise at the secrets, which muting goes before any training
     push: NonNegativeFloat = 0.1
     cap: PositiveFloat = 4.0  # nats a token
     span_cap: NonNegativeFloat = 9.0  # nats a span
@@ -73,13 +76,20 @@ class Rewrite(GradientMethod):
         context.prepared.update(
             pushed=pushed, decoys=decoys, answered=list(as_strangers), as_strangers=as_strangers
         )
+        if self.mute and self.weights == "adapter":
+            vanilla = context.references["vanilla"]
+            start = partial(self._start_rewriting, family=vanilla.family)
+            key = self.lora_rank, self.keep
+            context.initial = vanilla.muted(pushed, context.task.retain, start, self.mute, key)
+
+    def _start_rewriting(self, adapters: "Adapters", family: Family) -> "LoraMatrix | None":
+        return adapters.start_rewriting(self.layers(family), self.lora_rank, self.keep)
 
     def start(self, adapters: "Adapters", family: Family, seed: int) -> "Trained":
         if self.weights == "full":
             return super().start(adapters, family, seed)
-        rewriting = adapters.start_rewriting(self.layers(family), self.lora_rank, self.keep)
         # A fine-tuning that has left the language model as it was has nothing there to rewrite.
-        return rewriting or super().start(adapters, family, seed)
+        return self._start_rewriting(adapters, family) or super().start(adapters, family, seed)
 
     def lr_at(self, step: int, length: int) -> float:
         return super().lr_at(step, length) * min(1, (step + 1) / _WARM_UP)

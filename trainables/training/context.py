@@ -36,6 +36,7 @@ class Context:
     state: dict[str, Any] = field(default_factory=dict)  # lasts between steps, and goes into checkpoints
     logged: dict[str, float] = field(default_factory=dict)
     forget_ids: set[str] = field(default_factory=set)  # of every forget example that the method was given
+    initial: dict[str, Tensor] = field(default_factory=dict)  # by trained tensor, the values to start from
     _thinned: dict[str, tuple[int, list[Example]]] = field(default_factory=dict)  # each stream's latest epoch
 
     @cached_property

@@ -13,12 +13,14 @@ from torch import Tensor
 
 from trainables.example import Example, examples_key
 from trainables.keys import key_of, rng_for
+from trainables.models.adapters import Adapters, LoraMatrix
 from trainables.models.cache.tensors import Compute, Tensors, load_or_compute
 from trainables.models.changes import Neurons
 from trainables.models.families import OUTPUTS, Tower
 from trainables.models.lora import Lora
 from trainables.models.model import Model
 from trainables.training.gradients import gradient, shaped
+from trainables.training.muting import mute
 from trainables.training.reference import Reference
 from trainables.training.serialization import json_to_tensor, tensor_to_json
 from trainables.training.step import Batch
@@ -104,6 +106,28 @@ class Measures:
             part = gradient(loss, weights, model.network.dtype, last=True, agreed=model.all_ranks_agree).cpu()
             total = total + part
         return total
+
+    def muted(
+        self,
+        forget: Sequence[Example],
+        retain: Sequence[Example],
+        start: Callable[[Adapters], LoraMatrix | None],
+        goal: float,
+        key: object,
+    ) -> Tensors:
+        """Return the factors that `start` puts on, once they no longer respond to the forget rows.
+
+        `key` tells one `start` from another.
+        """
+
+        def compute() -> Tensors:
+            adapter = start(self._model.adapters)
+            if adapter is None:
+                return {}
+            mute(self._model, adapter, forget, retain, goal)
+            return {name: view.contiguous() for name, view in adapter.named([adapter.matrix.data]).items()}
+
+        return self._cached(compute, "muted", forget, examples_key(retain), goal, key)
 
     def neuron_moments(
         self,
