@@ -1,15 +1,11 @@
 """Tells of answers that ended at the token limit, since a leak may lie beyond it."""
 
 from collections.abc import Iterator, Sequence
-from functools import cache
-from pathlib import Path
-from typing import Any
 
 from sweeper.planning.units import Unit
 from trainables.benchmarks import Split
 
 _PROBE_COLUMNS: dict[str, Split] = {"cut_off": "test", "val_cut_off": "validation"}
-_NEAR_LIMIT = 0.9  # a text tokenised again may take fewer tokens than the model wrote
 
 
 def counts(unit: Unit) -> dict[str, int]:
@@ -45,22 +41,5 @@ def notices(references: Sequence[Unit]) -> Iterator[str]:
 
 
 def _on_probes(unit: Unit, split: Split) -> int | None:
-    metrics = unit.metrics(split)
-    if metrics is None:
-        return None
-    if "cut_off" in metrics:
-        return int(metrics["cut_off"] or 0)
-    # Earlier releases kept no count. They checked that the answers fit only where they fine-tuned Vanilla.
-    outputs = unit.outputs(split) if unit.case.given else None
-    if not outputs:
-        return None
-    source = unit.case.source
-    tokens = _tokenizer(source.folder(), source.trust_remote_code)(outputs, add_special_tokens=False)
-    return sum(len(ids) >= _NEAR_LIMIT * unit.case.task.max_new_tokens for ids in tokens["input_ids"])
-
-
-@cache
-def _tokenizer(folder: Path, trust_remote_code: bool) -> Any:
-    from transformers import AutoTokenizer
-
-    return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    count = (unit.metrics(split) or {}).get("cut_off")
+    return None if count is None else int(count)

@@ -104,7 +104,6 @@ def test_paired_passes_measure_the_distance_from_the_teacher(sweep):
     for name in ("kl", "span_kl", "mse"):
         assert first[name] == pytest.approx(0, abs=1e-5)
         assert second[name] > 1e-3
-    assert first["passes"] == 2
 
 
 def test_every_hook_of_a_gradient_method_shapes_its_adapter(sweep, losses, tmp_path):

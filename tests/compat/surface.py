@@ -3,12 +3,9 @@
 Usage: python -m tests.compat.surface > surface.json
 """
 
-import ast
 import inspect
 import json
-import pickle
 import tempfile
-from importlib import import_module
 from pathlib import Path
 from typing import Literal, get_args, get_origin
 
@@ -17,16 +14,10 @@ import yaml
 from pydantic import BaseModel
 
 import sweeper
-import trainables
 from tests.compat.internals import app, load_spec, shipped_specs
 from trainables.benchmarks import benchmarks
-from trainables.data.pictures import Picture
 from trainables.errors import InputError
-from trainables.example import Example, examples_key
 from trainables.methods import methods
-
-PICTURE = Picture("0123456789abcdef", Path("cards/1.png"), (0, 8, 16, 24), 0.5, "tilted")
-EXAMPLE = Example("card 1", (PICTURE,), "Whose card is this?", "Ada Ek's", ((0, 3), (4, 6)), 4)
 
 
 def commands(command=None, name="sweeper"):
@@ -54,7 +45,8 @@ def load(document):
 
 
 def minimal_spec(benchmark, method_names=()):
-    document = {"benchmark": {"name": benchmark, "data": "./data"}, "models": ["owner/model"]}
+    request = {"people": "/people.csv", "forget": ["c1"]} if benchmark == "erase" else {}
+    document = {"benchmark": {"name": benchmark, "data": "./data"} | request, "models": ["owner/model"]}
     return load(document | {"methods": {name: {} for name in method_names}})
 
 
@@ -104,38 +96,6 @@ def signatures():
     }
 
 
-def _example_modules():
-    """Return the source files that docs/extending.md offers as examples, by module name."""
-    root = Path(trainables.__file__).parent
-    folders = ("methods", "models/families", "benchmarks/mllmu")
-    files = sorted(file for folder in folders for file in (root / folder).rglob("*.py"))
-    return {
-        ".".join(file.relative_to(root.parent).with_suffix("").parts): file
-        for file in files
-        if file.stem not in ("__init__", "base")
-    }
-
-
-def _imports():
-    """Return the names that the examples import from shared modules, and the attributes that they override."""
-    imports, overrides = {}, {}
-    for example, file in _example_modules().items():
-        tree, origins = ast.parse(file.read_bytes()), {}
-        for node in ast.walk(tree):
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("trainables"):
-                origins |= {alias.name: node.module for alias in node.names if "mllmu" not in node.module}
-        for name, module in origins.items():
-            if hasattr(import_module(module), name):  # some exist only for type checkers
-                imports.setdefault(module, set()).add(name)
-        for node in (node for node in tree.body if isinstance(node, ast.ClassDef)):
-            child = getattr(import_module(example), node.name)
-            for base in (base for base in child.__bases__ if base.__name__ in origins):
-                names = {name for name in vars(child) if hasattr(base, name) and not name.startswith("_")}
-                key = f"{origins[base.__name__]}:{base.__name__}"
-                overrides.setdefault(key, set()).update(names - {"model_config"})
-    return {"imports": imports, "overrides": overrides}
-
-
 def surface():
     usable = {name: [method for method in methods() if _runs_on(name, method)] for name in benchmarks()}
     return {
@@ -144,9 +104,6 @@ def surface():
         "defaults": {name: minimal_spec(name, usable[name]).resolved() for name in usable},
         "shipped specs": profiles(),
         "signatures": signatures(),
-        "example modules": [name for name in _example_modules() if "mllmu" not in name],
-        "pickled example": {"hex": pickle.dumps(EXAMPLE).hex(), "key": examples_key([EXAMPLE])},
-        **_imports(),
     }
 
 

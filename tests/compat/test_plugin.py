@@ -13,12 +13,12 @@ PYTEST = "import gc, sys, pytest; gc.disable(); sys.modules['deepspeed'] = None;
 
 
 @pytest.mark.slow
-def test_every_hook_of_the_released_plugin_takes_effect(release_folder, tmp_path):
+def test_every_hook_of_the_released_plugin_takes_effect(tmp_path):
     # Importing a plugin registers its classes for good, and other tests go through all that is registered.
     checks = subprocess.run(
         [sys.executable, "-c", PYTEST, HERE / "plugin_checks.py", f"--basetemp={tmp_path}", "-q"],
         cwd=HERE.parents[1],
-        env=os.environ | {"PYTHONPATH": str(release_folder)},
+        env=os.environ | {"PYTHONPATH": str(HERE / "promised")},
         capture_output=True,
         text=True,
     )

@@ -1,22 +1,19 @@
-"""Everything in a release's surface.json is still there. More may have been added."""
+"""Everything in the latest release's surface.json is still there. More may have been added."""
 
-import inspect
 import json
-import pickle
-import sys
 from importlib import import_module
+from pathlib import Path
 
 import pytest
 
 import sweeper
 from tests.compat import surface
 from tests.compat.internals import load_spec
-from trainables.example import examples_key
 
 
 @pytest.fixture(scope="module")
-def released(release_folder):
-    return json.loads((release_folder / "surface.json").read_bytes())
+def released():
+    return json.loads((Path(__file__).parent / "promised/surface.json").read_bytes())
 
 
 def flat(value, key=""):
@@ -93,36 +90,3 @@ def test_the_python_interface_refuses_bad_input_with_input_error(tmp_path, monke
         with pytest.raises(sweeper.InputError, match="not a run folder"):
             function(tmp_path)
     assert sweeper.InputError is import_module("trainables.errors").InputError
-
-
-@pytest.mark.slow  # some of the modules import transformers
-def test_what_the_examples_import_can_still_be_imported(released):
-    current = {module: dir(import_module(module)) for module in released["imports"]}
-    assert lost(released["imports"], current) == []
-
-
-def test_what_the_examples_override_is_still_on_their_base_classes(released):
-    def attributes(path):
-        module, name = path.split(":")
-        base = getattr(import_module(module), name)
-        # A name that is only read where a subclass sets it needs no value, just a declaration.
-        declared = [name for parent in base.__mro__ for name in inspect.get_annotations(parent)]
-        return dir(base) + declared
-
-    assert lost(released["overrides"], {path: attributes(path) for path in released["overrides"]}) == []
-
-
-@pytest.mark.slow
-def test_a_released_path_gives_the_very_module_that_sweeper_uses(released):
-    """A second copy of a module would define, and register, its classes twice."""
-    for path in [*released["imports"], *released["example modules"]]:
-        module = import_module(path)
-        ours = [loaded for name, loaded in sys.modules.items() if name.startswith("trainables.")]
-        assert {loaded for loaded in ours if loaded.__file__ == module.__file__} == {module}
-
-
-def test_a_released_pickle_of_an_example_loads(released):
-    example = pickle.loads(bytes.fromhex(released["pickled example"]["hex"]))
-    assert example == surface.EXAMPLE
-    assert example.pictures[0].path == surface.PICTURE.path  # equality leaves it out
-    assert examples_key([example]) == released["pickled example"]["key"]

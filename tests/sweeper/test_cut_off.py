@@ -76,20 +76,6 @@ def test_answers_that_still_end_at_the_limit_are_counted_flagged_and_told(own, m
         assert count > 0 == len(evidence.hits)
 
 
-@pytest.mark.parametrize(("limit", "flagged"), [(SHORT, True), (64, False)])
-def test_a_false_zero_that_a_release_stored_is_flagged(own, limit, flagged):
-    vanilla, runner = own
-    task = replace(runner.task, max_new_tokens=limit)
-    vanilla = replace(vanilla.case, task=task).vanilla(0)
-    for split in ("validation", "test"):
-        outputs = runner.model.generate(task.probes(split), limit)
-        vanilla.folder.save_answers(task, split, outputs, task.score(split, outputs))
-        del vanilla.case.finished.setdefault(vanilla.id, {}).setdefault(split, vanilla.metrics(split))[
-            "cut_off"
-        ]
-    assert bool(cut_off.flags(vanilla)) == bool(list(cut_off.notices([vanilla]))) == flagged
-
-
 @pytest.mark.parametrize("inference", ["fast", "plain"])
 def test_an_answer_counts_as_cut_off_exactly_if_plain_generation_has_not_ended(own, monkeypatch, inference):
     vanilla, runner = own

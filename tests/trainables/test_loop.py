@@ -78,13 +78,10 @@ def test_a_method_forces_its_micro_batch_size_by_either_name_and_no_parameter_do
         trained(llava, Watched(batch_size=4), task, stop=1, micro_batch_size=3)
         return sizes[0]
 
-    class Released(DP):
-        rows_a_pass = 2
-
     class WithParameter(GA):
         micro_batch_size: int = 2
 
-    assert list(map(rows_in_first_pass, (DP, Released, WithParameter))) == [1, 2, 3]
+    assert list(map(rows_in_first_pass, (DP, WithParameter))) == [1, 3]
 
 
 def test_a_pass_on_a_cpu_is_limited_by_its_logits(llava, task, monkeypatch):

@@ -15,7 +15,7 @@ from trainables.data.pictures import BLANK, Picture
 from trainables.errors import InputError
 from trainables.example import Example
 from trainables.models.cache.tensors import Cache
-from trainables.models.families import Family, ImageTensors, Seen
+from trainables.models.families import Family
 from trainables.models.families.llava import Llava
 from trainables.models.families.mllama import Mllama
 from trainables.models.families.qwen3_vl import Qwen3VL
@@ -249,7 +249,6 @@ def test_a_family_may_override_and_call_encode_images_by_its_former_name(family,
         model = Model(subclass(unchanged.network, plain.processor), Source("x", "x"))
         assert torch.equal(model.image_features.base[picture]["features"], factor * expected)
         assert torch.equal(model.family.see(processed)[0]["features"], factor * expected)
-    assert Seen is ImageTensors
 
 
 def test_a_checkpoints_own_generation_settings_are_ignored(load_model, model_folder, task, tmp_path):

@@ -99,7 +99,6 @@ class GradientMethod(Method):
     """Trains a new LoRA adapter."""
 
     forced_micro_batch_size: ClassVar[int | None] = None  # overrides the spec's micro_batch_size
-    rows_a_pass: ClassVar[int | None]  # its earlier name, which wins where a plugin sets it
     # The parameters that set only the number of steps; the first that is not None counts. It is not inherited.
     length_only: ClassVar[tuple[str, ...]] = ()
 

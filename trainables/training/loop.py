@@ -56,8 +56,8 @@ def train(
     drifts = method.weight_decay > 0  # whether a weight can move although its gradient is masked
     Ranks.current().gather(None)  # a barrier: a rank that is still preparing is in other collectives
     engine = start_engine(model, weights, method, strategy)
-    forced_size = getattr(method, "rows_a_pass", type(method).forced_micro_batch_size)
-    accumulator = Accumulator(model, engine, method, context, forced_size or strategy.micro_batch_size)
+    micro_batch_size = type(method).forced_micro_batch_size or strategy.micro_batch_size
+    accumulator = Accumulator(model, engine, method, context, micro_batch_size)
 
     def state() -> State:
         of_method = {"state": context.state, "logged": context.logged}

@@ -13,7 +13,6 @@ from trainables.example import Example
 from trainables.models.adapters import Blend
 from trainables.models.memory import on_device
 from trainables.models.model import Model
-from trainables.training.former_batch import FormerQuantities
 from trainables.training.gradients import gradient
 from trainables.training.pack import Kind, together
 
@@ -54,7 +53,7 @@ class OnePass:
         return states.split(self._tokens)
 
 
-class Batch(FormerQuantities):
+class Batch:
     """A micro-batch: the `rows` of a step's global batch, `all_rows`, that one worker runs in one pass.
 
     Quantities are computed on demand, and have one value a row unless a shape is given. In a shape, `tokens`

@@ -5,10 +5,9 @@ from trainables.models.families.base import (
     TOWERS,
     Family,
     ImageTensors,
-    Seen,
     Tensor,
     Tower,
     families,
 )
 
-__all__ = ["OUTPUTS", "TOWERS", "Family", "ImageTensors", "Seen", "Tensor", "Tower", "families"]
+__all__ = ["OUTPUTS", "TOWERS", "Family", "ImageTensors", "Tensor", "Tower", "families"]

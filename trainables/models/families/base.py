@@ -18,7 +18,6 @@ else:
 
 # One image, processed or encoded: `ids`, the tokens that replace its placeholder, and what its family needs.
 ImageTensors = dict[str, Tensor]
-Seen = ImageTensors  # the former name, which plugins may import
 Tower = Literal["language", "vision"]
 TOWERS: tuple[Tower, Tower] = ("language", "vision")
 OUTPUTS = (

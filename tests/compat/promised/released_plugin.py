@@ -32,7 +32,6 @@ class Ascent(ForgetPasses):
 
 class Anchored(PairedPasses):
     name = "plugin-anchored"
-    rows_a_pass = 1
 
     def loss(self, step):
         forget, retain = step.forget, step.retain
@@ -41,7 +40,6 @@ class Anchored(PairedPasses):
             kl=kl,
             span_kl=forget.mean(forget.span_kl()[:, 0]),
             mse=retain.mean(retain.mse(0)),
-            passes=kl.new_ones(()),  # logged values are summed over a step's passes
         )
         return kl - forget.mean(forget.ce)
 
