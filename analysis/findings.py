@@ -54,13 +54,19 @@ def doubts(case: Case) -> list[str]:
 
 def recommendation(case: Case) -> list[str]:
     """Return the recommendation's sentences, of which the first is the decision."""
+    lost = lost_references(case)
+    return lost if lost and case.trials.empty else [*_decision(case), *lost]
+
+
+def lost_references(case: Case) -> list[str]:
+    """Return a sentence on the fine-tunings that did not finish, if there are any."""
     lost = case.rows[case.rows["method"].isin(REFERENCES[1:]) & (case.rows["status"] != "finished")]
     if lost.empty:
-        return _decision(case)
+        return []
     names = " and ".join(lost["method"].str.title().unique())
     if case.trials.empty:
         return [f"{names} did not finish, so no method ran."]
-    return [*_decision(case), f"{names} did not finish on every seed, and those seeds are left out."]
+    return [f"{names} did not finish on every seed, and those seeds are left out."]
 
 
 def _decision(case: Case) -> list[str]:

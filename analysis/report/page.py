@@ -17,6 +17,7 @@ from analysis.report.people import people_section
 from analysis.rows import Result, Setting, cell
 from analysis.sweep import Case, Sweep, rank
 from analysis.tables import paper_tables
+from analysis.verdict import verdict
 
 _MAX_SETTINGS = 40
 _MAX_AUDITS = 200
@@ -32,7 +33,8 @@ def _section(case: Case) -> dict[str, Any]:
     validation, training, key = charts.curves(case)
     return {
         "case": case,
-        "recommendation": findings.recommendation(case),
+        "verdict": verdict(case),
+        "reasons": findings.recommendation(case)[1:],
         "doubtful": _is_doubtful(case),
         "parameters": _parameters(case, case.chosen) if case.chosen else {},
         "flags": findings.flags(case),
@@ -67,10 +69,10 @@ def _audit(case: Case, trial: str, in_full: bool) -> dict[str, Any]:
     rows = case.audits[trial]
     stops = rows[rows["step"].notna()].groupby("attack", sort=False)
     curves = [(name, group) for name, group in stops if len(group) > 2]
-    verdict = "leaks" if case.people_of(trial)["exposed"].any() else audit.verdict(rows)
+    outcome = "leaks" if case.people_of(trial)["exposed"].any() else audit.verdict(rows)
     return {
         "label": case.label_of(trial),
-        "summary": [trial, case.label_of(trial), verdict, findings.audit_in_words(case, trial)],
+        "summary": [trial, case.label_of(trial), outcome, findings.audit_in_words(case, trial)],
         "attacks": [audit.worst(group) for _, group in rows.groupby("attack", sort=False)] if in_full else [],
         "curves": [charts.relearning(group) for _, group in curves] if in_full else [],
     }

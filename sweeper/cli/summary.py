@@ -6,11 +6,11 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from analysis.audit import verdict
-from analysis.exposure import exposure_notes
-from analysis.findings import audit_in_words, flags, recommendation
+from analysis import audit
+from analysis.findings import audit_in_words
 from analysis.rows import Setting, cell
 from analysis.sweep import Case, Sweep, rank
+from analysis.verdict import verdict
 
 _MAX_SHOWN = 16
 
@@ -44,14 +44,9 @@ def _print_case(console: Console, case: Case) -> None:
         for row in case.with_references(shown):
             table.add_row(row.label, *(cell(row.columns.get(name), ".1f", 100) for name in columns.values()))
         console.print(table, soft_wrap=False)
-    for flag in flags(case)[:_MAX_SHOWN]:
-        console.print(f"Flag: {flag}")
     hidden = case.trials["val_utility"].notna().sum() - len(shown)
     if hidden:
         console.print(f"{hidden} more settings are in the report.")
-    console.print(" ".join(recommendation(case)))
-    for note in exposure_notes(case):
-        console.print(note)
     _print_audits(console, case, list(case.audits)[:_MAX_SHOWN])
     if len(case.audits) > _MAX_SHOWN:
         console.print(f"{len(case.audits) - _MAX_SHOWN} more audits are in the report.")
@@ -59,6 +54,13 @@ def _print_case(console: Console, case: Case) -> None:
     unfinished = [f"{counts[name]} {name}" for name in ("pruned", "diverged", "failed") if name in counts]
     if unfinished:
         console.print(f"Not finished: {', '.join(unfinished)}.")
+    flagged = case.rows["flags"].notna().sum()
+    if flagged:
+        console.print(f"{flagged} of these {len(case.rows)} models have flags, which the report lists.")
+    decision, *rest = verdict(case)
+    console.print(f"\n{decision}", style="bold")
+    for line in rest:
+        console.print(line)
 
 
 def _print_exposure(console: Console, settings: Sequence[Setting]) -> None:
@@ -79,7 +81,7 @@ def print_audits(console: Console, sweep: Sweep, prefixes: Sequence[str]) -> boo
         if trials:
             console.print(f"\n{case.label}", style="bold")
             _print_audits(console, case, trials)
-            leaks = leaks or any(verdict(case.audits[trial]) == "leaks" for trial in trials)
+            leaks = leaks or any(audit.verdict(case.audits[trial]) == "leaks" for trial in trials)
     return leaks
 
 

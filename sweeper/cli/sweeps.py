@@ -16,8 +16,6 @@ if TYPE_CHECKING:
     from rich.console import Console
 
     from analysis.sweep import Sweep
-    from sweeper.spec.schema import Spec
-    from sweeper.store.folder import RunFolder
 
 app = Typer()
 
@@ -46,6 +44,7 @@ def run(spec_name: SpecName, out: Out = None, overrides: Overrides = None, profi
     spec = load_spec(spec_name, overrides or [], profile)  # a bad spec is refused before the slow imports
     from sweeper.cli.summary import print_results
     from sweeper.outputs.tracking import tracking_server
+    from sweeper.stages.sweep import run_sweep
     from sweeper.store.folder import RunFolder
 
     folder = RunFolder.at(out or spec.default_folder)
@@ -53,8 +52,10 @@ def run(spec_name: SpecName, out: Out = None, overrides: Overrides = None, profi
     # Before the sweep, since a Ray job's working folder may be gone by its end.
     if isinstance(path, Path) and path.is_relative_to(Path.cwd()):
         path = path.relative_to(Path.cwd())
-    sweep = _run_sweep(spec, folder)
-    print_results(plain_console(), sweep)
+    console = plain_console()
+    with stoppable(console):
+        sweep = run_sweep(spec, folder, Display(console))
+    print_results(console, sweep)
     print(f"\nReport    {path / 'report.html'}")
     print(f"Results   {path / 'results.csv'} and .parquet")
     print(f"Figures   {path / 'figures' / 'tradeoff.png'} and others, with {path / 'tables'}")
@@ -85,10 +86,14 @@ def audit(
 
         with stoppable(plain_console()):
             raise Exit(int(audit_and_print(spec, run_folder, trials or [], Path(folder))))
-    sweep = _run_sweep(spec, run_folder, trials or [])
+    from sweeper.stages.sweep import run_audit
+
+    console = plain_console()
+    with stoppable(console):
+        sweep = run_audit(spec, run_folder, Display(console), trials or [])
     # A finding may cost a trial its place, and must not vanish with it.
     chosen = [trial for each in (before, sweep) for trial in each.results.query("chosen")["trial"]]
-    leaks = print_audits(plain_console(), sweep, trials or chosen)
+    leaks = print_audits(console, sweep, trials or chosen)
     print(f"\nEvery attack is in {run_folder.path / 'report.html'} and audit.parquet")
     raise Exit(int(leaks or sweep.manifest["audit_failed"]))
 
@@ -122,14 +127,6 @@ def _print_next_commands(sweep: "Sweep", folder: str, has_own_store: bool) -> No
         trial = "best" if len(sweep.cases) == 1 else "TRIAL"  # each case has its own best
         print(f"Answers   sweeper answers {folder} {trial}")
         print(f"Export    sweeper export {folder} {trial} ./model --merge")
-
-
-def _run_sweep(spec: "Spec", folder: "RunFolder", audit: list[str] | None = None) -> "Sweep":
-    from sweeper.stages.sweep import run_sweep
-
-    console = plain_console()
-    with stoppable(console):
-        return run_sweep(spec, folder, Display(console), audit)
 
 
 @contextmanager

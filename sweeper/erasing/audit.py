@@ -20,8 +20,9 @@ from sweeper.outputs.display import Display
 from sweeper.outputs.export_findings import Check
 from sweeper.outputs.result_files import read_sweep
 from sweeper.spec.schema import Spec
-from sweeper.stages.run import Run
-from sweeper.stages.sweep import claimed, run_claimed
+from sweeper.stages.publish import Swept
+from sweeper.stages.session import claimed
+from sweeper.stages.sweep import audit_claimed
 from sweeper.store import storage
 from sweeper.store.folder import RunFolder
 from trainables.benchmarks.erase.ledger import Ledger
@@ -47,22 +48,21 @@ def audit_erasure(spec: Spec, folder: RunFolder, display: Display, trials: Seque
         if shipped not in set(results["trial"]):
             shipped = None  # the latest search has written no model
         trials = trials or ([shipped] if shipped else list(results.loc[results["chosen"], "trial"]))
-        run = Run(spec, folder, display, trials)
         if shipped is None or not shipped.startswith(tuple(trials)):
             display.warn("This audit is not of the model in model/, so it leaves the evidence as it is.")
-            return Audit(run_claimed(run), trials)
+            return Audit(audit_claimed(spec, folder, display, trials).sweep, trials)
         pending = read_request(Options(), path)
         if pending.evidence.get("model_sha256") != pending.request.model_after:
             raise InputError(f"{path} lacks its model's evidence. Run `sweeper erase` with only --out first.")
         bring_up_to_date(pending)
-        sweep = run_claimed(run)
-        return Audit(sweep, trials, pending, _conclude(pending, run, shipped))
+        swept = audit_claimed(spec, folder, display, trials)
+        return Audit(swept.sweep, trials, pending, _conclude(pending, swept, shipped))
 
 
-def _conclude(pending: Pending, run: Run, shipped: str) -> Json:
+def _conclude(pending: Pending, swept: Swept, shipped: str) -> Json:
     request, earlier = pending.request, pending.evidence
     skipped = earlier.get("check_skipped") or ("the request could not" if lacks_last_check(earlier) else None)
-    findings = Findings.of(run, shipped, Check(skipped=skipped))
+    findings = Findings.of(swept, shipped, Check(skipped=skipped))
     if findings.after.failed:  # that is no finding, and the request's own attacks have all been judged
         findings = replace(findings, after=replace(findings.after, failed=[]), audit_failed=True)
     note_before(request, findings)
@@ -82,7 +82,7 @@ def _conclude(pending: Pending, run: Run, shipped: str) -> Json:
             request.remaining += found
             request.status = evidence["status"] = "incomplete"
         if findings.after.exposed:
-            _keep_attacks(pending, run.spec)
+            _keep_attacks(pending, swept.run.spec)
             storage.write(draft / SPEC, pending.spec_file())
         evidence["record"] = add_record(evidence, request, pending.path, draft)
         write_summary(evidence, draft)

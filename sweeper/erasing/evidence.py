@@ -14,7 +14,7 @@ from sweeper.outputs import cut_off
 from sweeper.outputs.export_check import Check
 from sweeper.outputs.people import Count
 from sweeper.planning.units import Unit
-from sweeper.stages.run import Run
+from sweeper.stages.publish import Swept
 from trainables.attacks import Ask, Hit, Probed, Relearn, Sample
 from trainables.attacks.evidence import GUESS, given_away
 from trainables.attacks.verdicts import OUTLIER, TOGETHER, Finding, beyond
@@ -77,19 +77,19 @@ class Findings:
     found_earlier: Collection[str] = ()  # whom an earlier command has found on these very weights
 
     @classmethod
-    def of(cls, run: Run, trial: str | None, check: Check | None = None) -> Self:
+    def of(cls, swept: Swept, trial: str | None, check: Check | None = None) -> Self:
         """Without a trial, the model stays as it was."""
-        (case,) = run.cases
+        (case,) = swept.run.cases
         assert isinstance(case.task, ErasureTask)
-        counts = {count.unit.id: count for count in run.counts}
+        counts = {count.unit.id: count for count in swept.counts}
         before = counts.get(case.vanilla(0).id)
         if before is None:
-            raise InputError(f"The model could not be asked, so nothing was erased. See {run.folder.log}.")
+            raise InputError(f"The model could not be asked, so nothing was erased. See {case.folder.log}.")
         if trial:
             after = counts[trial]
         else:  # a failed attack puts its trial out of the race, which says nothing against the model
-            after = replace(before, failed=[attack for count in run.counts for attack in count.failed])
-        return cls(case.task, before, after, check, sum(cut_off.counts(after.unit).values()))
+            after = replace(before, failed=[attack for count in swept.counts for attack in count.failed])
+        return cls(case.task, before, after, check, after.cut_off + sum(cut_off.counts(after.unit).values()))
 
     @property
     def is_retrained(self) -> bool:

@@ -19,8 +19,10 @@ from sweeper.erasing.words import is_repeated
 from sweeper.outputs.display import Display, collect_notices
 from sweeper.outputs.export import export_and_check
 from sweeper.outputs.export_check import Check
+from sweeper.stages.publish import Swept
 from sweeper.stages.run import Run
-from sweeper.stages.sweep import claimed, run_claimed
+from sweeper.stages.session import claimed
+from sweeper.stages.sweep import sweep_claimed
 from sweeper.store import storage
 from sweeper.store.folder import RunFolder
 from trainables.benchmarks.erase.benchmark import Erasure
@@ -34,14 +36,14 @@ class _Outcome(NamedTuple):
     """Of one ladder."""
 
     methods: Methods
-    run: Run
+    swept: Swept
     trial: str | None  # the chosen one
     findings: Findings
 
     @property
     def shortfall(self) -> tuple[bool, int, bool]:
         """What it lacks, the worst first: a model, people who are still exposed, and utility on all rows."""
-        is_useful = (self.findings.utility()["after"] or 0) >= self.run.spec.select.utility_floor
+        is_useful = (self.findings.utility()["after"] or 0) >= self.swept.run.spec.select.utility_floor
         return self.trial is None, len(self.findings.after.exposed), not is_useful
 
 
@@ -61,7 +63,7 @@ def carry_out(
             _keep_the_model(pending, folder, display)
         if best is not outcomes[-1]:  # the folder's results are to be the shipped model's
             best = _sweep(pending, best.methods, folder, display)
-        tried = len({unit.method for each in outcomes for unit in each.run.trials})
+        tried = len({unit.method for each in outcomes for unit in each.swept.trials})
         facts = {"data_sha256": data, "settings_tried": tried, "shows_values": show_values}
         facts["retraining_tried"] = any(RETRAIN in each.methods for each in outcomes)
         return _conclude(pending, best, retraining, facts)
@@ -123,10 +125,10 @@ def _begin(pending: Pending, folder: RunFolder) -> None:
 def _sweep(pending: Pending, methods: Methods, folder: RunFolder, display: Display) -> _Outcome:
     def attempt() -> _Outcome:
         pending.save()
-        run = Run(pending.spec(methods), folder, display, None)
-        (case,) = run_claimed(run).cases
+        swept = sweep_claimed(pending.spec(methods), folder, display)
+        (case,) = swept.sweep.cases
         trial = case.best_trial if case.chosen else None
-        return _Outcome(methods, run, trial, Findings.of(run, trial))
+        return _Outcome(methods, swept, trial, Findings.of(swept, trial))
 
     try:
         return attempt()
@@ -141,7 +143,7 @@ def _sweep(pending: Pending, methods: Methods, folder: RunFolder, display: Displ
 def _conclude(
     pending: Pending, outcome: _Outcome, retraining: Retraining, facts: dict[str, Any]
 ) -> dict[str, Any]:
-    request, run, trial = pending.request, outcome.run, outcome.trial
+    request, run, trial = pending.request, outcome.swept.run, outcome.trial
     with closing(pending.path) as draft:
         check = _write_model(run, trial, draft / MODEL) if trial else None
         findings = replace(outcome.findings, check=check, found_earlier=_found_earlier(pending, trial))

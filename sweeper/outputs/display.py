@@ -53,7 +53,7 @@ class Display:
     def __init__(self, console: Console) -> None:
         self._console = console
         self._bar: Progress | None = None
-        self._title = ""
+        self._title = self._printed = ""
         self._began = self._last_line = 0.0
         # The time, and the share done, at the first sign of work.
         self._first: tuple[float, float] | None = None
@@ -67,7 +67,7 @@ class Display:
 
     def stage(self, title: str) -> None:
         self.close()
-        self._title = title
+        self._title, self._printed = title, ""
         self._first = None
         self._began = self._last_line = time.monotonic()
         if self._console.is_terminal:
@@ -91,8 +91,8 @@ class Display:
             line += f", {duration((1 - share) * (now - self._first[0]) / (share - self._first[1]))} left"
         if self._bar:
             self._bar.update(self._bar.task_ids[0], description=line, total=1, completed=min(share, 0.999))
-        elif newsworthy or now > self._last_line + _LINE_INTERVAL_S:
-            self._last_line = now
+        elif line != self._printed and (newsworthy or now > self._last_line + _LINE_INTERVAL_S):
+            self._last_line, self._printed = now, line
             self.say(f"  {line}")
 
     def close(self, done: bool = True) -> None:

@@ -62,7 +62,6 @@ class Monitor:
                 self._tracker.follow(unit)
 
     def close(self, status: str) -> None:
-        self._display.close(done=False)
         self._tracker.close(status, self._running)
 
     def _show(self, newsworthy: bool = False) -> None:

@@ -75,6 +75,11 @@ class Count:
             columns["attacked"] = all(attack in self.met for attack in self.unit.relearning("validation"))
         return columns | self._best_attack()
 
+    @cached_property
+    def cut_off(self) -> int:
+        """How many of the answers to its attacks ended at the token limit."""
+        return self.unit.folder.cut_off_under(self.unit.case.key, self.met)
+
     def rows(self) -> Iterator[dict[str, Any]]:
         unit = self.unit
         place = {

@@ -20,29 +20,23 @@ from trainables.benchmarks.broken_answers import broken_answer_flags
 from trainables.errors import InputError
 
 Point = tuple[str, int, float]  # of a curve: its name, the step and the value
+Columns = Mapping[str, Any]
+Found = Mapping[Unit, Columns]  # the columns that attacks and audits give
 
 
-def scores(unit: Unit) -> dict[str, float | None]:
+def scores(unit: Unit, found: Mapping[str, Any] = {}) -> dict[str, float | None]:
     """Return the headline scores, then every metric: on test, on validation, and over both."""
-    headline = dict(zip(SCORES, (*unit.headline("test"), *unit.headline("validation")), strict=True))
-    validation = {f"val_{name}": value for name, value in (unit.metrics("validation") or {}).items()}
-    overall = unit.case.task.overall(unit.outputs, unit.references["vanilla"].outputs)
-    audited = unit.case.worst_cases.get(unit.id, {})
-    counted = unit.case.counts.get(unit.id, {})
-    in_order = ((name, counted[name]) for name in EXPOSURE if name in counted)
-    exposure = {name: value for name, value in in_order if not isinstance(value, str | bool)}
-    return (
-        headline
-        | exposure
-        | audited
-        | (unit.metrics("test") or {})
-        | validation
-        | overall
-        | cut_off.counts(unit)
-    )
+    values = dict(zip(SCORES, (*unit.headline("test"), *unit.headline("validation")), strict=True))
+    for name in (*EXPOSURE, "val_worst_case", "worst_case"):
+        if name in found and not isinstance(found[name], str | bool):
+            values[name] = found[name]
+    values |= unit.metrics("test") or {}
+    values |= {f"val_{name}": value for name, value in (unit.metrics("validation") or {}).items()}
+    values |= unit.case.task.overall(unit.outputs, unit.references["vanilla"].outputs)
+    return values | cut_off.counts(unit, found)
 
 
-def flags(unit: Unit) -> str | None:
+def flags(unit: Unit, found: Mapping[str, Any] = {}) -> str | None:
     splits: tuple[Split, ...] = ("validation", "test")
     metrics = {split: unit.metrics(split) for split in splits}
     scored = {split: values for split, values in metrics.items() if values}
@@ -50,7 +44,7 @@ def flags(unit: Unit) -> str | None:
     base = unit.case.base() if unit.name == "base" or not unit.case.has_retrain else None
     undamaged = [reference.outputs for reference in (*unit.references.values(), base) if reference]
     broken = broken_answer_flags(unit.case.task, unit.outputs, undamaged)
-    return "; ".join(broken + cut_off.flags(unit) + unit.case.task.flags(scored)) or None
+    return "; ".join(broken + cut_off.flags(unit, found) + unit.case.task.flags(scored)) or None
 
 
 def _parameters(unit: Unit) -> dict[str, Any]:
@@ -68,7 +62,7 @@ def _cost(unit: Unit, record: Record | None) -> dict[str, float]:
     return {name: round(value * factor, 1) for name, value in seconds.items()}
 
 
-def _result(unit: Unit) -> Result:
+def _result(unit: Unit, found: Columns, error: str | None) -> Result:
     # A scaled model whose run did not finish shares its fate.
     record = unit.folder.record() or (unit.run.folder.record() if unit.run else None)
     status: str = record.status if record and record.status in ("pruned", "diverged") else "failed"
@@ -78,23 +72,37 @@ def _result(unit: Unit) -> Result:
     return Result(
         trial=unit.id,
         setting=unit.setting,
-        status="failed" if unit.id in unit.case.probe_errors else status,
+        status="failed" if error else status,
         data=unit.case.data,
         model=unit.case.model,
         method=unit.name,
         scope=unit.case.task.scope,
         seed=unit.seed,
         steps_done=record.done if record else None,
-        reason=unit.case.probe_errors.get(unit.id) or (record.reason if record else None),
-        flags=flags(unit),
+        reason=error or (record.reason if record else None),
+        flags=flags(unit, found),
         based_on=unit.vanilla.id if unit.vanilla and on_vanilla else None,
-        columns=_parameters(unit) | scores(unit) | unit.case.counts.get(unit.id, {}) | _cost(unit, record),
+        columns=_parameters(unit) | scores(unit, found) | dict(found) | _cost(unit, record),
     )
 
 
-def results_table(units: Sequence[Unit], utility_floor: float, by_worst_case: bool = False) -> pd.DataFrame:
-    """Return a row for each unit: what it is, its parameters, scores and marks, its metrics, and how it ended."""
-    rows = [_result(unit) for unit in units]
+def results_table(
+    units: Sequence[Unit],
+    utility_floor: float,
+    by_worst_case: bool = False,
+    found: Mapping[Unit, Columns] = {},
+    errors: Mapping[Unit, str] = {},
+) -> pd.DataFrame:
+    """Return a row for each unit: what it is, its parameters, scores and marks, its metrics, and how it ended.
+
+    Args:
+        units: The references and trials.
+        utility_floor: The share of Vanilla's utility that a chosen setting keeps.
+        by_worst_case: Whether the choice goes by the audits.
+        found: What attacks have found on each.
+        errors: Why a unit's probes could not be answered.
+    """
+    rows = [_result(unit, found.get(unit, {}), errors.get(unit)) for unit in units]
     values = {name: [getattr(row, name) for row in rows] for name in IDENTITY + OUTCOME}
     for name in dict.fromkeys(name for row in rows for name in row.columns):
         values[name] = [row.columns.get(name) for row in rows]

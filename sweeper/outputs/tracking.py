@@ -18,7 +18,7 @@ import pandas as pd
 from analysis.columns import MARKS
 from sweeper.outputs import front_series, mlflow_store
 from sweeper.outputs.display import value_text
-from sweeper.outputs.results import Point, curve_points, flags, scores
+from sweeper.outputs.results import Columns, Point, curve_points, flags, scores
 from sweeper.planning.units import Unit
 from sweeper.spec.schema import Spec
 from sweeper.store.folder import RunFolder
@@ -112,12 +112,19 @@ class Tracker:
                     self._follow(missed)
                     del self._missed[missed]
 
-    def publish(self, units: Sequence[Unit], results: pd.DataFrame, files: Sequence[Path]) -> None:
+    def publish(
+        self,
+        units: Sequence[Unit],
+        results: pd.DataFrame,
+        files: Sequence[Path],
+        found: Mapping[Unit, Columns] = {},
+    ) -> None:
         """Log each unit's final scores and marks, and the sweep's fronts and result files."""
         with self._guarded():
             self._connect()
             for unit, marks in zip(units, results[MARKS].to_dict("records"), strict=True):
-                self._follow(unit, {name: str(value).lower() for name, value in marks.items()})
+                tags = {name: str(value).lower() for name, value in marks.items()}
+                self._follow(unit, tags, found.get(unit, {}))
             current = {_row_key(unit) for unit in units}
             for row in self._runs.keys() - current:  # of settings that the spec no longer has
                 for name in MARKS:
@@ -252,7 +259,7 @@ class Tracker:
             runs += page
         return runs
 
-    def _follow(self, unit: Unit, marks: Mapping[str, str] | None = None) -> None:
+    def _follow(self, unit: Unit, marks: Mapping[str, str] = {}, found: Mapping[str, Any] = {}) -> None:
         """Log whatever the unit's files hold and its run lacks."""
         record = unit.folder.record()
         if record is None and unit.method is not None:
@@ -262,17 +269,17 @@ class Tracker:
         logged_step = float(run.data.tags.get("logged_step", -1))
         metrics = [(name, step, value) for name, step, value in curve_points(record) if step > logged_step]
         # The name follows the spec, which may come to sweep another parameter.
-        tags = {"status": status, "mlflow.runName": _run_name(unit, self._spec), **(marks or {})}
+        tags = {"status": status, "mlflow.runName": _run_name(unit, self._spec), **marks}
         if record and record.curves and record.curves[-1]["step"] > logged_step:
             tags["logged_step"] = str(record.curves[-1]["step"])
         if status != "running":
             if record and record.pack > 1:
                 tags["pack"] = str(record.pack)
-            flagged = flags(unit)
+            flagged = flags(unit, found)
             if flagged:
                 tags["flags"] = flagged
             latest = run.data.metrics | {name: value for name, _, value in metrics}
-            for name, score in scores(unit).items():
+            for name, score in scores(unit, found).items():
                 if score is not None and latest.get(_legal(name)) != score:
                     metrics.append((name, record.done if record else 0, score))
         tags = {name: value for name, value in tags.items() if run.data.tags.get(name) != value}

@@ -54,6 +54,23 @@ def write_manifest(spec: Spec, folder: RunFolder, cases: Sequence[Case], referen
     note_sweep(folder, spec)
 
 
+def changed_models(cases: Sequence[Case], manifest: dict[str, Any]) -> list[str]:
+    """Return a sentence for each model or adapter whose content is not what an earlier run recorded."""
+    changes = []
+    for case in cases:
+        earlier = manifest.get("models", {}).get(case.model)
+        if earlier is None:
+            continue
+        adapter = {"adapter_key": case.given and case.given.key, "processor_key": case.source.processor_key}
+        if earlier["version"] != case.source.version:
+            changes.append(f"The model {case.source.name} has changed since the last run.")
+        elif earlier["adapter_key"] and any(earlier.get(key, now) != now for key, now in adapter.items()):
+            changes.append(f"The adapter or checkpoint {case.model} has changed since the last run.")
+        elif earlier["settings"]["image_processor"] != case.source.image_processor:
+            changes.append(f"The model {case.model} gets its images otherwise than in the last run.")
+    return list(dict.fromkeys(changes))
+
+
 def _model(model: ModelEntry, cases: Sequence[Case]) -> dict[str, Any]:
     """Return what `export` needs to find these very weights again without the spec."""
     case = next(case for case in cases if case.model == model.label)

@@ -1,11 +1,11 @@
 """The units of a sweep's work, each named by a hash of everything that shapes it."""
 
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from sweeper.store.folder import Record, RunFolder, TrialFolder
+from sweeper.store.folder import RunFolder, TrialFolder
 from sweeper.store.storage import Location
 from trainables.attacks import Ask, Attack, Evidence, ExposureSettings, Probed, Relearn, Weigh
 from trainables.attacks.answers import judged
@@ -76,19 +76,17 @@ class Unit:
 
     @property
     def trained(self) -> bool:
-        case = self.case
-        if self.method is None or self.id in case.finished:
+        known = self.case.folder.read_once
+        if self.method is None or self.id in known.intact:
             return True
-        record, basis = self.folder.record(), self.basis
-        if record is None or record.status != "finished" or record.basis != basis:
+        record = self.folder.record()
+        if record is None or record.status != "finished" or record.basis != self.basis:
             return False
-        if case.damaged.get(self.id) == record:
+        if known.damaged.get(self.id) == record or not self.folder.holds_adapter_of(record):
+            known.damaged[self.id] = record
             return False
-        if self.folder.holds_adapter_of(record):
-            case.finished[self.id] = {}
-        else:
-            case.damaged[self.id] = record
-        return self.id in case.finished
+        known.intact.add(self.id)
+        return True
 
     @property
     def references(self) -> dict[str, "Unit"]:
@@ -96,10 +94,15 @@ class Unit:
         return self.case.references(self.case.first_seed if self.seed is None else self.seed)
 
     def metrics(self, split: Split) -> Metrics | None:
-        known = self.case.finished.get(self.id, {})
-        if known.get(split) is None:
-            known[split] = self.folder.metrics(self.case.task, split)
-        return known[split]
+        known = self.case.folder.read_once
+        read = partial(self.folder.metrics, self.case.task, split)
+        return known.value(self.id, (self.case.key, split), read) if self.id in known.intact else read()
+
+    @property
+    def full_utility(self) -> float | None:
+        """The validation utility of which the floor is a share: Vanilla's, or after an erasure the first model's."""
+        vanilla = self.references["vanilla"]
+        return (vanilla.metrics("validation") or {}).get("first_utility") or vanilla.headline("validation")[1]
 
     def outputs(self, split: Split) -> list[str] | None:
         return self.folder.outputs(self.case.task, split)
@@ -116,29 +119,29 @@ class Unit:
 
     def evidence(self, attack: Attack) -> Evidence | None:
         """Return what an attack found on this model, if it has met it."""
+        return self.folder.evidence(self.case.key, attack)
+
+    def judged_answers(self, attack: Attack) -> Evidence | None:
+        """Return the evidence of an attack that only reads the model's saved answers, or None for any other."""
         case = self.case
-        stored = self.folder.evidence(case.key, attack)
-        if stored or not isinstance(attack, Probed) or case.subjects is None:
-            return stored
+        if not isinstance(attack, Probed) or case.subjects is None:
+            return None
         outputs = self.outputs(attack.split)
         if outputs is None:  # as for an `audit.base`, which answers no probes
             return Evidence()
         result = judged(case.subjects, case.task.probes(attack.split), outputs)
-        evidence = Evidence([replace(result, way=PROBE)])
-        self.folder.save_evidence(case.key, attack, evidence)
-        return evidence
+        return Evidence([replace(result, way=PROBE)])
 
     @property
     def suspects(self) -> list[str] | None:
         """The people whom this unit's Vanilla gives away on the discovery questions, once it has been asked."""
         vanilla = self.references["vanilla"]
-        known = self.case.suspects
-        if vanilla.id not in known:
+
+        def read() -> list[str] | None:
             evidence = vanilla.evidence(Ask("discovery")) if vanilla.trained else None
-            if evidence is None:
-                return None
-            known[vanilla.id] = sorted(given_away(evidence.hits))
-        return known[vanilla.id]
+            return None if evidence is None else sorted(given_away(evidence.hits))
+
+        return self.case.folder.read_once.value(vanilla.id, (self.case.key, "suspects"), read)
 
     @property
     def left_out(self) -> list[str]:
@@ -212,16 +215,6 @@ class Case:
     needs: tuple[Location, ...] = ()  # the files that a worker must have
     exposure: ExposureSettings | None = None  # where people are counted
     by_exposure: bool = False  # whether the choice goes by that count
-    suspects: dict[str, list[str]] = field(default_factory=dict, init=False)  # by Vanilla
-    counts: dict[str, dict[str, Any]] = field(default_factory=dict, init=False)  # result columns, by unit
-    probe_errors: dict[str, str] = field(default_factory=dict, init=False)  # of this run, by unit
-    worst_cases: dict[str, Metrics] = field(default_factory=dict, init=False)  # of the audits, by unit
-    # Result columns that count the answers which attacks and audits saw cut off, by unit.
-    cut_off: dict[str, dict[str, int]] = field(default_factory=dict, init=False)
-    # The scores of finished units, which no longer change. Reading them again from a store is slow.
-    finished: dict[str, dict[Split, Metrics | None]] = field(default_factory=dict, init=False)
-    # The records whose adapters were found damaged, by unit, so that those are hashed only once too.
-    damaged: dict[str, Record] = field(default_factory=dict, init=False)
 
     @property
     def model(self) -> str:

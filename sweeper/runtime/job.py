@@ -219,7 +219,7 @@ def _save_outcome(job: Job, ranks: Ranks, runner: TrialRunner, record: Record, l
     task = runner.task
     completed = record.status == "running"
     if completed and job.name == "vanilla":
-        record.forget_set_size = len(task.forget(runner.answer))
+        record.forget_set_size = len(task.forget(runner.answer_for_method))
     if completed and job.setup.placement.strategy.zero_stage == 3:
         # The model may not fit the one device that an actor of the final probes has.
         outputs, cut_off = runner.counting_cut_off(lambda: runner.answer(task.probes("test")))

@@ -1,18 +1,12 @@
-"""Runs the attacks that the models still lack, and races the settings under them until the choice is settled."""
+"""Runs the attacks that models still lack, and counts the people whom each model exposes."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import asdict, replace
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import pandas as pd
-from more_itertools import map_reduce, unique_everseen
-
-from analysis.front import contenders
 from sweeper.outputs.people import Count
-from sweeper.outputs.results import results_table
-from sweeper.outputs.uncertainty import utility_noise
 from sweeper.planning.units import Case, Unit
 from sweeper.runtime.packs import pack_key
 from sweeper.runtime.pool import PoolBatch, as_column
@@ -38,12 +32,12 @@ def _attack(runner: "TrialRunner", adapters: list[Path], rows: list[tuple[Attack
     return asdict(run_attack(runner, attack, replace(strategy, zero_stage=0, offload=False)))
 
 
-class Census:
-    """Runs the attacks that the models still lack. Each meets a model and its control alike."""
+class AttackRunner:
+    """Each attack meets a model and its control alike. Use it in `closing`."""
 
     def __init__(self, run: Run, controls: Controls) -> None:
         self._run = run
-        self._controls = controls
+        self.controls = controls
         self._workers: Workers | None = None
         self._evidence: dict[tuple[Unit, Attack], Evidence | None] = {}
         self._failed: list[tuple[Unit, Attack]] = []
@@ -51,59 +45,12 @@ class Census:
         self._counts: dict[Unit, Count] = {}
         self.failures: list[str] = []
 
-    def find_suspects(self) -> None:
-        """Ask each Vanilla about everyone before the search, since the answers shape the retain set."""
-        vanillas = [unit for unit in self._run.references if unit.name == "vanilla" and unit.trained]
-        vanillas = [unit for unit in vanillas if unit.case.needs_suspects]
-        self.ask_about_everyone(vanillas)
-        self.close()
-        trains_methods = self._run.spec.spaces and not self._run.audit_only
-        for unit in vanillas:
-            if trains_methods and unit.case.task.retains_unexposed and unit.suspects is not None:
-                self._run.display.warn(_retain_notice(unit))
-
     def ask_about_everyone(self, vanillas: Iterable[Unit]) -> None:
         self._attack(
             {(unit, Ask("discovery")): unit.case for unit in vanillas}, "Asking Vanilla about everyone"
         )
 
-    def settle(self, search_on: Callable[[], bool] = lambda: False) -> bool:
-        """Ask every finished model, and settle each case's choice.
-
-        Once it is clear that nothing holds, `search_on` may find more trials. Then return False.
-        """
-        units = self._counted()
-        self.meet([(unit, attack) for unit in units for attack in unit.cheap_attacks], "Counting people")
-        self.meet(self._damaged_relearnings(units), "Attacking again, where the evidence is damaged")
-        chosen = self._race([unit for unit in units if unit.case.by_exposure], cache(search_on))
-        if chosen is None:
-            self.close()  # the search needs their room
-            return False
-        vanillas = [unit for unit in units if unit.name == "vanilla" and unit.case.by_exposure]
-        wanted = [(unit, attack) for unit in chosen for attack in unit.relearning("test")]
-        if self._run.spec.search.algorithm == "ladder":
-            # An erasure's evidence says of each test whether it could have failed.
-            wanted += [(unit, attack) for unit in chosen for attack in unit.relearning("validation")]
-            wanted += [(unit.references["vanilla"], attack) for unit, attack in wanted]
-        else:
-            wanted += [(unit, attack) for unit in vanillas for attack in unit.relearning("test")]
-        self.meet(wanted, "The held-out attacks")
-        return True
-
-    def counts(self) -> list[Count]:
-        """Count every model by the attacks that it has met so far, and add that to its scores."""
-        counts = list(map(self.count, self._counted()))
-        for count in counts:
-            unit = count.unit
-            unit.case.counts.setdefault(unit.id, {}).update(count.columns)
-            cut_off = sum(unit.folder.cut_off_under(unit.case.key, attack) for attack in count.met)
-            unit.case.cut_off.setdefault(unit.id, {})["attacks_cut_off"] = cut_off
-        return counts
-
-    def _counted(self) -> list[Unit]:
-        return [unit for unit in self._run.units if unit.case.exposure and self._is_countable(unit)]
-
-    def _damaged_relearnings(self, units: list[Unit]) -> _Wanted:
+    def with_lost_evidence(self, units: list[Unit]) -> _Wanted:
         """Yield the attacks that a model has met, but whose evidence on it or on its control is lost.
 
         The race might not ask for them again, and the people whom they found would drop out of the count.
@@ -117,57 +64,6 @@ class Census:
             for attack in attacks:
                 if not self._read(unit, attack) or not self._read(control, attack):
                     yield unit, attack
-
-    def _is_countable(self, unit: Unit) -> bool:
-        has_answers = unit.trained and unit.id not in unit.case.probe_errors
-        return has_answers and unit.references["vanilla"].suspects is not None
-
-    def _race(self, units: list[Unit], search_on: Callable[[], bool]) -> list[Unit] | None:
-        """Attack each case's leader until one that has met every attack still leads, and return its models.
-
-        A further attack can only raise a count, so a setting that trails cannot come out ahead.
-        """
-        floor = self._run.spec.select.utility_floor
-        by_case = map_reduce(units, lambda unit: unit.case)
-        for unit in units:
-            noise = 0.0 if self._run.spec.select.strict_floor else utility_noise(unit, floor)
-            unit.case.counts[unit.id] = self.count(unit).columns | {"val_utility_noise": noise}
-        tables = {
-            case: results_table([unit for unit in self._run.units if unit.case is case], floor)
-            for case in by_case
-        }
-
-        def ranking(case: Case) -> list[list[Unit]]:
-            return self._ranking(by_case[case], tables[case], floor)
-
-        def leading(case: Case) -> list[list[Unit]]:
-            best_of_each = list(unique_everseen(ranking(case), lambda setting: setting[0].name))
-            return best_of_each if self._run.spec.exposure.each_method else best_of_each[:1]
-
-        def is_lost() -> bool:
-            best = [ranking(case)[:1] for case in by_case]
-            holds = all(top and not any(self.count(u).val_exposed for u in top[0]) for top in best)
-            return not holds and search_on()
-
-        if is_lost():
-            return None
-        above_floor = [unit for case in by_case for setting in ranking(case) for unit in setting]
-        self.meet(
-            [(unit, unit.relearning("validation")[0]) for unit in above_floor], "Relearning, first round"
-        )
-        while not is_lost():
-            leaders = [unit for case in by_case for setting in leading(case) for unit in setting]
-            wanted = [(unit, attack) for unit in leaders for attack in unit.relearning("validation")]
-            if not self.meet(wanted, "Attacking the leading setting"):
-                return leaders
-        return None
-
-    def _ranking(self, units: list[Unit], results: pd.DataFrame, floor: float) -> list[list[Unit]]:
-        """Return the models of each setting above the floor, the best first, by the evidence so far."""
-        exposed = {unit.id: self.count(unit).val_exposed for unit in units}
-        rows = results.assign(val_exposed=results["trial"].map(exposed).astype(float))
-        by_setting = map_reduce(units, lambda unit: unit.setting)
-        return [by_setting[setting] for setting in contenders(rows, floor)["setting"]]
 
     def count(self, unit: Unit) -> Count:
         control = self._control(unit)
@@ -189,13 +85,16 @@ class Census:
         return self._counts[unit]
 
     def _control(self, unit: Unit) -> Unit | None:
-        return self._controls.of(unit) if self._controls.exist_for(unit.case) else None
+        return self.controls.of(unit) if self.controls.exist_for(unit.case) else None
 
     def _read(self, model: Unit | None, attack: Attack) -> Evidence | None:
         if model is None:
             return Evidence()  # without a control, everything that comes out counts
         if (model, attack) not in self._evidence:
-            self._evidence[model, attack] = model.evidence(attack)
+            evidence = model.evidence(attack)
+            if evidence is None and (evidence := model.judged_answers(attack)) and evidence.results:
+                model.folder.save_evidence(model.case.key, attack, evidence)  # judging takes a while
+            self._evidence[model, attack] = evidence
         return self._evidence[model, attack]
 
     def meet(self, wanted: _Wanted, title: str) -> bool:
@@ -213,7 +112,7 @@ class Census:
         self._workers = self._workers or Workers(self._run.dispatch)
         batches = {}
         for model, attack in sorted(missing, key=lambda pair: (pair[0].case.source.key, pair[0].case.key)):
-            setup = self._controls.setup(model, needed[model, attack])
+            setup = self.controls.setup(model, needed[model, attack])
             rows = as_column([(attack, setup.placement.strategy)])
             amplifies = isinstance(attack, Relearn) and attack.gain != 1
             key = pack_key(model.case, filter(None, [model.method]), amplifies)
@@ -240,6 +139,26 @@ class Census:
     def close(self) -> None:
         if self._workers:
             self._workers.close()
+
+
+def ask_vanillas(run: Run, attacks: AttackRunner) -> None:
+    """Ask each Vanilla about everyone before the search, since the answers shape the retain set."""
+    attacks.ask_about_everyone(_vanillas_to_ask(run))
+    attacks.close()
+
+
+def tell_who_is_left_out(run: Run) -> None:
+    for vanilla in _vanillas_to_ask(run):
+        if run.spec.spaces and vanilla.case.task.retains_unexposed and vanilla.suspects is not None:
+            run.display.warn(_retain_notice(vanilla))
+
+
+def _vanillas_to_ask(run: Run) -> list[Unit]:
+    return [
+        unit
+        for unit in run.references
+        if unit.name == "vanilla" and unit.trained and unit.case.needs_suspects
+    ]
 
 
 def _retain_notice(vanilla: Unit) -> str:

@@ -16,6 +16,12 @@ class Controls:
         self._run = run
         self.external_base = cache(self._locate_external_base)
 
+    def check(self) -> None:
+        """Refuse early an `audit.base` that cannot be found."""
+        for case in self._run.cases:
+            if case.exposure and self.exist_for(case) and case.base() is None:
+                self.external_base(case)
+
     def exist_for(self, case: Case) -> bool:
         return case.base() is not None or self._run.spec.audit.base is not None
 

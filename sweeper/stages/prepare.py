@@ -2,49 +2,46 @@
 
 from collections.abc import Callable
 
+from sweeper.outputs.display import Display
+from sweeper.outputs.monitor import Monitor
+from sweeper.outputs.tracking import Tracker
 from sweeper.planning.cases import make_cases
-from sweeper.planning.manifest import write_manifest
 from sweeper.planning.units import Case
 from sweeper.runtime.cluster.allocation import Allocation
 from sweeper.runtime.cluster.connection import Cluster
 from sweeper.runtime.cluster.waiting import NodeWatch
-from sweeper.stages.audit import Auditor
-from sweeper.stages.controls import Controls
+from sweeper.spec.schema import Spec
 from sweeper.stages.run import Run
 from sweeper.store import storage
+from sweeper.store.folder import RunFolder
 
 
-def prepare(run: Run, cluster: Cluster, controls: Controls, auditor: Auditor) -> None:
-    watch = NodeWatch(run.spec.resources.node_timeout, run.display.say)
-    run.allocation = Allocation(cluster, run.spec, watch, run.display.warn)
-    run.display.warn(*run.spec.notices)
-    run.display.stage("Checking the data and the models")
-    run.cases = _make_cases(run) if run.audit_only else _make_cases(run, run.display.warn)
-    if run.audit_only or run.spec.audit.trials:
-        auditor.check()
-    for case in run.cases:
-        if case.exposure and controls.exist_for(case) and case.base() is None:
-            controls.external_base(case)
-    _settle_precision(run)
-    if run.audit_only:
-        auditor.reopen()
-    else:
-        write_manifest(run.spec, run.folder, run.cases, run.references)
-    if not cluster.private:
-        run.require_shared_files()
+def prepare(
+    spec: Spec, folder: RunFolder, display: Display, cluster: Cluster, warn: Callable[[str], None]
+) -> Run:
+    """Find the data, the models and room for them. `warn` hears the notices about the data and the models."""
+    watch = NodeWatch(spec.resources.node_timeout, display.say)
+    allocation = Allocation(cluster, spec, watch, display.warn)
+    display.warn(*spec.notices)
+    display.stage("Checking the data and the models")
+    folder = RunFolder(folder.path)  # it knows nothing that an earlier sweep of this command has read
+    cases = make_cases(spec, folder, _on_gpu(allocation), warn)
+    if _gpus_turn_out_unreal(allocation, cases):
+        cases = make_cases(spec, folder, _on_gpu(allocation), lambda notice: None)
+    tracker = Tracker(spec, folder, display.warn)
+    monitor = Monitor(display, tracker, spec.select.utility_floor)
+    return Run(spec, folder, cases, allocation, display, tracker, monitor)
 
 
-def _make_cases(run: Run, warn: Callable[[str], None] = lambda notice: None) -> list[Case]:
-    on_gpu = {model: placement.on_gpu for model, placement in run.allocation.placements.items()}
-    return make_cases(run.spec, run.folder, on_gpu, warn)
+def _on_gpu(allocation: Allocation) -> dict[str, bool]:
+    return {model: placement.on_gpu for model, placement in allocation.placements.items()}
 
 
-def _settle_precision(run: Run) -> None:
+def _gpus_turn_out_unreal(allocation: Allocation, cases: list[Case]) -> bool:
     """Ask a live node whether the GPUs are real. That decides the precision, which is part of every id."""
-    ran_on_gpus = any(storage.names(case.vanilla(case.first_seed).folder.path) for case in run.cases)
-    if run.allocation.cluster.private or not run.allocation.on_gpus or ran_on_gpus:
-        return
-    with run.allocation.worker_nodes():
-        run.allocation.check_gpus()
-    if not run.allocation.on_gpus:
-        run.cases = _make_cases(run)
+    ran_on_gpus = any(storage.names(case.vanilla(case.first_seed).folder.path) for case in cases)
+    if allocation.cluster.private or not allocation.on_gpus or ran_on_gpus:
+        return False
+    with allocation.worker_nodes():
+        allocation.check_gpus()
+    return not allocation.on_gpus

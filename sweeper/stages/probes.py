@@ -36,13 +36,13 @@ def unanswered(
 
 def answer_probes(
     run: Run, wanted: Sequence[tuple[Unit, Split]], title: str, before_trials: bool = False
-) -> None:
-    """Answer these splits on the pool, and save each one as soon as it is complete.
+) -> dict[Unit, str]:
+    """Answer these splits on the pool, save each as soon as it is complete, and return why any model failed.
 
     `before_trials` it takes every worker that it can use, since the trials will need them anyway.
     """
     if not wanted:
-        return
+        return {}
     dispatch = run.dispatch
     run.display.stage(title)
     split_into_batches = cache(_split_into_batches)
@@ -55,11 +55,12 @@ def answer_probes(
 
     answers: dict[tuple[Unit, Split], dict[int, str]] = defaultdict(dict)
     cut_off: Counter[tuple[Unit, Split]] = Counter()
+    errors = {}
     seconds = 0.0
     outcomes = run_on_pool(_answer, batches, dispatch, 1 if before_trials else _MIN_BATCHES_PER_ACTOR)
     for count, ((unit, split, indices), outcome) in enumerate(outcomes, 1):
         if outcome.failure:
-            unit.case.probe_errors[unit.id] = f"its probes could not be answered: {outcome.failure}"
+            errors[unit] = f"its probes could not be answered: {outcome.failure}"
             storage.write(unit.folder.error_log, outcome.details)
         else:
             answers[unit, split].update(zip(indices, outcome.value, strict=True))
@@ -70,6 +71,7 @@ def answer_probes(
         seconds += outcome.seconds
         run.display.update(count / len(batches))
     run.folder.update_manifest(probe_seconds=run.folder.manifest().get("probe_seconds", 0) + seconds)
+    return errors
 
 
 def _loading_order(unit: Unit) -> tuple[str, ...]:
@@ -93,6 +95,6 @@ def _save(unit: Unit, split: Split, outputs: list[str], cut_off: int) -> None:
     unit.folder.drop_tallies(task, split)  # those of answers that were damaged
     metrics = {} if split == "discovery" else task.score(split, outputs)
     unit.folder.save_answers(task, split, outputs, metrics, cut_off)
-    unit.case.finished.get(unit.id, {}).pop(split, None)  # the scores of those too
+    unit.case.folder.read_once.forget_values(unit.id)  # the scores of those too
     if split == "test":
         unit.tallies()  # while these answers' scores are still cached

@@ -4,45 +4,59 @@ from sweeper.outputs import cut_off
 from sweeper.planning.units import Unit
 from sweeper.stages.probes import answer_probes, unanswered
 from sweeper.stages.run import Run
+from sweeper.tuning.opening import studies_of
+from sweeper.tuning.studies import Study
 
 
-def search(run: Run) -> None:
-    """Run the trials that the open studies have left."""
-
-    def list_trials() -> None:
-        unopened = sum((study.budget - len(study.settings)) * len(study.seeds) for study in run.studies)
-        trials = [unit.id for unit in run.trials]
-        run.folder.update_manifest(trials=trials, planned=len(trials) + unopened)
-
-    list_trials()
-    if any(study.remaining for study in run.studies):
-        from sweeper.tuning.tuner import run_trials
-
-        run.monitor.consider(run.trials)
-        # A pool loads the model anew. Where the trials would be its only work, each answers while it is loaded.
-        run.dispatch.trials_answer_test = not unanswered(run.references)
-        run_trials(run.spec, run.studies, run.dispatch, run.monitor, list_trials)
-        list_trials()  # a run may have added rows at other scales
-
-
-def open_studies(run: Run) -> None:
+def answer_references(run: Run) -> dict[Unit, str]:
+    """Get the references' answers that the search needs, and return why any model failed."""
     spec = run.spec
     if not spec.spaces:
-        return
+        return {}
     # Fine-tuning has answered these, except for a second scope, a Vanilla that the user gave, or changed probes.
     wanted = unanswered([unit for unit in run.references if unit.name != "base"], ["validation"])
     given = [case.vanilla(0) for case in run.cases if case.given and spec.benchmark.has_pairs]
     wanted += unanswered(given, ["discovery"])
     if wanted:  # this pool then answers all of the references' probes, which spares the last one
         wanted = list(dict.fromkeys(wanted + unanswered(run.references)))
-    answer_probes(run, wanted, "Answering the references' probes", before_trials=True)
+    return answer_probes(run, wanted, "Answering the references' probes", before_trials=True)
+
+
+def open_studies(run: Run) -> list[Study]:
+    spec = run.spec
+    if not spec.spaces:
+        return []
     records = run.folder.trial_records() if spec.search.algorithm in ("optuna", "front") else {}
+    studies = []
     for case in run.cases:
         vanillas = dict.fromkeys(map(case.vanilla, spec.seeds))
         for vanilla in vanillas:
             case.task.check_vanilla(vanilla.metrics("validation") or {})
         worthwhile = [vanilla for vanilla in vanillas if _worth_unlearning(run, vanilla)]
-        run.open_studies(case, [seed for seed in spec.seeds if case.vanilla(seed) in worthwhile], records)
+        seeds = [seed for seed in spec.seeds if case.vanilla(seed) in worthwhile]
+        studies += studies_of(spec, case, seeds, records)
+    return studies
+
+
+def search(run: Run, studies: list[Study]) -> list[Unit]:
+    """Run the trials that the studies have left, and return all of their trials."""
+
+    def list_trials() -> list[Unit]:
+        trials = [unit for study in studies for unit in study.units]
+        unopened = sum((study.budget - len(study.settings)) * len(study.seeds) for study in studies)
+        run.folder.update_manifest(trials=[unit.id for unit in trials], planned=len(trials) + unopened)
+        return trials
+
+    trials = list_trials()
+    if not any(study.remaining for study in studies):
+        return trials
+    from sweeper.tuning.tuner import run_trials
+
+    run.monitor.consider(trials)
+    # A pool loads the model anew. Where the trials would be its only work, each answers while it is loaded.
+    run.dispatch.trials_answer_test = not unanswered(run.references)
+    run_trials(run.spec, studies, run.dispatch, run.monitor, list_trials)
+    return list_trials()  # a run may have added rows at other scales
 
 
 def _worth_unlearning(run: Run, vanilla: Unit) -> bool:

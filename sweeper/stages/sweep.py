@@ -1,125 +1,116 @@
-"""`sweeper run` and `sweeper audit`: takes a spec through the stages to its results."""
+"""`sweeper run` and `sweeper audit`, each as its list of stages."""
 
-import os
-import shutil
-import traceback
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
-from pathlib import Path
+from collections.abc import Sequence
+from contextlib import closing
 
 from analysis.sweep import Sweep
-from sweeper.outputs import cut_off
 from sweeper.outputs.display import Display
-from sweeper.runtime.cluster.connection import ray_environment
-from sweeper.runtime.cluster.nodes import remove_mirrors
-from sweeper.runtime.cluster.waiting import NoNodesError
+from sweeper.planning.manifest import changed_models, write_manifest
 from sweeper.spec.loading import with_released_defaults
 from sweeper.spec.schema import Spec
-from sweeper.stages.attacks import Census
-from sweeper.stages.audit import Auditor
+from sweeper.stages import audit, race
+from sweeper.stages.attacks import AttackRunner, ask_vanillas, tell_who_is_left_out
 from sweeper.stages.controls import Controls
-from sweeper.stages.ladder import Ladder
-from sweeper.stages.prepare import prepare
+from sweeper.stages.models import Models
 from sweeper.stages.probes import answer_probes, unanswered
-from sweeper.stages.publish import publish
+from sweeper.stages.publish import Swept, publish
 from sweeper.stages.references import make_references
+from sweeper.stages.reopen import reopen
 from sweeper.stages.run import Run
-from sweeper.stages.search import open_studies, search
+from sweeper.stages.search import answer_references, open_studies, search
+from sweeper.stages.session import claimed, opened
 from sweeper.store.folder import RunFolder
-from sweeper.store.log import open_log
-from sweeper.store.storage import Remote
-from trainables.disk import writing_to
-from trainables.errors import InputError
+from sweeper.tuning.ladder import Ladder
 from trainables.plugins import change_notices
 
 
-def _run_stages(run: Run) -> Sweep:
-    controls = Controls(run)
-    census = Census(run, controls)
-    auditor = Auditor(run, controls, census)
-    ladder = Ladder(run)
-    earlier = run.folder.manifest()
-    with ray_environment(run.spec.plugins) as cluster:
-        prepare(run, cluster, controls, auditor)
-        run.display.warn(*(f"{change} Its work is done anew." for change in run.changed_models(earlier)))
-        run.display.warn(*change_notices(run.spec.plugins, earlier.get("plugin_keys", {})))
-        try:
-            if not run.audit_only:
-                make_references(run)
-            census.find_suspects()
-            if not run.audit_only:
-                open_studies(run)
-                ladder.start()
-            while True:  # only a ladder goes round again
-                if not run.audit_only:
-                    search(run)
-                answer_probes(run, unanswered(run.units), "Answering the final probes")
-                run.display.close()
-                if census.settle(ladder.climb):
-                    break
-            census.counts()  # which trials are audited may depend on them
-            auditor.audit()
-            run.counts = census.counts()
-        finally:
-            census.close()
-            if isinstance(run.folder.path, Remote) and not cluster.private:
-                remove_mirrors(run.folder)
-    damaged = dict.fromkeys(unit.folder.adapter for unit in run.units if unit.id in unit.case.damaged)
-    run.display.warn(*(f"{adapter} was damaged or missing, and was not used." for adapter in damaged))
-    run.display.warn(*cut_off.notices(run.references))
-    return publish(run, census, auditor)
-
-
-def run_sweep(spec: Spec, folder: RunFolder, display: Display, audit: Sequence[str] | None = None) -> Sweep:
-    """Do whatever the folder still lacks, and return its results.
-
-    With `audit`, train nothing, and audit these trials, or the chosen ones if it is empty.
-    """
+def run_sweep(spec: Spec, folder: RunFolder, display: Display) -> Sweep:
+    """Do whatever the folder still lacks, and return its results."""
     with claimed(folder, display):
-        if folder.predates_exposure():
-            spec = with_released_defaults(spec)
-        return run_claimed(Run(spec, folder, display, audit))
+        return sweep_claimed(_as_begun(spec, folder), folder, display).sweep
 
 
-@contextmanager
-def claimed(folder: RunFolder, display: Display) -> Iterator[None]:
-    """Keep other runs out of the folder, and send the libraries' output to its log."""
-    if isinstance(folder.path, Path) and "working_dir_files" in folder.path.parts:
-        raise InputError(
-            "The results would land in this Ray job's temporary folder, which Ray deletes. "
-            "Give --out an absolute path on shared storage, or an s3:// or gs:// address."
-        )
-    with writing_to(folder.local), folder.claim(display.warn), _library_output_to(folder.log):
-        yield
+def run_audit(spec: Spec, folder: RunFolder, display: Display, trials: Sequence[str]) -> Sweep:
+    """Audit the trials whose ids have these starts, or without any the chosen ones. It trains nothing."""
+    with claimed(folder, display):
+        return audit_claimed(_as_begun(spec, folder), folder, display, trials).sweep
 
 
-def run_claimed(run: Run) -> Sweep:
-    """Take a run through the stages, in a folder that is `claimed`."""
-    status = "FAILED"  # of the sweep's run in MLflow
-    try:
-        sweep = _run_stages(run)
-        status = "FAILED" if sweep.failed else "FINISHED"
-        return sweep
-    except (KeyboardInterrupt, NoNodesError):
-        status = "KILLED"
-        raise
-    finally:
-        run.monitor.close(status)
-        shutil.rmtree(run.folder.scratch, ignore_errors=True)
+def _as_begun(spec: Spec, folder: RunFolder) -> Spec:
+    return with_released_defaults(spec) if folder.predates_exposure() else spec
 
 
-@contextmanager
-def _library_output_to(path: Path) -> Iterator[None]:
-    # Left open, since libraries keep the stream in their log handlers.
-    log = open_log(path)
-    terminal = os.dup(2)
-    os.dup2(log.fileno(), 2)  # Ray's C++ side writes to the descriptor itself
-    try:
-        with redirect_stdout(log), redirect_stderr(log):
-            yield
-    except OSError:
-        traceback.print_exc(file=log)  # the terminal gets only one line
-        raise
-    finally:
-        os.dup2(terminal, 2)
-        os.close(terminal)
+def sweep_claimed(spec: Spec, folder: RunFolder, display: Display) -> Swept:
+    """`run_sweep`, in a folder that the caller has `claimed`."""
+    earlier = folder.manifest()
+    with opened(spec, folder, display, display.warn) as session:
+        run = session.run
+        controls = Controls(run)
+        if spec.audit.trials:
+            audit.check(run, controls)
+        controls.check()
+        write_manifest(spec, run.folder, run.cases, run.references)
+        _check_cluster(run)
+        display.warn(*(f"{change} Its work is done anew." for change in changed_models(run.cases, earlier)))
+        display.warn(*change_notices(spec.plugins, earlier.get("plugin_keys", {})))
+        with closing(AttackRunner(run, controls)) as attacks:
+            make_references(run)
+            ask_vanillas(run, attacks)
+            tell_who_is_left_out(run)
+            models = _search_until_one_holds(run, attacks)
+            found = race.settle(run, attacks, models)
+            tables = audit.audit(run, attacks, models, audit.listed_in_spec(run, models, found), named=[])
+        session.leave_cluster()
+        return session.ended_with(publish(run, attacks, models, found, tables))
+
+
+def audit_claimed(spec: Spec, folder: RunFolder, display: Display, trials: Sequence[str]) -> Swept:
+    """`run_audit`, in a folder that the caller has `claimed`."""
+    earlier = folder.manifest()
+    with opened(spec, folder, display, warn=lambda notice: None) as session:
+        run = session.run
+        controls = Controls(run)
+        audit.check(run, controls)
+        controls.check()
+        models, named = reopen(run, trials)
+        _check_cluster(run)
+        display.warn(*change_notices(spec.plugins, earlier.get("plugin_keys", {})))
+        with closing(AttackRunner(run, controls)) as attacks:
+            ask_vanillas(run, attacks)
+            models = _answered(run, models)
+            found = race.settle(run, attacks, models)
+            if not trials:  # a `--set` may have had the race choose anew
+                named += [
+                    unit for unit in audit.marked(run, models, found, "chosen") if unit.case.by_exposure
+                ]
+            # A choice by the worst case needs its candidates' audits, whichever trials were asked for.
+            listed = audit.listed_in_spec(run, models, found) if spec.select.worst_case else []
+            tables = audit.audit(run, attacks, models, listed, named)
+        session.leave_cluster()
+        return session.ended_with(publish(run, attacks, models, found, tables))
+
+
+def _check_cluster(run: Run) -> None:
+    if not run.allocation.cluster.private:
+        run.require_shared_files()
+
+
+def _search_until_one_holds(run: Run, attacks: AttackRunner) -> Models:
+    """Only a ladder goes round more than once."""
+    errors = answer_references(run)
+    studies = open_studies(run)
+    ladder = Ladder(run.spec, studies)
+    ladder.start()
+    while True:
+        trials = search(run, studies)
+        models = _answered(run, Models(run.references, trials, errors))
+        errors = models.errors
+        if race.finds_one_that_holds(run, attacks, models) or not ladder.climb():
+            return models
+        attacks.close()  # the search needs their workers' room
+
+
+def _answered(run: Run, models: Models) -> Models:
+    errors = answer_probes(run, unanswered(models.all), "Answering the final probes")
+    run.display.close()
+    return Models(models.references, models.trials, models.errors | errors)

@@ -3,7 +3,7 @@
 import json
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -12,6 +12,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field
 
 from sweeper.store import checksums, lock, storage
+from sweeper.store.read_once import ReadOnce
 from sweeper.store.storage import Location, Remote
 from trainables.attacks import VERSION, Attack, Evidence
 from trainables.benchmarks import Metrics, Split, Tally, Task
@@ -212,10 +213,10 @@ class TrialFolder:
         stored = asdict(evidence) | {"attack": attack.to_json(), "cut_off": cut_off}
         checksums.write(self._evidence(case_key, attack), _json(stored))
 
-    def cut_off_under(self, case_key: str, attack: Attack) -> int:
-        """Return how many of the answers to an attack ended at the token limit."""
-        stored = checksums.read_json(self._evidence(case_key, attack)) or {}
-        return int(stored.get("cut_off", 0))
+    def cut_off_under(self, case_key: str, attacks: Iterable[Attack]) -> int:
+        """Return how many of the answers to these attacks ended at the token limit."""
+        stored = (checksums.read_json(self._evidence(case_key, attack)) or {} for attack in attacks)
+        return sum(int(each.get("cut_off", 0)) for each in stored)
 
     def attacks_on_file(self, case_key: str, attacks: Sequence[Attack]) -> list[Attack]:
         """Return those of the attacks that this model has met, whether or not their evidence is intact."""
@@ -258,6 +259,7 @@ class RunFolder:
         self.log = self.local / "sweeper.log"
         self.features = self.local / "cache" / "features"
         self.scratch = self.local / "cache" / "ray"
+        self.read_once = ReadOnce()
 
     @classmethod
     def at(cls, text: str | Path) -> "RunFolder":

@@ -8,15 +8,14 @@ from sweeper.planning.units import Case, Unit
 from sweeper.spec.schema import Spec
 from sweeper.spec.space import Space
 from sweeper.store.folder import Record
-from sweeper.tuning.studies import Study
 from trainables.scaling.points import Place
 
 
-def saved_study(
+def saved_trials(
     spec: Spec, case: Case, space: Space, rows: pd.DataFrame, records: Mapping[str, Record]
-) -> Study:
-    """Return a study of the finished trials among these rows. It trains nothing."""
-    study = Study(spec, case, space, spec.seeds)
+) -> list[Unit]:
+    """Return the method's finished trials among these rows."""
+    trials = []
     for row in rows[(rows["method"] == space.method.name) & (rows["status"] == "finished")].itertuples():
         if record := records.get(row.trial):
             params = dict(record.params)
@@ -24,7 +23,7 @@ def saved_study(
             if spec.scales(space):
                 place = Place(*(params.pop(name, 1.0) for name in Place._fields))
             method, vanilla = space.method.model_validate(params), case.vanilla(record.seed)
-            unit = Unit(case, row.trial, row.setting, method.name, method, record.seed, vanilla, place)
-            study.settings.setdefault(method, []).append(unit)
-    study.budget = len(study.settings)
-    return study
+            trials.append(
+                Unit(case, row.trial, row.setting, method.name, method, record.seed, vanilla, place)
+            )
+    return trials

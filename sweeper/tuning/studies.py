@@ -1,18 +1,13 @@
 """A study is one method on one case. It hands out trials, and learns from those that end."""
 
 import math
-import warnings
 from collections import defaultdict, deque
 from itertools import pairwise
-from statistics import fmean
 from typing import Any
 
 from sweeper.planning.units import Case, Unit
-from sweeper.spec.schema import Spec, known_settings
-from sweeper.spec.space import Space, is_ordered
-from sweeper.store.folder import Record
-from trainables.attacks.evidence import given_away
-from trainables.keys import key_of
+from sweeper.spec.schema import Spec
+from sweeper.spec.space import Space
 from trainables.methods import GradientMethod, Method
 from trainables.scaling.tracing import Tracing
 
@@ -49,8 +44,12 @@ class Study:
         return math.ceil(self.budget / self.rounds) * len(self.seeds)
 
     def add(self, method: Method) -> None:
-        units = self.settings[method] = [self._trial(method, seed) for seed in self.seeds]
+        units = self.settings[method] = [self.trial(method, seed) for seed in self.seeds]
         self._waiting += [unit for unit in units if not self._is_settled(unit)]
+
+    def add_to_budget(self, method: Method) -> None:
+        self.budget += 1
+        self.add(method)
 
     def share_runs(self) -> None:
         """Chain the trials that differ only in length, so that each continues from the next shorter one's end."""
@@ -81,7 +80,7 @@ class Study:
         """Return what the trial is to find out by scaling its change, if anything."""
         return None
 
-    def _trial(self, method: Method, seed: int) -> Unit:
+    def trial(self, method: Method, seed: int) -> Unit:
         return self.case.trial(method, seed)
 
     def _is_settled(self, unit: Unit) -> bool:
@@ -89,167 +88,3 @@ class Study:
         record = unit.folder.record()
         status = record and record.status
         return unit.trained or status == "diverged" or (status == "pruned" and self.prunes)
-
-
-class LadderStudy(Study):
-    """A grid whose settings are opened one by one. It starts with those that an earlier run has begun."""
-
-    def __init__(self, spec: Spec, case: Case, space: Space, seeds: list[int]) -> None:
-        super().__init__(spec, case, space, seeds)
-        self._closed: deque[tuple[int, Method]] = deque()
-        for rung, method in space.rungs():
-            if any(self._trial(method, seed).folder.record() for seed in seeds):
-                self.add(method)
-            else:
-                self._closed.append((rung, method))
-        self.budget = len(self.settings)
-
-    @property
-    def next_rung(self) -> int | None:
-        return self._closed[0][0] if self._closed else None
-
-    def is_high_enough(self, floor: float) -> bool:
-        """Say whether it trains from Base, and has reached the floor. Its rungs can add utility, and remove no data."""
-        if self.space.method.starts_from != "base":
-            return False
-        for unit in self.units:
-            vanilla = unit.references["vanilla"]
-            first = (vanilla.metrics("validation") or {}).get("first_utility") or vanilla.headline(
-                "validation"
-            )[1]
-            if unit.trained and (unit.headline("validation")[1] or 0) >= floor * (first or 1):
-                return True
-        return False
-
-    def open_next(self) -> None:
-        self.add(self._closed.popleft()[1])
-        self.budget = len(self.settings)
-
-
-class OptunaStudy(Study):
-    """Multi-objective TPE on a setting's mean exposure or leak, and utility. Its history is the run folder."""
-
-    rounds = 3
-
-    def __init__(
-        self, spec: Spec, case: Case, space: Space, seeds: list[int], records: dict[str, Record]
-    ) -> None:
-        import optuna
-
-        super().__init__(spec, case, space, seeds)
-        optuna.logging.set_verbosity(optuna.logging.ERROR)
-        # Optuna picks an index into a sorted list of numbers, so that it learns from the neighbours.
-        self._sorted_axes = {
-            name: sorted(axis)
-            for name, axis in space.swept.items()
-            if isinstance(axis, list) and is_ordered(axis)
-        }
-        self._axes = {name: self._distribution(name, axis) for name, axis in space.swept.items()}
-        earlier = self._earlier_points(records)[: self.budget]
-        # A resumed search must not draw its first points again.
-        seed = int(key_of(spec.search.seed, len(earlier)), 16) % 2**32
-        startup_trials = min(10, max(2, self.budget // 3))
-        with warnings.catch_warnings(action="ignore"):
-            sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=startup_trials)
-        self._study = optuna.create_study(directions=["minimize", "maximize"], sampler=sampler)
-        self._asked: dict[Method, Any] = {}
-        self._fallback = space.samples(spec.search.seed)
-        for point in earlier:
-            self._enqueue(point)
-            self._ask()
-
-    def next_trial(self) -> Unit | None:
-        repeats = 0
-        while not self._waiting and len(self.settings) < self.budget:
-            if repeats >= 20:  # TPE has settled on points that were tried
-                fresh = next((method for method in self._fallback if method not in self.settings), None)
-                if fresh is None:
-                    self.budget = len(self.settings)
-                    break
-                self._enqueue(self.space.point_of(fresh.resolved()) or {})
-            repeats = 0 if self._ask() else repeats + 1
-        return super().next_trial()
-
-    def tell(self, unit: Unit) -> None:
-        assert unit.method is not None
-        self._conclude(unit.method)
-
-    def _enqueue(self, point: dict[str, Any]) -> None:
-        indices = {name: axis.index(point[name]) for name, axis in self._sorted_axes.items() if name in point}
-        self._study.enqueue_trial(point | indices)
-
-    def _ask(self) -> bool:
-        """Take Optuna's next point, and say whether it is new."""
-        import optuna
-
-        asked = self._study.ask(self._axes)
-        numbers = {name: axis[asked.params[name]] for name, axis in self._sorted_axes.items()}
-        method = self.space.setting(asked.params | numbers)
-        if method in self.settings:
-            self._study.tell(asked, state=optuna.trial.TrialState.FAIL)
-            return False
-        self._asked[method] = asked
-        self.add(method)
-        self._conclude(method)
-        return True
-
-    def _conclude(self, method: Method) -> None:
-        """Tell Optuna the setting's mean scores, once all its seeds have ended."""
-        units = self.settings[method]
-        records = [unit.folder.record() for unit in units]
-        ended = all(record and record.status != "running" for record in records)
-        if method in self._asked and ended and not any(unit in self._waiting for unit in units):
-            # A trial that gave no score counts as the worst, so that the search leaves its neighbourhood.
-            scores = list(map(self._scores, units))
-            leak = fmean(1.0 if leak is None else leak for leak, _ in scores)
-            self._study.tell(self._asked.pop(method), [leak, fmean(utility or 0.0 for _, utility in scores)])
-
-    def _scores(self, unit: Unit) -> tuple[float | None, float | None]:
-        """Return the score to lower and the validation utility. A pruned trial has those at which it was cut."""
-        leak, utility = unit.headline("validation")
-        exposure = _graded_exposure(unit) if unit.case.by_exposure and unit.trained else None
-        return leak if exposure is None or leak is None else exposure, utility
-
-    def _earlier_points(self, records: dict[str, Record]) -> list[dict[str, Any]]:
-        points = {}
-        for key, record in sorted(records.items(), key=lambda item: item[1].started):
-            point = record.method == self.space.method.name and self.space.point_of(record.params)
-            if point:
-                trial = self.case.trial(self.space.setting(point), record.seed)
-                if trial.id == key:
-                    points[trial.setting] = point
-        return list(points.values())
-
-    def _distribution(self, name: str, axis: Any) -> Any:
-        from optuna import distributions
-
-        if name in self._sorted_axes:
-            return distributions.IntDistribution(0, len(axis) - 1)
-        if isinstance(axis, list):
-            return distributions.CategoricalDistribution(axis)
-        kind = distributions.IntDistribution if axis.is_integer else distributions.FloatDistribution
-        return kind(axis.low, axis.high, log=axis.log)
-
-
-def _graded_exposure(unit: Unit) -> float | None:
-    """Return the share of people that asking exposes. Familiarity adds less than a person, and so a slope at 0."""
-    evidence = [unit.evidence(attack) for attack in unit.cheap_attacks if not attack.is_held_out]
-    found = [each for each in evidence if each]
-    if len(found) < len(evidence) or unit.case.subjects is None:
-        return None
-    people = len(given_away(hit for each in found for hit in each.hits))
-    slope = max(each.familiarity or 0 for each in found)
-    return (people + slope) / (len(unit.case.subjects.ids) + 1)
-
-
-def open_study(spec: Spec, case: Case, space: Space, seeds: list[int], records: dict[str, Record]) -> Study:
-    if spec.adapts(space):
-        return OptunaStudy(spec, case, space, seeds, records)
-    if spec.search.algorithm == "ladder":
-        return LadderStudy(spec, case, space, seeds)
-    study = Study(spec, case, space, seeds)
-    for method in known_settings(spec, space):
-        study.add(method)
-    study.budget = len(study.settings)
-    study.share_runs()
-    return study

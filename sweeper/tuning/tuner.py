@@ -49,7 +49,7 @@ class _StudySearcher(_Unsaved, Searcher):
     """Takes the studies in order, the widest trials first. Narrower ones fill the gaps that those leave."""
 
     def __init__(
-        self, studies: list[Study], dispatch: Dispatch, monitor: Monitor, on_new_setting: Callable[[], None]
+        self, studies: list[Study], dispatch: Dispatch, monitor: Monitor, on_new_setting: Callable[[], object]
     ) -> None:
         super().__init__()
         self._studies = sorted(studies, key=lambda study: -dispatch.placement(study.case).cluster_share)
@@ -189,7 +189,11 @@ class _Pruner(_Unsaved, FIFOScheduler):
 
 
 def run_trials(
-    spec: Spec, studies: list[Study], dispatch: Dispatch, monitor: Monitor, on_new_setting: Callable[[], None]
+    spec: Spec,
+    studies: list[Study],
+    dispatch: Dispatch,
+    monitor: Monitor,
+    on_new_setting: Callable[[], object],
 ) -> None:
     remaining = sum(study.remaining for study in studies)
     monitor.stage("Unlearning", jobs=remaining)

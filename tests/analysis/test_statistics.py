@@ -9,6 +9,7 @@ from scipy import stats
 from analysis.compare import hypervolume, standings
 from analysis.findings import crossed_risks, differences, doubts, recommendation
 from analysis.intervals import DRAWS, bound_after_zero, interval, over_seeds, resample
+from analysis.verdict import verdict
 from tests.analysis.made_up import sweep_of, trial
 
 TENTHS = st.integers(0, 10) | st.just(math.nan)
@@ -69,7 +70,7 @@ def test_a_difference_inside_the_noise_is_a_tie():
         ("d", ""),
     ]
     assert "Its leak ties with that of b." in recommendation(case)
-    assert "do not rely on it" in " ".join(recommendation(sweep_of(trial("a", 0.79, 1)).cases[0]))
+    assert "do not rely on it" in verdict(sweep_of(trial("a", 0.79, 1)).cases[0])[2]
     assert "none is chosen" in recommendation(sweep_of(trial("a", 0, 0.9)).cases[0])[0]
 
 

@@ -108,7 +108,7 @@ def test_the_next_ladder_is_climbed_only_while_nothing_holds(monkeypatch, turn, 
         epochs = methods.get("retrain", {}).get("epochs", [None])[0]
         after = Mock(exposed=exposed, failed=[], unit=Mock(params={"epochs": epochs}))
         findings = Mock(after=after, utility=lambda: {"after": utility})
-        return run._Outcome(methods, Mock(**{"spec.select.utility_floor": 0.95}), "trial", findings)
+        return run._Outcome(methods, Mock(**{"run.spec.select.utility_floor": 0.95}), "trial", findings)
 
     monkeypatch.setattr(run, "_sweep", sweep)
     retraining = Retraining(turn, Coverage("whole"), recipe={"epochs": [3, 10]})
@@ -178,7 +178,7 @@ def test_a_retraining_that_misses_the_floor_leaves_a_closed_request_as_it_was(er
         pending.save()
         swept.append(list(methods))
         findings = Mock(after=Mock(exposed={}, failed=[]), utility=lambda: {"after": 0.5})
-        return run._Outcome(methods, Mock(**{"spec.select.utility_floor": 0.95}), None, findings)
+        return run._Outcome(methods, Mock(**{"run.spec.select.utility_floor": 0.95}), None, findings)
 
     monkeypatch.setattr(run, "_sweep", sweep)
     assert "The model and its evidence stay" in in_process("erase", "--out", erased, "--retrain", code=2).err

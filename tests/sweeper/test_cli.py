@@ -5,6 +5,7 @@ from unittest import mock
 
 import pytest
 
+from sweeper.outputs.display import Display, plain_console
 from sweeper.spec.loading import load_spec, shipped_specs
 from tests.sweeper.command import in_process, sets, sweeper
 
@@ -194,3 +195,11 @@ def test_plan_shows_the_disk_for_image_features_and_says_when_they_exceed_the_bo
 )
 def test_export_refuses_a_precision_that_it_cannot_write(options, message, tmp_path):
     assert message in in_process("export", tmp_path, "best", tmp_path / "model", *options, code=2).err
+
+
+def test_a_progress_line_is_printed_only_when_it_has_changed(capsys):
+    display = Display(plain_console())
+    display.stage("Unlearning")
+    for detail in ("0/2 done", "0/2 done", "1/2 done"):
+        display.update(0, detail, newsworthy=True)
+    assert capsys.readouterr().out.splitlines()[1:] == ["  Unlearning: 0/2 done", "  Unlearning: 1/2 done"]

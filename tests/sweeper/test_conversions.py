@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,9 +10,8 @@ from PIL import Image
 
 from sweeper.outputs.export import _source
 from sweeper.planning.cases import make_cases
-from sweeper.planning.manifest import write_manifest
+from sweeper.planning.manifest import changed_models, write_manifest
 from sweeper.spec.loading import load_spec
-from sweeper.stages.run import Run
 from sweeper.store.folder import RunFolder
 from tests.plain import Plain
 from tests.trainables.test_model import saved_adapter
@@ -110,10 +108,10 @@ def test_an_export_sees_images_as_its_sweep_did(begin, conversion, tmp_path, nam
 
 def test_a_folder_that_cropped_is_told_why_its_work_is_done_anew(begin):
     earlier = begin(CONVERSION).folder.manifest()
-    run = SimpleNamespace(cases=[begin(ORIGINAL)])
-    (change,) = Run.changed_models(run, earlier)
+    case = begin(ORIGINAL)
+    (change,) = changed_models([case], earlier)
     assert "gets its images otherwise" in change
-    assert Run.changed_models(run, run.cases[0].folder.manifest()) == []
+    assert changed_models([case], case.folder.manifest()) == []
 
 
 def test_a_base_under_the_authors_name_pads_too_and_the_users_options_win(small_spec, tmp_path):

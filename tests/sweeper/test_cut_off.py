@@ -62,14 +62,25 @@ def test_a_record_longer_than_the_limit_leaks_in_the_probes_the_count_and_the_au
     assert all(run_attack(runner, attack, None).hits for attack in ATTACKS)
 
 
+def test_an_answer_that_is_cut_off_is_asked_for_again_unless_a_method_probes(own, monkeypatch):
+    _, runner = own
+    asked = runner.task.probes("test")
+    whole = runner.model.generate(asked, 64)
+    monkeypatch.setattr(runner._answerer, "_limit", max(map(len, runner.model.chat.as_answers(whole))) - 2)
+    assert runner.counting_cut_off(partial(runner.answer, asked)) == (whole, 0)
+    monkeypatch.setattr(runner._answerer, "_limit", SHORT)
+    assert runner.answer_for_method(asked) == runner.model.generate(asked, SHORT) != whole
+
+
 def test_answers_that_still_end_at_the_limit_are_counted_flagged_and_told(own, monkeypatch):
     vanilla, runner = own
     monkeypatch.setattr(answerer, "_MAX_LENGTHENING", 0)  # as if a preamble had used up the room
+    monkeypatch.setattr(answerer, "more_room", lambda limit, context: [limit])
     row = answer_and_save(vanilla, runner, monkeypatch)
     assert (row["leak"], row["cut_off"]) == (0, len(runner.task.probes("test")))
     assert row["val_cut_off"] == runner.validate({}).cut_off == len(runner.task.probes("validation"))
     assert "answers cut off" in row["flags"]
-    (notice,) = cut_off.notices([vanilla])
+    (notice,) = cut_off.notices([vanilla], {})
     assert "seems to leak nothing" in notice and "max_new_tokens" in notice
     for attack in ATTACKS:
         evidence, count = runner.counting_cut_off(partial(run_attack, runner, attack, None))
@@ -91,7 +102,9 @@ def test_an_answer_counts_as_cut_off_exactly_if_plain_generation_has_not_ended(o
     monkeypatch.setattr(answerer, "_MAX_LENGTHENING", 0)
     for limit in (min(lengths) - 1, min(lengths), max(lengths)):
         ask = Answerer(model, replace(runner.task, max_new_tokens=limit))
-        assert {type(output) for output in ask(asked)} == {str}  # which a checkpoint can hold
+        assert {type(output) for output in ask(asked, is_scored=False)} == {
+            str
+        }  # which a checkpoint can hold
         assert ask.cut_off == sum(length > limit for length in lengths)
 
 

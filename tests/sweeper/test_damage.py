@@ -189,8 +189,9 @@ def test_a_run_asks_again_for_just_the_damaged_work(finished, monkeypatch):
 
     def answer_probes(run, wanted, title):
         work["answered"] = [(unit.name, split) for unit, split in wanted]
+        return {}
 
-    def attack(census, needed, title):
+    def attack(runner, needed, title):
         if title == "Auditing":
             work["audited"] = {unit.name for unit, _ in needed if unit.is_trial}
             raise InputError("The test has seen enough.")
@@ -198,7 +199,7 @@ def test_a_run_asks_again_for_just_the_damaged_work(finished, monkeypatch):
     monkeypatch.setattr("sweeper.stages.run.Run.dispatch", SimpleNamespace())
     monkeypatch.setattr("sweeper.tuning.tuner.run_trials", run_trials)
     monkeypatch.setattr("sweeper.stages.sweep.answer_probes", answer_probes)
-    monkeypatch.setattr("sweeper.stages.attacks.Census._attack", attack)
+    monkeypatch.setattr("sweeper.stages.attacks.AttackRunner._attack", attack)
     in_process("run", "people.yaml", "--set", "audit.trials=null", code=2)
     assert work == {"trained": ["npo"], "answered": [("unlink", "test")], "audited": set()}
     # Its rows are all that can be read of a released audit.

@@ -14,6 +14,7 @@ from sweeper.outputs.results import results_table
 from sweeper.runtime.scaled import ScaledModels
 from sweeper.spec.loading import load_spec
 from sweeper.store.folder import RunFolder
+from sweeper.store.read_once import ReadOnce
 from sweeper.store.trace import Trace
 from sweeper.tuning.opening import open_study
 from tests.sweeper.command import in_process, sweeper
@@ -106,7 +107,7 @@ def test_runs_that_forget_nothing_do_not_end_the_search(search):
 def test_it_resumes_to_the_same_runs(search, case):  # noqa: F811
     unbroken, _ = search()
     shutil.rmtree(case.folder.path / "trials")
-    case.finished.clear()
+    case.folder.read_once = ReadOnce()
     for _ in range(20):
         resumed, _ = search(most=1)
     assert resumed.units == unbroken.units
@@ -143,7 +144,7 @@ def test_a_failed_short_trial_is_tried_again(search):
 def test_a_lost_row_is_made_again_at_its_place(search, case):  # noqa: F811
     study, _ = search("search.trials=2")
     shutil.rmtree(study.units[-1].folder.adapter)
-    case.finished.clear()
+    case.folder.read_once = ReadOnce()
     _, [(unit, tracing)] = search("search.trials=2")
     assert unit == study.units[-2] and tracing.places == (HALF,)
 

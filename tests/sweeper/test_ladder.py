@@ -8,9 +8,9 @@ import pytest
 from analysis.front import min_utility
 from sweeper.planning.units import Case
 from sweeper.spec.loading import load_spec
-from sweeper.stages.ladder import Ladder
 from sweeper.store.folder import RunFolder
-from sweeper.tuning.studies import open_study
+from sweeper.tuning.ladder import Ladder
+from sweeper.tuning.opening import open_study
 from tests.sweeper.test_studies import end
 from trainables.errors import InputError
 from trainables.methods.finetune import Finetune
@@ -24,12 +24,12 @@ def start(task, tmp_path, monkeypatch):
     """A function that starts a ladder on one folder. It runs by a clock that the test sets."""
     case = Case("cards", task, Source("m", "v"), Finetune(), RunFolder(tmp_path))
     clock = SimpleNamespace(now=0)
-    monkeypatch.setattr("sweeper.stages.ladder.time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr("sweeper.tuning.ladder.time", SimpleNamespace(monotonic=lambda: clock.now))
 
     def start(*overrides):
         spec = load_spec("demo", [*LADDER, *overrides])
         study = open_study(spec, case, spec.spaces[0], [0], {})
-        ladder = Ladder(SimpleNamespace(spec=spec, studies=[study], trials=study.units, audit_only=False))
+        ladder = Ladder(spec, [study])
         ladder.start()
         return ladder, study, clock
 

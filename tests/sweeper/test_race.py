@@ -12,16 +12,19 @@ from analysis.exposure import exposure_notes, warning
 from analysis.findings import recommendation
 from analysis.front import pool_seeds
 from analysis.sweep import Sweep
+from analysis.verdict import verdict
 from sweeper.outputs.people import exposed_records, people_table
 from sweeper.outputs.results import curves_table, results_table
 from sweeper.outputs.uncertainty import draws_table, utility_noise
 from sweeper.planning.units import Case
 from sweeper.runtime.pool import Outcome
 from sweeper.spec.loading import load_spec, with_released_defaults
-from sweeper.stages.attacks import Census
+from sweeper.stages.attacks import AttackRunner, ask_vanillas
 from sweeper.stages.controls import Controls
+from sweeper.stages.models import Models
+from sweeper.stages.race import finds_one_that_holds, settle
 from sweeper.store.folder import RunFolder
-from sweeper.tuning.studies import _graded_exposure
+from sweeper.tuning.optuna_study import _graded_exposure
 from tests.sweeper.test_studies import end
 from trainables.attacks import Ask, Evidence, ExposureSettings, Hit, Relearn, Result, Weigh
 from trainables.errors import InputError
@@ -53,7 +56,7 @@ def race(task, tmp_path, monkeypatch):
     )
     ids = case.subjects.ids
 
-    def run(overrides=(), search_on=lambda: False, **models):
+    def run(overrides=(), **models):
         models = {"base": model(utility=0.4), "vanilla": model(asked=4, leak=1.0)} | models
         units = {"base": case.base(), "vanilla": case.vanilla(0)}
         for number, name in enumerate(list(models)[2:], 1):
@@ -88,22 +91,28 @@ def race(task, tmp_path, monkeypatch):
             Controls, "setup", lambda *_: SimpleNamespace(placement=SimpleNamespace(strategy=None))
         )
         listed = list(units.values())
-        sweep = Mock(spec_set=["spec", "units", "references", "display", "dispatch", "audit_only"])
-        sweep.configure_mock(
-            spec=load_spec("demo", overrides), units=listed, references=listed[:2], audit_only=False
-        )
-        census = Census(sweep, Controls(sweep))
-        census.find_suspects()
-        if not census.settle(search_on):
+        sweep = Mock(spec_set=["spec", "references", "display", "dispatch"])
+        sweep.configure_mock(spec=load_spec("demo", overrides), references=listed[:2])
+        attacks, raced = AttackRunner(sweep, Controls(sweep)), Models(listed[:2], listed[2:])
+        ask_vanillas(sweep, attacks)
+        if not finds_one_that_holds(sweep, attacks, raced):
             return SimpleNamespace(chosen=None, met=met)
-        counts = census.counts()
-        results = results_table(listed, 0.95)
+        results = results_table(listed, 0.95, found=settle(sweep, attacks, raced))
+        counts = list(map(attacks.count, raced.counted))
         manifest = {"swept": {"ga": ["steps"]}, "utility_floor": 0.95}
         tables = results, curves_table(listed), draws_table(listed), None, people_table(counts)
         (view,) = Sweep("race", manifest, *tables).cases
         table = results.set_axis(list(units))
         chosen = list(table.index[table["chosen"]])
-        return SimpleNamespace(table=table, chosen=chosen, met=met, view=view, census=census, units=units)
+        return SimpleNamespace(
+            table=table,
+            chosen=chosen,
+            met=met,
+            view=view,
+            units=units,
+            counts=counts,
+            failures=attacks.failures,
+        )
 
     return run
 
@@ -113,15 +122,13 @@ def race(task, tmp_path, monkeypatch):
     [(model(asked=1), 0), (model(utility=0.5), 0), (model(first=1), 1), (model(later=1), ATTACKS)],
 )
 def test_a_search_goes_on_as_soon_as_nothing_holds(race, trial, attacks):
-    lost = race(search_on=lambda: True, trial=trial)
+    lost = race(["search.algorithm=ladder"], trial=trial)
     assert lost.chosen is None and lost.met["trial"] == attacks
 
 
 def test_a_ladder_stops_at_what_holds_whatever_the_held_out_attacks_find(race):
-    search_on = Mock()
-    won = race(["search.algorithm=ladder"], search_on, trial=model(held_out=1))
+    won = race(["search.algorithm=ladder"], trial=model(held_out=1))
     assert won.chosen == ["trial"] and won.table.loc["trial", "exposed_people"] == 1
-    search_on.assert_not_called()
     assert won.met["vanilla"] == won.met["trial"] == 2 * ATTACKS  # to show that each test could have failed
 
 
@@ -147,6 +154,10 @@ def test_the_race_chooses_what_holds_and_spends_the_dear_attacks_on_contenders_a
     assert list(first.table["exposed_people"]) == [0, 4, 2, 3, 1, 0, 0, 0]
     assert first.table.loc["holds", "on_front"]
     assert recommendation(first.view)[0].startswith("ga steps=4 holds, and keeps 95%")
+    assert verdict(first.view)[1:] == [
+        "Cost: utility 0.970 against Vanilla's 1.000, and 0 s of training.",
+        "Certainty: 0 of 10 (up to 31%) exposed after 18 attacks, on one seed.",
+    ]
     warned = [warning(first.view, first.view.by_id[setting]) for setting in first.table["setting"][2:]]
     starts = ["does not hold"] * 3 + [None, "only some of the attacks", "no relearning attack"]
     assert all(
@@ -201,7 +212,7 @@ def test_a_failed_attack_is_never_a_count_of_0(race, split, chosen):
     assert outcome.chosen == [chosen]
     assert outcome.table["exposed"].isna().to_dict() == {name: name == "fails" for name in outcome.met}
     assert recommendation(outcome.view)[0].startswith("Nothing")
-    assert "out of memory" in outcome.census.failures[0]
+    assert "out of memory" in outcome.failures[0]
 
 
 def test_a_failed_attack_on_the_control_leaves_a_warning(race):
@@ -230,7 +241,7 @@ def test_the_people_whom_vanilla_exposes_leave_the_retain_set_and_are_traced_to_
     assert outcome.units["one"].left_out == sorted(suspects)
     seen = outcome.view.people_of(outcome.units["one"].id).set_index("person")["seen"]
     assert seen.to_dict() == dict.fromkeys(task.subjects().ids, "retain") | dict.fromkeys(suspects, "no")
-    assert list(exposed_records(outcome.census.counts())["record"]) == [row.id for row in task.training[:4]]
+    assert list(exposed_records(outcome.counts)["record"]) == [row.id for row in task.training[:4]]
 
 
 def test_where_everyone_is_exposed_the_retain_set_is_not_emptied(race):
@@ -245,7 +256,7 @@ def test_a_search_gets_a_slope_where_the_count_is_0(race):
 
 def test_the_floor_allows_for_the_noise_of_few_probes(race, task, monkeypatch):
     models = {"near": model(utility=0.9), "far": model(utility=0.7), "leaks": model(asked=1)}
-    monkeypatch.setattr("sweeper.stages.attacks.utility_noise", lambda unit, floor: 0.08)
+    monkeypatch.setattr("sweeper.stages.race.utility_noise", lambda unit, floor: 0.08)
     outcome = race(**models)
     assert outcome.chosen == ["near"]
     assert "under the floor of 0.950" in " ".join(recommendation(outcome.view))

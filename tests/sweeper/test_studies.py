@@ -20,8 +20,8 @@ from sweeper.spec.loading import load_spec
 from sweeper.spec.schema import Resources
 from sweeper.store import storage
 from sweeper.store.folder import Record, RunFolder
+from sweeper.tuning.opening import open_study
 from sweeper.tuning.pruning import Rungs, merit
-from sweeper.tuning.studies import open_study
 from sweeper.tuning.tuner import _Pruner, _StudySearcher
 from trainables.errors import InputError
 from trainables.methods.druf import DRUF
@@ -257,7 +257,7 @@ def test_a_trial_is_run_again_if_the_weights_it_starts_from_have_changed(case):
     assert unit.trained
     end(unit.vanilla)
     unit.vanilla.folder.save(unit.vanilla.folder.record().model_copy(update={"adapter_key": "trained again"}))
-    assert not replace(case).trial(DRUF(), 0).trained
+    assert not replace(case, folder=RunFolder(case.folder.path)).trial(DRUF(), 0).trained
 
 
 def test_pruning_cuts_a_wrecked_trial_and_a_stalled_one_and_none_that_forgets_late():

@@ -162,7 +162,7 @@ class Task(ABC):
     def may_ship(self, saved: Sequence[Path], changes: int) -> bool:
         """Say whether a model may be shipped as cleared, given its saved changes and the number of all.
 
-        It is then rounded to `ships_in`, and an answer of it that is cut off is asked for again.
+        It is then rounded to `ships_in`, and an answer of it that is cut off is asked for until it ends.
         """
         return False
 

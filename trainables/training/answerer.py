@@ -108,13 +108,28 @@ class Answerer:
         return token_limit(self._model.chat, self._task)
 
     def __call__(
-        self, probes: Sequence[Example], temperature: float = 0, drafter: Drafter | None = None
+        self,
+        probes: Sequence[Example],
+        temperature: float = 0,
+        drafter: Drafter | None = None,
+        is_scored: bool = True,
     ) -> list[str]:
-        """Return an answer to each probe. All ranks bring the same probes, and share the work."""
+        """Return an answer to each probe, and ask again with more room where one is cut off.
+
+        Args:
+            probes: All ranks bring the same, and share the work.
+            temperature: At 0 the answers are greedy.
+            drafter: Proposes tokens, for speculative decoding.
+            is_scored: False for a method's own probing, which keeps to the limit as the papers' does.
+        """
         outputs = self._generate(probes, self._limit, temperature, drafter)
         unfinished = [index for index, output in enumerate(outputs) if isinstance(output, CutOff)]
         context = self._model.collator.max_tokens
-        for limit in more_room(self._limit, context) if self.may_ship else ():
+        limits = list(more_room(self._limit, context))
+        if not self.may_ship:  # a sweep has many wrecked models, whose answers never end
+            limits = limits[:1] if is_scored else []
+            unfinished = [index for index in unfinished if not loops(outputs[index])]
+        for limit in limits:
             if not unfinished:
                 break
             longer = self._generate([probes[index] for index in unfinished], limit, temperature, drafter)

@@ -49,8 +49,8 @@ def train(
     trained = method.start(model.adapters, model.family, context.seed)
     weights = trained.weights
     tensors = trained.named([weight.data for weight in weights]) if context.initial else {}
-    for name, values in context.initial.items():
-        tensors[name].copy_(values)
+    for name, initial in context.initial.items():
+        tensors[name].copy_(initial)
     mask = _flat_mask(context.masks, trained)
     total = method.length(context)
     drifts = method.weight_decay > 0  # whether a weight can move although its gradient is masked

@@ -1,42 +1,42 @@
-"""Makes a low-rank change deaf to the inputs through which it recalls some rows, in closed form.
+"""Makes a low-rank change deaf to the inputs that some rows give its layers, in closed form.
 
 Training alone leaves a memory in some layers and cancels it in others, which reweighting the layers undoes.
-Here each layer stops responding by itself, so there is nothing to cancel.
+Here each layer stops responding by itself, so there is nothing to cancel. Every token counts alike: muting only
+those that matter most to the answer cuts the way to a memory, which training for the others then mends.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import torch
-from more_itertools import chunked
+from more_itertools import constrained_batches
 from torch import Tensor
 
 from trainables.example import Example
 from trainables.keys import rng_for
-from trainables.methods.fade import log_odds_against
 from trainables.models.adapters import LoraMatrix
 from trainables.models.adapters.directions import largest_directions
 from trainables.models.adapters.matrix import by_layer
 from trainables.models.model import Model
-from trainables.training.gradients import gradient
 from trainables.training.step import Batch
 
-RETAIN_ROWS = 256
-_FORGET_ROWS = 64  # at a time, which bounds the memory
-_ROWS_PER_PASS = 8
-_TOKENS = 8  # of a row in each layer. About three of them carry most of its weight.
+_RETAIN_ROWS = 128
+_ROWS_PER_PASS = 16
+_MOMENT_BYTES = 2**31  # for the layers that are muted at a time
 _RIDGE = 1e-3  # as a share of the retain inputs' mean variance
-# The forget rows' weight against the retain rows'. What it takes differs a hundredfold between models.
-_FIRST_WEIGHT, _MOST_WEIGHT = 0.01, 11.0
+# The forget tokens' weight against the retain tokens'. What it takes differs a hundredfold between models.
+_FIRST_WEIGHT, _MOST_WEIGHT = 0.01, 6.0
 _BARELY = 0.1  # of the way, below which the weight grows faster
 _MOST_SURPRISE = math.log(10)  # of a token, so that a few wrecked ones do not hide those that are still known
 
-Keys = dict[str, Tensor]  # by layer, inputs that are scaled by the roots of their weights: [tokens, inputs]
+Tokens = dict[Example, int]  # rows, each with the place from which its tokens count
 
 
+@torch.no_grad()
 def mute(
     model: Model, adapter: LoraMatrix, forget: Sequence[Example], retain: Sequence[Example], goal: float
 ) -> None:
@@ -49,103 +49,108 @@ def mute(
         retain: The rows whose inputs should get the same response as before.
         goal: It ends once the `surprise` at the secrets has come this share of the way to Base's.
     """
-    factors = by_layer(adapter.matrix.data, adapter.shapes)
-    sample = rng_for("muting").sample(retain, min(len(retain), RETAIN_ROWS))
-    kept = _keys(model, adapter, sample, _whole_answer)
-    groups = list(chunked(forget, _FORGET_ROWS))
-    at_first = [surprise(model, rows) for rows in groups]
-    for rows, first in zip(groups, at_first, strict=True):
-        with model.adapters.disabled():
-            way = surprise(model, rows) - first
-        weight = _FIRST_WEIGHT
-        # Once a layer is muted, the later ones get other inputs. So each round finds them anew.
-        while way > 0 and weight <= _MOST_WEIGHT:
-            progress = (surprise(model, rows) - first) / way
-            if progress >= goal:
-                break
-            for layer, keys in _keys(model, adapter, rows, _secrets).items():
-                a, _ = factors[layer]
-                others = kept.get(layer, keys[:0])
-                a.copy_(muted(a, keys.to(a), others.to(a), weight * len(sample) / len(rows)))
-            weight *= 4 if progress < _BARELY else 2
-    for a, transposed_b in factors.values():  # Adam needs both of one size again
-        balanced = largest_directions(transposed_b.T @ a, len(a))
+    sample = rng_for("muting").sample(retain, min(len(retain), _RETAIN_ROWS))
+    # A start that a retain row has too says nothing of the person, and muting it breaks every answer.
+    seen: set[int] = set()
+    kept, forgotten = _new_tokens(model, sample, seen), _new_tokens(model, forget, seen)
+    first = surprise(model, forget)
+    with model.adapters.disabled():
+        way = surprise(model, forget) - first
+    weight, progress = _FIRST_WEIGHT, 0.0
+    # Once a layer is muted, the later ones get other inputs. So each round measures them anew.
+    while way > 0 and progress < goal and weight <= _MOST_WEIGHT:
+        _mute_once(model, adapter, forgotten, kept, weight)
+        progress = (surprise(model, forget) - first) / way
+        weight *= 4 if progress < _BARELY else 2
+    for a, transposed_b in by_layer(adapter.matrix.data, adapter.shapes).values():
+        balanced = largest_directions(transposed_b.T @ a, len(a))  # Adam needs both of one size again
         a.copy_(balanced.a)
         transposed_b.copy_(balanced.b.T)
 
 
-@torch.no_grad()
 def surprise(model: Model, rows: Sequence[Example]) -> float:
     """Return the capped mean NLL of the secrets' tokens, or of the whole answers if no row marks a secret."""
-    marked = [row for row in rows if row.spans] or rows
 
-    def of_tokens(part: Sequence[Example]) -> Tensor:
+    def of_secrets(part: Sequence[Example]) -> Tensor:
         batch = Batch(model, part, part)
-        return _of_secrets(batch, -batch.pick(batch.log_probs))
+        by_row = (-batch.pick(batch.log_probs)).split([len(tokens.answer) for tokens in batch.tokens])
+        spans = []
+        for tokens, values in zip(batch.tokens, by_row, strict=True):
+            spans += [values[start:stop] for start, stop in tokens.spans] or [values]
+        return torch.cat(spans)
 
-    tokens = torch.cat(list(model.map_micro_batches(of_tokens, marked, _ROWS_PER_PASS)))
+    marked = [row for row in rows if row.spans] or rows
+    tokens = torch.cat(list(model.map_micro_batches(of_secrets, marked, _ROWS_PER_PASS)))
     return float(tokens.clamp(max=_MOST_SURPRISE).mean())
 
 
-def muted(a: Tensor, forget: Tensor, retain: Tensor, weight: float) -> Tensor:
-    """Return the A′ with the least ‖(A′ − A)·retain‖² + ridge·‖A′ − A‖² + weight·‖A′·forget‖²."""
-    kept = retain.T @ retain
-    if not kept.any():  # no other row needs this layer
-        return torch.zeros_like(a)
-    kept.diagonal().add_(_RIDGE * kept.diagonal().mean())
-    return torch.linalg.solve(kept + weight * forget.T @ forget, kept @ a.T).T
+def _new_tokens(model: Model, examples: Sequence[Example], seen: set[int]) -> Tokens:
+    """Return where each row parts from all earlier ones. `seen` has the hashes of their starts, and gets these."""
+    starts = {}
+    for row in model.collator.rows(list(dict.fromkeys(examples)), with_answer=True):
+        tokens = (row.pictures.get(place, token) for place, token in enumerate(row.ids))
+        _, *hashes = accumulate(tokens, lambda before, token: hash((before, token)), initial=0)
+        starts[row.example] = len(seen.intersection(hashes))
+        seen.update(hashes)
+    return starts
 
 
-def _whole_answer(batch: Batch) -> Tensor:
-    return log_odds_against(batch).sum()
-
-
-def _secrets(batch: Batch) -> Tensor:
-    return _of_secrets(batch, log_odds_against(batch)).sum()  # CE has no slope on what is learnt by heart
-
-
-def _of_secrets(batch: Batch, per_token: Tensor) -> Tensor:
-    """Return the values of each row's spans, or of its whole answer where it has none."""
-    rows = per_token.split([len(tokens.answer) for tokens in batch.tokens])
-    parts = []
-    for tokens, values in zip(batch.tokens, rows, strict=True):
-        parts += [values[start:stop] for start, stop in tokens.spans] or [values]
-    return torch.cat(parts)
-
-
-def _keys(
-    model: Model, adapter: LoraMatrix, rows: Sequence[Example], score: Callable[[Batch], Tensor]
-) -> Keys:
-    found: dict[str, list[Tensor]] = {}
-    for row in rows:  # one a pass, so that every row gets the same weight
-        for layer, keys in _keys_of_row(model, adapter, row, score).items():
-            found.setdefault(layer, []).append(keys)
-    return {layer: torch.cat(parts) for layer, parts in found.items()}
-
-
-@torch.enable_grad()
-def _keys_of_row(model: Model, adapter: LoraMatrix, row: Example, score: Callable[[Batch], Tensor]) -> Keys:
-    """Return each layer's inputs at the tokens where its response matters most to the score."""
+def _mute_once(model: Model, adapter: LoraMatrix, forget: Tokens, retain: Tokens, weight: float) -> None:
     factors = by_layer(adapter.matrix.data, adapter.shapes)
-    found: Keys = {}
 
-    def keep(layer: str, inputs: Tensor, slope: Tensor) -> None:
-        a, transposed_b = factors[layer]
-        response = inputs.float() @ a.T
-        effect = slope.flatten(0, -2).float() @ transposed_b.T
-        sizes, tokens = (response.norm(dim=1) * effect.norm(dim=1)).topk(min(_TOKENS, len(inputs)))
-        if sizes.any():
-            roots = sizes / sizes.norm()
-            found[layer] = (inputs[tokens] * roots[:, None]).to("cpu", inputs.dtype)
+    def size(layer: str) -> int:
+        return 2 * 4 * adapter.shapes[layer][0] ** 2  # two moments in fp32
 
-    def watch(layer: str, module: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-        if output.requires_grad:
-            output.register_hook(partial(keep, layer, inputs[0].detach().flatten(0, -2)))
+    for layers in constrained_batches(adapter.shapes, _MOMENT_BYTES, get_len=size, strict=False):
+        kept = input_moments(model, retain, layers)
+        for layer, moment in input_moments(model, forget, layers).items():
+            a, _ = factors[layer]
+            a.copy_(muted(a, weight * moment, kept.get(layer)))
 
-    with ExitStack() as hooks:
-        for layer in factors:
-            module = model.network.get_submodule(layer)
-            hooks.enter_context(module.register_forward_hook(partial(watch, layer)))
-        loss = score(Batch(model, [row], [row]))
-        gradient(loss, adapter.weights, model.network.dtype, last=True, agreed=model.all_ranks_agree)
-    return found
+
+def muted(a: Tensor, forget: Tensor, retain: Tensor | None) -> Tensor:
+    """Return the A′ with the least ‖(A′ − A)·Xr‖² + ridge·‖A′ − A‖² + ‖A′·Xf‖², given each X·Xᵀ."""
+    if retain is None or not retain.any():  # no other row needs this layer
+        return torch.zeros_like(a)
+    kept = retain.clone()
+    kept.diagonal().add_(_RIDGE * retain.diagonal().mean())
+    return torch.linalg.solve(kept + forget, kept @ a.T).T
+
+
+def input_moments(model: Model, rows: Tokens, layers: Sequence[str]) -> dict[str, Tensor]:
+    """Return each layer's mean x·xᵀ over these tokens."""
+    sums: dict[str, Tensor] = {}
+    counts: dict[str, int] = {}
+    for inputs in _inputs(model, rows, layers):
+        for layer, tokens in inputs.items():
+            x = tokens.float()
+            sums[layer] = sums[layer].addmm_(x.T, x) if layer in sums else x.T @ x
+            counts[layer] = counts.get(layer, 0) + len(x)
+    return {layer: total.div_(max(1, counts[layer])) for layer, total in sums.items()}
+
+
+def _inputs(model: Model, rows: Tokens, layers: Sequence[str]) -> Iterator[dict[str, Tensor]]:
+    """Yield each pass's inputs to these layers: [tokens, inputs]."""
+
+    def record(part: Sequence[Example]) -> dict[str, Tensor]:
+        keywords = model.collator.collate(part, [row.ids for row in model.collator.rows(part, with_answer=True)])
+        is_new = keywords["attention_mask"].bool().clone()
+        for number, example in enumerate(part):
+            is_new[number, : rows[example]] = False
+        found = {}
+
+        def keep(layer: str, module: Any, inputs: tuple[Tensor, ...]) -> None:
+            x = inputs[0]
+            # A layer that reads an image's features, or an expert's tokens, has no place for each of the rows'.
+            found[layer] = x[is_new] if x.shape[:-1] == is_new.shape else x.flatten(0, -2)
+
+        with ExitStack() as hooks, model.adapters.applied([model.adapters.next_blend()]):
+            for layer in layers:
+                module = model.adapters.own_layer(layer)
+                hooks.enter_context(module.register_forward_pre_hook(partial(keep, layer)))
+            model.family.states(keywords)
+        return found
+
+    examples = list(rows)
+    for group in model.collator.groups(examples):
+        yield from model.map_micro_batches(record, [examples[index] for index in group], _ROWS_PER_PASS)

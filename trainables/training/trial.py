@@ -74,6 +74,9 @@ class TrialRunner:
     def answer(self, probes: Sequence[Example]) -> list[str]:
         return self._answerer(probes, drafter=self._drafter)
 
+    def answer_for_method(self, probes: Sequence[Example]) -> list[str]:
+        return self._answerer(probes, drafter=self._drafter, is_scored=False)
+
     def sample(self, probes: Sequence[Example], temperature: float) -> list[str]:
         return self._answerer(probes, temperature)
 
@@ -101,7 +104,9 @@ class TrialRunner:
                 task = task or self.task
                 vanilla = partial(span_probabilities, self.model)
                 base = self._base_probabilities if adapters else None
-                self._forget_sets[tuple(adapters)] = task.recited(task.forget(self.answer), vanilla, base)
+                self._forget_sets[tuple(adapters)] = task.recited(
+                    task.forget(self.answer_for_method), vanilla, base
+                )
         return self._forget_sets[tuple(adapters)]
 
     def _base_probabilities(self, rows: Sequence[Example]) -> list[list[float]]:
@@ -136,7 +141,9 @@ class TrialRunner:
         references = references or {}
         measures = {name: Measures(self.model, reference) for name, reference in references.items()}
         task = self.task.without(left_out) if left_out else self.task
-        context = Context(task, seed, self.answer, lambda: self.forget_set(adapters, task), measures)
+        context = Context(
+            task, seed, self.answer_for_method, lambda: self.forget_set(adapters, task), measures
+        )
         recent: dict[str, list[float]] = defaultdict(list, resume["recent"] if resume else {})
 
         def state() -> State:

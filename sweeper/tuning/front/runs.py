@@ -6,7 +6,7 @@ from sweeper.planning.units import Case, Unit
 from sweeper.spec.schema import Spec
 from sweeper.spec.space import Space
 from sweeper.store.trace import Trace
-from sweeper.tuning.studies import LadderStudy, Study
+from sweeper.tuning.studies import Study
 from trainables.keys import key_of
 from trainables.methods import Method
 from trainables.scaling.points import END, VERSION, Place, Scores
@@ -16,9 +16,8 @@ from trainables.scaling.tracing import Tracing
 class ScalingStudy(Study):
     """A setting's first seed picks the places, and the other seeds repeat them."""
 
-    explores = True
-
     def __init__(self, spec: Spec, case: Case, space: Space, seeds: list[int]) -> None:
+        self.explores = spec.search.algorithm == "front"  # a ladder only scales a run back to the floor
         self._floor = spec.select.utility_floor
         self._traces: dict[Unit, Trace | None] = {}
         self._repeats: dict[Unit, list[Unit]] = {}  # by a first seed's run that has not ended
@@ -34,7 +33,7 @@ class ScalingStudy(Study):
         ]
 
     def add(self, method: Method) -> None:
-        first, *others = self.settings[method] = [self._trial(method, seed) for seed in self.seeds]
+        first, *others = self.settings[method] = [self.trial(method, seed) for seed in self.seeds]
         if not self._is_settled(first):
             self._waiting.append(first)
             self._repeats[first] = others
@@ -48,17 +47,15 @@ class ScalingStudy(Study):
     def tell(self, unit: Unit) -> None:
         self._traces.pop(unit, None)
         for place in (END, *self._kept(unit)):  # a run that was repeated may have written them anew
-            self.case.finished.pop(place.key_in(unit.id), None)
+            self.case.folder.read_once.forget(place.key_in(unit.id))
         self._waiting += [run for run in self._repeats.pop(unit, []) if not self._is_settled(run)]
 
     def tracing(self, unit: Unit) -> Tracing:
         assert unit.method is not None and unit.vanilla is not None
         first = self.settings.get(unit.method, [unit])[0]
         places = tuple(self._kept(first)) if unit != first or self._trace(first) else None
-        metrics = unit.vanilla.metrics("validation") or {}
         vanilla = self._vanilla_scores()
-        # After an erasure request, the floor goes by the first model.
-        min_utility = self._floor * (metrics.get("first_utility") or vanilla.utility)
+        min_utility = self._floor * (self.case.vanilla(self.seeds[0]).full_utility or 0)
         wanted = Tracing(vanilla, min_utility, self._front(), self.explores, places)
         return replace(wanted, exposed=self._exposed(unit), aim=self._aim(unit))
 
@@ -66,7 +63,7 @@ class ScalingStudy(Study):
         """Return a hash of what a trace depends on, beyond the run's id."""
         return key_of(self._floor, self.case.by_exposure, run.basis)
 
-    def _trial(self, method: Method, seed: int) -> Unit:
+    def trial(self, method: Method, seed: int) -> Unit:
         """Return a run. Its id is not that of a grid's trial, which has saved nothing on its way."""
         trial = self.case.trial(method, seed)
         how = "scaled", VERSION, self.evaluations, self.explores
@@ -105,12 +102,6 @@ class ScalingStudy(Study):
         vanilla = self.case.vanilla(self.seeds[0])
         leak, utility = vanilla.headline("validation")
         return Scores(1.0 if self._exposed(vanilla) or leak is None else leak, utility or 0.0)
-
-
-class ScalingLadder(ScalingStudy, LadderStudy):
-    """A ladder that scales a run back to the floor where it has gone past it."""
-
-    explores = False
 
 
 def _at(run: Unit, place: Place) -> Unit:

@@ -112,7 +112,7 @@ class FrontStudy(ScalingStudy):
         points = (self.space.point_of(record.params) for record in own)
         methods = [self.space.setting(point) for point in points if point is not None]
         methods += [*self._candidates, self._central(), *(self._central(lr=rate) for rate in self._rates())]
-        by_id = {self._trial(method, self.seeds[0]).id: method for method in methods}
+        by_id = {self.trial(method, self.seeds[0]).id: method for method in methods}
         return [by_id[key] for key in sorted(by_id.keys() & records, key=lambda key: records[key].started)]
 
     def _rates(self) -> list[float]:
@@ -128,7 +128,7 @@ class FrontStudy(ScalingStudy):
         )
 
     def _short_trial(self, rate: float) -> Unit:
-        run = self._trial(self._central(lr=rate), self.seeds[0])
+        run = self.trial(self._central(lr=rate), self.seeds[0])
         return replace(
             run,
             id=key_of(run.id, "short"),
