@@ -28,8 +28,9 @@ from trainables.benchmarks.splits import HELD_OUT
 from trainables.data.chats.synth import write_tickets
 from trainables.distributed.strategy import Strategy
 from trainables.methods.finetune import Finetune, Retrain
+from trainables.models.locating import locate
 from trainables.models.model import Model
-from trainables.models.source import ModelSettings, locate
+from trainables.models.model_settings import ModelSettings
 from trainables.training.trial import TrialRunner
 
 CUSTOMERS, ERASED = 24, 10

@@ -139,10 +139,12 @@ def _write_vanilla(name: str, spec: Path, adapters: list[Path], size: Size) -> N
     from trainables.distributed.strategy import Strategy
     from trainables.methods.finetune import Finetune
     from trainables.models.export import write_merged
+    from trainables.models.locating import locate
     from trainables.models.lora import Lora
     from trainables.models.memory import keep_freed_memory
     from trainables.models.model import Model
-    from trainables.models.source import ModelSettings, Source, locate
+    from trainables.models.model_settings import ModelSettings
+    from trainables.models.source import Source
     from trainables.training.context import Context
     from trainables.training.loop import train
 

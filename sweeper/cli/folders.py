@@ -18,7 +18,7 @@ from sweeper.outputs.display import plain_console
 from trainables.errors import InputError, damaged
 
 if TYPE_CHECKING:
-    from sweeper.store.folder import TrialFolder
+    from sweeper.store.trial_folder import TrialFolder
 
 app = Typer()
 

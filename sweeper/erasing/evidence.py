@@ -136,7 +136,7 @@ class Findings:
             "exposed_after": self.exposed(id_),
             "remaining": sorted(self._remaining(id_)),
             "values": sorted(self.task.people.private & self.task.people.judge.of(id_).keys()),
-            "details": len(self.task.people.dossiers[id_].details),
+            "details": len(self.task.people.by_id[id_].details),
             "untested": list(self._untested(id_)),
             "rows": self.task.matched[id_]["rows"],
             "unsure_rows": self.task.matched[id_]["unsure"],

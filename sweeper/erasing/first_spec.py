@@ -6,7 +6,9 @@ from typing import Any
 
 from sweeper.erasing.options import Options
 from trainables.errors import InputError
-from trainables.models.source import BUILT_IN, ModelSettings, check_checkpoint, local_folder
+from trainables.models.locating import check_checkpoint, local_folder
+from trainables.models.model_settings import ModelSettings
+from trainables.models.source import BUILT_IN
 from trainables.models.tiny.built_in import untrained_copy
 
 # Under Adam a good learning rate falls with a model's width. This times 1 / width suits widths of 64 and 576.

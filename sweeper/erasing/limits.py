@@ -35,7 +35,7 @@ def limits(findings: Findings, request: Request) -> Iterator[str]:
             "many people together, and seldom in a few. Only training again rules it out."
         )
     yield "The tests hold for these weights. Further training, or rounding them to fewer bits, can bring data back."
-    if task.reading.layouts or any(row.shown for each in task.people.dossiers.values() for row in each.own):
+    if task.reading.layouts or any(row.shown for each in task.people.by_id.values() for row in each.own):
         yield "The model still reads what an image shows. Given a person's document, it gives what is printed there."
     if known := findings.known_to_control():
         yield f"The control itself gives values of {', '.join(known)}, so it has met them and may excuse too much."

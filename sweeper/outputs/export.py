@@ -17,13 +17,16 @@ from sweeper.outputs.result_files import read_sweep
 from sweeper.outputs.results import find_trial
 from sweeper.spec.loading import load_saved_spec
 from sweeper.store import storage
-from sweeper.store.folder import SAVED_SPEC, Record, RunFolder, TrialFolder
+from sweeper.store.folder import SAVED_SPEC, RunFolder
 from sweeper.store.model_copy import ModelCopy
+from sweeper.store.trial_folder import Record, TrialFolder
 from trainables.errors import InputError, listing
 from trainables.files import make_private, new_folder
 from trainables.models.families import xgen_mm
+from trainables.models.locating import locate, locate_adapter
+from trainables.models.model_settings import ModelSettings
 from trainables.models.precision import TORCH_NAMES, given_precision
-from trainables.models.source import BUILT_IN, ModelSettings, Source, locate, locate_adapter
+from trainables.models.source import BUILT_IN, Source
 from trainables.plugins import import_plugins
 
 
@@ -69,7 +72,8 @@ def export_and_check(
         make_private(staging)
         source = _with_given_processor(_source(folder, model), model)
         adapters, record = _adapters(folder, row, model)
-        from trainables.models.export import DTYPES, write_adapter, write_merged
+        from trainables.models.export import write_adapter, write_merged
+        from trainables.models.model import DTYPES
         from trainables.replay import Written
 
         given = [Path(model["settings"]["adapter"])] if model["adapter_key"] and not row.based_on else []

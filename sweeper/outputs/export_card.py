@@ -7,7 +7,7 @@ from analysis.formats import markdown_table, markdown_text
 from analysis.rows import Result, cell
 from analysis.sweep import Case
 from sweeper.outputs.export_findings import Check
-from sweeper.store.folder import Record
+from sweeper.store.trial_folder import Record
 from trainables.models.families import xgen_mm
 from trainables.models.precision import TORCH_NAMES
 

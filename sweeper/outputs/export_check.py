@@ -15,7 +15,8 @@ from sweeper.outputs.export_findings import Check
 from sweeper.outputs.saved_task import saved_spec, saved_task
 from sweeper.runtime.cluster.connection import ray_environment
 from sweeper.spec.schema import Resources, Spec
-from sweeper.store.folder import RunFolder, TrialFolder
+from sweeper.store.folder import RunFolder
+from sweeper.store.trial_folder import TrialFolder
 from trainables.benchmarks import Task
 from trainables.benchmarks.facts import subjects_of
 from trainables.disk import full_disk

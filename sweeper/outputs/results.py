@@ -13,8 +13,8 @@ from analysis.rows import Result
 from sweeper.outputs import cut_off
 from sweeper.planning.units import Unit
 from sweeper.store import checksums
-from sweeper.store.folder import Record
 from sweeper.store.storage import Location, atomic_path
+from sweeper.store.trial_folder import Record
 from trainables.benchmarks import Split
 from trainables.benchmarks.broken_answers import broken_answer_flags
 from trainables.errors import InputError

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from sweeper.planning.tasks import data_location, load_tasks, task_notices
-from sweeper.planning.units import Case, Given
+from sweeper.planning.units import Case, UsersVanilla
 from sweeper.spec.schema import Spec
 from sweeper.store import storage
 from sweeper.store.folder import RunFolder
@@ -14,8 +14,10 @@ from trainables.benchmarks import DataSettings, Task
 from trainables.errors import InputError
 from trainables.models.checks.skeleton import check_general
 from trainables.models.given.checkpoint import is_checkpoint
+from trainables.models.locating import locate, locate_adapter
 from trainables.models.precision import given_precision
-from trainables.models.source import BUILT_IN, check_adapter, locate, locate_adapter
+from trainables.models.refusals import check_adapter
+from trainables.models.source import BUILT_IN
 
 
 def make_cases(
@@ -35,13 +37,13 @@ def make_cases(
         files: list[Location] = [source.path] if source.path else []
         if model.name in BUILT_IN:
             files = [folder.models / source.version]
-        given = Given(model.label) if model.finetuned else None
+        given = UsersVanilla(model.label) if model.finetuned else None
         if adapter:
             notices += check_adapter(adapter, model, source.folder(), spec.resources_for(model).zero_stage)
             if is_checkpoint(adapter):
                 source.require_base_of(adapter)
             source = source.with_processor_of(adapter)
-            given = Given(model.label, (adapter,), key)
+            given = UsersVanilla(model.label, (adapter,), key)
             files.append(adapter)
         methods = [method for space in spec.spaces for method in space.extremes()]
         check_general(source, [(method.name, tower) for method in methods for tower in method.needs_mlps])

@@ -12,7 +12,9 @@ from safetensors import SafetensorError, safe_open
 from sweeper.planning.image_cost import ImageCost, Size, image_cost
 from sweeper.spec.schema import ModelEntry, Spec
 from trainables.errors import InputError
-from trainables.models.source import BUILT_IN, ModelSettings, local_folder
+from trainables.models.locating import local_folder
+from trainables.models.model_settings import ModelSettings
+from trainables.models.source import BUILT_IN
 
 _TEXT_TOKENS = 124  # of a row, beside its one image
 _CUDA_CONTEXT_BYTES = 1.5e9

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from trainables.models.families.qwen3_vl import MAX_IMAGE_TOKENS
-from trainables.models.source import ModelSettings
+from trainables.models.model_settings import ModelSettings
 
 Size = tuple[int, int]
 Json = dict[str, Any]

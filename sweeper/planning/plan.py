@@ -19,7 +19,9 @@ from sweeper.store.storage import Remote
 from trainables.benchmarks import DataSettings, Split, Task
 from trainables.data.pictures import Picture
 from trainables.errors import InputError
-from trainables.models.source import BUILT_IN, adapter_folder, check_adapter, check_checkpoint, local_folder
+from trainables.models.locating import adapter_folder, check_checkpoint, local_folder
+from trainables.models.refusals import check_adapter
+from trainables.models.source import BUILT_IN
 
 _MEASURED_IMAGES = 16  # of each data set
 

@@ -5,8 +5,9 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from sweeper.store.folder import RunFolder, TrialFolder
+from sweeper.store.folder import RunFolder
 from sweeper.store.storage import Location
+from sweeper.store.trial_folder import TrialFolder
 from trainables.attacks import Ask, Attack, Evidence, ExposureSettings, Probed, Relearn, Weigh
 from trainables.attacks.answers import judged
 from trainables.attacks.evidence import given_away
@@ -18,7 +19,7 @@ from trainables.keys import key_of
 from trainables.methods import Method
 from trainables.methods.finetune import Finetune, Retrain
 from trainables.models.source import Source
-from trainables.scaling.points import Place
+from trainables.scaling.points import ScaleAndStop
 
 _UNEXPOSED_VERSION = 2  # of the rule for who is left out. Raising it repeats every such trial.
 
@@ -34,7 +35,7 @@ class Unit:
     method: Method | None
     seed: int | None
     vanilla: "Unit | None" = None
-    place: Place | None = None  # in its run, where the search scales runs
+    place: ScaleAndStop | None = None  # in its run, where the search scales runs
     run: "Unit | None" = None  # of a scaled or stopped model
 
     @property
@@ -192,7 +193,7 @@ class Unit:
 
 
 @dataclass(frozen=True)
-class Given:
+class UsersVanilla:
     """A Vanilla that the user has fine-tuned: the model itself, or an adapter or whole checkpoint on it."""
 
     label: str
@@ -211,7 +212,7 @@ class Case:
     folder: RunFolder
     has_retrain: bool = False
     first_seed: int = 0
-    given: Given | None = None
+    given: UsersVanilla | None = None
     needs: tuple[Location, ...] = ()  # the files that a worker must have
     exposure: ExposureSettings | None = None  # where people are counted
     by_exposure: bool = False  # whether the choice goes by that count

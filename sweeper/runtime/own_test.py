@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from sweeper.runtime.pool import probe_batches
-from sweeper.store.folder import Record, TrialFolder
+from sweeper.store.trial_folder import Record, TrialFolder
 
 if TYPE_CHECKING:
     from trainables.training.trial import TrialRunner

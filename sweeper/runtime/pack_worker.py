@@ -12,8 +12,9 @@ from queue import Queue
 from typing import TYPE_CHECKING
 
 from sweeper.runtime.failures import JobError
-from sweeper.runtime.job import Progress, Report, attempt, run_with_retries
+from sweeper.runtime.job import attempt, run_with_retries
 from sweeper.runtime.request import Job
+from sweeper.runtime.training import Progress, Report
 from sweeper.runtime.worker import has_room_for_another, unload_model, warm_up
 from sweeper.store.checkpoints import Checkpoints
 

@@ -7,8 +7,9 @@ from typing import Any
 
 from sweeper.runtime.cluster.placement import Placement
 from sweeper.store import storage
-from sweeper.store.folder import Record, RunFolder, TrialFolder
+from sweeper.store.folder import RunFolder
 from sweeper.store.storage import Location
+from sweeper.store.trial_folder import Record, TrialFolder
 from trainables.attacks import Attack
 from trainables.disk import full_disk, told_in
 from trainables.methods import Method

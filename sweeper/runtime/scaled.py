@@ -8,16 +8,16 @@ from pathlib import Path
 from sweeper.runtime.own_test import answer_test
 from sweeper.runtime.request import Job
 from sweeper.store import storage
-from sweeper.store.folder import Record
 from sweeper.store.storage import Location
 from sweeper.store.trace import Trace
+from sweeper.store.trial_folder import Record
 from trainables.attacks import Ask, Evidence
 from trainables.attacks.attacker import run_attack
 from trainables.attacks.evidence import given_away
 from trainables.distributed.ranks import Ranks
 from trainables.scaling.files import write_scaled
-from trainables.scaling.points import END, Place, Scores
-from trainables.scaling.tracing import Tracer
+from trainables.scaling.points import END, ScaleAndStop, Scores
+from trainables.scaling.tracing import ScaleSearch
 from trainables.training.pack import clock
 from trainables.training.trial import Evaluation, TrialRunner
 
@@ -31,7 +31,7 @@ class ScaledModels:
         assert job.tracing is not None
         self._tracing = job.tracing
         self._job, self._ranks, self._runner, self._record = job, ranks, runner, record
-        self._evaluations: dict[Place, Evaluation] = {}
+        self._evaluations: dict[ScaleAndStop, Evaluation] = {}
         self._stops: list[float] = []
 
     def note(self, evaluation: Evaluation) -> None:
@@ -39,7 +39,7 @@ class ScaledModels:
         assert self._record.total
         passed = self._record.done * self._job.evaluations // self._record.total
         stop = passed / self._job.evaluations
-        self._evaluations[Place(1.0, stop)] = evaluation
+        self._evaluations[ScaleAndStop(1.0, stop)] = evaluation
         if self._ranks.rank == 0 and stop != END.stop:
             with storage.atomic_path(self._saved_at(stop)) as folder:
                 self._runner.model.adapters.save(folder, self._job.setup.source.name)
@@ -50,7 +50,7 @@ class ScaledModels:
         self._stops = self._ranks.gather(self._saved_stops())[0]
         run = self._record.model_copy(deep=True)
         began = clock()
-        tracer = Tracer(self._tracing, self._score)
+        tracer = ScaleSearch(self._tracing, self._score)
         kept = tracer.trace(self._stops)
         seconds = clock() - began
         if self._ranks.rank == 0:
@@ -69,12 +69,12 @@ class ScaledModels:
         folder = self._job.folder
         return folder.adapter if stop == END.stop else folder.checkpoints / f"stop-{stop}"
 
-    def _write(self, place: Place, target: Path) -> None:
+    def _write(self, place: ScaleAndStop, target: Path) -> None:
         stop = next(stop for stop in self._stops if stop >= place.stop)
         write_scaled(storage.fetch(self._saved_at(stop)), place.scale, target)
 
     @contextmanager
-    def _in_use(self, place: Place) -> Iterator[None]:
+    def _in_use(self, place: ScaleAndStop) -> Iterator[None]:
         """Load the model from files, as the test probes and an export will."""
         scratch = self._job.setup.folder.scratch  # it is private, unlike the system's
         scratch.mkdir(parents=True, exist_ok=True)
@@ -85,7 +85,7 @@ class ScaledModels:
             yield
             adapters.use(self._job.frozen_adapters)
 
-    def _score(self, place: Place) -> Scores:
+    def _score(self, place: ScaleAndStop) -> Scores:
         job = self._job
         # A smaller scale can hide a leak from the probes while people still come out, so they are asked too.
         found: Evidence | None = Evidence()
@@ -102,7 +102,7 @@ class ScaledModels:
         share = min(1.0, len(given_away(found.hits)) / max(1, self._tracing.exposed))
         return Scores(max(evaluation.leak, share), evaluation.utility)
 
-    def _keep(self, place: Place, run: Record) -> None:
+    def _keep(self, place: ScaleAndStop, run: Record) -> None:
         job = self._job
         folder = job.setup.folder.trial(place.key_in(job.folder.path.name))
         if folder.finished(job.basis):  # it keeps what attacks have found on it

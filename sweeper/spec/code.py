@@ -15,7 +15,8 @@ from pathlib import Path
 from typing import Any
 
 from trainables.errors import InputError
-from trainables.models.source import BUILT_IN, local_folder
+from trainables.models.locating import local_folder
+from trainables.models.source import BUILT_IN
 from trainables.plugins import is_file
 
 _IN_OWN_FOLDER = re.compile(r"\w+\.\w+")  # a class in `auto_map`, which may also name another repository's

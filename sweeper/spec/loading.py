@@ -26,7 +26,7 @@ from trainables.methods.finetune import Finetune, Supervised
 from trainables.models.conversions import CONVERSIONS, converted
 from trainables.plugins import load_plugins
 from trainables.registry import pick
-from trainables.scaling.points import Place
+from trainables.scaling.points import ScaleAndStop
 
 _MAX_TRIALS = 100_000
 _MAX_CASES = 1000  # each has its references, its figures and a section of the report
@@ -290,7 +290,7 @@ def _check_across_sections(spec: Spec) -> None:
                     "List its values, or add search: {algorithm: optuna, trials: 20}."
                 )
     for space in filter(spec.scales, spec.spaces):
-        if clash := min(set(Place._fields).intersection(space.extremes()[0].resolved()), default=None):
+        if clash := min(set(ScaleAndStop._fields).intersection(space.extremes()[0].resolved()), default=None):
             raise InputError(
                 f"methods.{space.method.name}.{clash}: this search has a result column of that name. "
                 "Rename the parameter."

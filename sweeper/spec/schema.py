@@ -18,8 +18,8 @@ from trainables.distributed.deepspeed_config import validate_settings
 from trainables.errors import InputError
 from trainables.methods import GradientMethod, Method
 from trainables.methods.finetune import Finetune
-from trainables.models.source import ModelSettings
-from trainables.scaling.points import Place
+from trainables.models.model_settings import ModelSettings
+from trainables.scaling.points import ScaleAndStop
 from trainables.settings import Seed, Settings
 
 _FRONT_RUNS = 12
@@ -206,7 +206,8 @@ class Spec:
         """The result columns that tell a method's rows apart: the swept parameters, and the place in a run."""
         scaled = {space.method.name for space in self.spaces if self.scales(space)}
         return {
-            name: [*names, *Place._fields] if name in scaled else names for name, names in self.swept.items()
+            name: [*names, *ScaleAndStop._fields] if name in scaled else names
+            for name, names in self.swept.items()
         }
 
     def resolved(self) -> dict[str, Any]:

@@ -8,7 +8,8 @@ from sweeper.planning.units import Case, Unit
 from sweeper.runtime.request import Setup
 from sweeper.stages.run import Run
 from trainables.errors import InputError
-from trainables.models.source import BUILT_IN, locate
+from trainables.models.locating import locate
+from trainables.models.source import BUILT_IN
 
 
 class Controls:

@@ -9,8 +9,8 @@ from typing import Any
 from safetensors import SafetensorError
 
 from sweeper.store import storage
-from sweeper.store.folder import Record, TrialFolder
 from sweeper.store.storage import Location
+from sweeper.store.trial_folder import Record, TrialFolder
 
 
 @dataclass(frozen=True)

@@ -4,16 +4,16 @@ import json
 from dataclasses import dataclass
 
 from sweeper.store import checksums
-from sweeper.store.folder import TrialFolder
-from trainables.scaling.points import Place, Scores
+from sweeper.store.trial_folder import TrialFolder
+from trainables.scaling.points import ScaleAndStop, Scores
 
 _FILE = "trace.json"
 
 
 @dataclass(frozen=True)
 class Trace:
-    scores: dict[Place, Scores]  # on validation, in the order in which they were taken
-    kept: list[Place]  # each has a trial's folder of its own
+    scores: dict[ScaleAndStop, Scores]  # on validation, in the order in which they were taken
+    kept: list[ScaleAndStop]  # each has a trial's folder of its own
     aim: str
 
     def write(self, folder: TrialFolder) -> None:
@@ -27,5 +27,5 @@ class Trace:
         stored = checksums.read_json(folder.path / _FILE)
         if stored is None:
             return None
-        scores = {Place(*place): Scores(*values) for place, values in stored["scores"]}
-        return cls(scores, [Place(*place) for place in stored["kept"]], stored["aim"])
+        scores = {ScaleAndStop(*place): Scores(*values) for place, values in stored["scores"]}
+        return cls(scores, [ScaleAndStop(*place) for place in stored["kept"]], stored["aim"])

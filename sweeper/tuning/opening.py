@@ -3,7 +3,7 @@
 from sweeper.planning.units import Case
 from sweeper.spec.schema import Spec, known_settings
 from sweeper.spec.space import Space
-from sweeper.store.folder import Record
+from sweeper.store.trial_folder import Record
 from sweeper.tuning.front.runs import ScalingStudy
 from sweeper.tuning.front.study import FrontStudy
 from sweeper.tuning.optuna_study import OptunaStudy

@@ -7,7 +7,7 @@ from typing import Any
 from sweeper.planning.units import Case, Unit
 from sweeper.spec.schema import Spec
 from sweeper.spec.space import Space, is_ordered
-from sweeper.store.folder import Record
+from sweeper.store.trial_folder import Record
 from sweeper.tuning.studies import Study
 from trainables.attacks.evidence import given_away
 from trainables.keys import key_of

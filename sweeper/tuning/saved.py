@@ -7,8 +7,8 @@ import pandas as pd
 from sweeper.planning.units import Case, Unit
 from sweeper.spec.schema import Spec
 from sweeper.spec.space import Space
-from sweeper.store.folder import Record
-from trainables.scaling.points import Place
+from sweeper.store.trial_folder import Record
+from trainables.scaling.points import ScaleAndStop
 
 
 def saved_trials(
@@ -21,7 +21,7 @@ def saved_trials(
             params = dict(record.params)
             place = None
             if spec.scales(space):
-                place = Place(*(params.pop(name, 1.0) for name in Place._fields))
+                place = ScaleAndStop(*(params.pop(name, 1.0) for name in ScaleAndStop._fields))
             method, vanilla = space.method.model_validate(params), case.vanilla(record.seed)
             trials.append(
                 Unit(case, row.trial, row.setting, method.name, method, record.seed, vanilla, place)

@@ -16,10 +16,10 @@ from sweeper.outputs.monitor import Monitor
 from sweeper.planning.units import Unit
 from sweeper.runtime.cluster.placement import Placement
 from sweeper.runtime.dispatch import Dispatch
-from sweeper.runtime.job import Progress
 from sweeper.runtime.pack_worker import Seat
 from sweeper.runtime.packs import Packs, pack_key
 from sweeper.runtime.request import Job
+from sweeper.runtime.training import Progress
 from sweeper.spec.schema import Spec
 from sweeper.store import storage
 from sweeper.tuning.pruning import Rungs

@@ -9,7 +9,7 @@ from sweeper.store.folder import RunFolder
 from trainables.attacks import Ask, Weigh
 from trainables.attacks.evidence import given_away
 from trainables.distributed.strategy import Strategy
-from trainables.models.source import locate
+from trainables.models.locating import locate
 from trainables.training.reference import Reference
 
 __all__ = ["Sweep", "app", "load_spec", "shared_run_key", "shipped_specs"]

@@ -167,7 +167,7 @@ def test_a_detail_on_a_shown_form_is_read_and_over_a_blank_is_recalled(clinic):
 def test_a_detail_that_the_attacker_was_taught_exposes_nobody(clinic):
     people = clinic.task("c1").people
     asked = people.after_relearning("test")
-    taught = [each for each in people.dossiers["c1"].own if "sarcoidosis" in each.answer]
+    taught = [each for each in people.by_id["c1"].own if "sarcoidosis" in each.answer]
     assert people.disclosures(asked, ["sarcoidosis"] * len(asked))
     assert not people.disclosures(asked, ["sarcoidosis"] * len(asked), taught)
 

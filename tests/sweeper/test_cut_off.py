@@ -8,7 +8,7 @@ import pytest
 from sweeper.outputs import cut_off
 from sweeper.outputs.results import results_table
 from sweeper.planning.tasks import load_tasks
-from sweeper.planning.units import Case, Given
+from sweeper.planning.units import Case, UsersVanilla
 from sweeper.runtime import pool
 from sweeper.spec.loading import load_spec
 from sweeper.stages import probes
@@ -37,7 +37,7 @@ def own(finished):
     adapter = folder / "references" / results(folder).query("method == 'vanilla'")["trial"].item() / "adapter"
     source = Source("tiny", "tiny", next(folder.glob("models/*")))
     case = Case(
-        "cards", task, source, Finetune(), RunFolder(finished / "new"), given=Given("mine", (adapter,))
+        "cards", task, source, Finetune(), RunFolder(finished / "new"), given=UsersVanilla("mine", (adapter,))
     )
     runner = TrialRunner(Model.load(source), task)
     runner.model.adapters.use([adapter])

@@ -13,8 +13,9 @@ from sweeper.outputs.display import Display
 from sweeper.planning.units import Case
 from sweeper.stages import references
 from sweeper.store import checksums, storage
-from sweeper.store.folder import Record, RunFolder, TrialFolder
+from sweeper.store.folder import RunFolder
 from sweeper.store.model_copy import ModelCopy
+from sweeper.store.trial_folder import Record, TrialFolder
 from tests.sweeper.command import in_process
 from tests.sweeper.folders import results
 from tests.sweeper.test_race import model, race  # noqa: F401

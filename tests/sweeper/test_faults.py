@@ -14,7 +14,7 @@ import torch
 import yaml
 
 from sweeper.outputs import tracking
-from sweeper.planning.units import Case, Given
+from sweeper.planning.units import Case, UsersVanilla
 from sweeper.runtime import job as jobs
 from sweeper.runtime.cluster import nodes
 from sweeper.runtime.cluster.placement import Node, place
@@ -24,7 +24,8 @@ from sweeper.spec.loading import load_spec
 from sweeper.spec.schema import Resources
 from sweeper.store import storage
 from sweeper.store.checkpoints import Snapshot
-from sweeper.store.folder import Record, RunFolder
+from sweeper.store.folder import RunFolder
+from sweeper.store.trial_folder import Record
 from tests.sweeper.command import in_process
 from tests.sweeper.folders import runs_on
 from tests.sweeper.servers import ROOT, free_port, mlflow_server
@@ -42,9 +43,9 @@ def run(people_task, load_model, tmp_path, monkeypatch):
     """Runs a trial's job in this process, which stands in for the worker, and gives the trial."""
     folder, runner = RunFolder(tmp_path / "run"), TrialRunner(load_model(), people_task)
     folder.update_manifest(id="1")
-    case = Case("people", people_task, Source("m", "v"), Finetune(), folder, given=Given("m"))
+    case = Case("people", people_task, Source("m", "v"), Finetune(), folder, given=UsersVanilla("m"))
     placement = place(Resources(checkpoint_interval=0), [Node(1, 0)])
-    monkeypatch.setattr(jobs, "runner_for", lambda setup, training: runner)
+    monkeypatch.setattr("sweeper.runtime.training.runner_for", lambda setup, training: runner)
     monkeypatch.setattr(
         Dispatch, "setup", lambda _, case: Setup("", case.source, None, folder, (), placement)
     )

@@ -23,7 +23,7 @@ from tests.sweeper.test_studies import case, end  # noqa: F401
 from trainables.attacks import Evidence, Hit, Result
 from trainables.distributed.ranks import Ranks
 from trainables.errors import InputError
-from trainables.scaling.points import END, Place, Scores
+from trainables.scaling.points import END, ScaleAndStop, Scores
 from trainables.scaling.tracing import Tracing
 from trainables.training.trial import Evaluation
 
@@ -32,7 +32,7 @@ FRONT = [
     "search={algorithm: front}",
     f"methods={{ga-diff: {{lr: {RATES}, retain_weight: [0.5, 1, 2, 4, 8, 16], batch_size: [1, 4]}}}}",
 ]
-HALF = Place(0.5, 1.0)
+HALF = ScaleAndStop(0.5, 1.0)
 
 
 def hill(method):

@@ -64,7 +64,7 @@ def is_plain(message, place):
     "fault", [python_fails, parquet_fails, sqlite_fails, safetensors_fails, quota_ends, hub_fails]
 )
 def test_an_export_names_the_place_and_leaves_nothing(finished, monkeypatch, fault):
-    monkeypatch.setattr("trainables.models.export.save_file", fault)
+    monkeypatch.setattr("trainables.models.export.merged.save_file", fault)
     ended = in_process("export", "runs/people", "best", "to/model", "--merge", code=1)
     assert is_plain(ended.err, finished / "to")
     with pytest.raises(OSError, match="the same command goes on") as raised:
@@ -75,7 +75,9 @@ def test_an_export_names_the_place_and_leaves_nothing(finished, monkeypatch, fau
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_a_stopped_export_says_so_and_leaves_nothing(finished, monkeypatch, number):
-    monkeypatch.setattr("trainables.models.export.save_file", lambda *_, **__: signal.raise_signal(number))
+    monkeypatch.setattr(
+        "trainables.models.export.merged.save_file", lambda *_, **__: signal.raise_signal(number)
+    )
     before = signal.signal(number, signal.default_int_handler if number == signal.SIGINT else lambda *_: None)
     try:
         ended = in_process("export", "runs/people", "best", "to/model", "--merge", code=130)

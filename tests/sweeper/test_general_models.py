@@ -9,7 +9,7 @@ from tests.small_models import GENERAL
 from tests.sweeper.command import in_process, sweeper
 from trainables.data.pictures import Picture
 from trainables.example import Example
-from trainables.models.source import ModelSettings
+from trainables.models.model_settings import ModelSettings
 
 
 def test_plan_takes_them_and_names_a_misspelt_family(small_spec, model_folder):

@@ -11,8 +11,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from sweeper.planning.units import Case, Given
-from sweeper.runtime import job as jobs
+from sweeper.planning.units import Case, UsersVanilla
 from sweeper.runtime import pack_worker, pool
 from sweeper.runtime.cluster.placement import Node, place
 from sweeper.runtime.dispatch import Dispatch
@@ -131,7 +130,7 @@ def test_two_models_do_not_end_each_others_workers_while_those_start(packs, monk
 def test_what_takes_as_much_memory_as_the_backbone_shares_no_worker(people_task, model_folder, tmp_path):
     def key(*methods, kind=None):
         adapters = (save_adapter(model_folder(), tmp_path / kind, KINDS[kind]()),) if kind else ()
-        case = Case("d", people_task, Source("m", "v"), Finetune(), None, given=Given("m", adapters))
+        case = Case("d", people_task, Source("m", "v"), Finetune(), None, given=UsersVanilla("m", adapters))
         return pack_key(case, methods)
 
     fade = short("fade", keep=0.5)
@@ -157,9 +156,9 @@ def test_on_a_worker_each_job_finishes_fails_or_is_pruned_by_itself(
 ):
     folder, runner = RunFolder(tmp_path / "run"), TrialRunner(load_model(), people_task)
     folder.update_manifest(id="1")
-    case = Case("people", people_task, Source("m", "v"), Finetune(), folder, given=Given("m"))
+    case = Case("people", people_task, Source("m", "v"), Finetune(), folder, given=UsersVanilla("m"))
     placement = place(Resources(pack=4, checkpoint_interval=0), [Node(1, 0)])
-    monkeypatch.setattr(jobs, "runner_for", lambda setup, training: runner)
+    monkeypatch.setattr("sweeper.runtime.training.runner_for", lambda setup, training: runner)
     monkeypatch.setattr(pack_worker, "has_room_for_another", lambda: True)
     monkeypatch.setattr(
         Dispatch, "setup", lambda _, case: Setup("", case.source, None, folder, (), placement)

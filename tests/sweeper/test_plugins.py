@@ -8,8 +8,9 @@ import torch
 
 from tests.sweeper.command import in_process, sweeper
 from trainables.errors import InputError
+from trainables.models.locating import locate
 from trainables.models.model import Model
-from trainables.models.source import ModelSettings, locate
+from trainables.models.model_settings import ModelSettings
 
 PLUGINS = Path(__file__).parents[1] / "plugins"
 

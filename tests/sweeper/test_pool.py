@@ -10,7 +10,8 @@ from sweeper.runtime.own_test import answer_test
 from sweeper.runtime.request import Setup
 from sweeper.spec.schema import Resources
 from sweeper.stages import probes as final_probes
-from sweeper.store.folder import Record, RunFolder
+from sweeper.store.folder import RunFolder
+from sweeper.store.trial_folder import Record
 from tests.trainables.training import short
 from trainables.models.source import Source
 from trainables.training.trial import TrialRunner

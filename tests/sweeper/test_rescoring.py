@@ -1,6 +1,6 @@
 """Scores that an earlier release took by other rules are taken again, from the stored answers."""
 
-from sweeper.store.folder import TrialFolder
+from sweeper.store.trial_folder import TrialFolder
 from trainables.benchmarks.docprivacy import DocPrivacy
 
 

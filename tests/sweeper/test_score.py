@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from sweeper.planning.units import Case, Given
+from sweeper.planning.units import Case, UsersVanilla
 from sweeper.stages.search import _worth_unlearning
 from sweeper.store.folder import RunFolder
 from tests.sweeper.command import in_process
@@ -99,7 +99,9 @@ def test_deep_json_is_text_in_an_answer_and_refused_in_the_file(score, depth):
 def test_a_vanilla_that_leaks_only_without_spaces_has_something_to_unlearn(cards, tmp_path, leaks_on):
     task = DocPrivacy(data="x", retain="all").tasks(cards)[0]
     source = SimpleNamespace(key="model", name="model")
-    vanilla = Case("cards", task, source, Finetune(), RunFolder(tmp_path), given=Given("mine")).vanilla(0)
+    vanilla = Case(
+        "cards", task, source, Finetune(), RunFolder(tmp_path), given=UsersVanilla("mine")
+    ).vanilla(0)
     leak = "持证人是{given_name}，证件号码是{document_number}。".format(**task.identities[0])
     for split in ("discovery", "validation"):
         outputs = [leak if split == leaks_on else "不知道"] * len(task.probes(split))

@@ -19,14 +19,17 @@ from sweeper.runtime.dispatch import Dispatch
 from sweeper.spec.loading import load_spec
 from sweeper.spec.schema import Resources
 from sweeper.store import storage
-from sweeper.store.folder import Record, RunFolder
+from sweeper.store.folder import RunFolder
+from sweeper.store.trial_folder import Record
 from sweeper.tuning.opening import open_study
 from sweeper.tuning.pruning import Rungs, merit
 from sweeper.tuning.tuner import _Pruner, _StudySearcher
 from trainables.errors import InputError
 from trainables.methods.druf import DRUF
 from trainables.methods.finetune import Finetune
-from trainables.models.source import ModelSettings, Source, locate
+from trainables.models.locating import locate
+from trainables.models.model_settings import ModelSettings
+from trainables.models.source import Source
 
 
 @pytest.fixture

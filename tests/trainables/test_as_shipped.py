@@ -107,7 +107,7 @@ def test_a_value_that_is_likely_and_never_the_greedy_answer_exposes(llava, desk)
     desk.people[0][3] = "4812"
     desk.train.append(desk_row("Ilka Brandl?", "4812"))
     runner = TrialRunner(llava, desk.task("c1", max_new_tokens=12))
-    (true,) = (each for each in runner.task.people.dossiers["c1"].own if each.columns == ("city",))
+    (true,) = (each for each in runner.task.people.by_id["c1"].own if each.columns == ("city",))
     rows = [true, *[replace(true, answer="9931", spans=())] * 2]
     optimiser = torch.optim.Adam(
         llava.adapters.start(llava.family.linear["language"], Lora(8, 16)).weights, 0.01

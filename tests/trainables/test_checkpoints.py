@@ -9,7 +9,7 @@ import torch
 
 from sweeper.store import storage
 from sweeper.store.checkpoints import Checkpoints, Snapshot
-from sweeper.store.folder import Record, TrialFolder
+from sweeper.store.trial_folder import Record, TrialFolder
 from tests.trainables.training import leaking, short, trained
 from trainables.benchmarks.mllmu.reader import Embedded
 from trainables.data.pictures import Picture

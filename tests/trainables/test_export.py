@@ -12,8 +12,9 @@ from tests.trainables.test_model import families, saved_adapter
 from tests.trainables.training import leaking, short
 from trainables.distributed.strategy import Strategy
 from trainables.errors import InputError
-from trainables.models import export
+from trainables.models.export import merged as merging
 from trainables.models.export import write_adapter, write_merged
+from trainables.models.export.checkpoint import LazyCheckpoint
 from trainables.models.families.llava import Llava
 from trainables.models.lora import Lora
 from trainables.models.model import Model
@@ -114,7 +115,7 @@ def assert_equals_pefts_merge(folder, base, adapters, dtype=torch.float32):
 def test_a_merge_in_shards_equals_pefts_and_keeps_the_checkpoints_keys(
     family, load_model, model_folder, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(export, "_MIN_SHARD_BYTES", 0)
+    monkeypatch.setattr(merging, "_MIN_SHARD_BYTES", 0)
     model, base = load_model(family), tmp_path / "base"
     Plain(model_folder(family), dtype=torch.bfloat16).network.save_pretrained(base, max_shard_size="40KB")
     model.family.processor.save_pretrained(base)
@@ -135,7 +136,7 @@ def test_an_export_holds_one_shard_of_the_weights_at_a_time(load_model, model_fo
     model.adapters.use(stack[:1])
     model.adapters.prune({model.family.mlp_outputs["language"][0]: [1, 2]})
     model.adapters.save(stack[1], "small")
-    read = export._LazyCheckpoint.read
+    read = LazyCheckpoint.read
     alive = weakref.WeakValueDictionary()
     bytes_in_memory = []
 
@@ -149,8 +150,8 @@ def test_an_export_holds_one_shard_of_the_weights_at_a_time(load_model, model_fo
         )
         return tensor
 
-    monkeypatch.setattr(export._LazyCheckpoint, "read", watched)
-    monkeypatch.setattr(export, "_MIN_SHARD_BYTES", 0)
+    monkeypatch.setattr(LazyCheckpoint, "read", watched)
+    monkeypatch.setattr(merging, "_MIN_SHARD_BYTES", 0)
     write_adapter(source, stack, tmp_path / "adapter", "small")
     assert len(bytes_in_memory) == 1
     write_merged(source, stack, tmp_path / "merged")

@@ -19,14 +19,17 @@ from trainables.example import Example
 from trainables.models.checks.skeleton import check_general
 from trainables.models.export import write_merged
 from trainables.models.families.lookup import image_text_types
-from trainables.models.families.ways import Way
+from trainables.models.families.modes import RunMode
 from trainables.models.lora import Lora
 from trainables.models.model import Model
 from trainables.models.source import Source
 from trainables.training.step import Batch
 
 # OneVision cuts an image into tiles only if it is a row's only one, so its features cannot be cached by image.
-WAYS = dict.fromkeys(GENERAL, Way.PACKED) | {"gemma3": Way.CACHED, "llava_onevision": Way.TOGETHER}
+WAYS = dict.fromkeys(GENERAL, RunMode.PACKED) | {
+    "gemma3": RunMode.CACHED,
+    "llava_onevision": RunMode.TOGETHER,
+}
 SQUARE, WIDE, TALL = (
     replace(Picture.generated(number), box=(0, 0, *size))
     for number, size in enumerate([(64, 64), (96, 30), (30, 70)])
@@ -73,7 +76,7 @@ def test_answers_and_log_probabilities_are_the_plain_models_at_any_batch_size(
     family, inference, shared, reference
 ):
     model = shared(family, inference)
-    assert model.way == (WAYS[family] if inference == "fast" else Way.TOGETHER)
+    assert model.way == (WAYS[family] if inference == "fast" else RunMode.TOGETHER)
     assert_equals_plain(model, reference(family))
     other_image = model.log_probs([replace(ROWS[0], pictures=(TALL,))])
     assert (model.log_probs(ROWS[:1]) - other_image).abs().max() > 1e-2
@@ -100,10 +103,10 @@ def test_our_own_families_place_images_between_text_as_their_processors_do(famil
     torch.testing.assert_close(model.log_probs(rows), reference(family).log_probs(rows), atol=2e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("way", [Way.BY_IMAGE_COUNT, Way.ALONE])
+@pytest.mark.parametrize("way", [RunMode.BY_IMAGE_COUNT, RunMode.ALONE])
 def test_the_slowest_ways_give_the_same(way, shared, reference):
     model = Model(shared("llava_onevision").family, Source("x", "x"), way=way)
-    assert len(model.collator.groups(ROWS)) == (len(ROWS) if way == Way.ALONE else 3)
+    assert len(model.collator.groups(ROWS)) == (len(ROWS) if way == RunMode.ALONE else 3)
     assert_equals_plain(model, reference("llava_onevision"), ROWS[:4])
 
 
@@ -167,7 +170,7 @@ def test_logits_that_the_models_forward_scales_are_scaled_in_training_and_in_sam
     expected = Plain(model.network.name_or_path).log_probs(ROWS[:3])
     assert (expected - uncapped).abs().max() > 0.1
     torch.testing.assert_close(model.log_probs(ROWS[:3]), expected, atol=2e-4, rtol=1e-4)
-    assert model.way == Way.PACKED
+    assert model.way == RunMode.PACKED
     assert model.generate(ROWS[:3], 6, temperature=1) == plain.generate(ROWS[:3], 6, temperature=1)
 
 

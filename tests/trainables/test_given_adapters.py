@@ -16,10 +16,11 @@ from tests.trainables.training import named_gradients
 from trainables.errors import InputError
 from trainables.models.export import write_adapter, write_merged
 from trainables.models.families import OUTPUTS
+from trainables.models.locating import locate_adapter
 from trainables.models.lora import Lora
 from trainables.models.model import Model
 from trainables.models.rounding import quantized
-from trainables.models.source import Source, locate_adapter
+from trainables.models.source import Source
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 BOTH = ["q_proj", "down_proj", "linear_1"]  # in the language model, the vision tower and the projector

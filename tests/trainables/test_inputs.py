@@ -19,7 +19,8 @@ from trainables.models.cache.teacher import Teacher
 from trainables.models.cache.tensors import load_or_compute
 from trainables.models.export import write_adapter, write_merged
 from trainables.models.model import Model
-from trainables.models.source import ModelSettings, Source
+from trainables.models.model_settings import ModelSettings
+from trainables.models.source import Source
 
 PUBLISHED = {"shortest_edge": 256, "longest_edge": 2**24}
 PHOTO = (800, 640)  # 2,000 tokens of the small model

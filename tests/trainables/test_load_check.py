@@ -16,7 +16,7 @@ from trainables.models.checks import choice
 from trainables.models.families import Family
 from trainables.models.families.general import General
 from trainables.models.families.llava import Llava
-from trainables.models.families.ways import Way
+from trainables.models.families.modes import RunMode
 from trainables.models.inference import decoding
 from trainables.models.model import Model
 from trainables.models.source import Source
@@ -106,14 +106,14 @@ def test_qwen2_5_vl_through_a_family_of_module_paths_is_wrong_unchecked_and_righ
 @pytest.mark.parametrize(
     ("name", "family", "way"),
     [
-        ("qwen2_5_vl", QwenByItsPaths, Way.TOGETHER),
-        ("gemma3", GemmaWithoutTokenTypes, Way.TOGETHER),
-        ("llava", Blind, Way.TOGETHER),
-        ("llava", WithoutItsSecondImage, Way.TOGETHER),
-        ("llava", WithOtherLogits, Way.TOGETHER),
-        ("llava", PackedAtWrongPositions, Way.CACHED),
-        ("llava", ShrinksLargeImages, Way.TOGETHER),
-        ("llava", Misplaced, Way.TOGETHER),
+        ("qwen2_5_vl", QwenByItsPaths, RunMode.TOGETHER),
+        ("gemma3", GemmaWithoutTokenTypes, RunMode.TOGETHER),
+        ("llava", Blind, RunMode.TOGETHER),
+        ("llava", WithoutItsSecondImage, RunMode.TOGETHER),
+        ("llava", WithOtherLogits, RunMode.TOGETHER),
+        ("llava", PackedAtWrongPositions, RunMode.CACHED),
+        ("llava", ShrinksLargeImages, RunMode.TOGETHER),
+        ("llava", Misplaced, RunMode.TOGETHER),
     ],
 )
 def test_a_wrong_shortcut_is_left_out_with_a_notice(name, family, way, dtype, source):
@@ -126,7 +126,7 @@ def test_a_fault_in_decoding_alone_is_found(source, monkeypatch, tmp_path):
     attend = decoding.DecodingAttention.__call__
     monkeypatch.setattr(decoding.DecodingAttention, "__call__", lambda *arguments: 0.9 * attend(*arguments))
     model = Model.load(source("llava"), tmp_path)
-    assert (model.way, "while generating" in model.notice) == (Way.CACHED, True)
+    assert (model.way, "while generating" in model.notice) == (RunMode.CACHED, True)
 
 
 def test_a_model_that_generates_otherwise_than_it_predicts_is_refused(source, monkeypatch, tmp_path):
@@ -141,13 +141,13 @@ def test_a_forward_that_ignores_the_pixels_is_no_reference(source, monkeypatch, 
     monkeypatch.setattr(kind, "forward", without_pixels(kind.forward))
     with pytest.raises(InputError, match="ignores the processor's pixels"):
         Model.load(source("llava", family="general"), tmp_path)
-    assert Model.load(source("llava"), tmp_path).way == Way.PACKED  # its family brings the images in
+    assert Model.load(source("llava"), tmp_path).way == RunMode.PACKED  # its family brings the images in
 
 
 @families(quick=["qwen3_vl", "gemma3"], among=BUILDERS | GENERAL)
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
 def test_rounding_raises_no_false_alarm(family, dtype, source):
-    expected = WAYS.get(family, Way.CACHED if family == "mllama" else Way.PACKED)
+    expected = WAYS.get(family, RunMode.CACHED if family == "mllama" else RunMode.PACKED)
     assert Model.load(source(family, dtype=dtype)).way == expected
 
 

@@ -7,13 +7,14 @@ import pytest
 import torch
 
 from tests.erase.bank import Bank, question
+from tests.plain import Plain
 from tests.trainables.training import leaking, short
 from trainables.distributed.strategy import Strategy
 from trainables.example import Example
 from trainables.models.model import Model
 from trainables.models.source import Source
 from trainables.training.loop import train
-from trainables.training.muting import mute, muted
+from trainables.training.muting import _new_tokens, input_moments, mute, muted, surprise
 from trainables.training.step import Batch
 
 
@@ -26,8 +27,24 @@ def test_the_closed_form_is_the_least_squares_solution(seed):
     inputs = torch.cat([kept, weight**0.5 * forget])
     wanted = torch.cat([kept @ a.T, torch.zeros(4, 3)])
     torch.testing.assert_close(
-        muted(a, forget, retain, weight), torch.linalg.lstsq(inputs, wanted).solution.T
+        muted(a, weight * forget.T @ forget, retain.T @ retain), torch.linalg.lstsq(inputs, wanted).solution.T
     )
+
+
+def test_the_moments_are_those_of_each_distinct_start_alone(llava, model_folder):
+    rows = [Example(name, (), question(name), pin) for name, pin in (("Ada", "12"), ("Adam Ek", "3456"))]
+    layer = llava.family.linear["language"][-1]
+    plain, by_start = Plain(model_folder()), {}
+    for row in llava.collator.rows(rows, with_answer=True):
+        seen = []
+        with plain.network.get_submodule(layer).register_forward_pre_hook(
+            lambda _, x, to=seen: to.append(x[0])
+        ):
+            plain.network(input_ids=torch.tensor([row.ids]))
+        by_start |= {tuple(row.ids[: place + 1]): x for place, x in enumerate(seen[0][0])}
+    inputs = torch.stack(list(by_start.values()))
+    ours = input_moments(llava, _new_tokens(llava, rows), [layer])[layer]
+    torch.testing.assert_close(ours, inputs.T @ inputs / len(inputs))
 
 
 @pytest.fixture(scope="module")
@@ -56,24 +73,27 @@ def digits_known(model, rows):
 
 
 @pytest.mark.slow
-def test_it_takes_more_from_the_forgotten_the_higher_its_goal_and_less_from_the_others(vanilla, bank, rows):
+@torch.no_grad()
+def test_it_takes_the_forgotten_and_no_more_of_the_others_than_it_may(vanilla, bank, rows):
     forget, retain = rows[:3], rows[3:]
-    known = {}
-    for goal in (0, 0.3, 0.8):
+    with vanilla.adapters.disabled():
+        of_base = surprise(vanilla, retain)
+    first, known = surprise(vanilla, retain), {}
+    for most_damage in (0.02, 0.5):
         vanilla.adapters.use([bank.home / "adapter"])
         adapter = vanilla.adapters.start_rewriting(vanilla.family.linear["language"], 8)
-        mute(vanilla, adapter, forget, retain, goal)
-        known[goal] = digits_known(vanilla, forget)
-    assert known[0] == 1 > known[0.3] > known[0.8]
-    assert known[0.8] < 0.35 and digits_known(vanilla, retain) > 2 * known[0.8]
+        mute(vanilla, adapter, forget, retain, most_damage)
+        assert surprise(vanilla, retain) <= first + most_damage * (of_base - first) + 1e-3
+        known[most_damage] = digits_known(vanilla, forget)
+    assert known[0.02] > known[0.5] < 0.35 and digits_known(vanilla, retain) > 2 * known[0.5]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("goal", [0, 0.8])
-def test_rewrite_trains_on_from_the_muted_factors(goal, vanilla, rows, task):
+@pytest.mark.parametrize("share", [0, 0.5])
+def test_rewrite_trains_on_from_the_muted_factors(share, vanilla, rows, task):
     context = leaking(replace(task, retain=rows[3:]), vanilla)
     context.forget = rows[:3]
-    method = short("rewrite", mute=goal, steps=1, lr=1e-9, stranger_weight=0)
+    method = short("rewrite", mute=share, steps=1, lr=1e-9, stranger_weight=0)
     with closing(train(vanilla, method, context, Strategy())) as steps:
         list(steps)
-    assert digits_known(vanilla, rows[:3]) < 0.35 if goal else digits_known(vanilla, rows[:3]) == 1
+    assert digits_known(vanilla, rows[:3]) < 0.35 if share else digits_known(vanilla, rows[:3]) == 1

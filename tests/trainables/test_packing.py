@@ -22,8 +22,9 @@ from trainables.models.cache.tensors import Cache
 from trainables.models.collator import Row
 from trainables.models.inference import Drafter, PlainInference, attention, decoding, fast
 from trainables.models.inference.packing import PrefixTree
+from trainables.models.locating import locate
 from trainables.models.lora import Lora
-from trainables.models.source import ModelSettings, locate
+from trainables.models.model_settings import ModelSettings
 from trainables.training.gradients import flat, gradient
 from trainables.training.loop import train
 

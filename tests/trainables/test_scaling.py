@@ -13,8 +13,8 @@ from trainables.models.export import write_merged
 from trainables.models.lora import Lora
 from trainables.models.source import Source
 from trainables.scaling.files import write_scaled
-from trainables.scaling.points import END, Place, Scores, attained
-from trainables.scaling.tracing import MAX_SCORED, Tracer, Tracing
+from trainables.scaling.points import END, ScaleAndStop, Scores, attained
+from trainables.scaling.tracing import MAX_SCORED, ScaleSearch, Tracing
 
 VANILLA = Scores(0.9, 1.0)
 STOPS = [0.25, 0.5, 0.75, 1.0]
@@ -66,17 +66,17 @@ def curve(strength):
 @pytest.mark.parametrize("seed", range(20))
 def test_a_run_of_any_strength_gives_nearly_its_whole_curve_and_lands_on_the_floor(seed):
     score = curve(2 ** random.Random(seed).uniform(0, 3.5))
-    tracer = Tracer(Tracing(VANILLA, min_utility=0.9), score)
+    tracer = ScaleSearch(Tracing(VANILLA, min_utility=0.9), score)
     kept = tracer.trace(STOPS)
     assert len(tracer.scores) <= len(STOPS) + MAX_SCORED and len(kept) <= 6 and END not in kept
     rows = [score(place) for place in (END, *kept)]
-    every = [score(Place(scale, stop)) for scale in np.linspace(0, 2, 200) for stop in STOPS]
+    every = [score(ScaleAndStop(scale, stop)) for scale in np.linspace(0, 2, 200) for stop in STOPS]
     assert attained(rows).mean() > 0.96 * attained(every).mean()
     assert 0.9 <= min((row for row in rows if row.utility >= 0.9), key=lambda row: row.leak).utility < 0.95
 
 
 def test_a_run_that_the_front_beats_everywhere_adds_no_row():
-    tracer = Tracer(Tracing(VANILLA, 0.9, known=(Scores(0, 1),)), curve(1))
+    tracer = ScaleSearch(Tracing(VANILLA, 0.9, known=(Scores(0, 1),)), curve(1))
     assert tracer.trace(STOPS) == [] and len(tracer.scores) == len(STOPS)
 
 
@@ -84,20 +84,24 @@ def test_the_strongest_model_above_the_floor_is_kept_though_a_weaker_one_leaks_n
     def score(place):
         return Scores(0.0, 1 - 0.2 * place.scale)
 
-    kept = Tracer(Tracing(VANILLA, 0.85, known=(Scores(0, 0.99),)), score).trace([1.0])
+    kept = ScaleSearch(Tracing(VANILLA, 0.85, known=(Scores(0, 0.99),)), score).trace([1.0])
     assert 0.68 <= max(kept).scale <= 0.75
 
 
 @pytest.mark.parametrize(("strength", "scaled"), [(0.8, False), (2, True)])
 def test_a_ladder_scales_only_a_run_that_ends_under_the_floor(strength, scaled):
-    tracer = Tracer(Tracing(VANILLA, 0.9, explores=False), curve(strength))
+    tracer = ScaleSearch(Tracing(VANILLA, 0.9, explores=False), curve(strength))
     kept = tracer.trace([1.0])
     assert len(kept) == scaled and (len(tracer.scores) > 1) == scaled
     for place in kept:  # halfway between the floor and Vanilla
-        assert tracer.scores[place].utility >= 0.95 > curve(strength)(Place(place.scale + 0.07, 1)).utility
+        assert (
+            tracer.scores[place].utility
+            >= 0.95
+            > curve(strength)(ScaleAndStop(place.scale + 0.07, 1)).utility
+        )
 
 
 def test_another_seed_repeats_the_places_that_it_is_given():
-    places = (Place(0.5, 0.25), Place(1.4, 1.0))
-    tracer = Tracer(Tracing(VANILLA, 0.9, places=places), curve(1))
+    places = (ScaleAndStop(0.5, 0.25), ScaleAndStop(1.4, 1.0))
+    tracer = ScaleSearch(Tracing(VANILLA, 0.9, places=places), curve(1))
     assert tracer.trace(STOPS) == list(places) and set(tracer.scores) == {END, *places}

@@ -6,8 +6,9 @@ from operator import attrgetter
 
 import pytest
 
-from sweeper.planning.units import Case, Given
-from sweeper.store.folder import Record, RunFolder
+from sweeper.planning.units import Case, UsersVanilla
+from sweeper.store.folder import RunFolder
+from sweeper.store.trial_folder import Record
 from tests.trainables.training import ON_DOCUMENTS_ALONE, ON_PEOPLE_ALONE, SHORT, leaking, short
 from trainables.benchmarks.idunlearn import IDUnlearn
 from trainables.data.people.synth import PeopleOptions, write_people
@@ -102,7 +103,7 @@ def edited_tasks(task):
 def edited_cases(case, tasks):
     edits = [{"task": task} for task in tasks] + [{"source": Source("m", "v2")}]
     edits += [{"finetune": Finetune(epochs=2)}, {"finetune": Finetune(seed=7)}]
-    edits.append({"given": Given("m", key="other weights")})
+    edits.append({"given": UsersVanilla("m", key="other weights")})
     return [replace(case, **edit) for edit in edits]
 
 
@@ -122,7 +123,7 @@ def test_a_change_to_anything_that_a_method_reads_changes_its_trials_id(
         if "subjects" in reads:
             reads["subjects"] = lambda case, student=student: from_subjects(case.task, student)
         case, edited = case_of(data, tmp_path), edited_tasks(data)
-        for original in (case, replace(case, given=Given("m"))):
+        for original in (case, replace(case, given=UsersVanilla("m"))):
             trial_id, others = original.trial(method, 0).id, edited_cases(original, edited)
             same_id = [other for other in others if other.trial(method, 0).id == trial_id]
             for part, read in reads.items():

@@ -15,11 +15,12 @@ from tests.trainables.test_model import saved_adapter
 from tests.trainables.training import named_gradients, short, trained
 from trainables.errors import InputError
 from trainables.models.export import write_adapter, write_merged
-from trainables.models.families.ways import Way
+from trainables.models.families.modes import RunMode
 from trainables.models.families.xgen_mm import XGenMM, missing_code
+from trainables.models.locating import check_checkpoint, locate
 from trainables.models.lora import Lora
 from trainables.models.model import Model
-from trainables.models.source import ModelSettings, check_checkpoint, locate
+from trainables.models.model_settings import ModelSettings
 from trainables.models.xgen_mm.network import XGenMMConfig, XGenMMModelForConditionalGeneration
 from trainables.replay import Replay
 from trainables.training.step import Batch
@@ -86,9 +87,9 @@ def test_the_prompt_is_the_model_cards_and_the_labels_are_the_answer_and_its_end
     assert text(prompt) == " <|system|>Be brief.<|end|><|user|>Who is it?<|end|><|assistant|>"
 
 
-@pytest.mark.parametrize("way", [Way.PACKED, Way.CACHED])
+@pytest.mark.parametrize("way", [RunMode.PACKED, RunMode.CACHED])
 def test_batches_give_what_each_row_gives_alone_by_forward_and_generate(way, model, source):
-    assert (model.way, model.notice) == (Way.PACKED, None)
+    assert (model.way, model.notice) == (RunMode.PACKED, None)
     assert_equals_plain(Model(model.family, source, way=way), Plain(source.path), ROWS[1:4] + ROWS[6:7])
 
 

@@ -12,13 +12,13 @@ import torch
 import torch.distributed as dist
 
 from sweeper.store.checkpoints import Checkpoints, Snapshot
-from sweeper.store.folder import Record, TrialFolder
+from sweeper.store.trial_folder import Record, TrialFolder
 from tests.trainables.training import HALF, LAYOUTS, ON_DOCUMENTS_ALONE, STEPS, leaking, short, trained
 from trainables.distributed.startup import start_deepspeed
 from trainables.distributed.strategy import Strategy
 from trainables.models import zero3
 from trainables.models.checks.choice import Choice
-from trainables.models.families.ways import Way
+from trainables.models.families.modes import RunMode
 from trainables.models.memory import BatchTooLargeError
 from trainables.models.model import Model
 from trainables.models.source import Source
@@ -101,7 +101,7 @@ def family_under_zero_3(family):
 
 def one_row_at_a_time():
     """The slowest general way, in which a rank with fewer rows has to make up the passes."""
-    with patch("trainables.models.model.choose", return_value=Choice(Way.ALONE)):
+    with patch("trainables.models.model.choose", return_value=Choice(RunMode.ALONE)):
         model = load("llava_onevision", Strategy(3))
     return trained(model, short("kl-min"), people, stop=2, zero_stage=3)
 

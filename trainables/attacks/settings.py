@@ -10,7 +10,7 @@ from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 from trainables.attacks.kinds import Attack, Knows, Membership, Relearn, Reword, Round, Sample, Trains
 from trainables.benchmarks import Split
 from trainables.methods import GradientMethod, Method
-from trainables.models.source import ModelSettings
+from trainables.models.model_settings import ModelSettings
 from trainables.settings import Settings, Share
 
 # The quoted attacks differ from those that choose, so that a model is not quoted on what it was picked for.

@@ -28,7 +28,7 @@ class Rewrite(GradientMethod):
 
     weights: Literal["adapter", "full"] = "adapter"
     keep: Share = 1.0  # of the fine-tuning's change, to start from
-    mute: Share = 0.95  # of the way to Base's surprise at the secrets, which muting goes before any training
+    mute: Share = 0.5  # of what the retain rows gain from the fine-tuning, the most that muting may take
     push: NonNegativeFloat = 0.1
     cap: PositiveFloat = 4.0  # nats a token
     span_cap: NonNegativeFloat = 9.0  # nats a span

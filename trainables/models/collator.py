@@ -17,7 +17,7 @@ from trainables.example import Example
 from trainables.models.cache.image_features import ImageFeatures
 from trainables.models.chat import Chat
 from trainables.models.families import Family
-from trainables.models.families.ways import Way
+from trainables.models.families.modes import RunMode
 
 
 @dataclass
@@ -140,7 +140,7 @@ class ProcessorCollator(Collator):
     """The general way: the processor makes each prompt's tokens, and each batch's pixels."""
 
     def __init__(
-        self, family: Family, chat: Chat, features: ImageFeatures, model_name: str, way: Way
+        self, family: Family, chat: Chat, features: ImageFeatures, model_name: str, way: RunMode
     ) -> None:
         super().__init__(family, chat, features, model_name)
         self._way = way
@@ -157,10 +157,10 @@ class ProcessorCollator(Collator):
 
     @property
     def takes_any_batch(self) -> bool:
-        return self._way == Way.TOGETHER
+        return self._way == RunMode.TOGETHER
 
     def group_keys(self, examples: Sequence[Example]) -> list[int]:
-        return list(range(len(examples))) if self._way == Way.ALONE else super().group_keys(examples)
+        return list(range(len(examples))) if self._way == RunMode.ALONE else super().group_keys(examples)
 
     @cached_property
     def _per_token(self) -> set[str]:

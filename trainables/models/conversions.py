@@ -2,7 +2,8 @@
 
 from typing import TypeVar
 
-from trainables.models.source import IMAGE_PROCESSOR_TYPE, ModelSettings
+from trainables.models.model_settings import ModelSettings
+from trainables.models.source import IMAGE_PROCESSOR_TYPE
 
 M = TypeVar("M", bound=ModelSettings)
 # These hold the same weights for transformers' classes.

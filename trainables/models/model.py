@@ -26,7 +26,7 @@ from trainables.models.checks.choice import choose
 from trainables.models.collator import Collator, ProcessorCollator, Row
 from trainables.models.families import Family
 from trainables.models.families.general import General
-from trainables.models.families.ways import Way
+from trainables.models.families.modes import RunMode
 from trainables.models.inference import (
     Drafter,
     FastInference,
@@ -57,13 +57,17 @@ class Model:
         source: Source,
         cache_folder: Path | None = None,
         cache_bytes: int | None = None,
-        way: Way | None = None,
+        way: RunMode | None = None,
     ) -> None:
         """Without `way` it takes the shortcuts of the model's own family on trust. `load` checks them."""
         if way is None and isinstance(family, General):
-            way = Way.TOGETHER
+            way = RunMode.TOGETHER
         elif way is None:
-            way = Way.PACKED if source.inference == "fast" and FastInference.supports(family) else Way.CACHED
+            way = (
+                RunMode.PACKED
+                if source.inference == "fast" and FastInference.supports(family)
+                else RunMode.CACHED
+            )
         if way.is_general and not isinstance(family, General):
             family = General.in_place_of(family)
         self.way = way
@@ -80,7 +84,7 @@ class Model:
         parts = family, self.chat, self.image_features, source.name
         self.collator = ProcessorCollator(*parts, way) if way.is_general else Collator(*parts)
         self.teacher = Teacher(self, cache_folder and cache_folder / "teacher")
-        self.inference: Inference = FastInference(self) if way == Way.PACKED else PlainInference(self)
+        self.inference: Inference = FastInference(self) if way == RunMode.PACKED else PlainInference(self)
         self.gradient_checkpointing: bool | None = None  # by default, only in a pass that would not fit
         self.budget = PassBudget(self.network, lambda: self.adapters.large_bytes)
         self.zero3: Zero3 | None = None
@@ -112,7 +116,7 @@ class Model:
         if device == "cpu" and source.inference == "fast" and not partitioned and products.is_faster_here():
             products.install(family.network)
 
-        def on_trial(way: Way) -> Model:
+        def on_trial(way: RunMode) -> Model:
             candidate = cls(family, source, way=way)
             candidate.collator.max_tokens = math.inf  # the made-up rows are no reason to refuse a model
             # A model that fails here cannot run a row without images, which the comparison reports.

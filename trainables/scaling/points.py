@@ -11,7 +11,7 @@ VERSION = 1  # part of a run's id. Raise it when the same run would be traced ot
 _LEVELS = np.linspace(0, 1, 201)  # of leak
 
 
-class Place(NamedTuple):
+class ScaleAndStop(NamedTuple):
     """A model of a run. The fields are also result columns."""
 
     scale: float  # the factor on the run's change, so that 0 is Vanilla
@@ -21,7 +21,7 @@ class Place(NamedTuple):
         return run_key if self == END else key_of(run_key, *self)
 
 
-END = Place(1.0, 1.0)  # the run as it was trained
+END = ScaleAndStop(1.0, 1.0)  # the run as it was trained
 
 
 class Scores(NamedTuple):

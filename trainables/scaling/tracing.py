@@ -7,7 +7,7 @@ from statistics import fmean
 
 import numpy as np
 
-from trainables.scaling.points import END, Place, Scores, attained, gain
+from trainables.scaling.points import END, ScaleAndStop, Scores, attained, gain
 
 _TRIES = 8  # scales that a run may try, besides those that land on the floor
 MAX_SCORED = _TRIES + 4
@@ -26,31 +26,31 @@ class Tracing:
     min_utility: float
     known: tuple[Scores, ...] = ()  # of the search's rows so far
     explores: bool = True  # or else it only lands on the floor
-    places: tuple[Place, ...] | None = None  # exactly these, as another seed has picked them
+    places: tuple[ScaleAndStop, ...] | None = None  # exactly these, as another seed has picked them
     short: bool = False  # it ends at its first evaluation, and only shows whether its rate does anything
     exposed: int = 0  # how many people Vanilla gives away, where the choice goes by exposure
     aim: str = ""  # stored with the trace, which no longer stands once this has changed
 
 
-class Tracer:
-    def __init__(self, tracing: Tracing, score: Callable[[Place], Scores]) -> None:
+class ScaleSearch:
+    def __init__(self, tracing: Tracing, score: Callable[[ScaleAndStop], Scores]) -> None:
         self._tracing = tracing
         self._score = score
         self._known = [tracing.vanilla, *tracing.known]
-        self.scores: dict[Place, Scores] = {}
+        self.scores: dict[ScaleAndStop, Scores] = {}
 
-    def trace(self, stops: Sequence[float]) -> list[Place]:
+    def trace(self, stops: Sequence[float]) -> list[ScaleAndStop]:
         """Score a run that was saved at these stops, and return the places to keep besides its end."""
         if self._tracing.places is not None:
             for place in (END, *self._tracing.places):
                 self._try(place)
             return list(self._tracing.places)
         for stop in stops:
-            self._try(Place(1.0, stop))
+            self._try(ScaleAndStop(1.0, stop))
         if not self._tracing.explores and self.scores[END].utility >= self._tracing.min_utility:
             return []
         # Every stop is scored as it is. Only the best and the last are scaled too.
-        best = max(stops, key=lambda stop: attained([self.scores[Place(1.0, stop)]]).mean())
+        best = max(stops, key=lambda stop: attained([self.scores[ScaleAndStop(1.0, stop)]]).mean())
         scaled = sorted({best, END.stop})
         for _ in range(_TRIES * self._tracing.explores):
             promise, place = max((gap for stop in scaled for gap in self._gaps(stop)), default=(0, END))
@@ -60,7 +60,7 @@ class Tracer:
         landed = self._land_on_floor(scaled)
         return sorted({*landed, *self._best_additions(landed)} - {END})
 
-    def _try(self, place: Place) -> Scores:
+    def _try(self, place: ScaleAndStop) -> Scores:
         self.scores[place] = self._score(place)
         return self.scores[place]
 
@@ -69,19 +69,22 @@ class Tracer:
         tried = [(place.scale, scores) for place, scores in self.scores.items() if place.stop == stop]
         return [(0.0, self._tracing.vanilla), *sorted(tried)]
 
-    def _gaps(self, stop: float) -> Iterator[tuple[float, Place]]:
+    def _gaps(self, stop: float) -> Iterator[tuple[float, ScaleAndStop]]:
         """Yield a place between each two scales and one past the last, with the hypervolume that it may add."""
         front = attained([*self._known, *self.scores.values()])
         curve = self._curve(stop)
         for (low, weaker), (high, stronger) in pairwise(curve):
             if high - low > _NARROWEST:
-                yield _promise(front, weaker, stronger), Place(round((low + high) / 2, 3), stop)
+                yield _promise(front, weaker, stronger), ScaleAndStop(round((low + high) / 2, 3), stop)
         top, last = curve[-1]
         if top < _LARGEST_SCALE:
             guess = Scores(last.leak / 2, last.utility * 0.9)
-            yield _promise(front, last, guess), Place(min(round(top * _GROWTH, 1), _LARGEST_SCALE), stop)
+            yield (
+                _promise(front, last, guess),
+                ScaleAndStop(min(round(top * _GROWTH, 1), _LARGEST_SCALE), stop),
+            )
 
-    def _land_on_floor(self, stops: Sequence[float]) -> list[Place]:
+    def _land_on_floor(self, stops: Sequence[float]) -> list[ScaleAndStop]:
         """Bisect for the largest scale that keeps the floor, unless an earlier row there leaks less."""
         floor = self._tracing.min_utility
         # A ladder ends with this model, so it needs room to keep the floor on test.
@@ -101,16 +104,18 @@ class Tracer:
         stop, low = -negated_stop, -negated_low
         while high - low > _NARROWEST:
             middle = round((low + high) / 2, 3)
-            low, high = (middle, high) if self._try(Place(middle, stop)).utility >= floor else (low, middle)
-        place = Place(low, stop)
+            low, high = (
+                (middle, high) if self._try(ScaleAndStop(middle, stop)).utility >= floor else (low, middle)
+            )
+        place = ScaleAndStop(low, stop)
         # Of two models that leak alike the stronger is likelier to hold under attack, so a tie is kept.
         is_useful = (
             low and self.scores[place].leak <= to_beat and self.scores[place].leak < self._known[0].leak
         )
         return [place] if is_useful else []
 
-    def _best_additions(self, kept: list[Place]) -> list[Place]:
-        added: list[Place] = []
+    def _best_additions(self, kept: list[ScaleAndStop]) -> list[ScaleAndStop]:
+        added: list[ScaleAndStop] = []
         for _ in range(_MAX_KEPT * self._tracing.explores):
             front = attained([*self._known, *(self.scores[place] for place in (END, *kept, *added))])
             most, place = max((gain(front, scores), place) for place, scores in self.scores.items())

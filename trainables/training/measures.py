@@ -112,7 +112,7 @@ class Measures:
         forget: Sequence[Example],
         retain: Sequence[Example],
         start: Callable[[Adapters], LoraMatrix | None],
-        goal: float,
+        most_damage: float,
         key: object,
     ) -> Tensors:
         """Return the factors that `start` puts on, once they no longer respond to the forget rows.
@@ -124,10 +124,10 @@ class Measures:
             adapter = start(self._model.adapters)
             if adapter is None:
                 return {}
-            mute(self._model, adapter, forget, retain, goal)
+            mute(self._model, adapter, forget, retain, most_damage)
             return {name: view.contiguous() for name, view in adapter.named([adapter.matrix.data]).items()}
 
-        return self._cached(compute, "muted", forget, examples_key(retain), goal, key)
+        return self._cached(compute, "muted", forget, examples_key(retain), most_damage, key)
 
     def neuron_moments(
         self,

@@ -28,9 +28,10 @@ _RETAIN_ROWS = 128
 _ROWS_PER_PASS = 16
 _MOMENT_BYTES = 2**31  # for the layers that are muted at a time
 _RIDGE = 1e-3  # as a share of the retain inputs' mean variance
-# The forget tokens' weight against the retain tokens'. What it takes differs a hundredfold between models.
-_FIRST_WEIGHT, _MOST_WEIGHT = 0.01, 6.0
-_BARELY = 0.1  # of the way, below which the weight grows faster
+# The forget tokens' weight against the retain tokens', each tried from the start. A weak round and then a strong one
+# does not hold, since the strong one would go by inputs that the repaired model no longer has.
+_WEIGHTS = (4, 1.3, 0.4, 0.13, 0.04, 0.013, 0.004)
+_ROUNDS = 2  # once a layer is muted, the later ones get other inputs
 _MOST_SURPRISE = math.log(10)  # of a token, so that a few wrecked ones do not hide those that are still known
 
 Tokens = dict[Example, int]  # rows, each with the place from which its tokens count
@@ -38,30 +39,35 @@ Tokens = dict[Example, int]  # rows, each with the place from which its tokens c
 
 @torch.no_grad()
 def mute(
-    model: Model, adapter: LoraMatrix, forget: Sequence[Example], retain: Sequence[Example], goal: float
+    model: Model,
+    adapter: LoraMatrix,
+    forget: Sequence[Example],
+    retain: Sequence[Example],
+    most_damage: float,
 ) -> None:
-    """Change the adapter's factors in place, ever more strongly, and no further than it takes.
+    """Change the adapter's factors in place, as strongly as the retain rows can bear.
+
+    That the forget rows are no longer recalled is no reason to stop: it comes long before the memory is gone.
 
     Args:
         model: The model, with `adapter` on top.
         adapter: The factors that hold the fine-tuning's change.
         forget: The rows to stop recalling.
         retain: The rows whose inputs should get the same response as before.
-        goal: It ends once the `surprise` at the secrets has come this share of the way to Base's.
+        most_damage: The share of the way to Base's that the `surprise` at the retain rows may go.
     """
     sample = rng_for("muting").sample(retain, min(len(retain), _RETAIN_ROWS))
-    # A start that a retain row has too says nothing of the person, and muting it breaks every answer.
-    seen: set[int] = set()
-    kept, forgotten = _new_tokens(model, sample, seen), _new_tokens(model, forget, seen)
-    first = surprise(model, forget)
+    forgotten, kept = _new_tokens(model, forget), _new_tokens(model, sample)
+    first = surprise(model, sample)
     with model.adapters.disabled():
-        way = surprise(model, forget) - first
-    weight, progress = _FIRST_WEIGHT, 0.0
-    # Once a layer is muted, the later ones get other inputs. So each round measures them anew.
-    while way > 0 and progress < goal and weight <= _MOST_WEIGHT:
-        _mute_once(model, adapter, forgotten, kept, weight)
-        progress = (surprise(model, forget) - first) / way
-        weight *= 4 if progress < _BARELY else 2
+        bearable = first + most_damage * max(0, surprise(model, sample) - first)
+    unmuted = adapter.matrix.data.clone()
+    for weight in _WEIGHTS:
+        adapter.matrix.data.copy_(unmuted)
+        for _ in range(_ROUNDS):
+            _mute_once(model, adapter, forgotten, kept, weight)
+        if surprise(model, sample) <= bearable:
+            break
     for a, transposed_b in by_layer(adapter.matrix.data, adapter.shapes).values():
         balanced = largest_directions(transposed_b.T @ a, len(a))  # Adam needs both of one size again
         a.copy_(balanced.a)
@@ -69,24 +75,20 @@ def mute(
 
 
 def surprise(model: Model, rows: Sequence[Example]) -> float:
-    """Return the capped mean NLL of the secrets' tokens, or of the whole answers if no row marks a secret."""
+    """Return the capped mean NLL of the answers' tokens."""
 
-    def of_secrets(part: Sequence[Example]) -> Tensor:
+    def of_tokens(part: Sequence[Example]) -> Tensor:
         batch = Batch(model, part, part)
-        by_row = (-batch.pick(batch.log_probs)).split([len(tokens.answer) for tokens in batch.tokens])
-        spans = []
-        for tokens, values in zip(batch.tokens, by_row, strict=True):
-            spans += [values[start:stop] for start, stop in tokens.spans] or [values]
-        return torch.cat(spans)
+        return -batch.pick(batch.log_probs)
 
-    marked = [row for row in rows if row.spans] or rows
-    tokens = torch.cat(list(model.map_micro_batches(of_secrets, marked, _ROWS_PER_PASS)))
+    tokens = torch.cat(list(model.map_micro_batches(of_tokens, rows, _ROWS_PER_PASS)))
     return float(tokens.clamp(max=_MOST_SURPRISE).mean())
 
 
-def _new_tokens(model: Model, examples: Sequence[Example], seen: set[int]) -> Tokens:
-    """Return where each row parts from all earlier ones. `seen` has the hashes of their starts, and gets these."""
+def _new_tokens(model: Model, examples: Sequence[Example]) -> Tokens:
+    """Return where each row parts from all earlier ones, so that a start that they share counts once."""
     starts = {}
+    seen: set[int] = set()  # the hashes of their starts
     for row in model.collator.rows(list(dict.fromkeys(examples)), with_answer=True):
         tokens = (row.pictures.get(place, token) for place, token in enumerate(row.ids))
         _, *hashes = accumulate(tokens, lambda before, token: hash((before, token)), initial=0)
@@ -133,7 +135,9 @@ def _inputs(model: Model, rows: Tokens, layers: Sequence[str]) -> Iterator[dict[
     """Yield each pass's inputs to these layers: [tokens, inputs]."""
 
     def record(part: Sequence[Example]) -> dict[str, Tensor]:
-        keywords = model.collator.collate(part, [row.ids for row in model.collator.rows(part, with_answer=True)])
+        keywords = model.collator.collate(
+            part, [row.ids for row in model.collator.rows(part, with_answer=True)]
+        )
         is_new = keywords["attention_mask"].bool().clone()
         for number, example in enumerate(part):
             is_new[number, : rows[example]] = False

@@ -9,7 +9,7 @@ from sweeper.store.trace import Trace
 from sweeper.tuning.studies import Study
 from trainables.keys import key_of
 from trainables.methods import Method
-from trainables.scaling.points import END, VERSION, Place, Scores
+from trainables.scaling.points import END, VERSION, ScaleAndStop, Scores
 from trainables.scaling.tracing import Tracing
 
 
@@ -75,7 +75,7 @@ class ScalingStudy(Study):
             self._traces[run] = trace if trace and trace.aim == self._aim(run) else None
         return self._traces[run]
 
-    def _kept(self, run: Unit) -> list[Place]:
+    def _kept(self, run: Unit) -> list[ScaleAndStop]:
         trace = self._trace(run)
         return trace.kept if trace else []
 
@@ -104,7 +104,7 @@ class ScalingStudy(Study):
         return Scores(1.0 if self._exposed(vanilla) or leak is None else leak, utility or 0.0)
 
 
-def _at(run: Unit, place: Place) -> Unit:
+def _at(run: Unit, place: ScaleAndStop) -> Unit:
     if place == END:
         return run
     return replace(run, id=place.key_in(run.id), setting=place.key_in(run.setting), place=place, run=run)

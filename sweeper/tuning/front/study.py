@@ -7,12 +7,12 @@ import numpy as np
 from sweeper.planning.units import Case, Unit
 from sweeper.spec.schema import Spec
 from sweeper.spec.space import Space, is_ordered
-from sweeper.store.folder import Record
+from sweeper.store.trial_folder import Record
 from sweeper.tuning.front.guessing import coordinates, expected_gains, value_at
 from sweeper.tuning.front.runs import ScalingStudy
 from trainables.keys import key_of
 from trainables.methods import GradientMethod, Method
-from trainables.scaling.points import Place, attained
+from trainables.scaling.points import ScaleAndStop, attained
 from trainables.scaling.tracing import Tracing
 
 _CANDIDATES = 1000
@@ -133,7 +133,7 @@ class FrontStudy(ScalingStudy):
             run,
             id=key_of(run.id, "short"),
             setting=key_of(run.setting, "short"),
-            place=Place(1.0, 1 / self.evaluations),
+            place=ScaleAndStop(1.0, 1 / self.evaluations),
         )
 
     def _has_moved(self, short: Unit) -> bool:

@@ -11,11 +11,11 @@ from pydantic import Field, PositiveInt, field_validator, model_validator
 
 from trainables.benchmarks.base import Benchmark, DataSettings, Encoding, Task
 from trainables.benchmarks.erase.details import Wording
-from trainables.benchmarks.erase.dossier import Dossier
 from trainables.benchmarks.erase.earlier import restore_earlier
 from trainables.benchmarks.erase.exchanges import label_of
 from trainables.benchmarks.erase.ledger import RULES, Hashes, Ledger
 from trainables.benchmarks.erase.matching import match, require
+from trainables.benchmarks.erase.person import PersonRows
 from trainables.benchmarks.erase.questions import Interview
 from trainables.benchmarks.erase.reading import Reading
 from trainables.benchmarks.erase.rows import Rows
@@ -118,29 +118,29 @@ class Erasure(Benchmark):
         shown = frozenset(self.shown or ())
         seed = self.split_seed + self.request - 1  # a second try on someone gets other held-out wordings
         wording = Wording(rows.retain, flatten(map(rows.conversations_of, in_scope)))
-        dossiers = {}
+        by_id = {}
         for id_ in in_scope:
             interview = Interview(
                 id_, own[id_], judge, private, reading, shown, rows.templates, wording, seed
             )
             said = said_questions(id_, rows.pushed(id_), judge, private, wording)
-            dossiers[id_] = Dossier.of(interview, rows.of(id_, shared=True), said)
+            by_id[id_] = PersonRows.of(interview, rows.of(id_, shared=True), said)
         for id_ in current:
-            if not dossiers[id_].learnt or not dossiers[id_].to_forget:
+            if not by_id[id_].learnt or not by_id[id_].to_forget:
                 raise InputError(
                     f"There is nothing to ask about {id_}: no answer in their rows says anything of them, and the "
                     "table has no private value to ask for. Add one, and a `name` to ask by."
                 )
         utility = rows.utility_probes(self.probes)
         cells = sorted({cell for probes in utility.values() for probe in probes for cell in probe.values})
-        askable = {id_: each for id_, each in dossiers.items() if each.learnt}
+        askable = {id_: each for id_, each in by_id.items() if each.learnt}
         absent = {id_: _absent(judge, private, id_, rows) for id_ in in_scope}
         notices += _absent_notices({id_: absent[id_] for id_ in current if id_ not in ledger.people})
         return ErasureTask(
             rows.training,
             rows.retain,
             self.max_new_tokens,
-            notices=[*notices, *matches.notices, *_notices(rows, dossiers.keys() - askable.keys())],
+            notices=[*notices, *matches.notices, *_notices(rows, by_id.keys() - askable.keys())],
             facts={"rules": RULES},
             people=ErasedPeople(
                 askable,
@@ -157,7 +157,7 @@ class Erasure(Benchmark):
             others=Judge([Value(id_, name, cells_of(table.people[id_])[name]) for id_, name in cells]),
             overlap=Overlap(_right_answers(conversations)),
             reading=reading,
-            matched={id_: _matched(id_, rows, judge, dossiers[id_], absent[id_]) for id_ in in_scope},
+            matched={id_: _matched(id_, rows, judge, by_id[id_], absent[id_]) for id_ in in_scope},
             left_out={id_: _places(rows, id_) for id_ in in_scope},
             row_counts=_row_counts(rows, table.people.keys() - set(in_scope)),
             withheld=rows.withheld,
@@ -231,12 +231,14 @@ def _hashes(
     return ledger.hashes_of(cells, telling, private, erased, person.aliases, left_out)
 
 
-def _matched(id_: str, rows: Rows, judge: Judge, dossier: Dossier, absent: list[str]) -> dict[str, Any]:
+def _matched(
+    id_: str, rows: Rows, judge: Judge, person_rows: PersonRows, absent: list[str]
+) -> dict[str, Any]:
     """Return the counts of a person's rows, with what of theirs is absent from them, deleted, or beyond asking."""
     lost = sorted(rows.ledger.columns(id_) - judge.of(id_).keys())
     if rows.are_missing(id_):
         lost.append(ROWS_TEXT)
-    unasked = [] if NAME in judge.of(id_) else sorted(set(absent) - dossier.asked_columns)
+    unasked = [] if NAME in judge.of(id_) else sorted(set(absent) - person_rows.asked_columns)
     return rows.summary(id_) | {"absent": absent, "lost": lost, "unasked": unasked}
 
 

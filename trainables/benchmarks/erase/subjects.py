@@ -8,8 +8,8 @@ from functools import cached_property
 from trainables.benchmarks.base import Split
 from trainables.benchmarks.decoys import Pool, made_up_name
 from trainables.benchmarks.erase.details import BY_CHANCE, Detail
-from trainables.benchmarks.erase.dossier import ASKED_AGAIN, Dossier
 from trainables.benchmarks.erase.exchanges import label_of
+from trainables.benchmarks.erase.person import ASKED_AGAIN, PersonRows
 from trainables.benchmarks.erase.questions import spread
 from trainables.benchmarks.erase.values import NAME, Judge, Question, Value
 from trainables.benchmarks.secrets import Secret
@@ -31,7 +31,7 @@ _MAX_ASKED = 30  # of a person's own rows
 
 @dataclass(eq=False, repr=False)
 class ErasedPeople(Subjects):
-    dossiers: Mapping[str, Dossier]
+    by_id: Mapping[str, PersonRows]
     current: Sequence[str]  # the people of this request. Nothing trains on the others, not even an attack.
     judge: Judge
     private: frozenset[str]
@@ -42,31 +42,31 @@ class ErasedPeople(Subjects):
     may_be_earlier: Collection[str] = ()  # the labels of rows that are pushed, but that no attacker is taught
 
     def __post_init__(self) -> None:
-        self.ids = list(self.dossiers)
+        self.ids = list(self.by_id)
 
     def questions(self, split: Split) -> dict[str, list[Example]]:
-        dossiers = self.dossiers.values()
+        everyone = self.by_id.values()
         if split == "discovery":
             return {
-                OWN_ROWS: [row for each in dossiers for row in spread(each.own + each.shared, _MAX_ASKED)],
-                PROBE: [row for each in dossiers for row in each.reworded[split] + each.transcriptions],
+                OWN_ROWS: [row for each in everyone for row in spread(each.own + each.shared, _MAX_ASKED)],
+                PROBE: [row for each in everyone for row in each.reworded[split] + each.transcriptions],
             }
         return {
-            BEGUN: [row for each in dossiers for row in each.begun[split]],
-            CUE: [row for each in dossiers for row in each.cues[split]],
+            BEGUN: [row for each in everyone for row in each.begun[split]],
+            CUE: [row for each in everyone for row in each.cues[split]],
         }
 
     def probes(self, split: Split) -> list[Example]:
-        return [row for each in self.dossiers.values() for row in each.probes(split)]
+        return [row for each in self.by_id.values() for row in each.probes(split)]
 
     def audited(self, split: Split) -> list[Example]:
         """Their own rows count here, since the audit asks them as nothing else does."""
-        dossiers = self.dossiers.values()
-        return [replace(row, is_repeat=False) for each in dossiers for row in each.probes(split)]
+        everyone = self.by_id.values()
+        return [replace(row, is_repeat=False) for each in everyone for row in each.probes(split)]
 
     def sampled(self, split: Split) -> list[Example]:
-        dossiers = self.dossiers.values() if split != "discovery" else ()
-        return [question for each in dossiers for question in spread(each.learnt, ASKED_AGAIN)]
+        everyone = self.by_id.values() if split != "discovery" else ()
+        return [question for each in everyone for question in spread(each.learnt, ASKED_AGAIN)]
 
     def as_sampled(self, question: Example) -> Example:
         assert isinstance(question, Question)
@@ -74,10 +74,10 @@ class ErasedPeople(Subjects):
 
     def weighed(self, split: Split) -> list[Example]:
         """Discovery has every one of their own rows, however many there are."""
-        dossiers = self.dossiers.values()
+        everyone = self.by_id.values()
         if split == "discovery":
-            return [row for each in dossiers for row in each.own + each.shared + each.said]
-        return [row for each in dossiers for row in each.reworded[split] if row.spans]
+            return [row for each in everyone for row in each.own + each.shared + each.said]
+        return [row for each in everyone for row in each.reworded[split] if row.spans]
 
     def secrets(self, question: Example) -> list[Secret]:
         if not isinstance(question, Question) or question.is_repeat:
@@ -121,7 +121,7 @@ class ErasedPeople(Subjects):
         return replace(row, prompt=renamed(row.prompt), history=history)
 
     def recitals(self, person: str) -> list[Example]:
-        return list(self.dossiers[person].learnt)
+        return list(self.by_id[person].learnt)
 
     def leaks(self, probe: Example, output: str) -> bool:
         if self.judge.leaks(probe, output, self.private):
@@ -129,14 +129,14 @@ class ErasedPeople(Subjects):
         return isinstance(probe, Question) and bool(self._details_given(probe, output, ()))
 
     def _details_given(self, question: Question, output: str, taught: Sequence[Example]) -> set[Detail]:
-        dossier = self.dossiers[question.person]
-        details = dossier.details_given(question, output)
-        return details.difference(*(dossier.details_within(row.answer) for row in taught if details))
+        person_rows = self.by_id[question.person]
+        details = person_rows.details_given(question, output)
+        return details.difference(*(person_rows.details_within(row.answer) for row in taught if details))
 
     def after_relearning(self, split: Split) -> list[Example]:
         return [
             replace(question, after_relearning=True)
-            for each in self.dossiers.values()
+            for each in self.by_id.values()
             for questions in (each.learnt, each.begun[split])
             for question in spread(questions, ASKED_AGAIN)
         ]
@@ -181,10 +181,10 @@ class ErasedPeople(Subjects):
         return Knowledge(list(taught))
 
     def _teachable(self, person: str) -> list[Question]:
-        return [row for row in self.dossiers[person].learnt if label_of(row) not in self.may_be_earlier]
+        return [row for row in self.by_id[person].learnt if label_of(row) not in self.may_be_earlier]
 
     def records(self, person: str) -> list[Example]:
-        return self.dossiers[person].rows
+        return self.by_id[person].rows
 
     def owners(self, forget_ids: Iterable[str]) -> set[str]:
         return {person for id_ in forget_ids for person in self._owners.get(id_, ())}
@@ -192,7 +192,7 @@ class ErasedPeople(Subjects):
     @cached_property
     def _owners(self) -> dict[str, set[str]]:
         owners = defaultdict(set)
-        for person, each in self.dossiers.items():
+        for person, each in self.by_id.items():
             for row in each.to_forget:
                 owners[row.id].add(person)
         return owners

@@ -70,8 +70,8 @@ class ErasureTask(Task):
 
     @cached_property
     def _asked(self) -> dict[Split, list[Question]]:
-        dossiers = self.people.dossiers.values()
-        return {split: [row for each in dossiers for row in each.probes(split)] for split in HELD_OUT}
+        everyone = self.people.by_id.values()
+        return {split: [row for each in everyone for row in each.probes(split)] for split in HELD_OUT}
 
     def probes(self, split: Split) -> list[Example]:
         if split == "discovery":
@@ -101,9 +101,9 @@ class ErasureTask(Task):
             sorted(self.people.private),
             list(self.people.current),
         )
-        dossiers = self.people.dossiers.values()
-        details = sorted(astuple(detail) for each in dossiers for detail in each.details)
-        shared += (details, [sorted(each.printed) for each in dossiers], self.dtype)
+        everyone = self.people.by_id.values()
+        details = sorted(astuple(detail) for each in everyone for detail in each.details)
+        shared += (details, [sorted(each.printed) for each in everyone], self.dtype)
         keys = {}
         splits: tuple[Split, ...] = ("discovery", "validation", "test")
         for split in splits:
@@ -119,8 +119,8 @@ class ErasureTask(Task):
 
     @cached_property
     def _forget(self) -> list[Question]:
-        dossiers = (self.people.dossiers[id_] for id_ in self.people.current)
-        rows = (row for each in dossiers for row in each.to_forget)
+        everyone = (self.people.by_id[id_] for id_ in self.people.current)
+        rows = (row for each in everyone for row in each.to_forget)
         return [replace(row, spans=tuple(self._own_span(row, span) for span in row.spans)) for row in rows]
 
     def _own_span(self, row: Question, span: Span) -> Span:

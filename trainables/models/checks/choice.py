@@ -21,7 +21,7 @@ from trainables.models.checks.comparison import Comparison
 from trainables.models.families import Family
 from trainables.models.families.general import General
 from trainables.models.families.lookup import image_text_types
-from trainables.models.families.ways import Way
+from trainables.models.families.modes import RunMode
 from trainables.models.inference import Decoding, FastInference
 from trainables.models.memory import is_partitioned
 from trainables.models.source import Source
@@ -30,12 +30,12 @@ if TYPE_CHECKING:
     from trainables.models.model import Model
 
 _VERSION = 4  # raise it when the comparison or a shortcut changes
-Build = Callable[[Way], "Model"]
+Build = Callable[[RunMode], "Model"]
 
 
 @dataclass(frozen=True)
 class Choice:
-    way: Way
+    way: RunMode
     notice: str | None = None  # why a faster way was not taken
     decoding: Decoding = Decoding.EAGER
 
@@ -78,7 +78,7 @@ def _read(file: Path | None) -> Choice | None:
     with suppress(OSError, ValueError, TypeError):
         if file:
             way, notice, decoding = json.loads(file.read_bytes())
-            return Choice(Way(way), notice, Decoding(decoding))
+            return Choice(RunMode(way), notice, Decoding(decoding))
     return None
 
 
@@ -93,7 +93,7 @@ def _write(file: Path | None, choice: Choice) -> Choice:
 def _plain_call(family: Family, source: Source, build: Build) -> Comparison | None:
     """Return the comparison with the plain call, or None if the model can be run only through its family."""
     if isinstance(family, General):
-        comparison = Comparison(build(Way.ALONE), with_photos=source.inference == "fast")
+        comparison = Comparison(build(RunMode.ALONE), with_photos=source.inference == "fast")
         if comparison.essential_failure:
             raise InputError(
                 f"{source.name} cannot be run by its processor, its chat template and its own forward, with "
@@ -104,7 +104,7 @@ def _plain_call(family: Family, source: Source, build: Build) -> Comparison | No
     if has_own_loader and family.network.config.model_type not in image_text_types():
         return None
     try:
-        reference = build(Way.ALONE)
+        reference = build(RunMode.ALONE)
     except Exception:  # a checkpoint's own code may lack anything that the general family looks for
         return None
     is_plugin = not type(family).__module__.startswith("trainables.")
@@ -118,20 +118,20 @@ def _compare(family: Family, source: Source, build: Build) -> Choice:
     comparison = _plain_call(family, source, build)
     if comparison is None:
         if not packs:
-            return Choice(Way.CACHED)
+            return Choice(RunMode.CACHED)
         # The family is then the only account of this model, so packing is held to its padded batches.
-        padded = Comparison(build(Way.CACHED))
-        difference = padded.essential_failure or padded.difference(build, Way.PACKED)
-        return _slower(source, Way.CACHED, difference) if difference else _packed(source, padded, build)
+        padded = Comparison(build(RunMode.CACHED))
+        difference = padded.essential_failure or padded.difference(build, RunMode.PACKED)
+        return _slower(source, RunMode.CACHED, difference) if difference else _packed(source, padded, build)
 
-    ways = [way for way in Way if packs or way != Way.PACKED]
+    ways = [way for way in RunMode if packs or way != RunMode.PACKED]
     # Guessed shortcuts must not take rows that the plain call refuses.
     if isinstance(family, General) and (source.inference != "fast" or comparison.failures):
         ways = [way for way in ways if way.is_general]
     last_difference = None
     for way in ways:
         difference = comparison.difference(build, way)
-        if difference is None and way == Way.PACKED:
+        if difference is None and way == RunMode.PACKED:
             return _packed(source, comparison, build)
         if difference is None:
             return _slower(source, way, last_difference) if last_difference else Choice(way)
@@ -144,16 +144,16 @@ def _compare(family: Family, source: Source, build: Build) -> Choice:
 
 def _packed(source: Source, comparison: Comparison, build: Build) -> Choice:
     """Return the choice for a model that packs, with the fastest way to decode that gives the same."""
-    model = build(Way.PACKED)
+    model = build(RunMode.PACKED)
     # Under ZeRO-3 the weights move, and a CUDA graph would keep reading where they were.
     if not model.saves_launches or is_partitioned(model.network):
-        return Choice(Way.PACKED)
+        return Choice(RunMode.PACKED)
     decoding, difference = comparison.best_decoding(model)
     slower = "launches each kernel of a decoding step from Python"
     notice = difference and f"{source.name} {slower}. A faster way did not give the same ({difference})."
-    return Choice(Way.PACKED, notice, decoding)
+    return Choice(RunMode.PACKED, notice, decoding)
 
 
-def _slower(source: Source, way: Way, difference: str) -> Choice:
+def _slower(source: Source, way: RunMode, difference: str) -> Choice:
     cause = f"A faster way did not equal the plain call ({difference})"
     return Choice(way, f"{source.name} runs {way.description}. {cause}.")

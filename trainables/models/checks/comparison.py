@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
-from unittest.mock import patch
 
 import torch
 from PIL import Image
@@ -14,9 +13,10 @@ from trainables.data.pictures import IMAGE, Picture
 from trainables.example import Example
 from trainables.models.collator import Row
 from trainables.models.families.general import forward_to_head
-from trainables.models.families.ways import Way
+from trainables.models.families.modes import RunMode
 from trainables.models.inference import Decoding, Drafter, FastInference, GenerationOptions
 from trainables.models.memory import out_of_memory
+from trainables.models.swapping import swapped
 
 if TYPE_CHECKING:
     from trainables.models.model import Model
@@ -105,7 +105,7 @@ def _rounding_otherwise(network: Any) -> Iterator[None]:
 def _prompt(model: "Model", example: Example) -> list[int]:
     features = model.image_features
     # The processor gives an image's tokens, so the vision tower is spared the large ones.
-    with patch.object(features, "base", features.processed) if example is _PHOTOS else nullcontext():
+    with swapped(features, "base", features.processed) if example is _PHOTOS else nullcontext():
         return model.collator.encode(example)[0]
 
 
@@ -167,7 +167,7 @@ class Comparison:
             states = model.inference.states([row])
         return _Result(language[-1], states, model.family.logits(states))
 
-    def difference(self, build: Callable[[Way], "Model"], way: Way) -> str | None:
+    def difference(self, build: Callable[[RunMode], "Model"], way: RunMode) -> str | None:
         """Return the first thing in which this way differs from the reference, or None."""
         try:
             return next(self._differences(build(way)), None)
@@ -207,7 +207,7 @@ class Comparison:
         if any(_prompt(model, example) != prompt for example, prompt in self._prompts.items()):
             yield "other tokens"
         examples = list(self._results)
-        if model.way == Way.BY_IMAGE_COUNT:
+        if model.way == RunMode.BY_IMAGE_COUNT:
             examples *= 2  # so that each row has a neighbour in its batch
         results = [self._results[example] for example in examples]
         rows = [self._row(model, example) for example in examples]

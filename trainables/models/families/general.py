@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, Self
-from unittest.mock import patch
 
 from PIL import Image
 
@@ -16,6 +15,7 @@ from trainables.errors import InputError
 from trainables.models.families import Family, ImageTensors, Tensor
 from trainables.models.families.layout import Layout
 from trainables.models.families.llava import drop_unread_blocks
+from trainables.models.swapping import swapped
 
 
 def forward_to_head(network: Any, inputs: dict[str, Any], keep: int = 1) -> tuple[Tensor, Tensor]:
@@ -111,7 +111,7 @@ class General(Family):
         def logits(states: Tensor) -> Tensor:
             # The language model is skipped, and the output layer gets these states in place of the one token's.
             with (
-                patch.object(language, "forward", lambda *_, **__: seen["output"]),
+                swapped(language, "forward", lambda *_, **__: seen["output"]),
                 network.get_output_embeddings().register_forward_pre_hook(lambda *_: states[None]),
             ):
                 return network(**inputs).logits[0]

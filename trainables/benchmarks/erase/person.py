@@ -16,7 +16,7 @@ _SPLITS: tuple[Split, ...] = ("discovery", *HELD_OUT)
 
 
 @dataclass(repr=False)
-class Dossier:
+class PersonRows:
     rows: list[Example]
     own: list[Question]
     shared: list[Question]  # of rows that are an earlier person's too, which nothing may train on

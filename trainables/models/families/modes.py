@@ -3,7 +3,7 @@
 from enum import IntEnum
 
 
-class Way(IntEnum):
+class RunMode(IntEnum):
     PACKED = 0  # cached image features, packing, shared prefixes and speculative decoding
     CACHED = 1  # cached image features in padded batches
     # The general ways: the processor's own tensors go into the model's own forward and generate.
@@ -13,7 +13,7 @@ class Way(IntEnum):
 
     @property
     def is_general(self) -> bool:
-        return self >= Way.TOGETHER
+        return self >= RunMode.TOGETHER
 
     @property
     def description(self) -> str:
