@@ -135,7 +135,7 @@ class Replay:
         self._network, self._chat = network, Chat(processor, str, family.stops)
 
     def answer(self, probe: Example) -> str:
-        """Return the greedy answer, with as much room as it had in the sweep."""
+        """Return the greedy answer, with as much room as it had at first in the sweep."""
         return self._generate(probe, max_new_tokens=self._limit, do_sample=False)[0]
 
     def longer_answer(self, probe: Example) -> str:

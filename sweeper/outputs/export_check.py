@@ -149,7 +149,9 @@ class Probing:
         same = cut_off = 0
         for index in self._order[:_MAX_PROBES]:
             answer = self._timed(model.answer)(self._probes[index])
-            same += answer == self._recorded[index]
+            recorded = self._recorded[index]
+            # The sweep may have asked again with more room.
+            same += recorded.startswith(answer) if isinstance(answer, CutOff) else answer == recorded
             if isinstance(answer, CutOff) and index in self._judge.secret_indices:
                 answer = self._timed(model.longer_answer)(self._probes[index])
                 cut_off += isinstance(answer, CutOff)

@@ -152,7 +152,7 @@ def test_the_python_interface_runs_a_spec_and_gives_the_front(copy, capsys, monk
     for name, value in forking_env().items():
         monkeypatch.setenv(name, value)
     table = api.run("demo", copy, overrides={"methods.ga.lr": np.array([1e-4, 2e-4, 3e-4, 4e-4])})
-    assert "Chosen on validation" in capsys.readouterr().out
+    assert "Certainty: " in capsys.readouterr().out
     pd.testing.assert_frame_equal(table, api.load_results(copy))
     assert set(api.front(copy)["setting"]) == set(table.query("on_front")["setting"])
     assert set(api.front(table, by_method=True)["method"]) == {"druf", "ga", "scrub"}
