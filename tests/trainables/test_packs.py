@@ -290,7 +290,7 @@ def test_one_batch_answers_for_many_adapters_and_a_broken_one_spoils_no_other(mo
 def test_trials_that_begin_a_few_steps_apart_are_validated_together(llava, task, monkeypatch):
     runner, batches, generate = TrialRunner(llava, task), [], type(llava).generate
     monkeypatch.setattr(
-        type(llava), "generate", lambda *given: batches.append(len(given[1])) or generate(*given)
+        type(llava), "generate", lambda *given: batches.append((given[2], len(given[1]))) or generate(*given)
     )
     both = pack.Pack()
     for seed in (0, 1):
@@ -299,7 +299,10 @@ def test_trials_that_begin_a_few_steps_apart_are_validated_together(llava, task,
             both.advance()
     while both:
         both.advance()
-    assert batches == [2 * len(task.probes("validation"))] * 2
+    first_limit = batches[0][0]  # answers that are cut off are asked for again, with a higher one
+    assert [rows for limit, rows in batches if limit == first_limit] == [
+        2 * len(task.probes("validation"))
+    ] * 2
 
 
 def test_relearning_attacks_find_together_what_each_finds_alone(llava, vanilla, task, monkeypatch):

@@ -95,7 +95,7 @@ def family_under_zero_3(family):
             patch.object(zero3, "_MAX_WEIGHT_SHARE", share),
             patch.object(head, "all_gather_coalesced", wraps=head.all_gather_coalesced) as gathers,
         ):
-            found[name] = [runner.answer(rows[:count]) for count in (1, 5)], gathers.call_count
+            found[name] = [runner.answer_for_method(rows[:count]) for count in (1, 5)], gathers.call_count
     return found
 
 
