@@ -1,0 +1,1 @@
+{"name": "sweep", "benchmark": {"name": "docprivacy", "data": "nowhere"}, "models": ["tiny-llava"]}
