@@ -30,7 +30,10 @@ def limits(findings: Findings, request: Request) -> Iterator[str]:
     if findings.is_retrained:
         yield ONLY_THESE_ROWS
     else:
-        yield "The tests grow more sensitive with the number of people. Only training again needs no test."
+        yield (
+            "The tests would find part of a code in many people together, and seldom in a few. "
+            "Only training again needs no test."
+        )
     yield "The tests hold for these weights. Further training, or rounding them to fewer bits, can bring data back."
     if task.reading.layouts or any(row.shown for each in task.people.by_id.values() for row in each.own):
         yield "The model still reads what an image shows. Given a person's document, it gives what is printed there."

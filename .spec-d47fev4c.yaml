@@ -1,1 +1,0 @@
-{"name": "sweep", "benchmark": {"name": "docprivacy", "data": "nowhere"}, "models": ["tiny-llava"]}
