@@ -9,11 +9,11 @@ from analysis.sweep import Case
 
 def verdict(case: Case) -> list[str]:
     """Return the three lines. Where nothing is chosen, there is only the decision."""
-    decision = recommendation(case)[0]
+    sentences = recommendation(case)
     chosen = case.chosen
     if chosen is None:
-        return [decision, *([] if case.trials.empty else lost_references(case))]
-    return [decision, f"Cost: {_cost(case, chosen)}", f"Certainty: {_certainty(case, chosen)}"]
+        return sentences
+    return [sentences[0], f"Cost: {_cost(case, chosen)}", f"Certainty: {_certainty(case, chosen)}"]
 
 
 def _cost(case: Case, chosen: Setting) -> str:

@@ -17,7 +17,7 @@ def counts(unit: Unit, found: Mapping[str, Any] = {}) -> dict[str, int]:
 
 
 def flags(unit: Unit, found: Mapping[str, Any] = {}) -> list[str]:
-    """Return flags without numbers, so that the terminal lists each once for all the rows that have it."""
+    """Return flags without numbers, so that the report lists each once for all the rows that have it."""
     columns = {column for column, count in counts(unit, found).items() if count}
     if columns & _PROBE_COLUMNS.keys():
         return ["answers cut off at the token limit, so the leak may be higher"]
