@@ -14,3 +14,5 @@ OUTCOME = ["steps_done", "reason", "flags", "based_on"]
 SUMMARY = ["label", "leak_low", "leak_high", "utility_low", "utility_high", "exposed_low", "exposed_high"]
 # Those of people.parquet.
 PEOPLE = "trial data model scope person split exposed by val_exposed secrets rank control_rank seen".split()
+# Where a benchmark gives this metric, the floor is a share of it, and not of Vanilla's utility.
+FULL_UTILITY = "first_utility"

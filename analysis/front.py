@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 import pandas as pd
 
-from analysis.columns import MARKS, SCORES
+from analysis.columns import FULL_UTILITY, MARKS, SCORES
 
 CASE = ["data", "model", "scope"]
 REFERENCES = ("base", "vanilla", "retrain")
@@ -66,8 +66,7 @@ def min_utility(rows: pd.DataFrame, utility_floor: float) -> float:
     """Return the validation utility that a case's settings must keep, going by the Vanillas that have trials."""
     vanillas = rows[rows["method"] == "vanilla"]
     used = vanillas[vanillas["seed"].isin(rows.loc[~rows["method"].isin(REFERENCES), "seed"])]
-    # After an erasure request, Vanilla has itself lost some of the first model's utility.
-    column = "val_first_utility" if "val_first_utility" in rows else "val_utility"
+    column = f"val_{FULL_UTILITY}" if f"val_{FULL_UTILITY}" in rows else "val_utility"
     utility = float((used if len(used) else vanillas)[column].astype(float).mean())
     return utility_floor * utility - 1e-12  # rounding must not fail a setting that lies on the floor
 

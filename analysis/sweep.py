@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from analysis.columns import PEOPLE, SUMMARY
+from analysis.columns import FULL_UTILITY, PEOPLE, SUMMARY
 from analysis.front import CASE, REFERENCES, by_exposure, pool_seeds
 from analysis.intervals import exact_interval, interval, over_seeds, rate_interval
 from analysis.rows import Setting
@@ -89,11 +89,11 @@ class Case:
     @property
     def floor_utility(self) -> float:
         """The floor as a test utility."""
-        return self.sweep.floor * (1 if "first_utility" in self.rows else self.vanilla.utility)
+        return self.sweep.floor * (1 if FULL_UTILITY in self.rows else self.vanilla.utility)
 
     @property
     def floor_text(self) -> str:
-        whose = "the first model's" if "first_utility" in self.rows else "Vanilla's"
+        whose = "the first model's" if FULL_UTILITY in self.rows else "Vanilla's"
         return f"{self.sweep.floor:.0%} of {whose} utility"
 
     @property

@@ -163,6 +163,7 @@ def _print_request(console: Console, pending: "Pending", dry_run: bool) -> "Retr
     """Check the data and the model, and show whose rows were found and what training again would cost."""
     from sweeper.cli.plan_view import print_plan
     from sweeper.erasing.retraining import plan_retraining
+    from sweeper.erasing.words import NO_BASE
     from sweeper.planning.plan import make_plan
     from sweeper.planning.tasks import load_tasks
     from sweeper.spec.validation import is_address
@@ -192,6 +193,8 @@ def _print_request(console: Console, pending: "Pending", dry_run: bool) -> "Retr
         "`sweeper data show` lists them."
     )
     console.print(" ".join(retraining.in_words()))
+    if not spec.models[0].has_base:
+        Display(console).warn(f"Give --base, or the request will end `incomplete`, since {NO_BASE}.")
     if retraining.turn == "only" and retraining.coverage.doubt:
         Display(console).warn(
             f"The data may be only a part of what the model has learnt: {retraining.coverage.doubt}. "

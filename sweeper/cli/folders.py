@@ -36,6 +36,7 @@ def status(folder: Folder) -> None:
     manifest = run.manifest()
     if not _has_progress(manifest):
         raise damaged(run.path, "sweep.json")
+    run.upgrade_to_read()
     live = run.in_use()
     state = "running" if live else manifest.get("state", "running").replace("running", "interrupted")
     plain_console().print(f"{manifest.get('name', run.path.name)}: {state}", style="bold")

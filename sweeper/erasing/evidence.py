@@ -9,7 +9,7 @@ from typing import Any, Self
 from more_itertools import map_reduce
 
 from sweeper.erasing.threats import ATTRIBUTE, REGURGITATION, attacker, kinds_of, kinds_tried
-from sweeper.erasing.words import NEVER_ENDED, NO_NAME
+from sweeper.erasing.words import NEVER_ENDED, NO_BASE, NO_NAME
 from sweeper.outputs import cut_off
 from sweeper.outputs.export_check import Check
 from sweeper.outputs.people import Count
@@ -168,6 +168,8 @@ class Findings:
             yield f"no question could ask for their {' or '.join(columns)}, which no row holds, and {NO_NAME}"
         if self.unfinished or (self.check and self.check.cut_off):
             yield NEVER_ENDED
+        if not self.has_base:
+            yield NO_BASE
         if self.check and self.check.likelier:
             yield "the saved files find a value far likelier than the search's model did"
 

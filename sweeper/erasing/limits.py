@@ -15,7 +15,7 @@ def limits(findings: Findings, request: Request) -> Iterator[str]:
     yield "A test can prove that data is still there, and never that it is gone. A stronger attack may find more."
     yield "This is a record of tests. It does not say that the model is anonymous, or that it complies with any law."
     if not findings.has_base:
-        yield NO_BASE
+        yield f"Nobody is cleared, since {NO_BASE}."
     elif not findings.weights_attacked:
         yield "The attacks on the weights, which compare them with the base's, were not run."
     if any(test.result.way == KNEW_OTHERS for test in findings.after.tests):

@@ -10,6 +10,7 @@ from typing import Any
 from sweeper.erasing.pages import person_page, summary_page
 from sweeper.erasing.words import is_repeated
 from sweeper.store import storage
+from sweeper.store.migrate import unrecorded_evidence
 from trainables.benchmarks.erase.ledger import Ledger, Request
 from trainables.files import atomic_write
 
@@ -72,19 +73,12 @@ def add_record(evidence: Json, request: Request, folder: Path, draft: Path) -> s
 
 
 def unrecorded(folder: Path, ledger: Ledger) -> Json | None:
-    """Return the evidence at the top, if a release that kept no records wrote it and it has none yet."""
+    """Return the evidence at the top, if it has no record yet."""
     evidence = storage.read_json(folder / EVIDENCE)
-    if not evidence or "sweeper_version" in evidence or record_folders(folder):
+    if not evidence or record_folders(folder):
         return None
-    if evidence["status"] != "open":
-        return dict(evidence)
-    # A request that wrote no model has taken over the entries of those before it.
-    before = ledger.before(evidence["request"])
-    if not before.requests:
-        return None
-    last = before.requests[-1]
-    people = [each for each in evidence["people"] if each["id"] in before.people]
-    return dict(evidence, request=last.number, status=last.status, people=people)
+    earlier = ledger.before(evidence["request"]).requests
+    return unrecorded_evidence(evidence, [(each.number, each.status, each.people) for each in earlier])
 
 
 def adopt(evidence: Json, folder: Path, ledger: Ledger, version: str | None) -> None:

@@ -119,7 +119,7 @@ def _begin(pending: Pending, folder: RunFolder) -> None:
         storage.remove(path)
     # A new id gives the request a parent run of its own in MLflow.
     pending.save()
-    folder.update_manifest(request=pending.request.number, id=uuid.uuid4().hex, predates_exposure=False)
+    folder.update_manifest(request=pending.request.number, id=uuid.uuid4().hex)
 
 
 def _sweep(pending: Pending, methods: Methods, folder: RunFolder, display: Display) -> _Outcome:

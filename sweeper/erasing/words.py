@@ -12,8 +12,7 @@ Json = dict[str, Any]
 NOT_ASKED = "The saved files were not asked again"  # `lacks_last_check` looks for these very words
 NEVER_ENDED, NO_NAME = "an answer never ended", "they have no name"
 NO_BASE = (
-    "The attacks on the weights could not run, since the base model was not named. "
-    "Someone who has the base may be able to take the edit off."
+    "the attacks on the weights need the base model, and whoever has that may be able to take the edit off"
 )
 ONLY_THESE_ROWS = (
     "The retrained model has learnt only the given data. Whatever the old one learnt elsewhere is lost, "
@@ -89,8 +88,6 @@ def _of_its_kind(evidence: Json) -> Iterator[str]:
             yield "Nothing shows that the data is all that the old model was trained on."
     elif evidence.get("kind") == "edited":
         yield "The model was edited, so this rests on the tests alone."
-    if evidence.get("has_base") is False:
-        yield NO_BASE
 
 
 def _not_cleared_before(people: list[Json]) -> list[Json]:
@@ -166,9 +163,11 @@ def next_steps(evidence: Json, folder: Path) -> list[str]:
         steps.append(
             "Give them a name in the table, or take out the values that the model was not trained on."
         )
+    if NO_BASE in causes:
+        steps.append(f"Name the model that this one was fine-tuned from: `{command} --base NAME`.")
     if lost:
         steps.append("Put their lines back into the table of people, and their rows into the data.")
-    if exposed and evidence["status"] != "open":
+    if exposed and evidence["status"] != "open" and NO_BASE not in causes:
         ids = shlex.quote(",".join(each["id"] for each in exposed))
         steps.append(
             f"To erase them once more from this model, keep their data and run `{command} --forget {ids}`."

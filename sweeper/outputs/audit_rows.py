@@ -10,14 +10,12 @@ from analysis.sweep import AUDIT
 from sweeper.outputs.people import Count
 from sweeper.outputs.result_files import read_table
 from sweeper.planning.units import Unit
-from sweeper.store import storage
 from sweeper.store.folder import RunFolder
-from trainables.attacks import Attack, AuditSettings, Result
+from sweeper.store.migrate import audited_without_strangers
+from trainables.attacks import Attack, Result
 from trainables.benchmarks import Split
-from trainables.benchmarks.splits import HELD_OUT
 from trainables.benchmarks.subjects import BEGUN, CUE, LIKELIHOOD, REWORDING, SAMPLE
 from trainables.errors import InputError
-from trainables.keys import key_of
 
 _USES = {"discovery": " (training questions)", "validation": "", "test": " (held out)"}
 _GROUPS = {SAMPLE: "sampling", LIKELIHOOD: "likelihood"} | dict.fromkeys((BEGUN, CUE, REWORDING), "rewording")
@@ -55,19 +53,14 @@ def audit_rows(count: Count, vanilla: Count, split: Split) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=COLUMNS)
 
 
-def released_rows(
-    folder: RunFolder, units: Sequence[Unit], settings: AuditSettings
-) -> dict[tuple[Unit, Split], pd.DataFrame]:
-    """Return the audits of a release that had no strangers. They stand until `sweeper audit` names their trial.
+def kept_rows(folder: RunFolder, units: Sequence[Unit]) -> dict[tuple[Unit, Split], pd.DataFrame]:
+    """Return the audits of which only the rows are left. They stand until `sweeper audit` names their trial.
 
-    Their rows are all that can be read of them, so a trial whose rows are lost gets an empty table.
+    A trial whose rows are lost too gets an empty table.
     """
-    shaping = settings.model_dump(exclude={"trials", "tolerance", "base"})
-    audits: list[tuple[Unit, Split]] = []
+    audits = []
     for unit in units:
-        if names := storage.names(unit.folder.path / "audit"):
-            key = key_of(1, shaping, unit.case.key, unit.case.finetune.resolved())
-            audits += [(unit, split) for split in HELD_OUT if f"{split}-{key}.json" in names]
+        audits += [(unit, split) for split in audited_without_strangers(unit.folder)]
     table = pd.DataFrame(columns=COLUMNS)
     if audits:
         with suppress(InputError):

@@ -65,6 +65,7 @@ def export_and_check(
     if dtype is not None and not merge:
         raise InputError("--dtype needs --merge. An adapter is always written in fp32.")
     sweep = read_sweep(folder.result, folder.path)
+    folder.upgrade_to_read()
     name, _, start = trial.partition(":")
     case, row = _find_vanilla(sweep, start) if name == "vanilla" else find_result(sweep, trial)
     model = _model_entry(folder, case)

@@ -1,16 +1,10 @@
 """Puts a report's files into a folder that the user may also write in, and loses none of the user's."""
 
 import hashlib
-import html
-import io
 import json
-import re
 from itertools import count
 from pathlib import Path, PurePosixPath
 
-from PIL import Image
-
-from analysis.figures.files import DPI, slug
 from sweeper.store import storage
 from sweeper.store.storage import Location
 from trainables.errors import InputError
@@ -18,17 +12,6 @@ from trainables.errors import InputError
 PAGE = "report.html"
 FOLDERS = ("figures", "tables")
 _LEDGER = ".report-files.json"  # the name and hash of each file that Sweeper wrote
-
-# What a report from before the ledger may have had.
-_FIGURE = re.compile(
-    r"figures/(?:tradeoff(?:-leak|-exposure)?|fronts"
-    r"|(?:parameters|heatmaps|curves|families|links)(?:-\d+-(?P<case>.*))?)\.(?:png|pdf)"
-)
-_TABLE = re.compile(
-    r"tables/(?:\d+-)?(?:leakage|unlearning|extraction|triggers|idunlearn|scope-effect|residuals|paths|attributes)"
-    r"\.(?:md|csv|tex)"
-)
-_HEADER = re.compile(rb"(Data|Model)(,| \| | & )(Model|Data)\2")
 
 
 def refuse_foreign_folder(target: Location) -> None:
@@ -72,26 +55,9 @@ def _own_files(target: Location, present: set[str]) -> dict[str, str]:
     try:
         listed = {(name, digest) for name, digest in storage.read_json(target / _LEDGER)}
     except (TypeError, ValueError):
-        return {name: _hash((target / name).read_bytes()) for name in _recognised(target, present)}
+        return {}
     found = {name: _hash((target / name).read_bytes()) for name, _ in listed if name in present}
     return dict(listed & found.items())
-
-
-def _recognised(target: Location, present: set[str]) -> list[str]:
-    """Return the files of a report without a ledger: those with both Sweeper's names and its marks."""
-    page = _page(target)
-    headings = re.findall(r"<h[23][^>]*>(.*?)</h", page.decode(errors="replace"))
-    # A case's heading is its label, after its sweep's name where there are several.
-    labels = [html.unescape(text) for heading in headings for text in (heading, heading.partition(": ")[2])]
-    cases = {None, *map(slug, labels)}
-    own = [PAGE] if _is_sweepers_page(page) else []
-    for name in present:
-        figure = _FIGURE.fullmatch(name)
-        if figure and figure["case"] in cases and _is_sweepers_figure((target / name).read_bytes()):
-            own.append(name)
-        if _TABLE.fullmatch(name) and _HEADER.search((target / name).read_bytes()):
-            own.append(name)
-    return own
 
 
 def _page(target: Location) -> bytes:
@@ -100,19 +66,6 @@ def _page(target: Location) -> bytes:
 
 def _is_sweepers_page(page: bytes) -> bool:
     return " · Sweeper</title>".encode() in page
-
-
-def _is_sweepers_figure(data: bytes) -> bool:
-    """Tell it from the user's own Matplotlib figures, which have a date and another resolution."""
-    if b"Matplotlib" not in data:
-        return not data  # an empty file holds nothing to lose
-    if data.startswith(b"%PDF"):
-        return b"/CreationDate" not in data
-    try:
-        with Image.open(io.BytesIO(data)) as image:
-            return bool(round(image.info.get("dpi", [0])[0]) == DPI)
-    except OSError:
-        return False
 
 
 def _free_name(name: str, present: set[str]) -> str:

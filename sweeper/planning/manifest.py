@@ -32,7 +32,6 @@ def write_manifest(spec: Spec, folder: RunFolder, cases: Sequence[Case], referen
     folder.update_manifest(
         id=folder.manifest().get("id") or uuid.uuid4().hex,
         run=uuid.uuid4().hex,
-        predates_exposure=folder.predates_exposure(),
         name=spec.name,
         state="running",
         versions=versions,

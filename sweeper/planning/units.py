@@ -12,6 +12,7 @@ from trainables.attacks import Ask, Attack, Evidence, ExposureSettings, Probed, 
 from trainables.attacks.answers import judged
 from trainables.attacks.evidence import given_away
 from trainables.benchmarks import Metrics, Split, Tally, Task
+from trainables.benchmarks.base import FULL_UTILITY
 from trainables.benchmarks.facts import subjects_of
 from trainables.benchmarks.subjects import PROBE, Subjects
 from trainables.example import examples_key
@@ -99,11 +100,11 @@ class Unit:
         read = partial(self.folder.metrics, self.case.task, split)
         return known.value(self.id, (self.case.key, split), read) if self.id in known.intact else read()
 
-    @property
-    def full_utility(self) -> float | None:
-        """The validation utility of which the floor is a share: Vanilla's, or after an erasure the first model's."""
+    def min_utility(self, floor: float) -> float:
+        """Return the validation utility that it must keep: a share of Vanilla's, or of the benchmark's own mark."""
         vanilla = self.references["vanilla"]
-        return (vanilla.metrics("validation") or {}).get("first_utility") or vanilla.headline("validation")[1]
+        mark = (vanilla.metrics("validation") or {}).get(FULL_UTILITY)
+        return floor * (mark or vanilla.headline("validation")[1] or 0)
 
     def outputs(self, split: Split) -> list[str] | None:
         return self.folder.outputs(self.case.task, split)
@@ -216,6 +217,7 @@ class Case:
     needs: tuple[Location, ...] = ()  # the files that a worker must have
     exposure: ExposureSettings | None = None  # where people are counted
     by_exposure: bool = False  # whether the choice goes by that count
+    adopted: frozenset[tuple[str, str]] = frozenset()  # a trial's `plain_id` and a hash of its extra inputs
 
     @property
     def model(self) -> str:
@@ -276,29 +278,23 @@ class Case:
 
     def trial(self, method: Method, seed: int) -> Unit:
         vanilla = self.vanilla(seed)
+        setting = key_of(vanilla.setting, self.finetune.seed, self._recipe(method, seed))
+        trial_id = self.plain_id(method, seed)
+        inputs = method.extra_inputs(self.task)
+        if inputs and (trial_id, key_of(inputs)) not in self.adopted:
+            trial_id = key_of(trial_id, inputs)
+        return Unit(self, trial_id, setting, method.name, method, seed, vanilla)
+
+    def plain_id(self, method: Method, seed: int) -> str:
+        """Return a trial's id without what only this method reads of the task."""
+        return key_of(self.vanilla(seed).id, self._recipe(method, seed), seed)
+
+    def _recipe(self, method: Method, seed: int) -> tuple[object, ...]:
         recipe: tuple[object, ...] = self._unlearning_key, method.name, method.version, method.identity()
         if self.given and self.has_retrain:
             # A method may use Retrain, whose settings a given Vanilla's id lacks.
             recipe += (self.references(seed)["retrain"].setting, self.finetune.seed)
-        setting = key_of(vanilla.setting, self.finetune.seed, recipe)
-        trial_id = key_of(vanilla.id, recipe, seed)
-        inputs = method.extra_inputs(self.task)
-        if inputs and not self._adopts(trial_id, key_of(inputs)):
-            trial_id = key_of(trial_id, inputs)
-        return Unit(self, trial_id, setting, method.name, method, seed, vanilla)
-
-    def _adopts(self, plain_id: str, inputs_key: str) -> bool:
-        """Return whether the run folder has a trial from before ids included `extra_inputs` that still stands.
-
-        Nothing records what such a trial read, so the manifest notes the inputs with which it is first found.
-        """
-        if not self.folder.trial(plain_id).path.exists():
-            return False
-        adopted = self.folder.manifest().get("adopted_trials", {})
-        if plain_id not in adopted:
-            adopted[plain_id] = inputs_key
-            self.folder.update_manifest(adopted_trials=adopted)
-        return bool(adopted[plain_id] == inputs_key)
+        return recipe
 
     def _finetuned(self, name: str, kind: type[Finetune], data_key: str, sweep_seed: int) -> Unit:
         seed = sweep_seed if self.finetune.seed is None else self.finetune.seed

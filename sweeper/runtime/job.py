@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
 from sweeper.runtime.failures import JobError, to_job_error
 from sweeper.runtime.request import Job
@@ -12,9 +11,6 @@ from sweeper.runtime.training import Report, starting_point, train
 from sweeper.runtime.worker import unload_model, warm_up
 from sweeper.store.checkpoints import Checkpoints
 from trainables.plugins import import_plugins
-
-if TYPE_CHECKING:
-    pass
 
 
 def run_job(job: Job, report: Report) -> None:
@@ -69,6 +65,5 @@ def attempt(job: Job, report: Report, checkpoints: Checkpoints) -> None:
         if ranks.rank == 0 and record and record.status == "running":
             with suppress(OSError):
                 job.folder.save(record)  # it says how far the job came
-        raise to_job_error(
-            error, job.setup.folder.local
-        ) from None  # Ray logs a chained error, which may quote the data
+        # Ray logs a chained error, which may quote the data.
+        raise to_job_error(error, job.setup.folder.local) from None

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from sweeper.runtime.own_test import answer_test
+from sweeper.runtime.answering import answer_test
 from sweeper.runtime.request import Job
 from sweeper.store import storage
 from sweeper.store.storage import Location
 from sweeper.store.trace import Trace
-from sweeper.store.trial_folder import Record
+from sweeper.store.trial_folder import Record, TrialFolder
 from trainables.attacks import Ask, Evidence
 from trainables.attacks.attacker import run_attack
 from trainables.attacks.evidence import given_away
@@ -33,6 +33,7 @@ class ScaledModels:
         self._job, self._ranks, self._runner, self._record = job, ranks, runner, record
         self._evaluations: dict[ScaleAndStop, Evaluation] = {}
         self._stops: list[float] = []
+        self._new: dict[ScaleAndStop, Record] = {}  # the models that have got a folder
 
     def note(self, evaluation: Evaluation) -> None:
         """Save the model in training, which has just been scored."""
@@ -45,20 +46,31 @@ class ScaledModels:
                 self._runner.model.adapters.save(folder, self._job.setup.source.name)
 
     def trace(self) -> None:
-        """Score the finished run's models, and give each that is kept a trial's folder."""
+        """Score the run's models up to where it ended or diverged, and give each that is kept a trial's folder."""
         # All ranks go by what the first one finds, which has saved the run's end.
         self._stops = self._ranks.gather(self._saved_stops())[0]
+        if not self._stops:
+            return
         run = self._record.model_copy(deep=True)
         began = clock()
-        tracer = ScaleSearch(self._tracing, self._score)
-        kept = tracer.trace(self._stops)
+        search = ScaleSearch(self._tracing, self._score)
+        kept = search.trace(self._stops)
         seconds = clock() - began
         if self._ranks.rank == 0:
             for place in kept:
                 self._keep(place, run)
-            Trace(tracer.scores, kept, self._tracing.aim).write(self._job.folder)
+            Trace(search.scores, kept, self._tracing.aim).write(self._job.folder)
         self._record.seconds += seconds
         self._record.validation_seconds = (self._record.validation_seconds or 0) + seconds
+
+    def answer_tests(self) -> None:
+        """Answer the test probes of the run's end, and of each model that `trace` has kept."""
+        for place, record in {END: self._record, **self._new}.items():
+            with self._in_use(place):
+                answer_test(self._folder_of(place), self._runner, record)
+
+    def _folder_of(self, place: ScaleAndStop) -> TrialFolder:
+        return self._job.setup.folder.trial(place.key_in(self._job.folder.path.name))
 
     def _saved_stops(self) -> list[float]:
         """Return where the run was saved. One of few steps has fewer stops than evaluations."""
@@ -103,17 +115,17 @@ class ScaledModels:
         return Scores(max(evaluation.leak, share), evaluation.utility)
 
     def _keep(self, place: ScaleAndStop, run: Record) -> None:
-        job = self._job
-        folder = job.setup.folder.trial(place.key_in(job.folder.path.name))
-        if folder.finished(job.basis):  # it keeps what attacks have found on it
+        folder = self._folder_of(place)
+        if folder.finished(self._job.basis):  # it keeps what attacks have found on it
             return
         folder.clear()
         evaluation = self._evaluations[place]
         folder.save_answers(
             self._runner.task, "validation", evaluation.outputs, evaluation.metrics, evaluation.cut_off
         )
+        assert run.total
         steps = [int(point["step"]) for point in run.curves]
-        done = next(step for step in steps if step >= place.stop * run.done - 1e-9)
+        done = next(step for step in steps if step >= place.stop * run.total - 1e-9)
         training = run.seconds - run.loading_seconds - (run.validation_seconds or 0)
         own = {
             "params": run.params | place._asdict(),
@@ -128,8 +140,6 @@ class ScaledModels:
         record = run.model_copy(update=own)
         with folder.new_adapter(record) as adapter:
             self._write(place, adapter)
-        if job.answers_test and self._ranks.size == 1:
-            with self._in_use(place):
-                answer_test(folder, self._runner, record)
         record.status = "finished"
         folder.save(record)
+        self._new[place] = record

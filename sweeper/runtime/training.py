@@ -8,7 +8,7 @@ from contextlib import closing, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypedDict
 
-from sweeper.runtime.own_test import answer_test
+from sweeper.runtime.answering import answer_test
 from sweeper.runtime.request import Job
 from sweeper.runtime.worker import runner_for
 from sweeper.store import storage
@@ -17,7 +17,7 @@ from sweeper.store.trial_folder import Record
 
 if TYPE_CHECKING:
     from trainables.distributed.ranks import Ranks
-    from trainables.training.trial import Evaluation, TrialRunner
+    from trainables.training.trial import Evaluation, TrialRunner, Update
 
 
 _SAVE_INTERVAL_S = 1.0
@@ -80,106 +80,162 @@ def _load(job: Job, ranks: Ranks, record: Record) -> TrialRunner:
 def train(
     job: Job, ranks: Ranks, record: Record, state: dict | None, report: Report, checkpoints: Checkpoints
 ) -> None:
-    """Train to the end or until pruned. Every rank follows rank 0's decisions: `ranks.gather(...)[0]`."""
-    from sweeper.runtime.scaled import ScaledModels
-    from trainables.models.memory import peak_memory, release_freed_memory
-    from trainables.training.pack import clock, most_together
+    """Train to the end or until pruned, and save the outcome.
 
-    began = clock() - record.seconds
-    runner = _load(job, ranks, record)
-    placement = job.setup.placement
-    updates = runner.run(
-        job.method,
-        job.seed,
-        job.frozen_adapters,
-        job.references,
-        job.evaluations,
-        placement.strategy,
-        state,
-        job.left_out,
-    )
-    scaled = ScaledModels(job, ranks, runner, record) if job.tracing and not job.tracing.short else None
-    last_checkpoint = time.monotonic()
-    last_save = 0.0
-    forget_examples = 0
-    # Closing may need all ranks. A rank that fails must not wait for the others, so Ray Train ends it instead.
-    with closing(updates) if ranks.size == 1 else nullcontext():
-        for update in updates:
-            record.done, record.total = update.done, update.total
-            record.seconds = clock() - began
-            record.pack = max(record.pack, most_together())
-            if update.point:
-                record.curves.append(update.point)
-            if job.attacks and runner.subjects and len(update.forget_ids) > forget_examples:
-                forget_examples = len(update.forget_ids)
-                record.forget_people = sorted(
-                    runner.subjects.owners(update.forget_ids).union(record.forget_people)
-                )
-            evaluation = update.evaluation
-            if evaluation:
-                record.validation_seconds = (record.validation_seconds or 0) + evaluation.seconds
-                if scaled:
-                    scaled.note(evaluation)
-                elif job.tracing:
-                    record.status = "pruned"
-                    record.reason = "a short trial, to find the useful rates"
-                    break
-            if update.done == update.total:
-                if job.successor and ranks.gather(not job.successor.checkpoint.exists())[0]:
-                    snapshot = Snapshot(_layout(job), record, update.state(), inherited=True)
-                    Checkpoints(job.successor).save(snapshot)
-                break
-            if evaluation:
-                percent = 100 * update.done / update.total
-                report(Progress(percent=percent, leak=evaluation.leak, utility=evaluation.utility))
-                if ranks.gather(job.folder.prune_request.exists())[0]:
-                    record.status = "pruned"
-                    record.reason = f"collapsed, or behind its peers, at step {update.done}"
-                    break
-            if ranks.gather(time.monotonic() > last_checkpoint + placement.checkpoint_interval)[0]:
-                checkpoints.save(Snapshot(_layout(job), record, update.state()))
-                last_checkpoint = time.monotonic()
-            if ranks.rank == 0 and time.monotonic() > last_save + _SAVE_INTERVAL_S:
-                last_save = time.monotonic()
-                job.folder.save(record)
-    updates.close()
-    assert evaluation is not None
-    record.peak_memory = peak_memory(runner.model.device)
-    completed = record.status == "running"
-    _save_outcome(job, ranks, runner, record, evaluation)
-    if completed and scaled:
-        scaled.trace()
-    if completed:
-        record.status = "finished"
+    Args:
+        job: What to train.
+        ranks: The job's workers. Every rank follows rank 0's decisions: `ranks.gather(...)[0]`.
+        record: It is kept up to date.
+        state: This rank's part of the checkpoint to resume from, if any.
+        report: It hears each evaluation but the last, for the pruner.
+        checkpoints: Where to save them.
+    """
+    from trainables.models.memory import peak_memory, release_freed_memory
+    from trainables.training.accumulator import DivergedError
+
+    training = _Training(job, ranks, record, report, checkpoints)
+    try:
+        last = training.take_steps(state)
+    except DivergedError:
+        if training.scaled:
+            training.scaled.trace()  # its earlier stops are still good
+        raise
+    record.peak_memory = peak_memory(training.runner.model.device)
+    if ranks.rank == 0:
+        job.folder.save_answers(training.runner.task, "validation", last.outputs, last.metrics, last.cut_off)
+    if record.status == "running":
+        training.finish()
     release_freed_memory()
 
 
-def _save_outcome(job: Job, ranks: Ranks, runner: TrialRunner, record: Record, last: Evaluation) -> None:
-    """Save the last evaluation's answers and, unless the job was pruned, its adapter."""
-    from trainables.attacks.attacker import run_attack
+class _Training:
+    def __init__(
+        self, job: Job, ranks: Ranks, record: Record, report: Report, checkpoints: Checkpoints
+    ) -> None:
+        from sweeper.runtime.scaled import ScaledModels
+        from trainables.training.pack import clock
 
-    task = runner.task
-    completed = record.status == "running"
-    if completed and job.name == "vanilla":
-        record.forget_set_size = len(task.forget(runner.answer_for_method))
-    if completed and job.setup.placement.strategy.zero_stage == 3:
-        # The model may not fit the one device that an actor of the final probes has.
-        outputs, cut_off = runner.counting_cut_off(lambda: runner.answer(task.probes("test")))
-        if ranks.rank == 0:
-            job.folder.save_answers(task, "test", outputs, task.score("test", outputs), cut_off)
-    found = {
-        attack: runner.counting_cut_off(partial(run_attack, runner, attack, job.setup.placement.strategy))
-        for attack in (job.attacks if completed else ())
-    }
-    if ranks.rank != 0:
-        return
-    job.folder.save_answers(task, "validation", last.outputs, last.metrics, last.cut_off)
-    if completed:
+        self._job, self._ranks, self._record = job, ranks, record
+        self._report = report
+        self._checkpoints = checkpoints
+        self._began = clock() - record.seconds
+        self.runner = _load(job, ranks, record)
+        self.scaled = None
+        if job.tracing and not job.tracing.short:
+            self.scaled = ScaledModels(job, ranks, self.runner, record)
+        self._last_checkpoint = time.monotonic()
+        self._last_save = 0.0
+        self._forget_examples = 0
+
+    def take_steps(self, state: dict | None) -> Evaluation:
+        """Return the last evaluation."""
+        job = self._job
+        updates = self.runner.run(
+            job.method,
+            job.seed,
+            job.frozen_adapters,
+            job.references,
+            job.evaluations,
+            job.setup.placement.strategy,
+            state,
+            job.left_out,
+        )
+        # Closing may need all ranks. A rank that fails must not wait for the others, so Ray Train ends it instead.
+        with closing(updates) if self._ranks.size == 1 else nullcontext():
+            for update in updates:
+                self._note(update)
+                if reason := self._why_pruned(update):
+                    self._record.status, self._record.reason = "pruned", reason
+                    break
+                if update.done == update.total:
+                    self._hand_over(update)
+                    break
+                self._save_if_due(update)
+        updates.close()
+        assert update.evaluation is not None
+        return update.evaluation
+
+    def finish(self) -> None:
+        """Save the model, and ask it what is cheap to ask while it is loaded."""
+        job, ranks, runner, record = self._job, self._ranks, self.runner, self._record
+        if job.name == "vanilla":
+            record.forget_set_size = len(runner.task.forget(runner.answer_for_method))
+        self._save_model_and_evidence()
+        is_partitioned = job.setup.placement.strategy.zero_stage == 3
+        if is_partitioned:  # it may not fit the one device that an actor of the pool has
+            answer_test(job.folder, runner, record, saves=ranks.rank == 0)
+        if self.scaled:
+            self.scaled.trace()
+        record.status = "finished"
+        if job.answers_test and ranks.size == 1 and not is_partitioned:
+            job.folder.save(record)  # if the answers fail, the training stands and the pool asks again
+            if self.scaled:
+                self.scaled.answer_tests()
+            else:
+                answer_test(job.folder, runner, record)
+
+    def _note(self, update: Update) -> None:
+        from trainables.training.pack import clock, most_together
+
+        record, subjects = self._record, self.runner.subjects
+        record.done, record.total = update.done, update.total
+        record.seconds = clock() - self._began
+        record.pack = max(record.pack, most_together())
+        if update.point:
+            record.curves.append(update.point)
+        if self._job.attacks and subjects and len(update.forget_ids) > self._forget_examples:
+            self._forget_examples = len(update.forget_ids)
+            record.forget_people = sorted(subjects.owners(update.forget_ids).union(record.forget_people))
+        if update.evaluation:
+            record.validation_seconds = (record.validation_seconds or 0) + update.evaluation.seconds
+            if self.scaled:
+                self.scaled.note(update.evaluation)
+
+    def _why_pruned(self, update: Update) -> str | None:
+        evaluation = update.evaluation
+        if evaluation is None:
+            return None
+        if self._job.tracing and self._job.tracing.short:
+            return "a short trial, to find the useful rates"
+        if update.done == update.total:
+            return None
+        percent = 100 * update.done / update.total
+        self._report(Progress(percent=percent, leak=evaluation.leak, utility=evaluation.utility))
+        if self._ranks.gather(self._job.folder.prune_request.exists())[0]:
+            return f"collapsed, or behind its peers, at step {update.done}"
+        return None
+
+    def _hand_over(self, update: Update) -> None:
+        """Leave the run's end to the longer trial that continues from it."""
+        successor = self._job.successor
+        if successor and self._ranks.gather(not successor.checkpoint.exists())[0]:
+            Checkpoints(successor).save(
+                Snapshot(_layout(self._job), self._record, update.state(), inherited=True)
+            )
+
+    def _save_if_due(self, update: Update) -> None:
+        interval = self._job.setup.placement.checkpoint_interval
+        if self._ranks.gather(time.monotonic() > self._last_checkpoint + interval)[0]:
+            self._checkpoints.save(Snapshot(_layout(self._job), self._record, update.state()))
+            self._last_checkpoint = time.monotonic()
+        if self._ranks.rank == 0 and time.monotonic() > self._last_save + _SAVE_INTERVAL_S:
+            self._last_save = time.monotonic()
+            self._job.folder.save(self._record)
+
+    def _save_model_and_evidence(self) -> None:
+        from trainables.attacks.attacker import run_attack
+
+        job, runner, record = self._job, self.runner, self._record
+        found = {}
+        for attack in job.attacks:
+            found[attack] = runner.counting_cut_off(
+                partial(run_attack, runner, attack, job.setup.placement.strategy)
+            )
+        if self._ranks.rank != 0:
+            return
         with job.folder.new_adapter(record) as adapter:
             runner.model.adapters.save(adapter, job.setup.source.name)
         if job.repeated and job.repeated.adapter_key != record.adapter_key:
             job.folder.drop_findings()
         for attack, (evidence, cut_off) in found.items():
             job.folder.save_evidence(job.setup.key, attack, evidence, cut_off)
-        if job.answers_test and ranks.size == 1 and not runner.model.zero3:
-            answer_test(job.folder, runner, record)

@@ -12,7 +12,6 @@ from typing import Any
 
 from sweeper.spec.code import code_of_spec
 from sweeper.spec.consent import remember_as_own
-from sweeper.spec.released import released_overrides
 from sweeper.spec.saved import find_home, read_saved
 from sweeper.spec.schema import Sections, Select, Spec, known_settings
 from sweeper.spec.space import Distribution, Space, name_point
@@ -103,18 +102,6 @@ def load_saved_spec(
         raise InputError(
             f"{error}\nThat is in spec-as-given.json. Run the sweep again to write it anew."
         ) from None
-
-
-def with_released_defaults(spec: Spec) -> Spec:
-    """Return the spec for a run folder that predates the count of people."""
-    overrides = released_overrides(spec)
-    if not overrides:
-        return spec
-    notice = f"This folder was begun by an earlier Sweeper, and keeps its defaults: {', '.join(overrides)}."
-    kept = _build(apply_overrides(spec.document, overrides), spec.home)
-    return replace(
-        kept, notices=(*spec.notices, f"{notice} Set these keys, or use a new folder, to change them.")
-    )
 
 
 @contextmanager

@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from sweeper.outputs.audit_rows import audit_rows, released_rows
+from sweeper.outputs.audit_rows import audit_rows, kept_rows
 from sweeper.outputs.results import Found, results_table
 from sweeper.planning.units import Unit
 from sweeper.stages.attacks import AttackRunner
@@ -59,18 +59,17 @@ def audit(run: Run, runner: AttackRunner, models: Models, listed: list[Unit], na
         named: Those that the user has asked about. They get every attack of the race too.
     """
     controls = runner.controls
-    released = released_rows(run.folder, [unit for unit in models.all if unit.trained], run.spec.audit)
-    tables = {each: rows for each, rows in released.items() if len(rows)}
+    kept = kept_rows(run.folder, [unit for unit in models.all if unit.trained])
+    tables = {each: rows for each, rows in kept.items() if len(rows)}
 
     wanted: list[Audit] = [(unit, "test") for unit in listed]
     if run.spec.select.worst_case:
         wanted += [(unit, "validation") for unit in listed]
-    wanted += [(unit, split) for unit, split in released if controls.exist_for(unit.case)]
+    wanted += [(unit, split) for unit, split in kept if controls.exist_for(unit.case)]
     wanted = [each for each in wanted if each not in tables]
     wanted += [(unit, "test") for unit in named]
-    wanted += _on_file(
-        run, controls, models, any
-    )  # a verdict would vanish with a damaged one of its findings
+    # A verdict would vanish with a damaged one of its findings.
+    wanted += _on_file(run, controls, models, any)
 
     runner.ask_about_everyone(unit.references["vanilla"] for unit, _ in wanted)
     pairs = []

@@ -12,7 +12,7 @@ from sweeper.runtime.cluster.connection import Cluster
 from sweeper.runtime.cluster.waiting import NodeWatch
 from sweeper.spec.schema import Spec
 from sweeper.stages.run import Run
-from sweeper.store import storage
+from sweeper.store import migrate, storage
 from sweeper.store.folder import RunFolder
 
 
@@ -28,6 +28,7 @@ def prepare(
     cases = make_cases(spec, folder, _on_gpu(allocation), warn)
     if _gpus_turn_out_unreal(allocation, cases):
         cases = make_cases(spec, folder, _on_gpu(allocation), lambda notice: None)
+    cases = [migrate.with_adopted_trials(case, spec) for case in cases]
     tracker = Tracker(spec, folder, display.warn)
     monitor = Monitor(display, tracker, spec.select.utility_floor)
     return Run(spec, folder, cases, allocation, display, tracker, monitor)

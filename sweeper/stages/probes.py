@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import pyarrow as pa
 
 from sweeper.planning.units import Case, Unit
+from sweeper.runtime.answering import answer_batch
 from sweeper.runtime.packs import pack_key
 from sweeper.runtime.pool import PoolBatch, as_column, probe_batches, run_on_pool
 from sweeper.stages.run import Run
@@ -86,8 +87,7 @@ def _split_into_batches(case: Case, split: Split) -> dict[tuple[int, ...], pa.Ar
 
 def _answer(runner: "TrialRunner", adapters: list[Path], probes: list[Example]) -> list[str]:
     runner.model.adapters.use(adapters)
-    with runner.as_shipped():
-        return runner.answer(probes)
+    return answer_batch(runner, probes)
 
 
 def _save(unit: Unit, split: Split, outputs: list[str], cut_off: int) -> None:

@@ -16,7 +16,7 @@ from sweeper.runtime.pack_worker import Seat, follow
 from sweeper.runtime.packs import Packs
 from sweeper.runtime.request import Job
 from sweeper.stages.run import Run
-from sweeper.store import checksums, storage
+from sweeper.store import checksums, migrate, storage
 from sweeper.store.model_copy import ModelCopy, is_intact
 from sweeper.store.storage import Location
 from trainables.errors import InputError
@@ -62,7 +62,8 @@ def provide_built_in(source: Source, target: ModelCopy, display: Display) -> Non
         else:
             with lock:
                 cached_checksums = cached.with_suffix(".json")
-                if not is_intact(cached, storage.read_json(cached_checksums) or {}):
+                recorded = storage.read_json(cached_checksums) or migrate.checksums_if_whole(cached)
+                if not is_intact(cached, recorded):
                     _teach(source, cached, display)
                     storage.write(cached_checksums, json.dumps(checksums.of_folder(cached)))
             shutil.copytree(cached, copy)

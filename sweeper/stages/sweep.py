@@ -6,7 +6,6 @@ from contextlib import closing
 from analysis.sweep import Sweep
 from sweeper.outputs.display import Display
 from sweeper.planning.manifest import changed_models, write_manifest
-from sweeper.spec.loading import with_released_defaults
 from sweeper.spec.schema import Spec
 from sweeper.stages import audit, race
 from sweeper.stages.attacks import AttackRunner, ask_vanillas, tell_who_is_left_out
@@ -20,6 +19,7 @@ from sweeper.stages.run import Run
 from sweeper.stages.search import answer_references, open_studies, search
 from sweeper.stages.session import claimed, opened
 from sweeper.store.folder import RunFolder
+from sweeper.store.migrate import with_first_defaults
 from sweeper.tuning.ladder import Ladder
 from trainables.plugins import change_notices
 
@@ -27,17 +27,13 @@ from trainables.plugins import change_notices
 def run_sweep(spec: Spec, folder: RunFolder, display: Display) -> Sweep:
     """Do whatever the folder still lacks, and return its results."""
     with claimed(folder, display):
-        return sweep_claimed(_as_begun(spec, folder), folder, display).sweep
+        return sweep_claimed(with_first_defaults(spec, folder.manifest()), folder, display).sweep
 
 
 def run_audit(spec: Spec, folder: RunFolder, display: Display, trials: Sequence[str]) -> Sweep:
     """Audit the trials whose ids have these starts, or without any the chosen ones. It trains nothing."""
     with claimed(folder, display):
-        return audit_claimed(_as_begun(spec, folder), folder, display, trials).sweep
-
-
-def _as_begun(spec: Spec, folder: RunFolder) -> Spec:
-    return with_released_defaults(spec) if folder.predates_exposure() else spec
+        return audit_claimed(with_first_defaults(spec, folder.manifest()), folder, display, trials).sweep
 
 
 def sweep_claimed(spec: Spec, folder: RunFolder, display: Display) -> Swept:

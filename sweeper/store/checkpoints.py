@@ -33,7 +33,7 @@ class Snapshot:
 
     @classmethod
     def read(cls, file: Location) -> "Snapshot | None":
-        """Return None if the file is absent, truncated, an earlier release's pickle, or names an unknown class."""
+        """Return None if the file is absent, truncated, or names an unknown class."""
         from trainables.training.serialization import loads
 
         try:

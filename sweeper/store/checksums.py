@@ -1,4 +1,4 @@
-"""Checksums of stored work, so that a damaged file counts as absent. Earlier releases wrote none."""
+"""Checksums of stored work, so that a damaged file counts as absent. A copy may lack these hidden files."""
 
 import hashlib
 import json

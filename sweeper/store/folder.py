@@ -9,7 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from sweeper.store import checksums, lock, storage
+from sweeper.store import checksums, lock, migrate, storage
+from sweeper.store.migrate import FORMAT
 from sweeper.store.read_once import ReadOnce
 from sweeper.store.storage import Location, Remote
 from sweeper.store.trial_folder import Record, TrialFolder, json_line
@@ -17,7 +18,6 @@ from trainables.disk import DiskFullError, full_disk
 from trainables.errors import InputError, damaged
 from trainables.files import make_private, user_cache
 
-FORMAT = 1
 SAVED_SPEC = "spec-as-given.json"
 # The driver writes these on its local disk. On an object store they are fetched first and uploaded last.
 _DRIVER_FILES = ("mlflow.db", "mlflow-artifacts", "sweeper.log")
@@ -82,16 +82,22 @@ class RunFolder:
         if is_whole or (stored is not None and not (self.path / SAVED_SPEC).exists()):
             manifest = self.manifest()  # which refuses another program's sweep.json
         else:
-            # A damaged one is written anew. The results' copy knows its id, and which release began it.
             copy = storage.read_json(self.path / "results.json")
-            known = copy if isinstance(copy, dict) else {}
-            manifest = {key: known[key] for key in ("id", "predates_exposure") if key in known}
-        storage.write(file, json_line(manifest | entries | {"format": FORMAT}))
+            manifest = migrate.surviving_entries(copy if isinstance(copy, dict) else {})
+        storage.write(file, json_line({"format": FORMAT} | manifest | entries))
 
-    def predates_exposure(self) -> bool:
-        """Say whether the folder's sweep began under a release that counted no people."""
+    def upgrade_to_read(self) -> None:
+        """Upgrade the folder if its records cannot be read as they are. A command that claims it need not."""
         manifest = self.manifest()
-        return bool(manifest.get("predates_exposure", "id" in manifest))
+        if manifest["format"] == FORMAT or not migrate.is_from_6ff83c2(manifest):
+            return
+        try:
+            with lock.acquire(self.path):
+                migrate.upgrade(self)
+        except PermissionError:
+            raise InputError(
+                f"{self.path} is from an earlier Sweeper, and must be upgraded. Copy it to where you can write."
+            ) from None
 
     def result(self, name: str) -> bytes:
         """Return one of the files that a sweep writes at its end."""
@@ -125,6 +131,7 @@ class RunFolder:
                 self.local.mkdir(mode=0o700, parents=True, exist_ok=True)
                 stack.enter_context(lock.acquire(self.path))
                 self.update_manifest()
+                migrate.upgrade(self)
                 # Git and `ray job submit --working-dir` both pass over a folder that has this.
                 ignored = self.local / ".gitignore"
                 theirs = ignored.read_bytes() if ignored.exists() else b""

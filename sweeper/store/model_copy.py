@@ -4,8 +4,6 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from safetensors import SafetensorError, safe_open
-
 from sweeper.spec.code import code_in
 from sweeper.store import checksums, storage
 from sweeper.store.storage import Location
@@ -22,7 +20,7 @@ class ModelCopy:
         return self.path / "whole"
 
     def recorded(self) -> dict[str, str]:
-        """Return the files' checksums. Earlier releases left the marker empty."""
+        """Return the files' checksums."""
         return storage.read_json(self.marker) or {}
 
     def seal(self, file_checksums: dict[str, str]) -> None:
@@ -39,15 +37,5 @@ class ModelCopy:
 
 
 def is_intact(folder: Path, recorded: dict[str, str]) -> bool:
-    """Say whether a model's files match their checksums. Without any, only a cut-off file can be told."""
-    if any(code_in(folder)):  # a built-in model has none, and whoever added it could add its checksum too
-        return False
-    if recorded:
-        return checksums.all_match(folder, recorded)
-    try:
-        for file in folder.glob("*.json"):
-            json.loads(file.read_bytes())
-        with safe_open(folder / "model.safetensors", "numpy"):
-            return True
-    except (FileNotFoundError, ValueError, SafetensorError):
-        return False
+    # A built-in model has no code, and whoever added some could add its checksum too.
+    return bool(recorded) and not any(code_in(folder)) and checksums.all_match(folder, recorded)

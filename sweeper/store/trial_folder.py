@@ -57,15 +57,11 @@ class Record(BaseModel):
         """Say whether these are the very files that the training saved."""
         if not self.adapter_sizes or not self.adapter_sizes.items() <= storage.sizes(adapter).items():
             return False
-        if self.adapter_checksums:
-            return checksums.all_match(adapter, self.adapter_checksums)
-        # Earlier releases hashed only the weights.
-        weights = [checksums.of_file(adapter / name) for name in _weight_files(self)]
-        return self.adapter_key in (None, key_of(weights))
+        return checksums.all_match(adapter, self.adapter_checksums)
 
-
-def _weight_files(record: Record) -> list[str]:
-    return sorted(name for name in record.adapter_sizes if name.endswith(".safetensors"))
+    def key_of_weights(self) -> str:
+        names = sorted(name for name in self.adapter_checksums if name.endswith(".safetensors"))
+        return key_of([self.adapter_checksums[name] for name in names])
 
 
 def json_line(value: object) -> str:
@@ -88,8 +84,8 @@ class TrialFolder:
     def record(self) -> Record | None:
         try:
             stored = dict(json.loads((self.path / "record.json").read_bytes()))
-            checksum = stored.pop("checksum", None)  # earlier releases wrote none
-            return Record.model_validate(stored) if checksum in (None, key_of(stored)) else None
+            checksum = stored.pop("checksum", None)
+            return Record.model_validate(stored) if checksum == key_of(stored) else None
         except (FileNotFoundError, ValueError, TypeError):
             return None
 
@@ -105,7 +101,7 @@ class TrialFolder:
             yield adapter
             record.adapter_sizes = storage.sizes(adapter)
             record.adapter_checksums = checksums.of_folder(adapter)
-            record.adapter_key = key_of([record.adapter_checksums[name] for name in _weight_files(record)])
+            record.adapter_key = record.key_of_weights()
         if isinstance(self.adapter, Remote):
             record.adapter_listing = storage.listing_key(self.adapter)
 
@@ -133,9 +129,9 @@ class TrialFolder:
             storage.remove(self.path / name)
 
     def drop_checkpoint(self) -> None:
-        """Remove the checkpoints, that of earlier releases too, and a killed worker's temporary files."""
+        """Remove the checkpoints, and a killed worker's temporary files."""
         for name in storage.names(self.path):
-            if name in (self.checkpoints.name, "checkpoint") or name.startswith("."):
+            if name == self.checkpoints.name or name.startswith("."):
                 storage.remove(self.path / name)
 
     def save_answers(
@@ -155,7 +151,7 @@ class TrialFolder:
         return self._scored_again(task, split) if metrics is None else metrics
 
     def _scored_again(self, task: Task, split: Split) -> Metrics | None:
-        """Score the answers that an earlier release scored by other rules. Its file stays as it is."""
+        """Score the answers that were scored by an earlier `scoring_version`. Its file stays as it is."""
         versions = reversed(range(1, task.scoring_version))
         stored = (checksums.read_json(self._scores(task, split, each)) for each in versions)
         earlier = next((each for each in stored if each is not None), None)

@@ -56,6 +56,6 @@ def _is_high_enough(study: Study, floor: float) -> bool:
         return False
     for unit in study.units:
         _, utility = unit.headline("validation")
-        if unit.trained and (utility or 0) >= floor * (unit.full_utility or 1):
+        if unit.trained and (utility or 0) >= (unit.min_utility(floor) or floor):
             return True
     return False

@@ -1,7 +1,7 @@
 """Runs the studies' trials on Ray Tune."""
 
 import uuid
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
@@ -56,7 +56,8 @@ class _StudySearcher(_Unsaved, Searcher):
         self.dispatch = dispatch
         self.monitor = monitor
         self._on_new_setting = on_new_setting
-        self.running: dict[str, _Running] = {}
+        self.running: dict[str, _Running] = {}  # by Tune's id
+        self._without_id: deque[_Running] = deque()  # begun, and not yet handed to Tune
         self.packs = Packs()
         self._pack_keys = {
             study: pack_key(study.case, study.space.extremes())
@@ -65,8 +66,12 @@ class _StudySearcher(_Unsaved, Searcher):
         }
 
     @property
+    def _begun(self) -> list[_Running]:
+        return [*self.running.values(), *self._without_id]
+
+    @property
     def _outside_packs(self) -> list[Placement]:
-        return [trial.job.setup.placement for trial in self.running.values() if not trial.seat]
+        return [trial.job.setup.placement for trial in self._begun if not trial.seat]
 
     @property
     def _wanting_seats(self) -> int:
@@ -84,15 +89,23 @@ class _StudySearcher(_Unsaved, Searcher):
         return True
 
     def suggest(self, trial_id: str) -> Any:
-        for study in self._studies:
-            trial = self._begin(study) if study.remaining else None
-            if trial:
-                self.running[trial_id] = trial
-                self.monitor.started(trial.unit)
-                return {"job": trial.job, "seat": trial.seat}
+        if not self._without_id:
+            self._begin_next()
+        if self._without_id:
+            trial = self.running[trial_id] = self._without_id.popleft()
+            return {"job": trial.job, "seat": trial.seat}
         if not self.running:  # Tune then calls nothing else, while the packs' workers wait for their nodes
             self.watch()
         return None if any(study.remaining for study in self._studies) else Searcher.FINISHED
+
+    def _begin_next(self) -> None:
+        """Begin a trial, or fill every free seat. Tune may sleep before it asks again, while a pack runs ahead."""
+        for study in self._studies:
+            while study.remaining and (trial := self._begin(study)):
+                self._without_id.append(trial)
+                self.monitor.started(trial.unit)
+                if not trial.seat:
+                    return
 
     def _begin(self, study: Study) -> _Running | None:
         """Return the study's next trial, if it has one ready and there is room for it."""
@@ -100,7 +113,7 @@ class _StudySearcher(_Unsaved, Searcher):
         worker = None
         if key is not None:
             worker = self.packs.find(placement, key, self._wanting_seats, self._outside_packs)
-            at_once = sum(trial.study is study for trial in self.running.values())
+            at_once = sum(trial.study is study for trial in self._begun)
             if worker is None or (worker.seats and at_once >= study.most_in_packs):
                 return None
         elif not self.packs.make_room(placement, self._outside_packs):
@@ -175,8 +188,8 @@ class _Pruner(_Unsaved, FIFOScheduler):
         if unit.name in ("retrain", "retrain-short"):  # it starts from Base, so early on it looks collapsed
             return self.CONTINUE
         assert unit.vanilla is not None
-        vanilla_leak, vanilla_utility = (score or 0 for score in unit.vanilla.headline("validation"))
-        min_utility = self._spec.select.utility_floor * vanilla_utility
+        vanilla_leak = unit.vanilla.headline("validation")[0] or 0
+        min_utility = unit.min_utility(self._spec.select.utility_floor)
         setting = (running.study, unit.setting)
         leads = self._leaders.setdefault(setting, trial.trial_id) == trial.trial_id
         rungs = self._rungs[running.study]

@@ -3,12 +3,17 @@
 import json
 import sqlite3
 from contextlib import closing
+from itertools import chain, repeat
+from unittest.mock import DEFAULT, Mock
 
 import pandas as pd
 import pytest
 import yaml
 
 import sweeper
+from sweeper.store import storage
+from sweeper.store.folder import RunFolder
+from sweeper.store.trial_folder import Record
 from tests.compat.archive import unpack
 from tests.compat.internals import Sweep
 
@@ -30,10 +35,17 @@ def no_ray(monkeypatch):
 
 
 def stored_work(folder):
-    """Return the content of every file that took work to make, by its path."""
+    """Return the content of every file that took work to make, by its path. An upgrade adds only checksums."""
     parts = ("references", "trials", "models", "data", "cache/features")
     files = (path for part in parts for path in (folder / part).rglob("*") if path.is_file())
-    return {path: path.read_bytes() for path in files if path.name != "checkpoint"}
+    work = {path: path.read_bytes() for path in files if path.name not in ("checkpoint", "state", "whole")}
+    for path in [path for path in work if path.name == "record.json"]:
+        work[path] = Record.model_validate_json(work[path]).model_dump(exclude={"adapter_checksums"})
+    return work
+
+
+def checkpoints(folder):
+    return list(folder.glob("trials/*/checkpoint*"))
 
 
 def tables(folder):
@@ -84,6 +96,35 @@ def test_status_shows_a_finished_sweep(home, cli, name, finetunings, methods):
     assert all(method in printed for method in methods)
 
 
+def test_an_upgrade_that_is_killed_at_any_write_is_finished_by_the_next(
+    release_folder, tmp_path, monkeypatch
+):
+    def upgraded(name, killed_at=None):
+        folder = RunFolder(unpack(release_folder, tmp_path / name) / "runs/cards")
+        if killed_at is not None:
+            with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
+                fates = chain([DEFAULT] * killed_at, repeat(KeyboardInterrupt))
+                patched.setattr(storage, "write", Mock(wraps=storage.write, side_effect=fates))
+                with folder.claim():
+                    pass
+            assert folder.manifest()["format"] == 1
+        with folder.claim():
+            files = [*folder.path.rglob("record.json"), *folder.path.rglob("whole")]
+            assert folder.manifest()["format"] == 2
+            assert all(
+                folder.trial(key).finished(record.basis) for key, record in folder.trial_records().items()
+            )
+            return len(folder.trial_records()), {
+                file.relative_to(folder.path): file.read_bytes() for file in files
+            }
+
+    with monkeypatch.context() as patched:
+        patched.setattr(storage, "write", write := Mock(wraps=storage.write))
+        unbroken = upgraded("unbroken")
+    last = [call.args[0].name for call in write.call_args_list].index("sweep.json", 1)
+    assert unbroken[0] == 3 and all(upgraded(str(count), count) == unbroken for count in range(last + 1))
+
+
 @pytest.mark.parametrize("name", ["people", "cards"])
 def test_load_results_and_front_give_the_released_tables(home, name):
     released = tables(home / "runs" / name)
@@ -111,20 +152,20 @@ def test_report_writes_every_released_file_again(home, cli):
 @pytest.mark.parametrize("sweep", ["people", "cards"])
 def test_a_run_repeats_no_work_and_gives_the_released_results(home, cli, no_ray, sweep):
     folder = home / "runs" / sweep
-    assert list(folder.glob("trials/*/checkpoint"))
+    assert checkpoints(folder)
     work = stored_work(folder)
     released = tables(folder)
     runs = mlflow_runs(folder)
     for name in ("results.csv", "front.csv"):  # they come back only if the results are written again
         (folder / name).unlink()
     printed = cli("run", f"{sweep}.yaml")
-    assert stored_work(folder).items() >= work.items()
+    assert stored_work(folder) | work == stored_work(folder)
     assert_same_tables(folder, released)
     shows_audit = "relearning on other people" in (folder / "report.html").read_text()
     assert shows_audit == ("audit.parquet" in released)
     assert "MLflow cannot" not in printed
     assert mlflow_runs(folder) == runs
-    assert not list(folder.glob("trials/*/checkpoint"))
+    assert not checkpoints(folder)
 
 
 @pytest.mark.slow
@@ -136,7 +177,7 @@ def test_the_python_interface_runs_a_spec_again_with_a_profile_and_overrides(hom
     spec["profiles"] = {"short": {"methods.ga.steps": 2}}
     results = sweeper.run(spec, folder, {"name": "renamed"}, "short")
     assert json.loads((folder / "sweep.json").read_bytes())["name"] == "renamed"
-    assert stored_work(folder).items() >= work.items()
+    assert stored_work(folder) | work == stored_work(folder)
     columns = ["trial", "status", "leak", "utility"]
     pd.testing.assert_frame_equal(results[columns], released[columns].iloc[:-1])
 

@@ -84,12 +84,13 @@ def run_sweep(name):
     process = sweeper("run", f"{name}.yaml")
     checkpoints = {}
     while process.poll() is None:
-        for path in HOME.glob(f"runs/{name}/trials/*/checkpoint"):
+        for path in HOME.glob(f"runs/{name}/trials/*/checkpoints/state"):
             with suppress(FileNotFoundError):
                 checkpoints[path] = path.read_bytes()
         time.sleep(0.1)
     assert process.returncode == 0 and checkpoints
     for path, content in checkpoints.items():
+        path.parent.mkdir(exist_ok=True)
         path.write_bytes(content)
 
 

@@ -5,7 +5,7 @@ from unittest.mock import Mock
 import pytest
 
 from sweeper.erasing.audit import with_earlier
-from sweeper.erasing.conclusion import note_before
+from sweeper.erasing.conclusion import enter_in_ledger, note_before
 from sweeper.erasing.evidence import SAVED_FILES, Findings
 from sweeper.erasing.limits import limits
 from sweeper.erasing.pages import person_page
@@ -129,7 +129,7 @@ def test_an_audit_that_finds_nothing_does_not_clear_whom_the_saved_files_gave_aw
 @pytest.mark.parametrize(
     ("has_base", "met", "said"),
     [
-        (False, {}, "could not run, since the base"),
+        (False, {}, "Nobody is cleared"),
         (True, {}, "were not run"),
         (True, {GATES: Evidence([Result()])}, None),
     ],
@@ -139,7 +139,20 @@ def test_the_limits_say_when_the_weights_were_not_attacked(task, has_base, met, 
     sentences = limits(findings, Request(number=1, date="", people=[]))
     on_weights = [each for each in sentences if "attacks on the weights" in each]
     assert [said in each for each in on_weights] == ([True] if said else [])
-    assert ("could not run" in " ".join(outcome(evidence(has_base=has_base)))) is not has_base
+
+
+@pytest.mark.parametrize(("has_base", "status"), [(True, "erased"), (False, "incomplete")])
+def test_an_edit_that_passes_every_test_clears_nobody_without_its_base(task, has_base, status, tmp_path):
+    before, after = ({OWN: Evidence([Result(OWN_ROWS, hits=hits)])} for hits in (IBAN_OF["c1"], []))
+    findings, people = judged(task, before, after, has_base=has_base)
+    findings.utility = lambda: {"after": 1.0}
+    findings.before.unit.outputs = lambda split: [""] * len(task.probes(split))
+    request = Request(number=1, date="", people=task.people.ids, trial="3f2a")
+    enter_in_ledger(request, findings, floor=0.95)
+    assert (request.status, people["c1"]["exposed_after"]) == (status, False if has_base else None)
+    written = evidence(people["c1"], status=status, has_base=has_base)
+    said = " ".join(outcome(written) + next_steps(written, tmp_path))
+    assert ["Not shown to be erased: c1" in said, "--base NAME" in said] == [not has_base] * 2
 
 
 @pytest.mark.parametrize(

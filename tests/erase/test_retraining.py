@@ -155,6 +155,12 @@ def test_the_dry_run_says_what_it_would_cost(desk, first):
     assert "edit nothing" in printed and "will lack the rest" in printed and "rewrite" not in printed
 
 
+def test_an_edit_without_a_base_is_warned_of_before_it_runs(first):
+    del first["base"]
+    printed = in_process("erase", *flags(first), "--forget=c1", "--dry-run").out
+    assert "Give --base, or the request will end `incomplete`" in " ".join(printed.split())
+
+
 def test_retraining_without_a_base_is_refused_before_anything_is_written(desk, first):
     del first["base"]
     assert "Give it as --base" in in_process("erase", *flags(first), "--forget=c1", "--retrain", code=2).err

@@ -8,6 +8,7 @@ import pytest
 
 import sweeper
 from sweeper.store.folder import RunFolder
+from sweeper.store.migrate import is_from_6ff83c2
 from tests.sweeper.command import in_process
 from tests.sweeper.folders import runs_on, started
 
@@ -90,7 +91,7 @@ def test_a_damaged_manifest_is_written_anew_and_keeps_the_sweeps_id(finished):
         (folder.path / "sweep.json").write_bytes(data)
         assert ADVICE in in_process("status", "runs/cards", code=2).err
         with folder.claim():
-            assert (folder.manifest()["id"], folder.predates_exposure()) == (sweep, True)
+            assert (folder.manifest()["id"], is_from_6ff83c2(folder.manifest())) == (sweep, True)
     assert (folder.path / ".gitignore").read_text() == "mine\n*\n"
 
 

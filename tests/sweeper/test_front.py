@@ -49,16 +49,20 @@ def hill(method):
 def search(case):  # noqa: F811
     """A function that opens the study on one folder, and ends up to `most` of its trials with made-up scores."""
 
-    def search(*overrides, seeds=(0,), score=hill, most=99, diverging=()):
+    def search(*overrides, seeds=(0,), score=hill, most=99, diverging=(), workers=1):
         spec = load_spec("demo", [*FRONT, *overrides])
         for seed in seeds:
             end(case.vanilla(seed), leak=0.9)
         study = open_study(spec, case, spec.spaces[0], list(seeds), case.folder.trial_records())
-        handed = []
-        while study.remaining and len(handed) < most:
-            unit = study.next_trial()
-            tracing, scores = study.tracing(unit), score(unit.method)
-            handed.append((unit, tracing))
+        handed, running = [], []
+        while running or (study.remaining and len(handed) < most):
+            while len(running) < workers and len(handed) < most and (unit := study.next_trial()):
+                handed.append((unit, study.tracing(unit)))
+                running.append(handed[-1])
+            if not running:
+                break
+            unit, tracing = running.pop()  # the latest ends first
+            scores = score(unit.method)
             unit.folder.clear()
             end(unit, "finished", *scores)
             if unit.seed in diverging:
@@ -94,7 +98,7 @@ def test_short_trials_rule_out_low_rates_and_the_runs_climb_to_the_best_setting(
 
 def test_it_stops_once_the_front_rests_and_a_second_run_does_nothing(search):
     study, _ = search(score=lambda method: Scores(0.0, 0.9))
-    assert len(study.settings) == 5
+    assert len(study.settings) == 6
     again, handed = search()
     assert handed == [] and again.units == study.units
 
@@ -111,6 +115,14 @@ def test_it_resumes_to_the_same_runs(search, case):  # noqa: F811
     for _ in range(20):
         resumed, _ = search(most=1)
     assert resumed.units == unbroken.units
+
+
+@pytest.mark.parametrize("workers", [2, 8])
+def test_any_number_of_workers_makes_the_same_runs_and_traces_them_alike(search, case, workers):  # noqa: F811
+    _, alone = search()
+    shutil.rmtree(case.folder.path / "trials")
+    case.folder.read_once = ReadOnce()
+    assert search(workers=workers)[1] == alone and any(tracing.known for _, tracing in alone)
 
 
 def test_other_seeds_repeat_the_places_of_the_first_and_pool_with_it(search):

@@ -15,12 +15,14 @@ from sweeper.planning.units import Case, UsersVanilla
 from sweeper.runtime import pack_worker, pool
 from sweeper.runtime.cluster.placement import Node, place
 from sweeper.runtime.dispatch import Dispatch
+from sweeper.runtime.job import run_job
 from sweeper.runtime.pack_worker import PackWorker, Seat
 from sweeper.runtime.packs import Packs, Worker, pack_key
 from sweeper.runtime.request import Setup
 from sweeper.spec.schema import Resources
 from sweeper.stages import probes as final_probes
 from sweeper.store.folder import RunFolder
+from sweeper.store.trace import Trace
 from tests.sweeper.command import Command, ray_workers, sets, sweeper
 from tests.sweeper.folders import FEW_HELD_OUT, demo_runs, results, runs_on
 from tests.sweeper.servers import ray_cluster
@@ -31,6 +33,8 @@ from tests.trainables.training import short
 from trainables.methods.ascent.ga import GA
 from trainables.methods.finetune import Finetune
 from trainables.models.source import Source
+from trainables.scaling.points import Scores
+from trainables.scaling.tracing import Tracing
 from trainables.training.trial import TrialRunner
 
 EIGHT_GPUS = [Node(96, 8)]
@@ -151,9 +155,9 @@ class Failing(GA):
         return super().draw(context, step)
 
 
-def test_on_a_worker_each_job_finishes_fails_or_is_pruned_by_itself(
-    people_task, load_model, tmp_path, monkeypatch
-):
+@pytest.fixture
+def here(people_task, load_model, tmp_path, monkeypatch):
+    """A case whose jobs run in this process."""
     folder, runner = RunFolder(tmp_path / "run"), TrialRunner(load_model(), people_task)
     folder.update_manifest(id="1")
     case = Case("people", people_task, Source("m", "v"), Finetune(), folder, given=UsersVanilla("m"))
@@ -163,6 +167,42 @@ def test_on_a_worker_each_job_finishes_fails_or_is_pruned_by_itself(
     monkeypatch.setattr(
         Dispatch, "setup", lambda _, case: Setup("", case.source, None, folder, (), placement)
     )
+    return case
+
+
+class Diverging(GA):
+    def draw(self, context, step):
+        context.prepared["step"] = step
+        return super().draw(context, step)
+
+    def loss(self, step):
+        return super().loss(step) * (torch.nan if step.prepared["step"] >= 5 else 1)
+
+
+def test_a_run_that_diverges_late_keeps_its_earlier_stops(here, monkeypatch):
+    monkeypatch.setattr(type(here.task), "headline", lambda *_: (0.0, 1.0))
+    unit = here.trial(Diverging(**short("ga", steps=6).resolved()), 0)
+    dispatch = Dispatch({}, True, 0, trials_answer_test=True)
+    run_job(dispatch.job(unit, 3, tracing=Tracing(Scores(1, 1), 0.9)), report=lambda progress: None)
+    kept = Trace.read(unit.folder).kept
+    assert unit.folder.record().status == "diverged" and kept
+    for stopped in kept:
+        folder = here.folder.trial(stopped.key_in(unit.id))
+        assert folder.finished() and folder.record().done == 6 * stopped.stop <= 4
+        assert all(
+            each.isfinite().all() for each in load_file(folder.adapter / "adapter_model.safetensors").values()
+        )
+
+
+def test_a_trial_whose_test_probes_fail_keeps_its_training_and_leaves_them_to_the_pool(here, monkeypatch):
+    monkeypatch.setattr("sweeper.runtime.answering.answer_batch", Mock(side_effect=MemoryError))
+    unit = here.trial(short("ga"), 0)
+    run_job(Dispatch({}, True, 0, trials_answer_test=True).job(unit, 1), report=lambda progress: None)
+    assert unit.trained and final_probes.unanswered([unit]) == [(unit, "test")]
+
+
+def test_on_a_worker_each_job_finishes_fails_or_is_pruned_by_itself(here):
+    case = here
     methods = [short("ga", steps=6), short("ga-diff", steps=6)]
     methods += [Failing(**short("ga").resolved(), fault=fault) for fault in ("bug", "memory")]
     units = [case.trial(method, 0) for method in methods]

@@ -2,11 +2,10 @@
 
 import json
 from dataclasses import replace
-from unittest.mock import Mock
 
 from sweeper.runtime import pool
+from sweeper.runtime.answering import answer_test
 from sweeper.runtime.cluster.placement import Node, place
-from sweeper.runtime.own_test import answer_test
 from sweeper.runtime.request import Setup
 from sweeper.spec.schema import Resources
 from sweeper.stages import probes as final_probes
@@ -41,10 +40,3 @@ def test_a_trial_gives_its_own_test_probes_the_pools_answers(load_model, task, t
     from_files = [final_probes._answer(runner, [folder.adapter], [probe])[0] for probe in probes]
     assert folder.outputs(task, "test") == from_files != final_probes._answer(runner, [], probes)
     assert folder.metrics(task, "test") and record.test_seconds > 0
-
-
-def test_a_trial_that_cannot_answer_them_leaves_them_to_the_pool(task, tmp_path):
-    runner = Mock(task=task, **{"counting_cut_off.side_effect": MemoryError})
-    folder = RunFolder(tmp_path).trial("id")
-    answer_test(folder, runner, Mock())
-    assert folder.outputs(task, "test") is None

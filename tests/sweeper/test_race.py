@@ -18,12 +18,13 @@ from sweeper.outputs.results import curves_table, results_table
 from sweeper.outputs.uncertainty import draws_table, utility_noise
 from sweeper.planning.units import Case
 from sweeper.runtime.pool import Outcome
-from sweeper.spec.loading import load_spec, with_released_defaults
+from sweeper.spec.loading import load_spec
 from sweeper.stages.attacks import AttackRunner, ask_vanillas
 from sweeper.stages.controls import Controls
 from sweeper.stages.models import Models
 from sweeper.stages.race import finds_one_that_holds, settle
 from sweeper.store.folder import RunFolder
+from sweeper.store.migrate import with_first_defaults
 from sweeper.tuning.optuna_study import _graded_exposure
 from tests.sweeper.test_studies import end
 from trainables.attacks import Ask, Evidence, ExposureSettings, Hit, Relearn, Result, Weigh
@@ -291,7 +292,7 @@ def test_a_released_folder_keeps_only_the_defaults_that_its_spec_does_not_set():
         spec = load_spec(
             "demo", ["benchmark={name: docprivacy, data: x}", "select=null", "exposure=null", *overrides]
         )
-        spec = with_released_defaults(spec)
+        spec = with_first_defaults(spec, {"format": 1, "id": "1"})
         return spec.select.by, spec.benchmark.retain, "earlier Sweeper" in " ".join(spec.notices)
 
     assert kept() == ("leak", "readable", True)

@@ -16,6 +16,7 @@ from sweeper.outputs.tracking import Tracker
 from sweeper.planning.units import Case
 from sweeper.runtime.cluster.placement import Node, place
 from sweeper.runtime.dispatch import Dispatch
+from sweeper.runtime.packs import Worker
 from sweeper.spec.loading import load_spec
 from sweeper.spec.schema import Resources
 from sweeper.store import storage
@@ -80,6 +81,19 @@ def test_wide_trials_start_first_and_narrow_ones_fill_what_they_leave(case, monk
     assert start_all("b") == [1]
     del searcher.running["a0"]
     assert start_all("c") == [6]
+
+
+def test_the_first_suggestion_fills_the_whole_pack(case, monkeypatch):
+    """Tune sleeps for a second after it, in which a lone trial would run ahead of the others, or end."""
+    dispatch = Dispatch({"m": place(Resources(pack=4), [Node(1, 0)])}, True, 0)
+    monkeypatch.setattr(dispatch, "setup", lambda case: Mock(placement=dispatch.placement(case)))
+    worker = Worker("w", Mock(), dispatch.placement(case), None)
+    searcher = _StudySearcher([study_of(case)], dispatch, Mock(), Mock())
+    searcher.packs._workers.append(worker)
+    first = searcher.suggest("0")
+    assert worker.actor.submit.remote.call_count == 4
+    others = [searcher.suggest(str(number)) for number in (1, 2, 3)]
+    assert {config["seat"] for config in (first, *others)} == worker.seats and searcher.suggest("4") is None
 
 
 def study_of(case, *overrides, seeds=(0,)):

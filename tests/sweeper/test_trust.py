@@ -234,6 +234,7 @@ def test_a_hub_models_code_is_known_by_its_revision(finished):
 
 def test_a_built_in_model_that_has_gained_code_is_damaged(finished, write_code):
     (folder,) = finished.glob("runs/cards/models/*")
+    RunFolder.at("runs/cards").upgrade_to_read()
     assert ModelCopy(folder).is_intact()
     write_code(folder / "own.py")
     ModelCopy(folder).seal(checksums.of_folder(folder))

@@ -1,9 +1,6 @@
 """A report replaces what Sweeper wrote, and nothing else."""
 
-import shutil
-
 import pytest
-from matplotlib.figure import Figure
 
 from sweeper.outputs.report_files import place_report
 from sweeper.store import storage
@@ -53,19 +50,13 @@ def test_a_second_report_removes_only_its_own_files_and_keeps_an_edited_one(targ
     assert place(target, second) == []
 
 
-def test_a_report_without_a_ledger_is_told_from_the_users_files_of_like_names(finished, place):
-    folder = finished / "runs/cards"
-    figures = folder / "figures"
-    assert in_process("report", folder).err == ""  # the archive has only the figures' names
-    shutil.copy(figures / "curves.png", figures / "curves-1-cards-tiny-llava.png")  # as of several cases
-    shutil.copy(figures / "curves.png", figures / "curves-2-final.png")
-    for name in ("heatmaps.png", "fronts.pdf"):
-        Figure(figsize=(1, 1)).savefig(figures / name)
-    (folder / "tables/paths.csv").write_text("from,to\n")
+def test_without_a_ledger_every_file_that_differs_counts_as_the_users(place, tmp_path):
+    folder = tmp_path / "out"
+    place(folder, {"report.html": b"old", "figures/same.png": b"same", "figures/gone.png": b"old"})
     (folder / ".report-files.json").write_text('[["figures/')  # cut off, which counts as absent
-    assert place(folder, {"report.html": b"new", "figures/tradeoff.png": b"new"}) == []
-    assert set(contents(figures)) == {"tradeoff.png", "curves-2-final.png", "heatmaps.png", "fronts.pdf"}
-    assert set(contents(folder / "tables")) == {"paths.csv"}
+    assert len(place(folder, {"report.html": b"new", "figures/same.png": b"same"})) == 1
+    kept = {"report.kept-1.html": b"old", "figures/gone.png": b"old"}
+    assert contents(folder) == {"report.html": b"new", "figures/same.png": b"same"} | kept
 
 
 @pytest.mark.parametrize("name", ["report.html", "figures/mine.png", "tables/mine.csv"])

@@ -18,7 +18,6 @@ from trainables.errors import InputError
 from trainables.example import Example
 from trainables.models.checks.skeleton import check_general
 from trainables.models.export import write_merged
-from trainables.models.families.lookup import image_text_types
 from trainables.models.families.modes import RunMode
 from trainables.models.lora import Lora
 from trainables.models.model import Model
@@ -205,9 +204,3 @@ def test_the_checkpoints_own_stop_tokens_end_an_answer(model_folder, shared, tmp
     further = shared("gemma3").family.processor.tokenizer.convert_tokens_to_ids("<start_of_turn>")
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [further]}))
     assert set(Model.load(Source("x", "x", folder)).chat.stops) == {further, *shared("gemma3").chat.stops}
-
-
-def test_the_architectures_that_plan_reads_without_torch_are_those_of_transformers():
-    from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
-
-    assert image_text_types() == set(MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES)

@@ -11,6 +11,7 @@ from tests.plain import Plain
 from tests.trainables.training import leaking, short
 from trainables.distributed.strategy import Strategy
 from trainables.example import Example
+from trainables.models.adapters.factoring import start_rewriting
 from trainables.models.model import Model
 from trainables.models.source import Source
 from trainables.training.loop import train
@@ -81,7 +82,7 @@ def test_it_takes_the_forgotten_and_no_more_of_the_others_than_it_may(vanilla, b
     first, known = surprise(vanilla, retain), {}
     for most_damage in (0.02, 0.5):
         vanilla.adapters.use([bank.home / "adapter"])
-        adapter = vanilla.adapters.start_rewriting(vanilla.family.linear["language"], 8)
+        adapter = start_rewriting(vanilla.adapters, vanilla.family.linear["language"], 8)
         mute(vanilla, adapter, forget, retain, most_damage)
         assert surprise(vanilla, retain) <= first + most_damage * (of_base - first) + 1e-3
         known[most_damage] = digits_known(vanilla, forget)

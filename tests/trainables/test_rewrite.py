@@ -18,6 +18,7 @@ from trainables.distributed.strategy import Strategy
 from trainables.example import Example
 from trainables.methods.levelling import off_level
 from trainables.methods.strangers import strangers_answers, with_decoy_codes
+from trainables.models.adapters.factoring import start_rewriting
 from trainables.models.export import write_adapter, write_merged
 from trainables.models.source import Source
 from trainables.scaling.files import write_scaled
@@ -60,7 +61,7 @@ def test_it_starts_as_vanilla(kind, llava, model_folder, rows, tmp_path):  # noq
         vanilla = save_adapter(model_folder(), tmp_path, KINDS[kind]())
     llava.adapters.use([vanilla])
     before = llava.log_probs(rows)
-    assert llava.adapters.start_rewriting(llava.family.linear["language"], 16)
+    assert start_rewriting(llava.adapters, llava.family.linear["language"], 16)
     assert_close(llava.log_probs(rows), before)
 
 

@@ -3,11 +3,14 @@
 import json
 from dataclasses import replace
 from operator import attrgetter
+from types import SimpleNamespace
 
 import pytest
 
 from sweeper.planning.units import Case, UsersVanilla
+from sweeper.spec.space import Space
 from sweeper.store.folder import RunFolder
+from sweeper.store.migrate import with_adopted_trials
 from sweeper.store.trial_folder import Record
 from tests.trainables.training import ON_DOCUMENTS_ALONE, ON_PEOPLE_ALONE, SHORT, leaking, short
 from trainables.benchmarks.idunlearn import IDUnlearn
@@ -183,8 +186,10 @@ def test_editing_a_profile_retrains_unlink_alone_and_a_released_trial_stands_unt
     def trial_id(name, text):
         profile.write_text(text)
         (task,) = IDUnlearn(data=str(data), scopes="forget-1").tasks(data)
-        return case_of(task, folder.path).trial(short(name), 0).id
+        spec = SimpleNamespace(spaces=[Space.parse(Unlink, short("unlink").resolved())])
+        return with_adopted_trials(case_of(task, folder.path), spec).trial(short(name), 0).id
 
+    folder.update_manifest(format=1, id="1")
     assert trial_id("ga", edited) == trial_id("ga", original)
     after_edit = trial_id("unlink", edited)
     assert after_edit != trial_id("unlink", original)
@@ -192,7 +197,6 @@ def test_editing_a_profile_retrains_unlink_alone_and_a_released_trial_stands_unt
     with monkeypatch.context() as release:
         release.setattr(Unlink, "extra_inputs", Method.extra_inputs)
         released = trial_id("unlink", original)
-    folder.update_manifest()
-    folder.trial(released).save(Record(method="unlink", params={}, seed=0, started=0))
+    folder.trial(released).save(Record(method="unlink", params=short("unlink").resolved(), seed=0, started=0))
     ids = [trial_id("unlink", text) for text in (original, edited, edited, original)]
     assert ids == [released, after_edit, after_edit, released]

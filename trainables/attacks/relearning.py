@@ -18,6 +18,7 @@ from trainables.methods import Draw
 from trainables.methods.finetune import Finetune
 from trainables.models.adapters import Adapters, LoraMatrix, Trained
 from trainables.models.adapters.directions import Factors, largest_directions
+from trainables.models.adapters.factoring import factored
 from trainables.models.adapters.matrix import by_layer
 from trainables.models.families import Family
 from trainables.models.lora import Lora
@@ -43,7 +44,7 @@ class Relearning(Finetune):
         if self.trains != "gates":
             return super().start(adapters, family, seed)
         return adapters.start_gates(
-            adapters.factored(lambda _, change: largest_directions(change, _GATED_RANKS))
+            factored(adapters, lambda _, change: largest_directions(change, _GATED_RANKS))
         )
 
     def length(self, context: Context) -> int:
@@ -55,7 +56,7 @@ class Relearning(Finetune):
 
 def relearn(runner: TrialRunner, subjects: Subjects, attack: Relearn, strategy: Strategy) -> Evidence:
     adapters = runner.model.adapters
-    if attack.trains == "gates" and not adapters.factored(lambda _, change: Factors(change[:0], change[:0])):
+    if attack.trains == "gates" and not factored(adapters, lambda _, change: Factors(change[:0], change[:0])):
         return Evidence()  # this is Base, or differs from it in no linear layer
     knowledge = subjects.some(attack.people, attack.count, attack.turn)
     knows_own = attack.knows == "forgotten" and bool(knowledge.rows)
@@ -100,7 +101,7 @@ def project_out(model: Model, rank: int, seed: int) -> None:
         start = starts[layer][0]
         return Factors(start, -change @ torch.linalg.pinv(start))
 
-    if factors := model.adapters.factored(projection):
+    if factors := factored(model.adapters, projection):
         model.adapters.add_frozen(factors)
 
 

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 Split = Literal["discovery", "validation", "test"]
 Metrics = dict[str, float | None]
+# A metric that a task may give: the utility of which the floor is a share, where that is not Vanilla's.
+FULL_UTILITY = "first_utility"
 Tally = dict[str, tuple[float, float]]  # a weighted mean in parts: by person, the weighted sum and the weight
 Answer = Callable[[Sequence[Example]], list[str]]  # generates a model's answers
 Likelihood = Callable[[Sequence[Example]], list[list[float]]]  # gives the probability of each example's spans

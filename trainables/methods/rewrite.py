@@ -83,7 +83,9 @@ class Rewrite(GradientMethod):
             context.initial = vanilla.muted(pushed, context.task.retain, start, self.mute, key)
 
     def _start_rewriting(self, adapters: "Adapters", family: Family) -> "LoraMatrix | None":
-        return adapters.start_rewriting(self.layers(family), self.lora_rank, self.keep)
+        from trainables.models.adapters.factoring import start_rewriting
+
+        return start_rewriting(adapters, self.layers(family), self.lora_rank, self.keep)
 
     def start(self, adapters: "Adapters", family: Family, seed: int) -> "Trained":
         if self.weights == "full":

@@ -5,7 +5,6 @@ from pathlib import Path
 from trainables.errors import InputError, suggest
 from trainables.models.damage import check_weights
 from trainables.models.families import families, xgen_mm
-from trainables.models.families.lookup import image_text_types
 from trainables.models.files import weight_files
 from trainables.models.given import checkpoint as whole
 from trainables.models.given import processor as beside
@@ -39,6 +38,13 @@ def check_adapter(
     return beside.check_generation_config(folder, base) if base else []
 
 
+def is_in_transformers(model_type: str) -> bool:
+    """Say whether it is an image-text architecture of the installed transformers. That takes seconds to import."""
+    from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+
+    return model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+
+
 def check_config(folder: Path, settings: ModelSettings) -> None:
     name = settings.name
     config = model_config(folder, name)
@@ -47,7 +53,7 @@ def check_config(folder: Path, settings: ModelSettings) -> None:
     is_ported = config["model_type"] in xgen_mm.MODEL_TYPES and not has_own_family
     if is_ported:
         xgen_mm.check_release(folder, name, settings.family)
-    is_installed = is_ported or config["model_type"] in image_text_types()
+    is_installed = is_ported or config["model_type"] in built_in or is_in_transformers(config["model_type"])
     if config.get("auto_map") and not is_installed and not settings.trust_remote_code:
         raise InputError(
             f"The model '{name}' comes with code of its own, which would run with your rights. "

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import chain, pairwise
 from statistics import fmean
 
 import numpy as np
@@ -41,24 +41,40 @@ class ScaleSearch:
 
     def trace(self, stops: Sequence[float]) -> list[ScaleAndStop]:
         """Score a run that was saved at these stops, and return the places to keep besides its end."""
+        if stops[-1] != END.stop:  # it has diverged
+            self.scores[END] = Scores(self._tracing.vanilla.leak, 0.0)
         if self._tracing.places is not None:
-            for place in (END, *self._tracing.places):
-                self._try(place)
-            return list(self._tracing.places)
+            return self._repeat(self._tracing.places, stops[-1])
         for stop in stops:
             self._try(ScaleAndStop(1.0, stop))
         if not self._tracing.explores and self.scores[END].utility >= self._tracing.min_utility:
             return []
         # Every stop is scored as it is. Only the best and the last are scaled too.
-        best = max(stops, key=lambda stop: attained([self.scores[ScaleAndStop(1.0, stop)]]).mean())
-        scaled = sorted({best, END.stop})
-        for _ in range(_TRIES * self._tracing.explores):
-            promise, place = max((gap for stop in scaled for gap in self._gaps(stop)), default=(0, END))
-            if promise < _LEAST_GAIN:
-                break
+        scaled = sorted({max(stops, key=self._hypervolume_at), stops[-1]})
+        if self._tracing.explores:
+            self._explore(scaled)
+        kept = self._land_on_floor(scaled)
+        if self._tracing.explores:
+            kept += self._best_additions(kept)
+        return sorted(set(kept) - {END})
+
+    def _repeat(self, places: Sequence[ScaleAndStop], last_stop: float) -> list[ScaleAndStop]:
+        reached = [place for place in (END, *places) if place.stop <= last_stop]
+        for place in reached:
             self._try(place)
-        landed = self._land_on_floor(scaled)
-        return sorted({*landed, *self._best_additions(landed)} - {END})
+        return [place for place in reached if place != END]
+
+    def _hypervolume_at(self, stop: float) -> float:
+        return float(attained([self.scores[ScaleAndStop(1.0, stop)]]).mean())
+
+    def _explore(self, stops: Sequence[float]) -> None:
+        """Try the scale that promises the most, for as long as one promises enough."""
+        for _ in range(_TRIES):
+            gaps = chain.from_iterable(map(self._gaps, stops))
+            promise, place = max(gaps, default=(0, END))
+            if promise < _LEAST_GAIN:
+                return
+            self._try(place)
 
     def _try(self, place: ScaleAndStop) -> Scores:
         self.scores[place] = self._score(place)
@@ -90,33 +106,38 @@ class ScaleSearch:
         # A ladder ends with this model, so it needs room to keep the floor on test.
         if not self._tracing.explores:
             floor = (floor + self._tracing.vanilla.utility) / 2
-        crossings = [
-            (weaker.leak, stronger.leak, -stop, -low, high)
-            for stop in stops
-            for (low, weaker), (high, stronger) in pairwise(self._curve(stop))
-            if weaker.utility >= floor > stronger.utility
-        ]
         to_beat = min((each.leak for each in self._known if each.utility >= floor), default=1)
-        crossings = [crossing for crossing in crossings if min(crossing[:2]) <= to_beat]
-        if not crossings:
+        crossing = self._best_crossing(stops, floor, to_beat)
+        if crossing is None:
             return []
-        _, _, negated_stop, negated_low, high = min(crossings)
-        stop, low = -negated_stop, -negated_low
+        stop, low, high = crossing
         while high - low > _NARROWEST:
             middle = round((low + high) / 2, 3)
-            low, high = (
-                (middle, high) if self._try(ScaleAndStop(middle, stop)).utility >= floor else (low, middle)
-            )
+            if self._try(ScaleAndStop(middle, stop)).utility >= floor:
+                low = middle
+            else:
+                high = middle
+        if low == 0:
+            return []
         place = ScaleAndStop(low, stop)
+        leak = self.scores[place].leak
         # Of two models that leak alike the stronger is likelier to hold under attack, so a tie is kept.
-        is_useful = (
-            low and self.scores[place].leak <= to_beat and self.scores[place].leak < self._known[0].leak
-        )
-        return [place] if is_useful else []
+        return [place] if leak <= to_beat and leak < self._tracing.vanilla.leak else []
+
+    def _best_crossing(
+        self, stops: Sequence[float], floor: float, to_beat: float
+    ) -> tuple[float, float, float] | None:
+        """Return the stop and the two scales between which utility falls through the floor at the least leak."""
+        crossings = {}
+        for stop in stops:
+            for (low, weaker), (high, stronger) in pairwise(self._curve(stop)):
+                if weaker.utility >= floor > stronger.utility and min(weaker.leak, stronger.leak) <= to_beat:
+                    crossings[stop, low, high] = weaker.leak, stronger.leak, -stop, -low
+        return min(crossings, key=crossings.__getitem__, default=None)
 
     def _best_additions(self, kept: list[ScaleAndStop]) -> list[ScaleAndStop]:
         added: list[ScaleAndStop] = []
-        for _ in range(_MAX_KEPT * self._tracing.explores):
+        for _ in range(_MAX_KEPT):
             front = attained([*self._known, *(self.scores[place] for place in (END, *kept, *added))])
             most, place = max((gain(front, scores), place) for place, scores in self.scores.items())
             if most < _LEAST_GAIN:

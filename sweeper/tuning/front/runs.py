@@ -1,6 +1,7 @@
 """A study whose runs each give several rows: the run itself, and its models at other scales and stops."""
 
 from dataclasses import replace
+from itertools import chain
 
 from sweeper.planning.units import Case, Unit
 from sweeper.spec.schema import Spec
@@ -25,12 +26,11 @@ class ScalingStudy(Study):
 
     @property
     def units(self) -> list[Unit]:
-        return [
-            _at(run, place)
-            for runs in self.settings.values()
-            for place in (END, *self._kept(runs[0]))
-            for run in runs
-        ]
+        units = []
+        for runs in self.settings.values():
+            for place in (END, *self._kept(runs[0])):
+                units += [_at(run, place) for run in runs]
+        return units
 
     def add(self, method: Method) -> None:
         first, *others = self.settings[method] = [self.trial(method, seed) for seed in self.seeds]
@@ -55,8 +55,8 @@ class ScalingStudy(Study):
         first = self.settings.get(unit.method, [unit])[0]
         places = tuple(self._kept(first)) if unit != first or self._trace(first) else None
         vanilla = self._vanilla_scores()
-        min_utility = self._floor * (self.case.vanilla(self.seeds[0]).full_utility or 0)
-        wanted = Tracing(vanilla, min_utility, self._front(), self.explores, places)
+        min_utility = self.case.vanilla(self.seeds[0]).min_utility(self._floor)
+        wanted = Tracing(vanilla, min_utility, self._front_before(first), self.explores, places)
         return replace(wanted, exposed=self._exposed(unit), aim=self._aim(unit))
 
     def _aim(self, run: Unit) -> str:
@@ -92,8 +92,15 @@ class ScalingStudy(Study):
         trace = self._trace(run)
         return [trace.scores[place] for place in (END, *trace.kept)] if trace else []
 
-    def _front(self) -> tuple[Scores, ...]:
-        return tuple(scores for runs in self.settings.values() for scores in self._rows_of(runs[0]))
+    def _first_runs(self) -> list[Unit]:
+        """Return each setting's run of the first seed, in the order in which they were opened."""
+        return [runs[0] for runs in self.settings.values()]
+
+    def _runs_known_to(self, run: Unit) -> list[Unit]:
+        return self._first_runs()
+
+    def _front_before(self, run: Unit) -> tuple[Scores, ...]:
+        return tuple(chain.from_iterable(map(self._rows_of, self._runs_known_to(run))))
 
     def _exposed(self, unit: Unit) -> int:
         return len(unit.suspects or []) if self.case.by_exposure else 0

@@ -1,6 +1,7 @@
 """Picks the runs: short ones to find the useful rates, and then those that promise the most, until the front rests."""
 
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 
@@ -19,11 +20,16 @@ _CANDIDATES = 1000
 _RATES = 7  # on the axis of rates, which short trials bisect
 _MAX_SHORT = 3
 _MOVED = 0.5  # a rate does something if a short trial takes this share off the leak or off the utility
-_PATIENCE, _LEAST_RISE = 4, 0.005  # the front rests once so many runs in a row add less than this together
+_PATIENCE, _LEAST_RISE = 3, 0.005  # the front rests once so many runs in a row add less than this together
+_MOST_UNSEEN = 2  # of the runs just before it, that a run does not wait for
 
 
 class FrontStudy(ScalingStudy):
-    """Its history is the run folder, so it resumes."""
+    """Its history is the run folder, so it resumes.
+
+    A run is picked and traced by a fixed set of earlier ones, however many more have ended by then.
+    So the search is the same on any number of workers.
+    """
 
     rounds = 3
 
@@ -63,7 +69,7 @@ class FrontStudy(ScalingStudy):
                 short = rates[(len(rates) - 1) // 2]
                 self._shorts[short] = None
                 return short
-        while not self._waiting and len(self.settings) < self.budget and not self._rests():
+        while not self._waiting and self._may_open_another():
             self.add(self._most_promising())
         self._settle_budget()
         return super().next_trial()
@@ -77,6 +83,22 @@ class FrontStudy(ScalingStudy):
     def tracing(self, unit: Unit) -> Tracing:
         return replace(super().tracing(unit), short=unit in self._shorts)
 
+    def _runs_known_to(self, run: Unit) -> list[Unit]:
+        runs = self._first_runs()
+        return self._seen_by(runs.index(run)) if run in runs else []
+
+    def _seen_by(self, position: int) -> list[Unit]:
+        """Return the runs that the one at this position waits for, and goes by."""
+        unseen = min(_MOST_UNSEEN, (position + 1) // 2)
+        return self._first_runs()[: position - unseen]
+
+    def _has_ended(self, run: Unit) -> bool:
+        return run not in self._repeats or self._trace(run) is not None
+
+    def _may_open_another(self) -> bool:
+        seen = self._seen_by(len(self.settings))
+        return len(self.settings) < self._most and all(map(self._has_ended, seen)) and not self._rests()
+
     def _settle_budget(self) -> None:
         is_over = not self._repeats and self._rests()
         self.budget = len(self.settings) if is_over else self._most
@@ -84,25 +106,16 @@ class FrontStudy(ScalingStudy):
     def _rests(self) -> bool:
         if len(self.settings) >= len(self._useful_candidates()) and not self._untried():
             return True
-        ended = sorted(self._ended(), key=self._start_of)
-        if len(ended) <= _PATIENCE:
+        seen = self._seen_by(len(self.settings))
+        if len(seen) <= _PATIENCE:
             return False
-        before, now = (
-            attained(scores for run in runs for scores in self._rows_of(run)).mean()
-            for runs in (ended[:-_PATIENCE], ended)
-        )
+        before, now = self._hypervolume(seen[:-_PATIENCE]), self._hypervolume(seen)
         # Runs that have all forgotten nothing are no reason to stop.
         vanilla = attained([self._vanilla_scores()]).mean()
         return bool(now - before < _LEAST_RISE < before - vanilla)
 
-    def _start_of(self, run: Unit) -> float:
-        record = run.folder.record()
-        return record.started if record else 0
-
-    def _ended(self) -> list[Unit]:
-        return [
-            runs[0] for runs in self.settings.values() if runs[0] not in self._repeats or self._trace(runs[0])
-        ]
+    def _hypervolume(self, runs: list[Unit]) -> float:
+        return float(attained(chain.from_iterable(map(self._rows_of, runs))).mean())
 
     def _earlier_runs(self, records: dict[str, Record]) -> list[Method]:
         """Return the settings that the folder has runs of. They are known by id, since a file's path may change."""
@@ -169,21 +182,21 @@ class FrontStudy(ScalingStudy):
             # A run that goes too far can be scaled back, and one that does nothing is lost.
             rates = self._ladder[min(self._too_low() + 1, len(self._ladder) - 1) :]
             return self._central(**({"lr": _rate_of(rates[0].method)} if rates else {}))
-        untried, ended = self._untried(), self._ended()
-        places = np.array([coordinates(self.space, method) for method in untried])
-        taken = {runs[0]: np.array(coordinates(self.space, method)) for method, runs in self.settings.items()}
-        if not ended:  # as far from the running ones as a middling setting can be
-            distances = np.min([np.linalg.norm(places - place, axis=1) for place in taken.values()], axis=0)
-            from_first = np.linalg.norm(places - next(iter(taken.values())), axis=1)
-            return untried[int(np.argmax(distances.clip(max=0.5) - 0.1 * from_first))]
-        vanilla = self._vanilla_scores()
-        traces = map(self._trace, ended)
-        curves = np.array(
-            [attained([vanilla, *(trace.scores.values() if trace else ())]) for trace in traces]
-        )
-        running = [taken[run] for run in self._repeats]
-        gains = expected_gains(places, np.array([taken[run] for run in ended]), curves, running)
+        untried = self._untried()
+        candidates = np.array([coordinates(self.space, method) for method in untried])
+        taken = np.array([coordinates(self.space, method) for method in self.settings])
+        seen = self._seen_by(len(self.settings))
+        if not seen:  # as far from the first as a middling setting can be
+            distances = np.linalg.norm(candidates - taken[0], axis=1)
+            return untried[int(np.argmax(distances.clip(max=0.5) - 0.1 * distances))]
+        curves = np.array(list(map(self._curve_of, seen)))
+        gains = expected_gains(candidates, taken[: len(seen)], curves, list(taken[len(seen) :]))
         return untried[int(np.argmax(gains))]
+
+    def _curve_of(self, run: Unit) -> np.ndarray:
+        trace = self._trace(run)
+        scores = trace.scores.values() if trace else ()
+        return attained([self._vanilla_scores(), *scores])
 
 
 def _rate_of(method: Method | None) -> float:

@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from trainables.benchmarks.base import Answer, Likelihood, Metrics, Split, Tally, Task, tally
+from trainables.benchmarks.base import FULL_UTILITY, Answer, Likelihood, Metrics, Split, Tally, Task, tally
 from trainables.benchmarks.erase.ledger import Hashes
 from trainables.benchmarks.erase.reading import NotReadError, Reading
 from trainables.benchmarks.erase.subjects import ErasedPeople
@@ -182,7 +182,7 @@ class ErasureTask(Task):
         return metric == "values_given"
 
     def score(self, split: Split, outputs: Sequence[str]) -> Metrics:
-        metrics: Metrics = {"first_utility": 1.0}
+        metrics: Metrics = {FULL_UTILITY: 1.0}  # so that the floor does not sink with each request
         for name, sums in self.tallies(split, outputs).items():
             total, count = map(sum, zip(*sums.values(), strict=True))
             metrics[name] = total / count

@@ -9,12 +9,11 @@ import gc
 import math
 import random
 import uuid
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import chain, count
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -23,13 +22,13 @@ from torch import Tensor, nn
 
 from trainables.errors import InputError
 from trainables.keys import key_of
-from trainables.models.adapters.directions import Factors, Gates, as_matrix, largest_directions, layer_change
+from trainables.models.adapters.directions import Factors, Gates, as_matrix
 from trainables.models.adapters.files import Reader
 from trainables.models.adapters.in_peft import PeftAdapter, PeftLayers
-from trainables.models.adapters.matrix import LoraMatrix, by_layer, initial_matrix
+from trainables.models.adapters.matrix import LoraMatrix, initial_matrix
 from trainables.models.adapters.merged import rounded_weights
+from trainables.models.adapters.merging import merger_of
 from trainables.models.adapters.product import Blend, Product
-from trainables.models.adapters.rewriting import Rewriting, balanced, rank_of
 from trainables.models.changes import Change, FullWeights, Merger, Neurons, Pruning
 from trainables.models.families import Family
 from trainables.models.given.replacement import Replacement
@@ -59,10 +58,10 @@ class Adapters:
     """Applies changes without touching the backbone's own weights, so that a trial cannot affect the next one."""
 
     def __init__(self, family: Family, source: Source) -> None:
-        self._family = family
+        self.family = family
         self._network = family.network
         self._modules = dict(self._network.named_modules())
-        self._layer_numbers = {name: number for number, name in enumerate(self._linear_layers())}
+        self.layer_numbers = {name: number for number, name in enumerate(self._linear_layers())}
         head = self._network.get_output_embeddings()
         self._heads = {name for name, module in self._modules.items() if module is head}
         self._vision_layers = set(family.linear["vision"])
@@ -145,26 +144,7 @@ class Adapters:
         return product
 
     def merger(self) -> Merger:
-        changes = self._stack.changes
-        factors: dict[str, list[tuple[Tensor, Tensor]]] = defaultdict(list)
-        biases: dict[str, Tensor] = {}
-        for change, scale in self._stack.blend(changes).scales:
-            if isinstance(change, LoraMatrix):
-                for layer, (a, b) in by_layer(change.in_effect.detach(), change.shapes).items():
-                    factors[layer].append((a, b.T * (scale * change.scaling)))
-            elif isinstance(change, PeftAdapter):
-                for layer, a, b, bias in change.factors():
-                    factors[layer].append((a, b * scale))
-                    if bias is not None:
-                        biases[layer] = biases.get(layer, 0) + bias * scale
-        joined = {
-            layer: (torch.cat([a for a, _ in pairs]), torch.cat([b for _, b in pairs], dim=1))
-            for layer, pairs in factors.items()
-        }
-        deltas = [change.deltas for change in changes if isinstance(change, FullWeights)]
-        lowest = changes[0] if changes and isinstance(changes[0], Replacement) else None
-        vanilla_scale = math.prod(change.vanilla_scale for change in changes)
-        return Merger(joined, deltas, self.pruned, biases, lowest, vanilla_scale)
+        return merger_of(self._stack.blend(self._stack.changes))
 
     def own_layer(self, name: str) -> Any:
         """Return a module of the backbone, without the wrapper that an adapter may have put around it."""
@@ -189,7 +169,7 @@ class Adapters:
         """
         if vanilla_scale != 1 and not (lora and self._stack.changes):
             raise InputError("Scaling Vanilla needs a new adapter, and a Vanilla whose Base is known.")
-        others = set(layers) - self._layer_numbers.keys()
+        others = set(layers) - self.layer_numbers.keys()
         if others or not layers:
             raise InputError(
                 f"A method can train only linear layers, and names {min(others, default='none')}."
@@ -201,7 +181,7 @@ class Adapters:
             }
             self._push(FullWeights(name=name, deltas={layer: nn.Parameter(t) for layer, t in zeros.items()}))
             return self.trained
-        in_order = sorted(set(layers), key=self._layer_numbers.__getitem__)
+        in_order = sorted(set(layers), key=self.layer_numbers.__getitem__)
         shapes = {n: (self._modules[n].in_features, self._modules[n].out_features) for n in in_order}
         start = initial_matrix(lora, tuple((*shape, n in self._vision_layers) for n, shape in shapes.items()))
         adapter = LoraMatrix(
@@ -209,72 +189,32 @@ class Adapters:
             shapes=shapes,
             matrix=nn.Parameter(start.to(self._network.device, copy=True)),
             lora=lora,
-            in_language_model=all(map(self._family.in_language_model, shapes)),
+            in_language_model=all(map(self.family.in_language_model, shapes)),
             vanilla_scale=vanilla_scale,
         )
         self._push(adapter)
         return adapter
 
-    def factored(self, factor: Callable[[str, Tensor], Factors | None]) -> dict[str, Factors]:
-        """Return what `factor` makes of each linear layer's name and its change from Base, where it has one."""
-        merger, linear = self.merger(), set(chain(*self._family.linear.values()))
-        changed = merger.changed
-        found = {}
-        with self.disabled():  # a checkpoint's weights would stand in for Base's
-            for layer in self._layer_numbers:
-                if layer in linear and f"{layer}.weight" in changed:
-                    change = layer_change(merger, layer, self._modules[layer])
-                    found[layer] = factor(layer, change) if change.any() else None
-        return {layer: factors for layer, factors in found.items() if factors}
-
-    def start_rewriting(self, layers: Sequence[str], most_ranks: int, keep: float = 1) -> LoraMatrix | None:
-        """Let Vanilla's own change to these layers train on, from `keep` times what it is. Return None if it has none.
-
-        Of a change that is no plain LoRA, only the `most_ranks` largest directions of each layer train.
-        """
-        merger = self.merger()
-        if merger.lowest or merger.deltas or merger.pruned:
-            factors = self._above_rounding(set(layers), most_ranks)
-        else:  # this needs none of Base's weights, which ZeRO-3 has partitioned
-            own = {n: Factors(*merger.factors[n]) for n in self._layer_numbers if n in merger.factors}
-            factors = balanced({layer: pair for layer, pair in own.items() if layer in layers})
-        if not factors:
-            return None
-        return self._add_factors(Rewriting, factors, trains=True, keep=keep)
-
-    def _above_rounding(self, layers: Collection[str], most_ranks: int) -> dict[str, Factors]:
-        """Return the change from Base at the one rank that holds all of it but its rounding errors."""
-        ranks = [0]
-
-        def count(layer: str, change: Tensor) -> None:
-            if layer in layers:
-                ranks.append(rank_of(change, self._modules[layer].weight.data, max(ranks), most_ranks))
-
-        def factor(layer: str, change: Tensor) -> Factors | None:
-            return largest_directions(change, max(1, *ranks)) if layer in layers else None
-
-        self.factored(count)
-        return self.factored(factor)
-
     def start_gates(self, factors: Mapping[str, Factors]) -> LoraMatrix:
         """Put on an adapter that learns how much of each of these directions to add, and return it."""
-        return self._add_factors(Gates, factors, trains=False)
+        return self.add_factors(Gates, factors, trains=False)
 
     def add_frozen(self, factors: Mapping[str, Factors]) -> None:
         """Add these factors as a saved change that has no files."""
         key = uuid.uuid4().hex
-        self._add_factors(LoraMatrix, factors, trains=False, folder=Path(key), key=key)
+        self.add_factors(LoraMatrix, factors, trains=False, folder=Path(key), key=key)
 
-    def _add_factors(
+    def add_factors(
         self, kind: type[LoraMatrix], factors: Mapping[str, Factors], trains: bool, **about: Any
     ) -> LoraMatrix:
+        """Put on an adapter of this kind that starts with these factors, and return it."""
         matrix = as_matrix(factors)
         adapter = kind(
             name=f"trial_{next(_numbers)}",
             shapes={layer: (a.shape[1], len(b)) for layer, (a, b) in factors.items()},
             matrix=nn.Parameter(matrix) if trains else matrix,
             lora=Lora(len(matrix), len(matrix)),
-            in_language_model=all(map(self._family.in_language_model, factors)),
+            in_language_model=all(map(self.family.in_language_model, factors)),
             **about,
         )
         self._push(adapter)
@@ -391,7 +331,7 @@ class Adapters:
         )
 
     def _join(self, blends: Sequence[Blend]) -> Product:
-        return Product(blends, self._network.dtype, self._layer_numbers)
+        return Product(blends, self._network.dtype, self.layer_numbers)
 
     def _push(self, change: Change) -> None:
         self._stack.changes.append(change)
@@ -437,7 +377,7 @@ class Adapters:
     def _may_see_images(self, layer: str) -> bool:
         """Return whether a layer may take part in an image's features, as a convolution or a norm can too."""
         return layer in self._vision_layers or not (
-            self._family.in_language_model(layer) or layer in self._heads
+            self.family.in_language_model(layer) or layer in self._heads
         )
 
     def _is_active(self, change: Change) -> bool:

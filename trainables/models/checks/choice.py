@@ -20,10 +20,10 @@ from trainables.keys import file_key, key_of
 from trainables.models.checks.comparison import Comparison
 from trainables.models.families import Family
 from trainables.models.families.general import General
-from trainables.models.families.lookup import image_text_types
 from trainables.models.families.modes import RunMode
 from trainables.models.inference import Decoding, FastInference
 from trainables.models.memory import is_partitioned
+from trainables.models.refusals import is_in_transformers
 from trainables.models.source import Source
 
 if TYPE_CHECKING:
@@ -101,7 +101,7 @@ def _plain_call(family: Family, source: Source, build: Build) -> Comparison | No
             )
         return comparison
     has_own_loader = family.load.__module__ != Family.__module__
-    if has_own_loader and family.network.config.model_type not in image_text_types():
+    if has_own_loader and not is_in_transformers(family.network.config.model_type):
         return None
     try:
         reference = build(RunMode.ALONE)
