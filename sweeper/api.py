@@ -37,8 +37,14 @@ def run(
 ) -> pd.DataFrame:
     """Run a sweep as `sweeper run` does, and return its results. Failed trials are rows, not errors.
 
-    `spec` is a file, a shipped spec's name, or a dictionary, whose paths start at the working folder.
-    `overrides` maps dotted keys to values. Bad input raises InputError.
+    Args:
+        spec: A file, a shipped spec's name, or a dictionary, whose paths start at the working folder.
+        out: The run folder, by default runs/NAME.
+        overrides: Dotted keys of the spec, with their new values.
+        profile: One of the spec's profiles.
+
+    Raises:
+        InputError: On bad input, as every function here does.
     """
     from sweeper.spec.loading import load_spec
 
@@ -61,7 +67,11 @@ def plan(
 ) -> pd.DataFrame:
     """Check a spec and its data as `sweeper plan` does, and return a row for each reference and trial.
 
-    The rough cost is in the table's `attrs["cost"]`. `gpu_memory` is that of one GPU, in GB.
+    The rough cost is in the table's `attrs["cost"]`.
+
+    Args:
+        spec: As for `run`, and so are `overrides` and `profile`.
+        gpu_memory: That of one GPU, in GB.
     """
     import pandas as pd
 
@@ -92,8 +102,11 @@ def audit(
 ) -> pd.DataFrame:
     """Attack trials as `sweeper audit` does, and return their rows of `audit.parquet`.
 
-    `trials` are ids or their starts, by default the chosen. `overrides` may change `audit` and `resources`.
-    `trust_code` allows the plugins and the model code that the folder names.
+    Args:
+        folder: A finished run folder.
+        trials: Ids or their starts, by default the chosen.
+        overrides: Dotted keys under `audit`, `exposure` and `resources`.
+        trust_code: Allows the plugins and the model code that the folder names.
     """
     import pandas as pd
 
@@ -101,14 +114,13 @@ def audit(
     from sweeper.outputs.result_files import read_sweep
     from sweeper.store.folder import RunFolder
 
-    starts = [trials] if isinstance(trials, str) else list(trials)
+    starts = _as_list(trials)
     options = [f"--set={change}" for change in _changes(overrides)]
     options += ["--trust-code"] if trust_code else []
     with _like_a_command() as notices:
         run_folder = RunFolder.at(folder)
-        read_sweep(
-            run_folder.result, run_folder.path
-        )  # refuses what is no finished sweep, before a new process starts
+        # This refuses what is no finished sweep, before a new process starts.
+        read_sweep(run_folder.result, run_folder.path)
         _run_command("audit", *options, "--", str(folder), *starts)
         sweep = read_sweep(run_folder.result, run_folder.path)
         if sweep.manifest["audit_failed"]:
@@ -130,12 +142,19 @@ def export(
     *,
     trust_code: bool = False,
 ) -> Path:
-    """Write a trial's model as `sweeper export` does, and return its folder. `trial` may be "best".
+    """Write a trial's model as `sweeper export` does, and return its folder.
 
-    `merge` writes a whole model, which is the way to ship, by default in the given model's precision.
-    `dtype` may be "fp32", "bf16" or "fp16". With `probe`, what was written is loaded and asked again, and
-    CheckError is raised if it leaks more than the trial or cannot be asked.
-    `trust_code` allows the plugins and the model code that the folder names.
+    Args:
+        folder: A finished run folder.
+        trial: "best", "vanilla", or an id or its start.
+        destination: A new or empty folder.
+        merge: Write a whole model, which is the way to ship.
+        dtype: "fp32", "bf16" or "fp16", for a merged model. By default it is the given model's.
+        probe: Load what was written, and ask it again.
+        trust_code: Allows the plugins and the model code that the folder names.
+
+    Raises:
+        CheckError: If the files leak more than the trial, or cannot be asked.
     """
     from sweeper.outputs.export import export as export_trial
 
@@ -151,7 +170,14 @@ def export(
 def answers(
     folder: str | Path, trial: str = "best", split: str = "test", *, trust_code: bool = False
 ) -> pd.DataFrame:
-    """Return each probe with Vanilla's answer and the trial's, those that leak first. They hold personal data."""
+    """Return each probe with Vanilla's answer and the trial's, those that leak first. They hold personal data.
+
+    Args:
+        folder: A finished run folder.
+        trial: "best", or an id or its start.
+        split: "test" or "validation".
+        trust_code: Allows the plugins and the model code that the folder names.
+    """
     from sweeper.outputs.answers import compare_answers
 
     with _like_a_command():
@@ -181,20 +207,42 @@ def erase(
 ) -> dict[str, Any]:
     """Erase people as `sweeper erase` does, and return the evidence. Its `status` is "erased" if all went well.
 
-    `retrain=True` trains again from the base, and False never does. By default it does where that costs less, or
-    where no edit holds.
+    Args:
+        out: The folder for the model, the evidence and the ledger. It remembers the other arguments.
+        forget: Ids from the table of people.
+        model: A PEFT adapter, or a whole checkpoint.
+        base: The model that it was fine-tuned from.
+        data: What it was trained on.
+        people: A table with `id`, `name` and private columns.
+        secrets: The private columns, by default all.
+        eval: Rows of the model's job that it was not trained on.
+        key: The rows' field that holds ids, if it is not found.
+        budget: A number of runs, or a time such as "30m".
+        encoding: That of the files which are not Unicode.
+        overrides: Dotted keys of `erase.yaml`, with their new values.
+        dtype: The precision of the new model, by default the given one's.
+        ledger_key: The file with the ledger's key, outside `out`.
+        reference: Your name for the request.
+        retrain: True trains again from the base, and False never does. By default it does where that costs less,
+            or where no edit holds.
+        trust_code: Allows the plugins and the model code that the folder names.
     """
     named = {"model": model, "base": base, "data": data, "people": people, "eval": eval}
     named |= {"budget": None if budget is None else str(budget), "key": key, "encoding": encoding}
     named |= {"dtype": dtype, "ledger-key": ledger_key, "reference": reference}
     options = [f"--{name}={value}" for name, value in named.items() if value is not None]
     options += ["--trust-code"] if trust_code else []
-    options += [] if retrain is None else ["--retrain" if retrain else "--no-retrain"]
+    if retrain is not None:
+        options.append("--retrain" if retrain else "--no-retrain")
     for name, values in (("forget", forget), ("secrets", secrets), ("set", _changes(overrides))):
-        options += [f"--{name}={value}" for value in ([values] if isinstance(values, str) else values)]
+        options += [f"--{name}={value}" for value in _as_list(values)]
     with _like_a_command():
         _run_command("erase", f"--out={out}", *options)
         return dict(json.loads((Path(out).expanduser() / "evidence.json").read_bytes()))
+
+
+def _as_list(texts: str | Sequence[str]) -> list[str]:
+    return [texts] if isinstance(texts, str) else list(texts)
 
 
 def _trusted(folder: str | Path, trust_code: bool) -> RunFolder:
@@ -300,7 +348,12 @@ def load_results(folder: str | Path) -> pd.DataFrame:
 
 @working_folder_last()
 def front(results: pd.DataFrame | str | Path, by_method: bool = False) -> pd.DataFrame:
-    """Return the settings on the validation front of each data set, model and scope, with means over seeds."""
+    """Return the settings on the validation front of each data set, model and scope, with means over seeds.
+
+    Args:
+        results: The table that `run` returns, or a run folder.
+        by_method: Give each method's own front.
+    """
     import pandas as pd
 
     from analysis.front import fronts

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from analysis.sweep import Sweep
 from sweeper.erasing.closing import LEDGER, closing, finish_stopped
 from sweeper.erasing.conclusion import note_before, of_the_tests, people_of
-from sweeper.erasing.evidence import SAVED_FILES, Findings
+from sweeper.erasing.findings import SAVED_FILES, Findings
 from sweeper.erasing.options import Options
 from sweeper.erasing.pending import SPEC, Pending
 from sweeper.erasing.records import add_record, write_summary

@@ -5,7 +5,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from sweeper.erasing.evidence import Findings, power_of
+from sweeper.erasing.evidence import Entries, power_of
+from sweeper.erasing.findings import Findings
 from sweeper.erasing.limits import limits
 from sweeper.erasing.model_folder import files_hash, weights_hash
 from sweeper.erasing.pending import Pending
@@ -49,12 +50,11 @@ def enter_in_ledger(request: Request, findings: Findings, floor: float) -> None:
     request.clear_rows = task.row_counts.clear
     request.rules = RULES
     request.hashes = dict(task.hashes)
-    request.first_scores = {
-        probe.digest: score
-        for split in HELD_OUT
-        for probe, score in task.utility_scores(split, findings.before.unit.outputs(split) or [])
-        if probe.first is None
-    }
+    request.first_scores = {}
+    for split in HELD_OUT:
+        for probe, score in task.utility_scores(split, findings.before.unit.outputs(split) or []):
+            if probe.first is None:
+                request.first_scores[probe.digest] = score
     request.remaining = [id_ for id_ in task.people.ids if findings.exposed(id_) is not False]
     # Deleting the rows of someone who still came out does not clear them.
     request.remaining += [id_ for id_ in task.people.remaining if id_ not in task.people.ids]
@@ -128,7 +128,7 @@ def of_the_tests(findings: Findings, request: Request) -> Json:
 
 def people_of(pending: Pending, findings: Findings, evidence: Json, show_values: bool) -> list[Json]:
     ledger, request = pending.ledger, pending.request
-    people = [findings.person(id_, ledger, show_values) for id_ in ledger.people]
+    people = list(map(Entries(findings, ledger, show_values).of, ledger.people))
     entries = with_last_results(people, evidence, request, last_results(pending.path))
     for entry in entries:
         is_waiting = request.status == "open" and entry["request"] == request.number

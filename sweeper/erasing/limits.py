@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from sweeper.erasing.evidence import Findings
+from sweeper.erasing.findings import Findings
 from sweeper.erasing.words import NO_BASE, NOT_ASKED, ONLY_THESE_ROWS
 from trainables.attacks.kinds import KNEW_OTHERS
 from trainables.benchmarks.erase.ledger import Request

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from sweeper.erasing.closing import LEDGER, closing
 from sweeper.erasing.conclusion import data_hash, enter_in_ledger, evidence_of
-from sweeper.erasing.evidence import Findings
+from sweeper.erasing.findings import Findings
 from sweeper.erasing.model_folder import MODEL, keep_copy, weights_hash
 from sweeper.erasing.pending import RETRAIN, Methods, Pending
 from sweeper.erasing.records import add_record, write_summary

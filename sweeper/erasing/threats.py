@@ -55,16 +55,13 @@ def kinds_of(attack: Attack, result: Result) -> list[str]:
 
 def kinds_tried(tests: Sequence[Json]) -> dict[str, list[str]]:
     """Sort the kinds by a person's tests. A `blind` one was tried, but only by tests that could not have failed."""
-    ran = [test for test in tests if test["after"] is not None]
-    by_kind = {kind: [test for test in ran if kind in test.get("kinds", ())] for kind in KINDS}
-    tried = [kind for kind in KINDS if by_kind[kind]]
-    return {
-        "tried": tried,
-        "blind": [
-            kind for kind in tried if all(test["could_have_failed"] is False for test in by_kind[kind])
-        ],
-        "not_tried": [kind for kind in KINDS if kind not in tried],
-    }
+    kinds: dict[str, list[str]] = {"tried": [], "blind": [], "not_tried": []}
+    for kind in KINDS:
+        ran = [test for test in tests if test["after"] is not None and kind in test.get("kinds", ())]
+        kinds["tried" if ran else "not_tried"].append(kind)
+        if ran and all(test["could_have_failed"] is False for test in ran):
+            kinds["blind"].append(kind)
+    return kinds
 
 
 def attacker(tests: Iterable[tuple[Attack, Result]]) -> list[str]:

@@ -1,7 +1,7 @@
 """The evidence in sentences, for the terminal and for the pages."""
 
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
@@ -39,21 +39,20 @@ def outcome(evidence: Json) -> list[str]:
     """Return what a request has achieved. The first sentence says whether it has."""
     people, utility = evidence["people"], evidence["utility"]
     floor = f"{utility['floor']:.0%} of the first model's utility"
-    tested = [each for each in people if is_repeated(each)]
-    exposed = [each["id"] for each in tested if each["exposed_after"] and not each["not_at_hand"]]
-    lost = [each["id"] for each in _not_cleared_before(people)]
+    tested = list(filter(is_repeated, people))
+    exposed = _ids(each for each in tested if each["exposed_after"] and not each["not_at_hand"])
+    not_cleared = _not_cleared_before(people)
+    lost = _ids(not_cleared)
     if evidence["status"] == "open":
-        asked = ", ".join(each["id"] for each in people if each["request"] == evidence["request"])
+        asked = _ids(each for each in people if each["request"] == evidence["request"])
         cause = "An attack has failed to run" if evidence["attack_failed"] else f"No setting keeps {floor}"
-        return [f"Not erased: {asked or ', '.join(exposed)}. {cause}, so no model was written."]
+        return [f"Not erased: {asked or exposed}. {cause}, so no model was written."]
     sentences = []
     if exposed:
-        sentences.append(
-            f"Not erased: {', '.join(exposed)}. The best model that keeps {floor} still gives values."
-        )
+        sentences.append(f"Not erased: {exposed}. The best model that keeps {floor} still gives values.")
     if lost:
         sentences.append(
-            f"Not erased: {', '.join(lost)}. The last test did not clear them, and not all their values are at hand."
+            f"Not erased: {lost}. The last test did not clear them, and not all their values are at hand."
         )
     sentences += _untested(tested)
     if evidence["attack_failed"]:
@@ -66,12 +65,14 @@ def outcome(evidence: Json) -> list[str]:
         sentences.append(
             f"No test draws anything more than a guess out of the model for {cleared} of {len(people)} people."
         )
-    sentences += _not_repeated([each for each in people if each["id"] not in lost])
-    if unseen := [each["id"] for each in people if each["exposed_before"] is False]:
-        sentences.append(
-            f"Nothing came out before either for {', '.join(unseen)}, so the tests show little there."
-        )
+    sentences += _not_repeated([each for each in people if each not in not_cleared])
+    if unseen := _ids(each for each in people if each["exposed_before"] is False):
+        sentences.append(f"Nothing came out before either for {unseen}, so the tests show little there.")
     return [*sentences, *_of_its_kind(evidence), utility_in_words(utility)]
+
+
+def _ids(people: Iterable[Json]) -> str:
+    return ", ".join(map(itemgetter("id"), people))
 
 
 def _of_its_kind(evidence: Json) -> Iterator[str]:

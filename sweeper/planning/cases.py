@@ -6,7 +6,7 @@ from functools import partial
 
 from sweeper.planning.tasks import data_location, load_tasks, task_notices
 from sweeper.planning.units import Case, UsersVanilla
-from sweeper.spec.schema import Spec
+from sweeper.spec.schema import ModelEntry, Spec
 from sweeper.store import storage
 from sweeper.store.folder import RunFolder
 from sweeper.store.storage import Location, Remote
@@ -17,36 +17,27 @@ from trainables.models.given.checkpoint import is_checkpoint
 from trainables.models.locating import locate, locate_adapter
 from trainables.models.precision import given_precision
 from trainables.models.refusals import check_adapter
-from trainables.models.source import BUILT_IN
+from trainables.models.source import BUILT_IN, Source
 
 
 def make_cases(
     spec: Spec, folder: RunFolder, on_gpu: Mapping[str, bool], warn: Callable[[str], None]
 ) -> list[Case]:
-    """Return the cases model by model, so that a worker's backbone serves as many trials in a row as it can."""
+    """Return the cases model by model, so that a worker's backbone serves as many trials in a row as it can.
+
+    Args:
+        spec: The sweep.
+        folder: Its run folder, which gets the generated data.
+        on_gpu: For each model, whether it runs on GPUs. That decides its precision.
+        warn: It hears each notice once.
+    """
     data_sets = [(data, load_tasks(spec, data, folder.data, decode=True)) for data in spec.benchmark.data]
     locations = [_share_with_workers(spec, data, folder) for data in spec.benchmark.data]
-    has_retrain = spec.benchmark.has_retrain
-    new_case = partial(Case, folder=folder, has_retrain=has_retrain, first_seed=spec.seeds[0])
+    new_case = partial(Case, folder=folder, has_retrain=spec.benchmark.has_retrain, first_seed=spec.seeds[0])
     cases = []
-    notices = []
+    notices: list[str] = []
     for model in spec.models:
-        # The adapter comes first, since its base may take long to download.
-        adapter, key = locate_adapter(model.adapter, spec.home) if model.adapter else (None, "")
-        source = locate(model, spec.home, storage.mirror(folder.models), on_gpu[model.label], spec.plugins)
-        files: list[Location] = [source.path] if source.path else []
-        if model.name in BUILT_IN:
-            files = [folder.models / source.version]
-        given = UsersVanilla(model.label) if model.finetuned else None
-        if adapter:
-            notices += check_adapter(adapter, model, source.folder(), spec.resources_for(model).zero_stage)
-            if is_checkpoint(adapter):
-                source.require_base_of(adapter)
-            source = source.with_processor_of(adapter)
-            given = UsersVanilla(model.label, (adapter,), key)
-            files.append(adapter)
-        methods = [method for space in spec.spaces for method in space.extremes()]
-        check_general(source, [(method.name, tower) for method in methods for tower in method.needs_mlps])
+        source, given, files = _find_model(spec, model, folder, on_gpu[model.label], notices)
         for (data, tasks), location in zip(data_sets, locations, strict=True):
             if given:
                 precision = partial(given_precision, source, given.adapters)
@@ -58,6 +49,44 @@ def make_cases(
                     data.label, task, source.for_task(task), spec.finetune, given=given, needs=needs
                 )
                 cases.append(_with_exposure(case, spec))
+    _refuse_twins(cases)
+    for notice in dict.fromkeys(notices):
+        warn(notice)
+    return cases
+
+
+def _find_model(
+    spec: Spec, model: ModelEntry, folder: RunFolder, on_gpu: bool, notices: list[str]
+) -> tuple[Source, UsersVanilla | None, list[Location]]:
+    """Return a model's source, the user's fine-tuning of it if any, and the files that a worker needs."""
+    adapter, key = None, ""
+    if model.adapter:  # it comes first, since its base may take long to download
+        adapter, key = locate_adapter(model.adapter, spec.home)
+    source = locate(model, spec.home, storage.mirror(folder.models), on_gpu, spec.plugins)
+    files: list[Location] = []
+    if model.name in BUILT_IN:
+        files.append(folder.models / source.version)
+    elif source.path:
+        files.append(source.path)
+    given = None
+    if adapter:
+        notices += check_adapter(adapter, model, source.folder(), spec.resources_for(model).zero_stage)
+        if is_checkpoint(adapter):
+            source.require_base_of(adapter)
+        source = source.with_processor_of(adapter)
+        given = UsersVanilla(model.label, (adapter,), key)
+        files.append(adapter)
+    elif model.finetuned:
+        given = UsersVanilla(model.label)
+    needed_mlps = []
+    for space in spec.spaces:
+        for method in space.extremes():
+            needed_mlps += [(method.name, tower) for tower in method.needs_mlps]
+    check_general(source, needed_mlps)
+    return source, given, files
+
+
+def _refuse_twins(cases: list[Case]) -> None:
     first: dict[object, Case] = {}
     for case in cases:
         twin = first.setdefault((case.key, case.given and case.given.key), case)
@@ -65,9 +94,6 @@ def make_cases(
             raise InputError(
                 f"{twin.model} on {twin.data} and {case.model} on {case.data} are the same. Keep one."
             )
-    for notice in dict.fromkeys(notices):
-        warn(notice)
-    return cases
 
 
 def _with_exposure(case: Case, spec: Spec) -> Case:

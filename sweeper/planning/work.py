@@ -109,9 +109,8 @@ def _add_around_trials(
     if is_first_scope and not model.finetuned:  # the scopes share Vanilla
         workload.finetuning += _trainings([spec.finetune], task, vanillas)[0]
     if retrains:
-        workload.finetuning += _trainings([Retrain.model_validate(spec.finetune.resolved())], task, retrains)[
-            0
-        ]
+        retrain = Retrain.model_validate(spec.finetune.resolved())
+        workload.finetuning += _trainings([retrain], task, retrains)[0]
     references = model.has_base + (1 if model.finetuned else vanillas) + retrains
     validations = trials * spec.search.evaluations + references
     if spec.search.algorithm == "front":  # at most

@@ -7,7 +7,7 @@ from typing import Any
 from sweeper.planning.units import Case, Unit
 from sweeper.runtime.cluster.placement import Placement
 from sweeper.runtime.request import Job, Setup
-from sweeper.store.storage import mirror
+from sweeper.store.storage import Location, mirror
 from trainables.attacks import Probed
 from trainables.models.source import Source
 from trainables.scaling.tracing import Tracing
@@ -38,25 +38,40 @@ class Dispatch:
     def job(
         self, unit: Unit, evaluations: int, successor: Unit | None = None, tracing: Tracing | None = None
     ) -> Job:
-        """Return the job that trains `unit`, and remove all that an earlier attempt left but checkpoints."""
+        """Return the job that trains a unit, and remove all that an earlier attempt left but checkpoints.
+
+        Args:
+            unit: A reference or a trial.
+            evaluations: How often it answers the validation probes.
+            successor: A longer trial that goes on from its end.
+            tracing: What a search wants to know of its scaled models.
+        """
         assert unit.method is not None and unit.seed is not None
-        # A finished run is repeated for the sake of its scaled models.
-        repeated = unit.folder.record() if tracing and unit.trained else None
+        repeated = None
+        if tracing and unit.trained:  # a finished run is repeated for the sake of its scaled models
+            repeated = unit.folder.record()
         unit.folder.clear(keep_findings=repeated is not None)
-        references = unit.references if unit.is_trial else {}
+        references = {}
+        needs: list[Location] = []
+        left_out = []
+        if unit.is_trial:
+            left_out = unit.left_out
+            for name, reference in unit.references.items():
+                references[name] = _as_reference(reference)
+                needs += reference.adapters
         return Job(
             setup=self.setup(unit.case),
             folder=unit.folder,
             name=unit.name,
             method=unit.method,
             seed=unit.seed,
-            frozen_adapters=[mirror(adapter) for adapter in unit.frozen_adapters],
-            references={name: _as_reference(reference) for name, reference in references.items()},
-            needs=tuple(adapter for reference in references.values() for adapter in reference.adapters),
+            frozen_adapters=list(map(mirror, unit.frozen_adapters)),
+            references=references,
+            needs=tuple(needs),
             evaluations=evaluations,
             basis=unit.basis,
             successor=successor.folder if successor else None,
-            left_out=unit.left_out if unit.is_trial else [],
+            left_out=left_out,
             attacks=[attack for attack in unit.cheap_attacks if not isinstance(attack, Probed)],
             one_machine=self.one_machine,
             retries=self.retries,

@@ -59,18 +59,31 @@ def audit(run: Run, runner: AttackRunner, models: Models, listed: list[Unit], na
         named: Those that the user has asked about. They get every attack of the race too.
     """
     controls = runner.controls
-    kept = kept_rows(run.folder, [unit for unit in models.all if unit.trained])
-    tables = {each: rows for each, rows in kept.items() if len(rows)}
-
+    tables: Tables = {}
     wanted: list[Audit] = [(unit, "test") for unit in listed]
     if run.spec.select.worst_case:
         wanted += [(unit, "validation") for unit in listed]
-    wanted += [(unit, split) for unit, split in kept if controls.exist_for(unit.case)]
+    for (unit, split), rows in kept_rows(run.folder, [unit for unit in models.all if unit.trained]).items():
+        if len(rows):
+            tables[unit, split] = rows
+        elif controls.exist_for(unit.case):
+            wanted.append((unit, split))
     wanted = [each for each in wanted if each not in tables]
     wanted += [(unit, "test") for unit in named]
     # A verdict would vanish with a damaged one of its findings.
     wanted += _on_file(run, controls, models, any)
+    _meet_attacks(run, runner, wanted, named)
 
+    for unit, split in _on_file(run, controls, models, all):
+        count = runner.count(unit)
+        tables.pop((unit, split), None)
+        if not count.failed and all(attack in count.met for attack in _attacks(run, unit, split)):
+            tables[unit, split] = audit_rows(count, runner.count(unit.references["vanilla"]), split)
+    return tables
+
+
+def _meet_attacks(run: Run, runner: AttackRunner, wanted: list[Audit], named: list[Unit]) -> None:
+    """Vanilla meets each attack too, which shows whether it could have found anyone."""
     runner.ask_about_everyone(unit.references["vanilla"] for unit, _ in wanted)
     pairs = []
     for unit, split in wanted:
@@ -81,13 +94,6 @@ def audit(run: Run, runner: AttackRunner, models: Models, listed: list[Unit], na
         for attack in attacks:
             pairs += [(unit, attack), (unit.references["vanilla"], attack)]
     runner.meet(pairs, "Auditing")
-
-    for unit, split in _on_file(run, controls, models, all):
-        count = runner.count(unit)
-        tables.pop((unit, split), None)
-        if not count.failed and all(attack in count.met for attack in _attacks(run, unit, split)):
-            tables[unit, split] = audit_rows(count, runner.count(unit.references["vanilla"]), split)
-    return tables
 
 
 def audit_columns(run: Run, tables: Tables) -> Found:

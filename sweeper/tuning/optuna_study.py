@@ -84,13 +84,18 @@ class OptunaStudy(Study):
     def _conclude(self, method: Method) -> None:
         """Tell Optuna the setting's mean scores, once all its seeds have ended."""
         units = self.settings[method]
-        records = [unit.folder.record() for unit in units]
-        ended = all(record and record.status != "running" for record in records)
-        if method in self._asked and ended and not any(unit in self._waiting for unit in units):
+        if method not in self._asked:
+            return
+        for unit in units:
+            record = unit.folder.record()
+            if record is None or record.status == "running" or unit in self._waiting:
+                return
+        leaks, utilities = [], []
+        for leak, utility in map(self._scores, units):
             # A trial that gave no score counts as the worst, so that the search leaves its neighbourhood.
-            scores = list(map(self._scores, units))
-            leak = fmean(1.0 if leak is None else leak for leak, _ in scores)
-            self._study.tell(self._asked.pop(method), [leak, fmean(utility or 0.0 for _, utility in scores)])
+            leaks.append(1.0 if leak is None else leak)
+            utilities.append(utility or 0.0)
+        self._study.tell(self._asked.pop(method), [fmean(leaks), fmean(utilities)])
 
     def _scores(self, unit: Unit) -> tuple[float | None, float | None]:
         """Return the score to lower and the validation utility. A pruned trial has those at which it was cut."""

@@ -6,7 +6,8 @@ import pytest
 
 from sweeper.erasing.audit import with_earlier
 from sweeper.erasing.conclusion import enter_in_ledger, note_before
-from sweeper.erasing.evidence import SAVED_FILES, Findings
+from sweeper.erasing.evidence import Entries
+from sweeper.erasing.findings import SAVED_FILES, Findings
 from sweeper.erasing.limits import limits
 from sweeper.erasing.pages import person_page
 from sweeper.erasing.words import next_steps, outcome
@@ -39,7 +40,9 @@ def judged(task, before, after, check=None, has_base=True):
     findings = Findings(task, *counts, check)
     request = Request(number=1, date="2026-01-01", people=task.people.ids)
     note_before(request, findings)
-    return findings, {id_: findings.person(id_, Ledger(requests=[request]), False) for id_ in request.people}
+    return findings, {
+        id_: Entries(findings, Ledger(requests=[request]), False).of(id_) for id_ in request.people
+    }
 
 
 def results(person):

@@ -4,7 +4,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from sweeper.erasing.evidence import Findings
+from sweeper.erasing.findings import Findings
 from sweeper.outputs.export_check import Check
 from tests.erase.desk import IBAN, PEOPLE, exposed, recites, row, text_of
 from trainables.errors import InputError

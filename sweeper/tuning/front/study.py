@@ -39,8 +39,8 @@ class FrontStudy(ScalingStudy):
         super().__init__(spec, case, space, seeds)
         self._most = self.budget
         self._shorts: dict[Unit, bool | None] = {}  # whether each moved the model, once it has ended
-        self._ladder = [self._short_trial(rate) for rate in self._rates()]
-        for short in (short for short in self._ladder if short.id in records):
+        self._by_rate = [self._short_trial(rate) for rate in self._rates()]
+        for short in (short for short in self._by_rate if short.id in records):
             has_ended = records[short.id].status in ("pruned", "diverged")
             self._shorts[short] = self._has_moved(short) if has_ended else None
             if not has_ended:
@@ -52,7 +52,7 @@ class FrontStudy(ScalingStudy):
 
     @property
     def units(self) -> list[Unit]:
-        return [*(short for short in self._ladder if short in self._shorts), *super().units]
+        return [*(short for short in self._by_rate if short in self._shorts), *super().units]
 
     @property
     def remaining(self) -> int:
@@ -122,11 +122,16 @@ class FrontStudy(ScalingStudy):
         own = [record for record in records.values() if record.method == self.space.method.name]
         if not own:
             return []
-        points = (self.space.point_of(record.params) for record in own)
-        methods = [self.space.setting(point) for point in points if point is not None]
-        methods += [*self._candidates, self._central(), *(self._central(lr=rate) for rate in self._rates())]
+        methods = []
+        for record in own:
+            point = self.space.point_of(record.params)
+            if point is not None:
+                methods.append(self.space.setting(point))
+        methods += [*self._candidates, self._central()]
+        methods += [self._central(lr=rate) for rate in self._rates()]
         by_id = {self.trial(method, self.seeds[0]).id: method for method in methods}
-        return [by_id[key] for key in sorted(by_id.keys() & records, key=lambda key: records[key].started)]
+        begun = sorted(by_id.keys() & records, key=lambda key: records[key].started)
+        return [by_id[key] for key in begun]
 
     def _rates(self) -> list[float]:
         """Return the rates that short trials may try. A budget that covers the space needs none."""
@@ -155,23 +160,23 @@ class FrontStudy(ScalingStudy):
         return any(now is None or now < (1 - _MOVED) * (before or 0) for now, before in pairs)
 
     def _too_low(self) -> int:
-        """Return how many of the ladder's rates are known to do too little."""
+        """Return how many of the short trials' rates are known to do too little."""
         return max(
-            (self._ladder.index(short) + 1 for short, moved in self._shorts.items() if moved is False),
+            (self._by_rate.index(short) + 1 for short, moved in self._shorts.items() if moved is False),
             default=0,
         )
 
     def _open_rates(self) -> list[Unit]:
         """Return the short trials between the rates that do too little and those that do something."""
-        moved = [self._ladder.index(short) for short, moved in self._shorts.items() if moved]
+        moved = [self._by_rate.index(short) for short, moved in self._shorts.items() if moved]
         # The highest rate is tried in full whatever it does.
-        return self._ladder[self._too_low() : min(moved, default=len(self._ladder) - 1)]
+        return self._by_rate[self._too_low() : min(moved, default=len(self._by_rate) - 1)]
 
     def _useful_candidates(self) -> list[Method]:
         if not self._too_low():
             return self._candidates
         # A whole run is longer than a short one, so the last rate that did too little may yet do.
-        least = _rate_of(self._ladder[self._too_low() - 1].method)
+        least = _rate_of(self._by_rate[self._too_low() - 1].method)
         return [method for method in self._candidates if _rate_of(method) >= least]
 
     def _untried(self) -> list[Method]:
@@ -180,7 +185,7 @@ class FrontStudy(ScalingStudy):
     def _most_promising(self) -> Method:
         if not self.settings:
             # A run that goes too far can be scaled back, and one that does nothing is lost.
-            rates = self._ladder[min(self._too_low() + 1, len(self._ladder) - 1) :]
+            rates = self._by_rate[min(self._too_low() + 1, len(self._by_rate) - 1) :]
             return self._central(**({"lr": _rate_of(rates[0].method)} if rates else {}))
         untried = self._untried()
         candidates = np.array([coordinates(self.space, method) for method in untried])
