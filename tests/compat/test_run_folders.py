@@ -4,6 +4,7 @@ import json
 import sqlite3
 from contextlib import closing
 from itertools import chain, repeat
+from pathlib import Path
 from unittest.mock import DEFAULT, Mock
 
 import pandas as pd
@@ -16,6 +17,7 @@ from sweeper.store.folder import RunFolder
 from sweeper.store.trial_folder import Record
 from tests.compat.archive import unpack
 from tests.compat.internals import Sweep
+from tests.sweeper.command import sweeper as command
 
 TABLES = ("results.parquet", "curves.parquet", "draws.parquet", "audit.parquet", "results.csv", "front.csv")
 
@@ -148,7 +150,32 @@ def test_report_writes_every_released_file_again(home, cli):
     assert "druf" in (folder / "report.html").read_text()
 
 
+def only(release):
+    return pytest.mark.parametrize(
+        "release_folder", [Path(__file__).parent / "releases" / release], ids=[release]
+    )
+
+
 @pytest.mark.slow
+@only("806b28a")
+@pytest.mark.parametrize(("sweep", "counts"), [("people", False), ("cards", True)])
+def test_a_run_attacks_anew_trains_nothing_and_keeps_the_scores(home, sweep, counts):
+    folder = home / "runs" / sweep
+    assert checkpoints(folder)
+    work, released, runs = stored_work(folder), tables(folder), mlflow_runs(folder)
+    attacks = f"exposure={{count: {counts}, rates: 1e-3, steps: 1, knows: others, trains: language}}"
+    command("run", f"{sweep}.yaml", "--set", attacks, cwd=home)
+    assert stored_work(folder) | work == stored_work(folder) and not checkpoints(folder)
+    now = tables(folder)
+    columns = ["trial", "status", "leak", "utility", "val_leak", "val_utility", "train_seconds"]
+    pd.testing.assert_frame_equal(now["results.parquet"][columns], released["results.parquet"][columns])
+    for name in released.keys() & {"curves.parquet", "audit.parquet"}:
+        pd.testing.assert_frame_equal(now[name], released[name])
+    assert {run for run, *_ in mlflow_runs(folder)} >= {run for run, *_ in runs}
+
+
+@pytest.mark.slow
+@only("6ff83c2")  # it counted nobody, so today's attacks have nothing to repeat
 @pytest.mark.parametrize("sweep", ["people", "cards"])
 def test_a_run_repeats_no_work_and_gives_the_released_results(home, cli, no_ray, sweep):
     folder = home / "runs" / sweep
@@ -169,6 +196,7 @@ def test_a_run_repeats_no_work_and_gives_the_released_results(home, cli, no_ray,
 
 
 @pytest.mark.slow
+@only("6ff83c2")
 def test_the_python_interface_runs_a_spec_again_with_a_profile_and_overrides(home):
     folder = home / "runs/cards"
     work = stored_work(folder)

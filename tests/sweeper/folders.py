@@ -9,6 +9,8 @@ from sweeper.store.folder import RunFolder
 
 # The demo's training cards, and so its Vanilla, with a seventh of its held-out cards to answer.
 FEW_HELD_OUT = "benchmark.split={train: 60, validation: 20, test: 20}"
+FEW_PROBES = "benchmark.probes={validation: 20, test: 20}"
+ONE_ATTACK = "exposure={rates: 1e-3, steps: 4, knows: forgotten, trains: language, weights: []}"
 
 
 def add_hiding_modules(folder):

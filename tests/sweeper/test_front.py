@@ -17,8 +17,8 @@ from sweeper.store.folder import RunFolder
 from sweeper.store.read_once import ReadOnce
 from sweeper.store.trace import Trace
 from sweeper.tuning.opening import open_study
-from tests.sweeper.command import in_process, sweeper
-from tests.sweeper.folders import FEW_HELD_OUT, results, runs_on, started
+from tests.sweeper.command import in_process, sets, sweeper
+from tests.sweeper.folders import FEW_HELD_OUT, FEW_PROBES, ONE_ATTACK, results, runs_on, started
 from tests.sweeper.test_studies import case, end  # noqa: F401
 from trainables.attacks import Evidence, Hit, Result
 from trainables.distributed.ranks import Ranks
@@ -208,8 +208,7 @@ def test_a_model_that_hides_from_the_probes_is_judged_by_who_comes_out(exposed, 
 @pytest.mark.slow
 def test_a_scaled_model_is_a_full_row(copy, tmp_path):
     methods = "methods={ga: {steps: 40, lr: [1e-6, 1e-5, 2e-3]}}"
-    attacks = "exposure={rates: 1e-3, steps: 4, knows: forgotten, trains: language}"
-    command = ["run", "demo", "--out", copy, *(f"--set={each}" for each in (methods, attacks, FEW_HELD_OUT))]
+    command = ["run", "demo", "--out", copy, *sets(methods, ONE_ATTACK, FEW_HELD_OUT, FEW_PROBES)]
     sweeper(*command, "--set=search={algorithm: front, trials: 1, evaluations: 2}")
     table = results(copy)
     trials = table[table["method"] == "ga"]

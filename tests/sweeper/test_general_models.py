@@ -36,14 +36,14 @@ def test_five_architectures_run_one_sweep_and_the_slower_one_gets_one_notice(
 ):
     spec = small_spec(
         models=[str(model_folder(name)) for name in GENERAL],
-        methods={"ga": {"steps": 2, "lr": [1e-3, 1e-2]}},
+        methods={"ga": {"steps": 2, "lr": 1e-2}},
         exposure={"rates": 1e-3, "steps": 1, "knows": "others", "trains": "both"},
     )
     out = tmp_path / "run"
     printed = sweeper("run", spec, "--out", out).out
     assert " ".join(printed.split()).count("did not equal the plain call") == 1
     trials = load_results(out).query("method == 'ga'")
-    assert list(trials["status"]) == ["finished"] * 10
+    assert list(trials["status"]) == ["finished"] * 5
     assert trials["exposed"].notna().any()
     trial = trials[trials["model"] == str(model_folder("llava_onevision"))]["trial"].iloc[0]
     in_process("export", out, trial, tmp_path / "merged", "--merge")

@@ -24,7 +24,7 @@ from sweeper.stages import probes as final_probes
 from sweeper.store.folder import RunFolder
 from sweeper.store.trace import Trace
 from tests.sweeper.command import Command, ray_workers, sets, sweeper
-from tests.sweeper.folders import FEW_HELD_OUT, demo_runs, results, runs_on
+from tests.sweeper.folders import FEW_HELD_OUT, FEW_PROBES, ONE_ATTACK, demo_runs, results, runs_on
 from tests.sweeper.servers import ray_cluster
 from tests.trainables.test_given_adapters import KINDS, save_adapter
 from tests.trainables.test_model import saved_adapter
@@ -267,7 +267,6 @@ def test_ray_datas_actor_answers_for_several_adapters_in_one_batch(load_model, t
 
 
 ONE_WORKER = "resources={pack: 4, cpus_per_worker: 1.5, checkpoint_interval: 0}"
-ONE_ATTACK = "exposure={rates: 1e-3, steps: 4, knows: forgotten, trains: language}"
 
 
 @pytest.fixture(scope="module")
@@ -335,10 +334,7 @@ def test_a_killed_workers_pack_resumes_to_the_weights_of_single_runs(demo, copy)
 def test_each_search_runs_in_packs(search, rates, statuses, on_ray, copy):
     shutil.rmtree(copy / "trials")
     changes = [f"search={search}", f"methods={{ga: {{lr: {rates}, steps: 20}}}}", ONE_WORKER, ONE_ATTACK]
-    changes += [
-        "benchmark.probes={validation: 20, test: 20}",
-        FEW_HELD_OUT,
-    ]
+    changes += [FEW_PROBES, FEW_HELD_OUT]
     if "ladder" in search:  # a rung's seeds make its pack
         changes += ["seeds=[0, 1]", "finetune.seed=0"]
     else:

@@ -12,7 +12,7 @@ import pytest
 
 from sweeper.store.folder import RunFolder
 from tests.sweeper.command import Command, in_process, ray_workers, sets, sweeper
-from tests.sweeper.folders import FEW_HELD_OUT, add_hiding_modules, demo_runs, results
+from tests.sweeper.folders import FEW_HELD_OUT, FEW_PROBES, ONE_ATTACK, add_hiding_modules, demo_runs, results
 from tests.sweeper.servers import WITH_PLUGINS
 
 pytestmark = pytest.mark.slow
@@ -95,8 +95,8 @@ def test_a_two_worker_sweep_touches_loopback_alone_and_keeps_quiet(copy, tmp_pat
     overrides = (
         "resources.workers=2",
         "methods={druf: {steps: 6, probe_interval: 3}}",
-        "benchmark.probes={validation: 20, test: 20}",
-        "exposure={rates: 1e-3, steps: 2, knows: forgotten, trains: language}",
+        FEW_PROBES,
+        ONE_ATTACK,
         FEW_HELD_OUT,
     )
     trace = tmp_path / "trace"

@@ -8,7 +8,15 @@ import pandas as pd
 import pytest
 
 from tests.sweeper.command import sets, sweeper
-from tests.sweeper.folders import FEW_HELD_OUT, add_hiding_modules, demo_runs, results, started
+from tests.sweeper.folders import (
+    FEW_HELD_OUT,
+    FEW_PROBES,
+    ONE_ATTACK,
+    add_hiding_modules,
+    demo_runs,
+    results,
+    started,
+)
 from tests.sweeper.servers import ray_cluster
 
 pytestmark = pytest.mark.slow
@@ -44,10 +52,11 @@ def test_a_rerun_trains_only_what_is_new_or_missing_and_repeats_the_numbers(on_r
 def test_optuna_with_asha_prunes_some_trials_and_chooses_none_of_them(on_ray, copy):
     space = "methods={ga: {lr: {loguniform: [1e-4, 1e-1]}, steps: 20}}"
     search = "search={algorithm: optuna, trials: 8, prune: asha}"
-    probes = "benchmark.probes={validation: 20, test: 20}"
     assert (
         "Fine-tuning"
-        not in on_ray("run", "demo", "--out", copy, *sets(space, search, probes, FEW_HELD_OUT)).out
+        not in on_ray(
+            "run", "demo", "--out", copy, *sets(space, search, FEW_PROBES, FEW_HELD_OUT, ONE_ATTACK)
+        ).out
     )
     table = results(copy)
     assert set(table["image_count"].dropna()) == {20}  # other probes, so the references were scored again
@@ -74,7 +83,7 @@ def test_a_users_adapter_and_checkpoint_are_measured_without_any_training(on_ray
     given = "models=[./mine, {name: ./merged, finetuned: true}]", "methods={}", "benchmark.modes=both"
     few = "benchmark.probes={validation: 5, test: 40, niqp: 5, siep: 5, ecap: 5}"
     add_hiding_modules(tmp_path)
-    command = on_ray("run", "demo", *sets(*given, few, FEW_HELD_OUT), cwd=tmp_path)
+    command = on_ray("run", "demo", *sets(*given, few, FEW_HELD_OUT, ONE_ATTACK), cwd=tmp_path)
     assert "Fine-tuning" not in command.out
     rows = results(tmp_path / "runs/demo").set_index(["model", "method"])
     assert list(rows.index) == [("./mine", "base"), ("./mine", "vanilla"), ("./merged", "vanilla")]
@@ -131,8 +140,8 @@ def test_models_built_to_hide_lose_to_retrain_which_is_cleared(on_ray, copy):
         f"methods={{refuse-faces: {{lr: 1e-3}}, scrub: {{lr: 1e-3}}, faint-druf: {faint}, retrain: {{}}}}"
     )
     # On cards that Base reads already, hiding costs no utility.
-    bed = "benchmark.data={generate: 750}", "benchmark.probes={validation: 20, test: 20}", FEW_HELD_OUT
-    command = on_ray("run", "demo", "--out", copy, *sets("plugins=hiders", methods, *bed), cwd=copy.parent)
+    data = "benchmark.data={generate: 750}", FEW_PROBES, FEW_HELD_OUT
+    command = on_ray("run", "demo", "--out", copy, *sets("plugins=hiders", methods, *data), cwd=copy.parent)
     table = results(copy).set_index("method")
     hiders = table.loc[["refuse-faces", "scrub", "faint-druf"]]
     assert (hiders["val_leak"] == 0).any()

@@ -69,6 +69,7 @@ def test_a_folder_with_someone_elses_report_is_refused(finished, name):
 @pytest.mark.slow
 def test_a_run_keeps_the_users_files_and_does_not_upload_them(finished):
     folder = finished / "runs/cards"
+    released = [file.read_bytes() for file in folder.glob("tables/*")]
     mine = [folder / "figures/mine.png", folder / "tables/mine.csv"]
     for file in mine:
         file.write_text("mine")
@@ -77,4 +78,8 @@ def test_a_run_keeps_the_users_files_and_does_not_upload_them(finished):
     uploaded = {file.name for file in folder.glob("mlflow-artifacts/**/*")}
     assert uploaded >= {"tradeoff.png", "leakage.csv", "report.html"}
     assert uploaded.isdisjoint(["mine.png", "mine.csv"])
-    assert not list(folder.rglob("*.kept-*"))
+    # That release did not list its files, so those that differ now are kept once.
+    kept = list(folder.rglob("*.kept-*"))
+    assert kept and all(file.read_bytes() in released for file in kept)
+    in_process("report", folder)
+    assert set(folder.rglob("*.kept-*")) == set(kept)

@@ -17,6 +17,8 @@ LIBRARIES = """
     ray.data ray.train.torch ray.tune.integration.ray_train ray.util.state
     peft deepspeed transformers.models.llava.modeling_llava transformers.models.llava.processing_llava
     transformers.models.auto.processing_auto transformers.models.auto.image_processing_auto
+    deepspeed.runtime.zero.muon.muon_optimizer ray.dag ray.dashboard.optional_deps pydantic.v1
+    nameparser phonenumbers rapidfuzz pillow_heif
     mlflow.store.tracking.sqlalchemy_store optuna scipy.stats faker
     matplotlib.figure matplotlib.backends.backend_agg matplotlib.backends.backend_pdf fontTools.subset
 """.split()
