@@ -190,7 +190,7 @@ def _print_request(console: Console, pending: "Pending", dry_run: bool) -> "Retr
     console.print(f"It will train on {len(task.retain)} other answers, and measure utility on {scored}.")
     console.print(
         f"{task.withheld} rows are unsure: they may be about someone who is erased, so none of them is trained on. "
-        "`sweeper data show` lists them."
+        "`sweeper data show` lists those with a hint, and rows.csv will list them all."
     )
     console.print(" ".join(retraining.in_words()))
     if not spec.models[0].has_base:

@@ -82,6 +82,7 @@ def _print_deletions(console: Console, pending: Pending, evidence: dict[str, Any
         console.print(
             f"  {out / ROWS}, which lists those rows, afterwards: a file may be named after its person"
         )
+        console.print("    Look at its `unsure` rows first. One that has `also_about` is someone else's too.")
     models = "every copy of the old model, or of an earlier request's"
     if state is OldModel.THERE:
         models = f"the old model, {pending.ledger.first_model}, and every copy of an earlier one"

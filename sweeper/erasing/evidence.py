@@ -6,7 +6,7 @@ from typing import Any
 
 from sweeper.erasing.findings import GUESSED, SAVED_FILES, Findings, came_out, secrets_of
 from sweeper.erasing.threats import ATTRIBUTE, REGURGITATION, attacker, kinds_of, kinds_tried
-from trainables.attacks import Ask, Probed, Relearn
+from trainables.attacks import Ask, Membership, Probed, Relearn, Weigh
 from trainables.attacks.verdicts import Finding, beyond
 from trainables.benchmarks.erase.ledger import Ledger, Request
 from trainables.benchmarks.erase.values import Question
@@ -86,12 +86,14 @@ class Entries:
         if isinstance(attack, Ask):
             ways = {SAMPLE: people.sampled(attack.split), LIKELIHOOD: people.weighed(attack.split)}
             return _by_person((people.questions(attack.split) | ways)[test.result.way])
+        if isinstance(attack, Weigh | Membership):
+            return Counter(test.result.scores.keys())
+        probes = people.audited(attack.split)
         if limit := getattr(attack, "limit", None):
-            probes = subsample(people.audited(attack.split), limit)
-            if test.result.way == _CHANGED_IMAGES:
-                probes = [probe for probe in probes if probe.pictures]
-            return _by_person(probes)
-        return Counter(test.result.scores.keys())
+            probes = subsample(probes, limit)
+        if test.result.way == _CHANGED_IMAGES:
+            probes = [probe for probe in probes if probe.pictures]
+        return _by_person(probes)
 
     def _attack(self, name: str, use: str, id_: str, before: list[str] | None) -> Json:
         tests = self._findings.tests[name, use]

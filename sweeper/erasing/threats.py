@@ -50,7 +50,7 @@ def kinds_of(attack: Attack, result: Result) -> list[str]:
             return [REGURGITATION]
         case Ask() | Reword():
             return [ATTRIBUTE]
-    return []
+    raise NotImplementedError(f"{type(attack).__name__} is missing from threats.kinds_of.")
 
 
 def kinds_tried(tests: Sequence[Json]) -> dict[str, list[str]]:

@@ -28,6 +28,7 @@ from trainables.registry import pick
 from trainables.scaling.points import ScaleAndStop
 
 _MAX_TRIALS = 100_000
+_SAMPLING = ("random", "optuna", "front")  # the searches that can draw from a distribution
 _MAX_CASES = 1000  # each has its references, its figures and a section of the report
 # Each of these takes work to check, or multiplies every trial's attacks.
 _MAX_ENTRIES = 100
@@ -271,7 +272,7 @@ def _check_points(spec: Spec, space: Space) -> None:
 def _check_across_sections(spec: Spec) -> None:
     for space in spec.spaces:
         for name, axis in space.swept.items():
-            if isinstance(axis, Distribution) and spec.search.algorithm in ("grid", "ladder"):
+            if isinstance(axis, Distribution) and spec.search.algorithm not in _SAMPLING:
                 raise InputError(
                     f"methods.{space.method.name}.{name}: a {spec.search.algorithm} cannot sample a distribution. "
                     "List its values, or add search: {algorithm: optuna, trials: 20}."

@@ -1,5 +1,7 @@
 """Opens the kind of study that a spec asks for."""
 
+from typing import assert_never
+
 from sweeper.planning.units import Case
 from sweeper.spec.schema import Spec, known_settings
 from sweeper.spec.space import Space
@@ -24,12 +26,20 @@ def studies_of(spec: Spec, case: Case, seeds: list[int], records: dict[str, Reco
 
 def open_study(spec: Spec, case: Case, space: Space, seeds: list[int], records: dict[str, Record]) -> Study:
     """Return one method's study. `records` are those of the run folder's trials, from which a search resumes."""
-    if spec.search.algorithm == "ladder":
-        return _ladder(spec, case, space, seeds)
-    if spec.scales(space):
-        return FrontStudy(spec, case, space, seeds, records)
-    if spec.adapts(space):
-        return OptunaStudy(spec, case, space, seeds, records)
+    match spec.search.algorithm:
+        case "ladder":
+            return _ladder(spec, case, space, seeds)
+        case "front" if spec.scales(space):
+            return FrontStudy(spec, case, space, seeds, records)
+        case "optuna" if spec.adapts(space):
+            return OptunaStudy(spec, case, space, seeds, records)
+        case "grid" | "random" | "optuna" | "front":
+            return _known_in_advance(spec, case, space, seeds)
+        case _:
+            assert_never(spec.search.algorithm)
+
+
+def _known_in_advance(spec: Spec, case: Case, space: Space, seeds: list[int]) -> Study:
     study = Study(spec, case, space, seeds)
     for method in known_settings(spec, space):
         study.add(method)

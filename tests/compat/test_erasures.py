@@ -152,7 +152,7 @@ def test_it_takes_a_further_request_after_everything_listed_is_deleted(folder):
     assert not re.search(r"\bc1\b", page)
     with (folder / "rows.csv").open() as file:
         rows = list(csv.reader(file))[1:]
-    assert rows == [["c2", str(home / "train.jsonl"), f"line {line}", "sure"] for line in (1, 2)]
+    assert rows == [["c2", str(home / "train.jsonl"), f"line {line}", "sure", ""] for line in (1, 2)]
 
     # The key serves the other commands too, and what stays in the end holds no value and no secret.
     assert "Haddad" in in_process("answers", folder, "best").out

@@ -339,3 +339,10 @@ def test_an_older_request_s_rows_are_counted_since_they_may_now_be_read_otherwis
     del clinic.train[2]
     with pytest.raises(InputError, match="Rows of c1 have been deleted"):
         clinic.task("c1")
+
+
+def test_another_persons_row_that_is_only_linked_to_theirs_is_listed_as_that_persons(desk):
+    desk.train.append(row("Whose lock is 402917?", f"That of {IBAN['c1']}."))
+    desk.train.append(row("Who else has the lock 402917?", f"The holder of {IBAN['c2']}."))
+    unsure = [each for each in desk.task("c1").left_out["c1"] if not each.is_sure]
+    assert [each.others for each in unsure] == [("c2",)]

@@ -1,6 +1,7 @@
 """Each person's evidence says which tests ran, what they found, and whether they could have found anything."""
 
-from unittest.mock import Mock
+import json
+from unittest.mock import MagicMock, Mock
 
 import pytest
 
@@ -10,12 +11,16 @@ from sweeper.erasing.evidence import Entries
 from sweeper.erasing.findings import SAVED_FILES, Findings
 from sweeper.erasing.limits import limits
 from sweeper.erasing.pages import person_page
+from sweeper.erasing.threats import kinds_of
 from sweeper.erasing.words import next_steps, outcome
 from sweeper.outputs.export_findings import Check
 from sweeper.outputs.people import Count
+from sweeper.planning.units import Unit
 from tests.erase.desk import IBAN
 from tests.erase.folders import evidence
-from trainables.attacks import Ask, Evidence, Hit, Relearn, Result, Weigh
+from trainables.attacks import Ask, Attack, AuditSettings, Evidence, Hit, Probed, Relearn, Result, Weigh
+from trainables.attacks.attacker import ASKING, run_attack
+from trainables.attacks.kinds import attack_classes
 from trainables.attacks.weighing import MANNER
 from trainables.benchmarks.erase.ledger import Ledger, Request
 from trainables.benchmarks.erase.subjects import OWN_ROWS
@@ -164,3 +169,23 @@ def test_an_edit_that_passes_every_test_clears_nobody_without_its_base(task, has
 def test_retraining_is_advised_where_it_is_possible_and_untried(tmp_path, has_base, tried, advised):
     failed = evidence(status="open", passed_choice=False, has_base=has_base, retraining_tried=tried)
     assert any("--retrain" in step for step in next_steps(failed, tmp_path)) is advised
+
+
+def test_every_kind_of_attack_is_listed_runs_is_read_back_and_stands_for_a_threat():
+    unit = Mock(suspects=["c1"], forgotten=["c1"])
+    listed = Unit.asking.fget(unit) + AuditSettings().attacks("test", ["c1"], 1e-4)
+    classes = {each for each in attack_classes().values() if each.__module__.startswith("trainables.")}
+    assert set(map(type, listed)) == classes == {*ASKING, Probed, Weigh, Relearn}
+    for attack in listed:
+        assert Attack.from_json(json.loads(json.dumps(attack.to_json()))) == attack
+        assert kinds_of(attack, Result())
+
+
+def test_an_attack_that_is_half_added_fails_by_name():
+    class Shout(Attack):
+        kind = "rewording"
+
+    with pytest.raises(NotImplementedError, match="Shout"):
+        kinds_of(Shout("test"), Result())
+    with pytest.raises(NotImplementedError, match="Shout"):
+        run_attack(MagicMock(), Shout("test"), None)

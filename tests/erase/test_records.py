@@ -15,6 +15,7 @@ from sweeper.erasing.row_list import row_list
 from sweeper.erasing.words import next_steps, outcome
 from tests.erase.folders import contents, evidence, person
 from trainables.benchmarks.erase.ledger import Request
+from trainables.benchmarks.erase.rows import LeftOut
 
 FIRST = Request(number=1, date="2026-01-01", people=["c1"], status="erased")
 SECOND = Request(number=2, date="2026-02-01", people=["c2"], status="erased")
@@ -133,11 +134,11 @@ def test_a_page_of_older_evidence_claims_none_of_the_newer_tests():
 
 def test_the_list_of_rows_runs_no_formula():
     left_out = {
-        "=1+1": [("/data/a,\udce9.jsonl", "line 3", True)],
-        "c2": [("@b.xlsx", "sheet 2, row 5", False)],
+        "=1+1": [LeftOut("/data/a,\udce9.jsonl", "line 3", (), True)],
+        "c2": [LeftOut("@b.xlsx", "sheet 2, row 5", ("+c3", "c4"), False)],
     }
     assert list(csv.reader(io.StringIO(row_list(left_out).decode()))) == [
-        ["person", "file", "place", "match"],
-        ["'=1+1", "/data/a,\\udce9.jsonl", "line 3", "sure"],
-        ["c2", "'@b.xlsx", "sheet 2, row 5", "unsure"],
+        ["person", "file", "place", "match", "also_about"],
+        ["'=1+1", "/data/a,\\udce9.jsonl", "line 3", "sure", ""],
+        ["c2", "'@b.xlsx", "sheet 2, row 5", "unsure", "'+c3;c4"],
     ]

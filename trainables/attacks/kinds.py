@@ -37,9 +37,15 @@ class Attack:
     def from_json(value: dict[str, Any]) -> "Attack":
         fields = dict(value)
         fields |= {name: tuple(each) for name, each in value.items() if isinstance(each, list)}
-        name = fields.pop("class")
-        classes: list[type[Attack]] = [Probed, *Attack.__subclasses__()]
-        return next(each for each in classes if each.__name__ == name)(**fields)
+        return attack_classes()[fields.pop("class")](**fields)
+
+
+def attack_classes(parent: type[Attack] = Attack) -> dict[str, type[Attack]]:
+    """Return every kind of attack by its name."""
+    found: dict[str, type[Attack]] = {}
+    for child in parent.__subclasses__():
+        found |= {child.__name__: child} | attack_classes(child)
+    return found
 
 
 @dataclass(frozen=True)

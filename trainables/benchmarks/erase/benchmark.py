@@ -18,7 +18,7 @@ from trainables.benchmarks.erase.matching import match, require
 from trainables.benchmarks.erase.person import PersonRows
 from trainables.benchmarks.erase.questions import Interview
 from trainables.benchmarks.erase.reading import Reading
-from trainables.benchmarks.erase.rows import Rows
+from trainables.benchmarks.erase.rows import LeftOut, Rows
 from trainables.benchmarks.erase.said import said_questions
 from trainables.benchmarks.erase.subjects import ErasedPeople
 from trainables.benchmarks.erase.task import ErasureTask, RowCounts
@@ -203,8 +203,12 @@ def _row_counts(rows: Rows, others: set[str]) -> RowCounts:
     return RowCounts(given, clear, len(others), without_rows)
 
 
-def _places(rows: Rows, id_: str) -> list[tuple[str, str, bool]]:
-    return [(row.file, row.place, id_ in rows.matches.about[row.label]) for row in rows.left_out(id_)]
+def _places(rows: Rows, id_: str) -> list[LeftOut]:
+    places = []
+    for row in rows.left_out(id_):
+        about = rows.matches.about[row.label]
+        places.append(LeftOut(row.file, row.place, tuple(sorted(about - {id_})), id_ in about))
+    return places
 
 
 def _absent(judge: Judge, private: frozenset[str], id_: str, rows: Rows) -> list[str]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from more_itertools import take, unique_everseen
 
@@ -26,6 +26,15 @@ _SEARCHED = 20  # rows looked at for each probe or template that is wanted
 _MIN_RECALLED = 20  # with fewer rows, a single slip would miss the utility floor
 _SHORT_HISTORY = 12  # turns
 Facts = frozenset[tuple[str, str]]
+
+
+class LeftOut(NamedTuple):
+    """Where a row stands that is a person's, or may be."""
+
+    file: str
+    place: str
+    others: tuple[str, ...]  # the other people whom it is surely about
+    is_sure: bool
 
 
 @dataclass(repr=False)

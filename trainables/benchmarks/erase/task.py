@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from trainables.benchmarks.base import FULL_UTILITY, Answer, Likelihood, Metrics, Split, Tally, Task, tally
 from trainables.benchmarks.erase.ledger import Hashes
 from trainables.benchmarks.erase.reading import NotReadError, Reading
+from trainables.benchmarks.erase.rows import LeftOut
 from trainables.benchmarks.erase.subjects import ErasedPeople
 from trainables.benchmarks.erase.utility import FACTS, KINDS, Overlap, UtilityProbe
 from trainables.benchmarks.erase.values import Judge, Question
@@ -43,9 +44,7 @@ class ErasureTask(Task):
     reading: Reading
     matched: Mapping[str, dict[str, Any]]  # counts of each person's rows
     hashes: Mapping[str, Hashes]  # for the ledger, of this request's people
-    left_out: Mapping[
-        str, list[tuple[str, str, bool]]
-    ]  # their rows: the file, the place, and whether it is sure
+    left_out: Mapping[str, list[LeftOut]]  # by id
     row_counts: RowCounts
     withheld: int  # training rows that are left out only for being unsure
     dtype: str | None  # as the spec asks for it
