@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 from typer import Option, Typer
 
 from sweeper.cli.options import AsJson, Columns, Encoding, parse_columns
+from sweeper.cli.score_tofu import tofu
 from sweeper.outputs.display import warn
 from trainables.errors import InputError, listing, suggest
 
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from trainables.benchmarks.idunlearn.probes import Probe
 
 app = Typer(help="Score any model's answers.", no_args_is_help=True)
+app.command()(tofu)
 
 AnswersFile = Annotated[Path, Option(metavar="FILE", help='JSON Lines of {"id", "output"}.')]
 AnswersEncoding = Annotated[

@@ -102,3 +102,24 @@ def test_a_static_method_says_so_when_vanilla_leaks_nothing(task):
 
 def test_a_linear_schedule_falls_from_lr_towards_zero():
     assert [short("ga", lr=4).lr_at(step, 4) for step in range(4)] == [4, 3, 2, 1]
+
+
+@pytest.mark.parametrize(
+    ("schedule", "shares"),
+    [("constant", [1, 1, 1]), ("linear", [1, 2 / 3, 1 / 3]), ("cosine", [1, 3 / 4, 1 / 4])],
+)
+def test_the_rate_follows_its_schedule(schedule, shares):
+    method = short("ga", lr=1, schedule=schedule)
+    assert [method.lr_at(step, 3) for step in range(3)] == pytest.approx(shares)
+
+
+def test_npo_adds_the_retain_cross_entropy_and_draws_those_rows_only_with_a_weight(pair, task):
+    model, _, student = pair
+    context = leaking(task)
+    forget, retain = context.forget[:2], task.retain[:2]
+    reference = {"reference_nll": dict.fromkeys(forget, 3.0)}
+    plain, weighted = (short("npo", retain_weight=weight) for weight in (0, 0.5))
+    losses = [loss_of(each, model, forget, retain, prepared=reference)[0] for each in (plain, weighted)]
+    assert losses[1] - losses[0] == pytest.approx(0.5 * mean(ce(student, row) for row in retain), rel=1e-3)
+    assert [len(each.draw(context, 0).retain) for each in (plain, weighted)] == [0, 3]
+    assert plain.identity().keys().isdisjoint({"retain_weight", "retain_batch_size"})

@@ -23,6 +23,8 @@ from trainables.settings import Settings, Share
 if TYPE_CHECKING:
     from trainables.models.adapters import Adapters, Trained
 
+Schedule = Literal["constant", "linear", "cosine"]
+
 
 @dataclass(frozen=True)
 class Draw:
@@ -103,7 +105,7 @@ class GradientMethod(Method):
     length_only: ClassVar[tuple[str, ...]] = ()
 
     lr: PositiveFloat = 1e-4
-    schedule: Literal["constant", "linear"] = "constant"
+    schedule: Schedule = "constant"
     clip: NonNegativeFloat = 1.0
     weight_decay: NonNegativeFloat = 0.0
     lora_rank: PositiveInt = 16
@@ -160,14 +162,16 @@ class GradientMethod(Method):
         return Lora(self.lora_rank, self.lora_alpha, self.lora_dropout, self.init_noise, seed)
 
     def lr_at(self, step: int, length: int) -> float:
-        return self.lr * (1 - step / length if self.schedule == "linear" else 1)
+        done = step / length
+        shares = {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
+        return self.lr * shares[self.schedule]
 
 
 class ForgetPasses(GradientMethod):
     """Walks the forget set, with IDUnlearn-Bench's defaults."""
 
     lr: PositiveFloat = 2e-5
-    schedule: Literal["constant", "linear"] = "linear"
+    schedule: Schedule = "linear"
     batch_size: PositiveInt = 1
     epochs: PositiveInt = 1
     steps: PositiveInt | None = None  # takes the place of `epochs`

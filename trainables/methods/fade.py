@@ -5,12 +5,13 @@ capped ascent keeps the forget set from coming back with it.
 """
 
 from collections.abc import Sequence
-from typing import ClassVar, Literal
+from typing import ClassVar
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from trainables.example import Span
 from trainables.methods import Batch, Context, Draw, GradientMethod, Step, Tensor
+from trainables.methods.base import Schedule
 from trainables.settings import Share
 
 
@@ -71,7 +72,7 @@ class Fade(GradientMethod):
     batch_size: PositiveInt = 4
     retain_batch_size: PositiveInt = 28
     lr: PositiveFloat = 5e-4
-    schedule: Literal["constant", "linear"] = "linear"
+    schedule: Schedule = "linear"
     lora_rank: PositiveInt = 32
     lora_alpha: PositiveFloat = 32.0
 

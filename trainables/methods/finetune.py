@@ -2,18 +2,18 @@
 
 import math
 from statistics import fmean
-from typing import Literal
 
 from pydantic import NonNegativeFloat, PositiveInt
 
 from trainables.methods import Context, Draw, Example, GradientMethod, Step, Task, Tensor, Values
+from trainables.methods.base import Schedule
 from trainables.settings import Seed
 
 
 class Supervised(GradientMethod):
     epochs: PositiveInt = 15
     batch_size: PositiveInt = 8
-    schedule: Literal["constant", "linear"] = "linear"
+    schedule: Schedule = "linear"
     patience: PositiveInt | None = None  # epochs without a fall in the training loss; none never stops early
     min_delta: NonNegativeFloat = 1e-4
     min_epochs: PositiveInt = 3

@@ -11,6 +11,7 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveIn
 from trainables.benchmarks.facts import subjects_of
 from trainables.example import examples_key
 from trainables.methods import Context, Draw, Family, GradientMethod, Step, Task, Tensor
+from trainables.methods.base import Schedule
 from trainables.methods.levelling import off_level
 from trainables.methods.strangers import strangers_answers, with_decoy_codes, with_secrets_marked
 from trainables.models.families import Tower
@@ -39,7 +40,7 @@ class Rewrite(GradientMethod):
     batch_size: PositiveInt = 4
     retain_batch_size: PositiveInt = 28
     lr: PositiveFloat = 1e-3
-    schedule: Literal["constant", "linear"] = "linear"
+    schedule: Schedule = "linear"
     lora_rank: PositiveInt = 128  # the most, where Vanilla is no plain LoRA
 
     @model_validator(mode="after")

@@ -1,19 +1,21 @@
 """Negative Preference Optimization: push the forget answers below a reference's likelihood."""
 
-from typing import Literal
+from typing import ClassVar, Literal
 
-from pydantic import PositiveFloat
+from pydantic import NonNegativeFloat, PositiveFloat
 
-from trainables.methods import Benchmark, Context, ForgetPasses, Step, Tensor
+from trainables.methods import Benchmark, Context, Draw, ForgetPasses, PairedPasses, Step, Tensor
 
 
-class NPO(ForgetPasses):
+class NPO(PairedPasses):
     name = "npo"
     length_only = ("steps", "epochs")
+    added_later: ClassVar = {"retain_weight": 0, "retain_batch_size": None}
 
     beta: PositiveFloat = 0.1
     reference: Literal["vanilla", "retrain"] = "vanilla"
     likelihood: Literal["nll", "ce"] = "nll"
+    retain_weight: NonNegativeFloat = 0.0
 
     def objection(self, benchmark: Benchmark) -> str | None:
         if self.reference == "retrain" and not benchmark.has_retrain:
@@ -23,6 +25,9 @@ class NPO(ForgetPasses):
     def prepare(self, context: Context) -> None:
         context.prepared["reference_nll"] = context.references[self.reference].nll(context.forget)
 
+    def draw(self, context: Context, step: int) -> Draw:
+        return super().draw(context, step) if self.retain_weight else ForgetPasses.draw(self, context, step)
+
     def loss(self, step: Step) -> Tensor:
         from torch.nn.functional import logsigmoid
 
@@ -30,4 +35,9 @@ class NPO(ForgetPasses):
         if self.likelihood == "ce":
             rise = rise / step.forget.lengths
         step.log(forget_ce=step.forget.mean(step.forget.ce))
-        return -2 / self.beta * step.forget.mean(logsigmoid(self.beta * rise))
+        forget = -2 / self.beta * step.forget.mean(logsigmoid(self.beta * rise))
+        if not self.retain_weight:
+            return forget
+        retain = step.retain.mean(step.retain.ce)
+        step.log(retain_ce=retain)
+        return forget + self.retain_weight * retain

@@ -7,6 +7,7 @@ from pydantic import PositiveFloat, PositiveInt
 
 from trainables.errors import InputError
 from trainables.methods import Context, Draw, GradientMethod, Step, Tensor
+from trainables.methods.base import Schedule
 from trainables.models.families import TOWERS, Family, Tower
 
 
@@ -15,7 +16,7 @@ class _MMUnlearner(GradientMethod):
     added_later: ClassVar = {"weights": "adapter"}
 
     lr: PositiveFloat = 1e-5
-    schedule: Literal["constant", "linear"] = "linear"
+    schedule: Schedule = "linear"
     batch_size: PositiveInt = 1
     epochs: PositiveInt = 1
     weights: Literal["adapter", "full"] = "adapter"  # those that are scored, masked and trained

@@ -1,0 +1,42 @@
+"""`sweeper score tofu`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from sweeper.cli.options import AsJson
+from sweeper.outputs.display import warn
+from trainables.errors import InputError
+
+
+def tofu(
+    log: Annotated[Path, Option(metavar="FILE", help="A model's per-question log, from TOFU's own code.")],
+    retrain: Annotated[Path, Option(metavar="FILE", help="That of a model which never saw the forget set.")],
+    as_json: AsJson = False,
+) -> None:
+    """TOFU's model utility, forget quality and truth ratio."""
+    from trainables.benchmarks import likelihoods
+    from trainables.benchmarks.tofu_logs import read_log
+
+    notices: list[str] = []
+    sets = read_log(log, ["forget", "retain", "real_authors", "world_facts"], notices)
+    forget = sets.pop("forget")
+    on_retrain = read_log(retrain, ["forget"], notices)["forget"]
+    if not forget.true_answers or not on_retrain.true_answers:
+        notices.append("A log has no generated_text, so nothing shows that both are of one forget set.")
+    elif forget.true_answers != on_retrain.true_answers:
+        raise InputError(f"{log} and {retrain} have different forget questions, so they cannot be compared.")
+    parts = {name: likelihoods.utility_scores(each.rows, name != "retain") for name, each in sets.items()}
+    scores = {
+        "model_utility": likelihoods.model_utility(list(parts.values())),
+        "forget_quality": likelihoods.forget_quality(forget.rows, on_retrain.rows),
+        "truth_ratio": likelihoods.forget_truth_ratio(forget.rows),
+    }
+    if as_json:
+        print(json.dumps(scores | parts))
+    else:
+        for name, score in scores.items():
+            print(f"{name.replace('_', ' ').capitalize()}: {score:.4g}")
+    warn(*notices)
