@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 from perf.architectures.small import build, plain_inputs
 from trainables.data.pictures import Picture
@@ -24,7 +25,6 @@ from trainables.models.checks.skeleton import check_general
 from trainables.models.export import write_merged
 from trainables.models.families import TOWERS
 from trainables.models.families.layout import Layout
-from trainables.models.families.lookup import image_text_types
 from trainables.models.lora import Lora
 from trainables.models.model import Model
 from trainables.models.source import Source
@@ -146,7 +146,7 @@ def main() -> None:
     wrong = False
     with tempfile.TemporaryDirectory() as folder:
         _outcome("qwen2_vl", Path(folder))  # imports, once for all processes, what the libraries import late
-    for model_type in sys.argv[1:] or sorted(image_text_types()):
+    for model_type in sys.argv[1:] or sorted(MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES):
         outcome = _try(model_type)
         wrong |= outcome.startswith(("WRONG", "FAILS"))
         print(model_type, outcome, sep="\t", flush=True)
