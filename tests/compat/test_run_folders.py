@@ -66,6 +66,10 @@ def assert_same_tables(folder, released):
                 expected
             )
             now["flags"] = table["flags"]
+        if "retain_weight" in table:  # NPO has gained it, with the value that it had in effect
+            is_npo = now["method"] == "npo"
+            assert (now.loc[is_npo, "retain_weight"] == 0).all()
+            now["retain_weight"] = now["retain_weight"].mask(is_npo)
         if "leak" in table:  # one empty answer made a leak null
             mended = table["leak"].isna() & now["leak"].notna()
             assert mended.sum() <= list(released["results.parquet"].get("forget_empty", [])).count(1)
