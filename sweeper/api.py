@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import json
-import subprocess
-import sys
 import tempfile
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,8 +11,9 @@ from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from sweeper.runtime.import_path import runs_from_working_folder, working_folder_last
-from trainables.disk import DiskFullError, told_in, writing_to
+from sweeper.runtime.command import run_command
+from sweeper.runtime.import_path import working_folder_last
+from trainables.disk import DiskFullError, writing_to
 from trainables.errors import InputError
 
 if TYPE_CHECKING:
@@ -22,10 +21,7 @@ if TYPE_CHECKING:
 
     from sweeper.store.folder import RunFolder
 
-# `python -m sweeper`, but with the working folder last on the import path from the very start.
-_START = "import sys; sys.path.append(''); from sweeper.__main__ import main; main()"
 _NEEDED_COLUMNS = "trial setting status data model method scope seed val_leak val_utility on_front".split()
-_MAX_ARGUMENT_BYTES = 130_000  # Linux passes no longer argument to a new process
 
 
 @working_folder_last()
@@ -54,7 +50,7 @@ def run(
         options = [f"--set={change}" for change in changes]
         if profile:
             options.append(f"--profile={profile}")
-        _run_command("run", f"--out={out}", *options, "--", str(file))
+        run_command("run", f"--out={out}", *options, "--", str(file))
     return load_results(out)
 
 
@@ -121,7 +117,7 @@ def audit(
         run_folder = RunFolder.at(folder)
         # This refuses what is no finished sweep, before a new process starts.
         read_sweep(run_folder.result, run_folder.path)
-        _run_command("audit", *options, "--", str(folder), *starts)
+        run_command("audit", *options, "--", str(folder), *starts)
         sweep = read_sweep(run_folder.result, run_folder.path)
         if sweep.manifest["audit_failed"]:
             notices.append("An audit has failed, so the table lacks its rows. The cause is printed above.")
@@ -237,7 +233,7 @@ def erase(
     for name, values in (("forget", forget), ("secrets", secrets), ("set", _changes(overrides))):
         options += [f"--{name}={value}" for value in _as_list(values)]
     with _like_a_command():
-        _run_command("erase", f"--out={out}", *options)
+        run_command("erase", f"--out={out}", *options)
         return dict(json.loads((Path(out).expanduser() / "evidence.json").read_bytes()))
 
 
@@ -306,33 +302,6 @@ def _yaml(value: Any) -> str:
         return json.dumps(value, ensure_ascii=False, default=plain)
     except RecursionError:
         raise InputError(f"The spec: {TOO_DEEP}") from None
-
-
-def _run_command(*arguments: str) -> None:
-    """Use a new process, since Ray reads its privacy switches on import and a notebook may have imported it."""
-    if any(len(argument.encode(errors="replace")) > _MAX_ARGUMENT_BYTES for argument in arguments):
-        raise InputError(
-            f"An override is longer than {_MAX_ARGUMENT_BYTES:,} bytes. Put its value in the spec."
-        )
-    start = ["-m", "sweeper"] if runs_from_working_folder() else ["-P", "-c", _START]
-    command = [sys.executable, *start, *arguments]
-    with tempfile.TemporaryFile() as errors:
-        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=errors, encoding="utf-8") as process:
-            try:
-                for line in process.stdout or ():
-                    print(line, end="", flush=True)
-            except KeyboardInterrupt:
-                process.terminate()
-                process.communicate()
-                raise
-        errors.seek(0)
-        message = errors.read().decode(errors="replace").strip().removeprefix("Error: ")
-    if process.returncode == 2:
-        raise InputError(message)
-    if process.returncode and (full := told_in(message)):
-        raise full
-    if process.returncode not in (0, 1) or (process.returncode and message):
-        raise RuntimeError(f"The sweep ended with exit code {process.returncode}. {message}")
 
 
 @working_folder_last()

@@ -41,8 +41,7 @@ def outcome(evidence: Json) -> list[str]:
     floor = f"{utility['floor']:.0%} of the first model's utility"
     tested = list(filter(is_repeated, people))
     exposed = _ids(each for each in tested if each["exposed_after"] and not each["not_at_hand"])
-    not_cleared = _not_cleared_before(people)
-    lost = _ids(not_cleared)
+    lost = [each["id"] for each in _not_cleared_before(people)]
     if evidence["status"] == "open":
         asked = _ids(each for each in people if each["request"] == evidence["request"])
         cause = "An attack has failed to run" if evidence["attack_failed"] else f"No setting keeps {floor}"
@@ -52,7 +51,7 @@ def outcome(evidence: Json) -> list[str]:
         sentences.append(f"Not erased: {exposed}. The best model that keeps {floor} still gives values.")
     if lost:
         sentences.append(
-            f"Not erased: {lost}. The last test did not clear them, and not all their values are at hand."
+            f"Not erased: {', '.join(lost)}. The last test did not clear them, and not all their values are at hand."
         )
     sentences += _untested(tested)
     if evidence["attack_failed"]:
@@ -65,7 +64,7 @@ def outcome(evidence: Json) -> list[str]:
         sentences.append(
             f"No test draws anything more than a guess out of the model for {cleared} of {len(people)} people."
         )
-    sentences += _not_repeated([each for each in people if each not in not_cleared])
+    sentences += _not_repeated([each for each in people if each["id"] not in lost])
     if unseen := _ids(each for each in people if each["exposed_before"] is False):
         sentences.append(f"Nothing came out before either for {unseen}, so the tests show little there.")
     return [*sentences, *_of_its_kind(evidence), utility_in_words(utility)]

@@ -296,7 +296,7 @@ def test_an_erasures_flag_counts_for_whichever_model_it_starts_from(tmp_path, wr
 
 def test_the_python_interface_passes_erases_options_on(tmp_path, monkeypatch):
     given = []
-    monkeypatch.setattr(api, "_run_command", lambda *arguments: given.extend(arguments))
+    monkeypatch.setattr(api, "run_command", lambda *arguments: given.extend(arguments))
     (tmp_path / "evidence.json").write_text("{}")
     sweeper.erase(tmp_path, "c1", trust_code=True, dtype="bf16", ledger_key=Path("key"), reference="T 7")
     assert {"--trust-code", "--dtype=bf16", "--ledger-key=key", "--reference=T 7"} <= set(given)
