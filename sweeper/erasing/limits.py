@@ -31,8 +31,8 @@ def limits(findings: Findings, request: Request) -> Iterator[str]:
         yield ONLY_THESE_ROWS
     else:
         yield (
-            "The tests would find part of a code in many people together, and seldom in a few. "
-            "Only training again needs no test."
+            "An edit can leave a statistical trace of a code, such as true digits that are too unlikely. The tests "
+            "find that in many people together, and seldom in a few. Only training again rules it out."
         )
     yield "The tests hold for these weights. Further training, or rounding them to fewer bits, can bring data back."
     if task.reading.layouts or any(row.shown for each in task.people.by_id.values() for row in each.own):

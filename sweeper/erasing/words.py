@@ -164,7 +164,10 @@ def next_steps(evidence: Json, folder: Path) -> list[str]:
             "Give them a name in the table, or take out the values that the model was not trained on."
         )
     if NO_BASE in causes:
-        steps.append(f"Name the model that this one was fine-tuned from: `{command} --base NAME`.")
+        # This folder's spec trains full weights, which cannot be muted.
+        steps.append(
+            "Erase them in a new folder, with `--base NAME` for the model that yours was fine-tuned from."
+        )
     if lost:
         steps.append("Put their lines back into the table of people, and their rows into the data.")
     if exposed and evidence["status"] != "open" and NO_BASE not in causes:
