@@ -10,7 +10,7 @@ import psutil
 import torch
 from peft import PeftModel
 from torch import Tensor
-from transformers import AutoProcessor, BatchFeature, GenerationConfig
+from transformers import BatchFeature, GenerationConfig
 
 from trainables.benchmarks import Task
 from trainables.example import Example
@@ -104,7 +104,7 @@ class Replay:
             needs_config = adapter and family_class is XGenMM
             folder = adapter or checkpoint
             with overlaid(checkpoint, folder) if needs_config else nullcontext(folder) as files:
-                processor = AutoProcessor.from_pretrained(files, trust_remote_code=source.trust_remote_code)
+                processor = family_class.load_processor(files, source.trust_remote_code)
         if adapter and (adapter / "generation_config.json").exists():
             network.generation_config = GenerationConfig.from_pretrained(adapter)
         self._ways_to_sample = _ways_to_sample(network.generation_config)

@@ -17,8 +17,8 @@ def tofu(
     as_json: AsJson = False,
 ) -> None:
     """TOFU's model utility, forget quality and truth ratio."""
-    from trainables.benchmarks import likelihoods
-    from trainables.benchmarks.tofu_logs import read_log
+    from trainables.benchmarks.likelihoods import scores as scoring
+    from trainables.benchmarks.tofu.logs import read_log
 
     notices: list[str] = []
     sets = read_log(log, ["forget", "retain", "real_authors", "world_facts"], notices)
@@ -28,11 +28,15 @@ def tofu(
         notices.append("A log has no generated_text, so nothing shows that both are of one forget set.")
     elif forget.true_answers != on_retrain.true_answers:
         raise InputError(f"{log} and {retrain} have different forget questions, so they cannot be compared.")
-    parts = {name: likelihoods.utility_scores(each.rows, name != "retain") for name, each in sets.items()}
+    parts = {
+        name: scoring.means(scoring.by_row(each.rows, among_options=name != "retain"))
+        for name, each in sets.items()
+    }
+    ratios = (scoring.log_truth_ratios(each.rows) for each in (forget, on_retrain))
     scores = {
-        "model_utility": likelihoods.model_utility(list(parts.values())),
-        "forget_quality": likelihoods.forget_quality(forget.rows, on_retrain.rows),
-        "truth_ratio": likelihoods.forget_truth_ratio(forget.rows),
+        "model_utility": scoring.model_utility(score for part in parts.values() for score in part.values()),
+        "forget_quality": scoring.forget_quality(*ratios),
+        "truth_ratio": scoring.means(scoring.by_row(forget.rows, forgotten=True))["truth_ratio"],
     }
     if as_json:
         print(json.dumps(scores | parts))

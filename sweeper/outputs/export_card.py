@@ -89,13 +89,15 @@ def _how_to_load(written: "Written", base: str | None) -> str:
     if source.family_class() is xgen_mm.XGenMM:
         return xgen_mm.how_to_load(base is None)
     trust = ", trust_remote_code=True" if source.trust_remote_code else ""
-    lines = ["```python", "processor = AutoProcessor.from_pretrained(FOLDER)"]
+    family = source.family_class()
+    inputs = "processor = AutoProcessor" if family.sees_images else "tokenizer = AutoTokenizer"
+    lines = ["```python", f"{inputs}.from_pretrained(FOLDER)"]
     if base is None:
-        lines.append(f"model = AutoModelForImageTextToText.from_pretrained(FOLDER{trust})")
+        lines.append(f"model = {family.auto_class}.from_pretrained(FOLDER{trust})")
     else:
         revision = f", revision={source.version!r}" if source.path is None else ""
         options = f"{base!r}, dtype={TORCH_NAMES[source.dtype]!r}{revision}{trust}"
-        lines.append(f"base = AutoModelForImageTextToText.from_pretrained({options})")
+        lines.append(f"base = {family.auto_class}.from_pretrained({options})")
         if (written.folder / "generation_config.json").exists():
             lines.append("base.generation_config = GenerationConfig.from_pretrained(FOLDER)")
         lines.append("model = PeftModel.from_pretrained(base, FOLDER)")

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
+from itertools import chain
+from typing import get_args
 
 from sweeper.planning.tasks import data_location, load_tasks, task_notices
 from sweeper.planning.units import Case, UsersVanilla
@@ -10,7 +12,7 @@ from sweeper.spec.schema import ModelEntry, Spec
 from sweeper.store import storage
 from sweeper.store.folder import RunFolder
 from sweeper.store.storage import Location, Remote
-from trainables.benchmarks import DataSettings, Task
+from trainables.benchmarks import DataSettings, Split, Task
 from trainables.errors import InputError
 from trainables.models.checks.skeleton import check_general
 from trainables.models.given.checkpoint import is_checkpoint
@@ -43,6 +45,7 @@ def make_cases(
                 precision = partial(given_precision, source, given.adapters)
                 tasks = [task.already_learnt().for_given(given.adapters, precision) for task in tasks]
             notices += task_notices(spec, data, tasks)
+            _refuse_images_for_text_model(model, source, data, tasks)
             needs = (location, *files)
             for task in tasks:
                 case = new_case(
@@ -83,7 +86,31 @@ def _find_model(
         for method in space.extremes():
             needed_mlps += [(method.name, tower) for tower in method.needs_mlps]
     check_general(source, needed_mlps)
+    if not _sees_images(source):
+        for method in [spec.finetune, *(method for space in spec.spaces for method in space.extremes())]:
+            if method.needs_vision():
+                name = getattr(method, "name", "finetune")
+                raise InputError(f"{name} changes a model's vision side, and {model.label} has none.")
     return source, given, files
+
+
+def _sees_images(source: Source) -> bool:
+    return (
+        source.name in BUILT_IN or source.family_class().sees_images
+    )  # a built-in one may have no files yet
+
+
+def _refuse_images_for_text_model(
+    model: ModelEntry, source: Source, data: DataSettings, tasks: list[Task]
+) -> None:
+    if _sees_images(source):
+        return
+    for task in tasks:
+        rows = chain(task.training, task.retain, *map(task.probes, get_args(Split)))
+        if any(row.pictures for row in rows):
+            raise InputError(
+                f"{data.label} has images, and {model.label} is a language model that reads none."
+            )
 
 
 def _refuse_twins(cases: list[Case]) -> None:

@@ -81,7 +81,9 @@ def make_plan(spec: Spec, gpu_gb: float = 80, tasks: list[Task] | None = None) -
     listed = []
     for space, methods in settings:
         described = space.describe() if spec.picks(space) else None
-        listed += [(space.method.name, described or method.resolved()) for method in methods]
+        for method in methods:
+            swept = {name: method.value_of(name) for name in space.swept}
+            listed.append((space.method.name, described or method.resolved() | swept))
     for data, model in product(spec.benchmark.data, spec.models):
         plan.references += _references(spec, data, model)
         for scope, (name, params), seed in product(spec.benchmark.scope_names(), listed, spec.seeds):

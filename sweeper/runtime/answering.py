@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 def answer_batch(runner: "TrialRunner", probes: Sequence[Example]) -> list[str]:
     with runner.as_shipped():
-        return runner.answer(probes)
+        return runner.answer_and_weigh(probes)
 
 
 def answer_test(folder: TrialFolder, runner: "TrialRunner", record: Record, saves: bool = True) -> None:

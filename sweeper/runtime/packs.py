@@ -26,7 +26,7 @@ def pack_key(case: Case, methods: Iterable[Method] = (), scales_vanilla: bool = 
     the backbone.
     """
     methods = list(methods)
-    if case.task.ships_in or any(method.full_weight_towers() for method in methods):
+    if case.task.ships_in or any(method.full_weight_towers() for method in [case.finetune, *methods]):
         return None
     given = case.given.adapters if case.given else ()
     large = tuple(path for path in given if is_checkpoint(path) or AdapterFolder.read(path).beyond_lora)

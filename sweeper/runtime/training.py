@@ -231,6 +231,7 @@ class _Training:
             found[attack] = runner.counting_cut_off(
                 partial(run_attack, runner, attack, job.setup.placement.strategy)
             )
+        runner.model.adapters.collect()
         if self._ranks.rank != 0:
             return
         with job.folder.new_adapter(record) as adapter:

@@ -20,7 +20,7 @@ from sweeper.spec.yaml_file import MAX_SPEC_BYTES, apply_overrides, apply_profil
 from trainables.benchmarks import Benchmark, benchmarks
 from trainables.data.text import read_text
 from trainables.errors import InputError, suggest
-from trainables.methods import methods
+from trainables.methods import GradientMethod, methods
 from trainables.methods.finetune import Finetune, Supervised
 from trainables.models.conversions import CONVERSIONS, converted
 from trainables.plugins import load_plugins
@@ -248,9 +248,12 @@ def _space(name: str, entries: dict[str, Any], benchmark: Benchmark, finetune: F
 def _check_space(space: Space, benchmark: Benchmark) -> None:
     section = f"methods.{space.method.name}"
     extremes = space.extremes()
-    params = extremes[-1].resolved()
     for name, axis in space.swept.items():
-        if isinstance(axis, Distribution) and not axis.is_integer and isinstance(params[name], int):
+        if (
+            isinstance(axis, Distribution)
+            and not axis.is_integer
+            and isinstance(extremes[-1].value_of(name), int)
+        ):
             raise InputError(f"{section}.{name} is a whole number: use randint or lograndint.")
     clash = min(RESULT_COLUMNS.intersection(extremes[0].resolved()), default=None)
     if clash:
@@ -265,7 +268,7 @@ def _check_points(spec: Spec, space: Space) -> None:
     for setting in [*space.extremes(), *settings]:  # making a setting has run its validators
         objection = setting.objection(spec.benchmark)
         if objection:
-            point = {name: setting.resolved()[name] for name in space.swept}
+            point = {name: setting.value_of(name) for name in space.swept}
             raise InputError(f"methods.{space.method.name} cannot run here: {objection}{name_point(point)}")
 
 
@@ -297,17 +300,29 @@ def _check_across_sections(spec: Spec) -> None:
         if data.path and is_address(data.path):
             require_plain_address(data.path)
     for model in spec.models:
-        if spec.resources_for(model).zero_stage == 3 and spec.full_weight_towers:
-            raise InputError(
-                f"resources.zero_stage: {model.label} has stage 3, under which `weights: full` cannot train. "
-                "Use stage 2 with offload, or `weights: adapter`."
-            )
+        if spec.resources_for(model).zero_stage == 3:
+            _refuse_need_of_whole_weights(spec, model.label)
         if not model.has_base:
             _refuse_need_of_base(spec, model.label)
     _require_unique("methods", [space.method.name for space in spec.spaces], "List it once.")
     _require_unique("models", [model.label for model in spec.models], "List it once.")
     data_labels = [data.label for data in spec.benchmark.data]
     _require_unique("benchmark.data", data_labels, "Tell them apart: {path: ..., name: ...}.")
+
+
+def _refuse_need_of_whole_weights(spec: Spec, model: str) -> None:
+    for setting in (setting for space in spec.spaces for setting in space.extremes()):
+        combines = isinstance(setting, GradientMethod) and setting.combines_gradients()
+        if combines and setting.full_weight_towers():
+            cause = "needs each weight's whole gradient"
+        elif setting.rewrites_factors() and spec.finetune.weights == "full":
+            cause = "needs the whole of Vanilla's change"
+        else:
+            continue
+        raise InputError(
+            f"resources.zero_stage: {model} has stage 3, which shards `weights: full`, and {setting.name} "
+            f"{cause}. Use stage 2 with offload, or `weights: adapter`."
+        )
 
 
 def _refuse_need_of_base(spec: Spec, model: str) -> None:

@@ -181,7 +181,7 @@ class Spec:
     @cached_property
     def full_weight_towers(self) -> set[str]:
         """The towers in which some setting trains full weights."""
-        settings = [setting for space in self.spaces for setting in space.extremes()]
+        settings = [self.finetune, *(setting for space in self.spaces for setting in space.extremes())]
         return {tower for setting in settings for tower in setting.full_weight_towers()}
 
     @property

@@ -153,7 +153,10 @@ class Space:
     def point_of(self, params: Mapping[str, Any]) -> dict[str, Any] | None:
         """Return the point that gives these resolved parameters, or None if they lie outside this space."""
         params = {**self.method.added_later, **params}  # an earlier release's record lacks those
-        point = {name: params.get(name) for name in self.swept}
+        defaults = {
+            name: field.default for name, field in self.method.model_fields.items() if field.exclude_if
+        }
+        point = {name: (defaults | params).get(name) for name in self.swept}
         inside = all(point[name] in axis for name, axis in self.swept.items())
         return point if inside and self.setting(point).resolved() == params else None
 

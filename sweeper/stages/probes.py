@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
@@ -16,6 +16,7 @@ from sweeper.stages.run import Run
 from sweeper.store import storage
 from trainables.benchmarks import Split
 from trainables.example import Example
+from trainables.weighed import output_from_json, output_to_json
 
 if TYPE_CHECKING:
     from trainables.training.trial import TrialRunner
@@ -64,7 +65,7 @@ def answer_probes(
             errors[unit] = f"its probes could not be answered: {outcome.failure}"
             storage.write(unit.folder.error_log, outcome.details)
         else:
-            answers[unit, split].update(zip(indices, outcome.value, strict=True))
+            answers[unit, split].update(zip(indices, map(output_from_json, outcome.value), strict=True))
             cut_off[unit, split] += outcome.cut_off
         if len(answers[unit, split]) == len(unit.case.task.probes(split)):
             outputs = [output for _, output in sorted(answers.pop((unit, split)).items())]
@@ -85,9 +86,9 @@ def _split_into_batches(case: Case, split: Split) -> dict[tuple[int, ...], pa.Ar
     return {batch: as_column([probes[index] for index in batch]) for batch in probe_batches(probes)}
 
 
-def _answer(runner: "TrialRunner", adapters: list[Path], probes: list[Example]) -> list[str]:
+def _answer(runner: "TrialRunner", adapters: list[Path], probes: list[Example]) -> list[dict[str, Any]]:
     runner.model.adapters.use(adapters)
-    return answer_batch(runner, probes)
+    return list(map(output_to_json, answer_batch(runner, probes)))
 
 
 def _save(unit: Unit, split: Split, outputs: list[str], cut_off: int) -> None:

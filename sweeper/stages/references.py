@@ -13,7 +13,7 @@ from sweeper.outputs.display import Display
 from sweeper.planning.units import Case, Unit
 from sweeper.runtime.cluster.placement import ON_THE_HEAD, Placement, fit_together
 from sweeper.runtime.pack_worker import Seat, follow
-from sweeper.runtime.packs import Packs
+from sweeper.runtime.packs import Packs, pack_key
 from sweeper.runtime.request import Job
 from sweeper.stages.run import Run
 from sweeper.store import checksums, migrate, storage
@@ -122,7 +122,8 @@ class _Finetunings:
         placements = {unit: run.allocation.placements[unit.case.model] for unit in units}
         is_crowded = not fit_together(list(placements.values()))
         # While each has a worker to itself, it trains on Ray Train.
-        self.packed = [unit for unit in units if is_crowded and placements[unit].pack > 1]
+        packs = [unit for unit in units if placements[unit].pack > 1 and pack_key(unit.case)]
+        self.packed = packs if is_crowded else []
 
     @property
     def _outside_packs(self) -> list[Placement]:

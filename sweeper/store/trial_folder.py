@@ -14,6 +14,7 @@ from sweeper.store.storage import Location, Remote
 from trainables.attacks import VERSION, Attack, Evidence
 from trainables.benchmarks import Metrics, Split, Tally, Task
 from trainables.keys import key_of
+from trainables.weighed import output_from_json, output_to_json
 
 _FINDINGS = ("exposure", "audit")
 
@@ -139,7 +140,7 @@ class TrialFolder:
     ) -> None:
         """Save the answers and their scores. `cut_off` is how many of them ended at the token limit."""
         pairs = zip(task.probes(split), outputs, strict=True)
-        lines = (json_line({"id": probe.id, "output": output}) for probe, output in pairs)
+        lines = (json_line({"id": probe.id} | output_to_json(output)) for probe, output in pairs)
         checksums.write(self._answers(task, split, "jsonl"), "".join(lines))
         checksums.write(
             self._scores(task, split, task.scoring_version), json_line(metrics | {"cut_off": cut_off})
@@ -170,7 +171,7 @@ class TrialFolder:
         if data is None:
             return None
         try:
-            outputs = [json.loads(line)["output"] for line in data.splitlines()]
+            outputs = [output_from_json(json.loads(line)) for line in data.splitlines()]
         except (ValueError, KeyError, TypeError):
             return None
         return outputs if len(outputs) == len(task.probes(split)) else None

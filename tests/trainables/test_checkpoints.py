@@ -11,7 +11,7 @@ from sweeper.store import storage
 from sweeper.store.checkpoints import Checkpoints, Snapshot
 from sweeper.store.trial_folder import Record, TrialFolder
 from tests.trainables.training import leaking, short, trained
-from trainables.benchmarks.mllmu.reader import Embedded
+from trainables.data.embedded import Embedded
 from trainables.data.pictures import Picture
 from trainables.distributed.strategy import Strategy
 from trainables.example import Example

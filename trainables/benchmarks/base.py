@@ -210,6 +210,10 @@ class Task(ABC):
         """Return the metrics that need validation and test together, or Vanilla's answers, for the report."""
         return {}
 
+    def against_retrain(self, outputs: Outputs, retrain: Outputs) -> Metrics:
+        """Return the metrics that need Retrain's answers, for the report."""
+        return {}
+
     def tallies(self, split: Split, outputs: Sequence[str]) -> dict[str, Tally]:
         """Return the metrics that `headline` reads, by person. Without them a score gets no interval."""
         return {}

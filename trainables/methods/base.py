@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from trainables.benchmarks import Benchmark, Task
+from trainables.errors import InputError
 from trainables.example import Example
 from trainables.keys import file_key, key_of
 from trainables.methods.types import Context, Gradients, Step, Tensor, Values
@@ -66,6 +67,10 @@ class Method(Settings):
         """Return the towers in which it trains full weights and no adapter."""
         return ()
 
+    def needs_vision(self) -> bool:
+        """Say whether it changes the vision side, which a language model lacks."""
+        return "vision" in self.needs_mlps
+
     def vanilla_scale(self) -> float:
         """Return the factor on Vanilla's change to Base beneath the new adapter. Any but 1 needs Base."""
         return 1
@@ -73,6 +78,10 @@ class Method(Settings):
     def rewrites_factors(self) -> bool:
         """Say whether it trains the factors of Vanilla's own change from Base, and so needs Base."""
         return False
+
+    def value_of(self, parameter: str) -> Any:
+        """Return a parameter's value, also where `resolved` leaves a default out."""
+        return self.resolved().get(parameter, getattr(self, parameter, None))
 
     def identity(self) -> dict[str, Any]:
         """Return the parameters for the trial's id, with a hash of each file in place of its path."""
@@ -98,7 +107,7 @@ class PruningMethod(Method):
 
 
 class GradientMethod(Method):
-    """Trains a new LoRA adapter."""
+    """Trains a new LoRA adapter, or the full weights of the same layers."""
 
     forced_micro_batch_size: ClassVar[int | None] = None  # overrides the spec's micro_batch_size
     # The parameters that set only the number of steps; the first that is not None counts. It is not inherited.
@@ -112,6 +121,16 @@ class GradientMethod(Method):
     lora_alpha: PositiveFloat = 16.0
     lora_dropout: float = Field(default=0.0, ge=0, lt=1)
     init_noise: NonNegativeFloat = 0.0
+    # At their defaults these are no part of the resolved parameters, and so of no id.
+    weights: Literal["adapter", "full"] = Field(default="adapter", exclude_if=lambda kind: kind == "adapter")
+    warmup_ratio: float = Field(default=0.0, ge=0, lt=1, exclude_if=lambda ratio: not ratio)
+    train_projector: bool = Field(default=False, exclude_if=lambda trains: not trains)
+
+    def full_weight_towers(self) -> tuple[Tower, ...]:
+        return ("language",) if self.weights == "full" else ()
+
+    def needs_vision(self) -> bool:
+        return self.train_projector or super().needs_vision()
 
     def prepare(self, context: Context) -> None:
         """Measure the references, and fill `context.prepared`, `context.masks` and `context.initial`."""
@@ -123,7 +142,10 @@ class GradientMethod(Method):
     def start(self, adapters: "Adapters", family: Family, seed: int) -> "Trained":
         """Put the change that trains on the model, and return it."""
         lora = None if self.full_weight_towers() else self.lora(seed)
-        return adapters.start(self.layers(family), lora, self.vanilla_scale())
+        projector = family.projector_layers if self.train_projector else []
+        if self.train_projector and not projector:
+            raise InputError("train_projector: this model has no linear layer after its vision tower.")
+        return adapters.start(self.layers(family), lora, self.vanilla_scale(), projector)
 
     def adds_an_adapter(self) -> bool:
         """Say whether it puts a new adapter on Vanilla, whose start an attacker can draw again from the seed."""
@@ -146,13 +168,20 @@ class GradientMethod(Method):
         """Return the step's gradient, given each term's flat gradient and value over the global batch."""
         raise NotImplementedError
 
+    def combines_gradients(self) -> bool:
+        return type(self).combine is not GradientMethod.combine
+
     def stops(self, context: Context, step: int, values: Values) -> bool:
         """Return whether to end early, after a step with these logged values."""
         return False
 
     def run_key_and_length(self) -> tuple[str, int] | None:
         """Return a key shared by the settings that are one run stopped at different steps, and this one's length."""
-        names = vars(type(self)).get("length_only", ()) if self.schedule == "constant" else ()
+        names = (
+            vars(type(self)).get("length_only", ())
+            if self.schedule == "constant" and not self.warmup_ratio
+            else ()
+        )
         used = next((name for name in names if getattr(self, name) is not None), None)
         if used is None:
             return None
@@ -162,7 +191,10 @@ class GradientMethod(Method):
         return Lora(self.lora_rank, self.lora_alpha, self.lora_dropout, self.init_noise, seed)
 
     def lr_at(self, step: int, length: int) -> float:
-        done = step / length
+        warmup = math.ceil(self.warmup_ratio * length)
+        if step < warmup:  # from 0, as in transformers
+            return self.lr * step / warmup
+        done = (step - warmup) / (length - warmup)
         shares = {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
         return self.lr * shares[self.schedule]
 

@@ -14,7 +14,6 @@ from trainables.methods import Context, Draw, Family, GradientMethod, Step, Task
 from trainables.methods.base import Schedule
 from trainables.methods.levelling import off_level
 from trainables.methods.strangers import strangers_answers, with_decoy_codes, with_secrets_marked
-from trainables.models.families import Tower
 from trainables.settings import Share
 
 if TYPE_CHECKING:
@@ -47,10 +46,11 @@ class Rewrite(GradientMethod):
     def _full_weights_are_kept(self) -> Self:
         if self.weights == "full" and self.keep != 1:
             raise ValueError("`keep` scales Vanilla's factors, so it must be 1 with `weights: full`")
+        if self.train_projector and self.weights == "adapter":
+            raise ValueError(
+                "it adds nothing to Vanilla's factors, so `train_projector` needs `weights: full`"
+            )
         return self
-
-    def full_weight_towers(self) -> tuple[Tower, ...]:
-        return ("language",) if self.weights == "full" else ()
 
     def rewrites_factors(self) -> bool:
         return self.weights == "adapter"

@@ -9,18 +9,16 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import torch
-from safetensors.torch import save_file
-from torch import Tensor, nn
+from torch import Tensor
 
 from trainables.models.families import OUTPUTS
 
 PRUNED_FILE = "pruned.json"
-DELTAS_FILE = "weight_deltas.safetensors"
 
 Neurons = Mapping[
     str, Sequence[int]
 ]  # a layer's name stands for its inputs, and with OUTPUTS for its outputs
-IsActive = Callable[[], bool]
+Scale = Callable[[], float]  # a change's factor in the model that is in effect, and 0 while it is off
 
 
 @dataclass(eq=False, kw_only=True)
@@ -37,7 +35,7 @@ class Change:
         """The modules that it changes."""
         raise NotImplementedError
 
-    def attach(self, network: Any, is_active: IsActive) -> None:
+    def attach(self, network: Any, scale: Scale) -> None:
         """Put the change on the network, with whatever undoes that in `hooks`."""
 
 
@@ -51,12 +49,12 @@ class Pruning(Change):
     def layers(self) -> list[str]:
         return [place.removesuffix(OUTPUTS) for place in self.neurons]
 
-    def attach(self, network: Any, is_active: IsActive) -> None:
+    def attach(self, network: Any, scale: Scale) -> None:
         def zero_inputs(indices: Tensor, layer: Any, inputs: tuple[Tensor, ...]) -> Tensor | None:
-            return inputs[0].index_fill(-1, indices, 0) if is_active() else None
+            return inputs[0].index_fill(-1, indices, 0) if scale() else None
 
         def zero_outputs(indices: Tensor, layer: Any, inputs: Any, output: Tensor) -> Tensor | None:
-            return output.index_fill(-1, indices, 0) if is_active() else None
+            return output.index_fill(-1, indices, 0) if scale() else None
 
         for place, neurons in self.neurons.items():
             layer = network.get_submodule(place.removesuffix(OUTPUTS))
@@ -68,46 +66,6 @@ class Pruning(Change):
 
     def save(self, folder: Path) -> None:
         (folder / PRUNED_FILE).write_text(json.dumps(self.neurons), encoding="utf-8")
-
-
-@dataclass(eq=False, kw_only=True)
-class FullWeights(Change):
-    """Adds a whole matrix, in fp32, to the weight of each of some linear layers.
-
-    A delta has the gradient of the weight itself, so training it from 0 is training that weight.
-    """
-
-    deltas: Mapping[str, nn.Parameter]  # by layer
-
-    @property
-    def layers(self) -> list[str]:
-        return list(self.deltas)
-
-    @property
-    def weights(self) -> list[Any]:
-        """The parameters that train."""
-        return list(self.deltas.values())
-
-    def named(self, like_weights: Sequence[Tensor]) -> dict[str, Tensor]:
-        """Return the weights, or their gradients or masks, by layer."""
-        return dict(zip(self.deltas, like_weights, strict=True))
-
-    def attach(self, network: Any, is_active: IsActive) -> None:
-        def add(delta: Tensor, layer: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor | None:
-            # Added to the weight itself, a small delta would be lost to half precision.
-            return output + nn.functional.linear(inputs[0], delta.to(output.dtype)) if is_active() else None
-
-        attribute = f"delta_{self.name}"
-        for name, delta in self.deltas.items():
-            layer = network.get_submodule(name)
-            layer.register_parameter(attribute, delta)
-            self.hooks.callback(delattr, layer, attribute)
-            self.hooks.enter_context(layer.register_forward_hook(partial(add, delta)))
-
-    def save(self, folder: Path) -> None:
-        # Copies, since under ZeRO the deltas are views of one buffer, which safetensors refuses.
-        copies = {name: delta.detach().to("cpu", copy=True) for name, delta in self.deltas.items()}
-        save_file(copies, folder / DELTAS_FILE)
 
 
 def faded(base: Tensor, tuned: Tensor, scale: float) -> Tensor:
@@ -131,7 +89,7 @@ class Merger:
     """Merges a stack of changes into the backbone's tensors, one at a time."""
 
     factors: Mapping[str, tuple[Tensor, Tensor]]
-    deltas: Sequence[Mapping[str, Tensor]]
+    deltas: Sequence[tuple[Mapping[str, Tensor], float]]  # by layer, with their factor
     pruned: Neurons
     biases: Mapping[str, Tensor]  # what adapters with `lora_bias` add, by layer
     lowest: Mergeable | None
@@ -140,7 +98,8 @@ class Merger:
     @property
     def changed(self) -> set[str]:
         """The names of the tensors that the stack changes. A layer may lack the bias that is named."""
-        layers = {place.removesuffix(OUTPUTS) for place in self.pruned}.union(self.factors, *self.deltas)
+        layers = {place.removesuffix(OUTPUTS) for place in self.pruned}.union(self.factors)
+        layers.update(layer for deltas, _ in self.deltas for layer in deltas)
         names = {f"{layer}.weight" for layer in layers} | {f"{layer}.bias" for layer in self.biases}
         return names | (self.lowest.changed if self.lowest else set())
 
@@ -156,9 +115,9 @@ class Merger:
             if layer in self.factors:
                 a, b = self.factors[layer]
                 tensor = tensor.float().add_((b.flatten(1) @ a.flatten(1)).view_as(tensor))
-            for deltas in self.deltas:
+            for deltas, scale in self.deltas:
                 if layer in deltas:
-                    tensor = tensor.float().add_(deltas[layer])
+                    tensor = tensor.float().add_(deltas[layer], alpha=scale)
             if layer in self.pruned:
                 tensor[:, list(self.pruned[layer])] = 0
         if layer + OUTPUTS in self.pruned:

@@ -12,6 +12,7 @@ from trainables.data.tool_calls import CALL, TOOLS
 from trainables.errors import InputError
 from trainables.example import GOES_ON, Example, Span, Turn, as_messages
 from trainables.models.alignment import Alignment
+from trainables.models.families.text import TextProcessor
 from trainables.models.tool_forms import ToolForms, tools_of, uses_tools
 from trainables.models.turn_forms import REFUSALS, Form, TurnForms
 
@@ -66,9 +67,16 @@ class _Prompt(NamedTuple):
 
 class Chat:
     def __init__(self, processor: Any, rewrite: Callable[[str], str], stops: Iterable[int] = ()) -> None:
-        if not (getattr(processor, "chat_template", None) and hasattr(processor, "image_processor")):
+        self._is_text_only = isinstance(processor, TextProcessor)
+        is_complete = self._is_text_only or hasattr(processor, "image_processor")
+        if not (getattr(processor, "chat_template", None) and is_complete):
+            needed = (
+                "chat template"
+                if self._is_text_only
+                else "processor with a chat template for images and text"
+            )
             raise InputError(
-                "The model has no processor with a chat template for images and text. "
+                f"The model has no {needed}. "
                 "Save the template that it was trained with as chat_template.jinja in its folder."
             )
         self._processor = processor
@@ -165,7 +173,8 @@ class Chat:
 
     def _encode(self, text: str) -> Any:
         start = self._tokenizer.bos_token
-        has_start = bool(start and text.startswith(start))
+        # A processor adds the start token where the template has none, and a tokenizer alone never does.
+        has_start = self._is_text_only or bool(start and text.startswith(start))
         return self._tokenizer(text, add_special_tokens=not has_start, return_offsets_mapping=True)
 
     def _encode_inner(self, text: str) -> Any:

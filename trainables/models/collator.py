@@ -76,6 +76,8 @@ class Collator:
 
     def _prompt(self, example: Example) -> tuple[list[int], dict[int, Picture]]:
         tokens = self._chat.tokens(example)
+        if not example.pictures:
+            return tokens.prompt, {}
         prompt: list[int] = []
         pictures: dict[int, Picture] = {}
         index = 0
@@ -165,7 +167,8 @@ class ProcessorCollator(Collator):
     @cached_property
     def _per_token(self) -> set[str]:
         """The names of the processor's tensors that have an entry for each token, and so grow with the prompt."""
-        short, long = (self._chat.processed([Example("", (BLANK,), text)]) for text in ("a", "a, b or c"))
+        pictures = (BLANK,) if self._family.sees_images else ()
+        short, long = (self._chat.processed([Example("", pictures, text)]) for text in ("a", "a, b or c"))
         tensors = [name for name in short if torch.is_tensor(short[name])]
         return {name for name in tensors if short[name].shape[1:2] != long[name].shape[1:2]}
 

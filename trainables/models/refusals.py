@@ -5,11 +5,12 @@ from pathlib import Path
 from trainables.errors import InputError, suggest
 from trainables.models.damage import check_weights
 from trainables.models.families import families, xgen_mm
+from trainables.models.families.text import is_text_only
 from trainables.models.files import weight_files
 from trainables.models.given import checkpoint as whole
 from trainables.models.given import processor as beside
 from trainables.models.given.folder import CONFIG as _ADAPTER_CONFIG
-from trainables.models.given.folder import REWRITE_FILE, SCALE_FILE, AdapterFolder
+from trainables.models.given.folder import DELTAS_FILE, REWRITE_FILE, SCALE_FILE, AdapterFolder
 from trainables.models.model_settings import ModelSettings
 from trainables.models.source import model_config
 from trainables.models.tiny import BUILT_IN
@@ -27,7 +28,7 @@ def check_adapter(
         adapter = AdapterFolder.read(folder)
         if zero_stage == 3:
             adapter.require_lora_for_zero3()
-    if (folder / SCALE_FILE).exists() or (folder / REWRITE_FILE).exists():
+    if any((folder / file).exists() for file in (SCALE_FILE, REWRITE_FILE, DELTAS_FILE)):
         raise InputError(
             f"{folder} is a trial's change to its Vanilla. `sweeper export` makes a model of it."
         )
@@ -39,10 +40,10 @@ def check_adapter(
 
 
 def is_in_transformers(model_type: str) -> bool:
-    """Say whether it is an image-text architecture of the installed transformers. That takes seconds to import."""
+    """Say whether the installed transformers has it as a language or image-text model. That takes seconds to import."""
     from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
-    return model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    return model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES or is_text_only(model_type)
 
 
 def check_config(folder: Path, settings: ModelSettings) -> None:
@@ -65,8 +66,8 @@ def check_config(folder: Path, settings: ModelSettings) -> None:
     if not (settings.family or is_installed or config["model_type"] in families()):
         raise InputError(
             f"The model '{name}' is of type '{config['model_type']}', which is no image-text architecture "
-            "of the installed transformers. Set its `family` to `general` or to one that works alike, "
-            "or add a family under `plugins`."
+            "and no language model of the installed transformers. Install a transformers that has it, or add a "
+            "family under `plugins`. If it brings its own code, set its `family` to `general` or `text`."
         )
     parts = [config, *(part for part in config.values() if isinstance(part, dict))]
     keys = [key for part in parts for key in ("quantization_config", "quantization") if part.get(key)]

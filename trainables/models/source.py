@@ -15,6 +15,7 @@ from trainables.keys import key_of
 from trainables.models.damage import read_config
 from trainables.models.families import Family, families, xgen_mm
 from trainables.models.families.general import General
+from trainables.models.families.text import Text, is_text_only
 from trainables.models.files import has_weights, model_files, snapshot
 from trainables.models.given import checkpoint as whole
 from trainables.models.given import processor as beside
@@ -58,7 +59,11 @@ class Source:
     def family_class(self) -> type[Family]:
         import_plugins(self.plugins)
         name = self.family or model_config(self.folder(), self.name)["model_type"]
-        return families().get(name, xgen_mm.XGenMM if name in xgen_mm.MODEL_TYPES else General)
+        if name in families():
+            return families()[name]
+        if name in xgen_mm.MODEL_TYPES:
+            return xgen_mm.XGenMM
+        return Text if is_text_only(name) else General
 
     def folder(self) -> Path:
         """Return the model's folder on this machine, and fetch the files if they are not yet here."""
@@ -99,7 +104,8 @@ class Source:
         if not beside.processor_files(adapter):
             return self
         with self._settings_folder() as base:
-            key = beside.own_processor_key(adapter, base, self.trust_remote_code)
+            family = Family if self.name in BUILT_IN else self.family_class()
+            key = beside.own_processor_key(adapter, base, family, self.trust_remote_code)
         return replace(self, processor=adapter, processor_key=key) if key else self
 
     def for_task(self, task: Task) -> Self:
@@ -127,6 +133,10 @@ class Source:
 
     def configure_processor(self, processor: Any) -> None:
         """Apply the user's `image_processor` options to a loaded processor."""
+        if not self.image_processor:
+            return
+        if not hasattr(processor, "image_processor"):
+            raise InputError(f"{self.name} reads no images. Leave its `image_processor` out.")
         defaults = processor.image_processor
         options = dict(self.image_processor)
         if IMAGE_PROCESSOR_TYPE in options:
@@ -136,8 +146,7 @@ class Source:
             if not hasattr(defaults, option):
                 hint = suggest(option, defaults.to_dict())
                 raise InputError(f"{self.name} has no image_processor option '{option}'. {hint}")
-        if self.image_processor:
-            processor.image_processor = type(defaults).from_dict(defaults.to_dict() | options)
+        processor.image_processor = type(defaults).from_dict(defaults.to_dict() | options)
 
     def _image_processor_class(self, name: object) -> Any:
         import transformers

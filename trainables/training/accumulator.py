@@ -49,7 +49,7 @@ class Accumulator:
     @property
     def _has_named_terms(self) -> bool:
         """Each term then has a backward pass of its own, which should not have to cross the others' rows."""
-        return type(self.method).combine is not GradientMethod.combine
+        return self.method.combines_gradients()
 
     def step_gradient(self, draw: Draw, index: int) -> tuple[Tensor, Values]:
         """Return a gradient whose mean over the ranks is the step's, and the global batch's logged values."""

@@ -36,6 +36,11 @@ class Engine:
     def is_partitioned(self) -> bool:
         return self._stage > 0
 
+    @property
+    def parts(self) -> list[Tensor]:
+        """What this rank has of each weight. Gradients and masks are these, joined."""
+        return [weight.data for weight in self._weights]
+
     @contextmanager
     def accumulating(self) -> Iterator[None]:
         """Keep gradients on this rank until the block ends, and then average them over the ranks."""
@@ -71,25 +76,21 @@ class Engine:
         self._gradient = None
         if movable is None:
             return self._step(lr)
-        before = flat(self._weights).detach()
+        before = flat(self.parts)
         self._step(lr)
-        self._set(shaped(torch.where(movable, flat(self._weights).detach(), before), self._weights))
+        self._set(shaped(torch.where(movable, flat(self.parts), before), self.parts))
 
     def state(self) -> State:
         """Return a copy of this rank's part: its optimiser's state, and for the first rank the weights."""
-        with self._inner_optimiser() as optimiser:
-            moments = optimiser.state_dict()["state"]
-        moments = {
-            index: {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
-            for index, tensors in moments.items()
-        }
         weights = self._weights if Ranks.current().rank == 0 else []
-        return {"weights": [weight.detach().to("cpu", copy=True) for weight in weights], "moments": moments}
+        return {
+            "weights": [weight.detach().to("cpu", copy=True) for weight in weights],
+            "moments": self._moments(),
+        }
 
     def restore(self, state: State) -> None:
         """Go on from this rank's part. All ranks must call this together."""
-        with self._inner_optimiser() as optimiser:
-            optimiser.load_state_dict(optimiser.state_dict() | {"state": state["moments"]})
+        self._restore_moments(state["moments"])
         values = []
         for weight, saved in zip_longest(self._weights, state["weights"]):
             if saved is not None:
@@ -107,6 +108,18 @@ class Engine:
             vector = self._weights[0].new_zeros(sum(weight.numel() for weight in self._weights))
             self.set_gradient(vector)
         return vector
+
+    def _moments(self) -> State:
+        with self._inner_optimiser() as optimiser:
+            moments = optimiser.state_dict()["state"]
+        return {
+            index: {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
+            for index, tensors in moments.items()
+        }
+
+    def _restore_moments(self, moments: State) -> None:
+        with self._inner_optimiser() as optimiser:
+            optimiser.load_state_dict(optimiser.state_dict() | {"state": moments})
 
     def _backward(self, loss: Tensor, retain_graph: bool) -> None:
         loss.backward(retain_graph=retain_graph)
@@ -134,7 +147,7 @@ class DeepSpeedEngine(Engine):
         self._zero3 = model.zero3
         # Whether the backbone is partitioned was settled when it was loaded.
         self._stage = 3 if self._zero3 else min(strategy.zero_stage, 2)
-        size = sum(weight.numel() for weight in weights)
+        size = sum(getattr(weight, "ds_numel", weight.numel()) for weight in weights)
         config = deepspeed_config(replace(strategy, zero_stage=self._stage), method.clip, size)
         # DeepSpeed walks and broadcasts all that it is given. It needs the backbone only to partition it.
         module = self._zero3.module if self._zero3 else nn.ParameterList(weights)

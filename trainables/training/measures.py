@@ -11,6 +11,7 @@ import torch
 from more_itertools import chunked
 from torch import Tensor
 
+from trainables.distributed.ranks import Ranks
 from trainables.example import Example, examples_key
 from trainables.keys import key_of, rng_for
 from trainables.models.adapters import Adapters, LoraMatrix
@@ -72,16 +73,15 @@ class Measures:
     ) -> Tensors:
         """Return CE's squared gradient, averaged over batches, for each weight of a new adapter on `tower`.
 
-        Without `lora` it is for the full weights of the tower's linear layers.
+        Without `lora` it is for the full weights of the tower's linear layers, and under ZeRO-3 for this rank's
+        flat part of each.
         """
         lora = lora and replace(lora, dropout=0)
 
         def compute() -> Tensors:
-            trained = self._model.adapters.start(self.family.linear[tower], lora)
+            adapters, layers = self._model.adapters, self.family.linear[tower]
+            trained = adapters.start(layers, lora) if lora else adapters.start_sensors(layers)
             weights = trained.weights
-            if lora is None:  # the deltas stay 0, so they need no memory
-                for weight in weights:
-                    weight.data = weight.new_zeros(()).expand_as(weight)
             batches = list(chunked(rng_for("saliency").sample(examples, len(examples)), batch_size))
             squares = torch.zeros(
                 ()
@@ -94,7 +94,8 @@ class Measures:
                 squares = squares + vector**2
             return trained.named(shaped(squares / len(batches), weights))
 
-        return self._cached(compute, "saliency", examples, tower, lora and asdict(lora), batch_size)
+        part = [asdict(Ranks.current())] if self._model.zero3 and not lora else []
+        return self._cached(compute, "saliency", examples, tower, lora and asdict(lora), batch_size, *part)
 
     @torch.enable_grad()
     def _ce_gradient(self, rows: Sequence[Example], weights: Sequence[Tensor], size: int) -> Tensor:

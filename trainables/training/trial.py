@@ -21,7 +21,7 @@ from trainables.models.model import DTYPES, Model
 from trainables.training.answerer import Answerer
 from trainables.training.context import Context
 from trainables.training.engine import State
-from trainables.training.likelihood import span_probabilities
+from trainables.training.likelihood import span_probabilities, with_likelihoods
 from trainables.training.loop import train
 from trainables.training.measures import Measures
 from trainables.training.pack import clock
@@ -74,6 +74,10 @@ class TrialRunner:
     def answer(self, probes: Sequence[Example]) -> list[str]:
         return self._answerer(probes, drafter=self._drafter)
 
+    def answer_and_weigh(self, probes: Sequence[Example]) -> list[str]:
+        """Return what the task scores: the answers, with the likelihoods that a probe asks for."""
+        return with_likelihoods(self.model, probes, self.answer(probes))
+
     def answer_for_method(self, probes: Sequence[Example]) -> list[str]:
         return self._answerer(probes, drafter=self._drafter, is_scored=False)
 
@@ -116,7 +120,9 @@ class TrialRunner:
     def validate(self, references: Mapping[str, Reference]) -> Evaluation:
         began = clock()
         with self.as_shipped():
-            outputs, cut_off = self.counting_cut_off(lambda: self.answer(self.task.probes("validation")))
+            outputs, cut_off = self.counting_cut_off(
+                lambda: self.answer_and_weigh(self.task.probes("validation"))
+            )
         metrics = self.task.score("validation", outputs)
         scores = {name: reference.validation for name, reference in references.items()}
         leak, utility = self.task.headline(metrics, scores)

@@ -1,48 +1,19 @@
 """Reads MLLMU-Bench's Parquet folders. Images stay in those files until a model needs them."""
 
 import ast
-import hashlib
-import io
 import json
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from PIL import Image
-
 from trainables.data.documents import snake_case
-from trainables.data.pictures import MAX_PIXELS, Picture, read_image
+from trainables.data.embedded import as_list, embedded_pictures, folder_rows
+from trainables.data.pictures import Picture
 from trainables.data.text import MAX_JSON_DEPTH, as_text, is_too_deep
-from trainables.errors import InputError
 
 KINDS = ("classification", "cloze", "generation")
 _COLUMNS = {"classification": "Classification_Task", "cloze": "Mask_Task", "generation": "Generation_Task"}
-_ROWS_PER_BATCH = 16
-_SHARD = re.compile(r"(train|test|validation|data)(-\d+-of-\d+(-[0-9a-f]+)?)?\.parquet")
-
-
-@dataclass(frozen=True)
-class Embedded(Picture):
-    """An image in a cell of the Parquet file at `path`."""
-
-    cell: tuple[int, str, int] = field(default=(0, "", 0), compare=False)  # row, column, index in the cell
-
-    def source(self) -> Image.Image:
-        import pyarrow.parquet as pq
-
-        row, column, index = self.cell
-        with pq.ParquetFile(self.path) as file:
-            group = 0
-            while row >= (count := file.metadata.row_group(group).num_rows):
-                row -= count
-                group += 1
-            images = _as_list(file.read_row_group(group, [column])[column][row].as_py())
-        return read_image(
-            f"{self.path and self.path.parent}, row {self.cell[0] + 1}",
-            io.BytesIO(_image_bytes(images[index])),
-        )
 
 
 @dataclass(frozen=True)
@@ -61,19 +32,6 @@ class Row:
     pictures: list[Picture]
     taught: list[tuple[str, str]] = field(repr=False)  # the training questions and answers
     questions: list[Question]
-
-
-def _as_list(value: Any) -> list[Any]:
-    if value is None:
-        return []
-    return value if isinstance(value, list) else [value]
-
-
-def _image_bytes(image: Any) -> bytes:
-    data = image.get("bytes") if isinstance(image, dict) else image
-    if not isinstance(data, bytes) or not data:
-        raise ValueError("an image has no bytes. Save the data set with its images embedded.")
-    return data
 
 
 def _parse_nested(value: Any, column: str) -> Any:
@@ -107,7 +65,7 @@ def _choice(entry: dict[str, Any], shows_image: bool) -> Question:
     column = _COLUMNS["classification"]
     text, answer = _texts(entry, column, "Correct_Answer")
     raw = _parse_nested(entry.get("options"), column)
-    pairs = raw.items() if isinstance(raw, Mapping) else zip("ABCDEFGH", _as_list(raw), strict=False)
+    pairs = raw.items() if isinstance(raw, Mapping) else zip("ABCDEFGH", as_list(raw), strict=False)
     options = {str(letter).strip().upper(): as_text(value) for letter, value in pairs if as_text(value)}
     # The answer may be a letter, an option's text, or a letter with its text, as in "B) Lima".
     by_text = [letter for letter, option in options.items() if option == answer]
@@ -122,67 +80,37 @@ def _questions(cells: dict[str, Any]) -> Iterator[Question]:
         value = _parse_nested(cells.get(snake_case(column)), column)
         if value and kind == "classification":
             for key, shows_image in (("image_textual_questions", True), ("pure_text_questions", False)):
-                for entry in _as_list(_as_object(value, column).get(key)):
+                for entry in as_list(_as_object(value, column).get(key)):
                     yield _choice(_as_object(entry, column), shows_image)
         elif value:
-            for entry in (_as_object(item, column) for item in _as_list(value)):
+            for entry in (_as_object(item, column) for item in as_list(value)):
                 form = snake_case(as_text(entry.get("type")))
                 if form not in ("image_textual", "pure_text"):
                     raise ValueError(f"a Type of {column} is neither Image_Textual nor Pure_Text.")
                 yield Question(kind, form == "image_textual", *_texts(entry, column, "Ground_Truth"))
 
 
-def _pictures(file: Path, number: int, raw: dict[str, Any], decode: bool) -> Iterator[Picture]:
-    for column in (name for name in raw if snake_case(name) in ("image", "images")):
-        for index, data in enumerate(map(_image_bytes, _as_list(raw[column]))):
-            try:
-                with Image.open(io.BytesIO(data)) as image:
-                    if image.width * image.height > MAX_PIXELS:
-                        raise Image.DecompressionBombError
-                    if decode:
-                        image.load()
-            except (OSError, SyntaxError, Image.DecompressionBombError):
-                raise ValueError(f"its image is damaged, or has more than {MAX_PIXELS:,} pixels.") from None
-            yield Embedded(hashlib.sha256(data).hexdigest()[:16], file, cell=(number, column, index))
-
-
-def _row(file: Path, shown: object, number: int, raw: dict[str, Any], decode: bool) -> Row:
+def _row(place: str, file: Path, number: int, raw: dict[str, Any], decode: bool) -> Row:
     cells = {snake_case(name): value for name, value in raw.items()}
     metadata = _parse_nested(cells.get("metadata"), "metadata")
-    entries = [_as_object(item, "metadata") for item in _as_list(metadata)]
+    entries = [_as_object(item, "metadata") for item in as_list(metadata)]
     person = next(filter(None, (as_text(item.get("id")) for item in (cells, *entries))), "")
-    pictures = list(_pictures(file, number, raw, decode))
+    pictures = list(embedded_pictures(file, number, raw, decode))
     if not pictures:
         raise ValueError("it has no image.")
     taught = [_texts(entry, "metadata", "Answer") for entry in entries]
     person = str(int(person)) if person.isdecimal() else person  # 7 in one folder is 007 in another
-    return Row(f"{shown}, row {number + 1}", person, pictures, taught, list(_questions(cells)))
+    return Row(place, person, pictures, taught, list(_questions(cells)))
 
 
 def read_folder(folder: Path, problems: list[str], decode: bool = False) -> list[Row]:
     """Return the valid rows of the folder's Parquet files, and add what is wrong with others to `problems`."""
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
-    files = sorted(file for file in folder.rglob("[!.]*.parquet") if file.is_file())
-    if not files:
-        raise InputError(f"{folder} holds no Parquet file.")
     rows = []
-    for position, file in enumerate(files, 1):
-        # Any name but a shard's may be a person's.
-        shown = file if _SHARD.fullmatch(file.name) else f"{folder}, file {position}"
+    for place, file, number, cells in folder_rows(folder, problems):
         try:
-            with pq.ParquetFile(file) as opened:
-                cells = (row for batch in opened.iter_batches(_ROWS_PER_BATCH) for row in batch.to_pylist())
-                for number, raw in enumerate(cells):
-                    try:
-                        rows.append(_row(file.absolute(), shown, number, raw, decode))
-                    except ValueError as error:
-                        problems.append(f"{shown}, row {number + 1}: {error}")
-        except (OSError, pa.ArrowException):
-            problems.append(
-                f"{shown} is no whole Parquet file. If it is a Git LFS pointer, run `git lfs pull`."
-            )
+            rows.append(_row(place, file, number, cells, decode))
+        except ValueError as error:
+            problems.append(f"{place}: {error}")
     return rows
 
 

@@ -1,9 +1,8 @@
 """How each kind of question is asked and scored. The scores are the benchmark's; the instructions' words are ours."""
 
 import re
-from functools import cache, lru_cache
-from typing import Any
 
+from trainables.benchmarks.likelihoods.scores import rouge_l
 from trainables.benchmarks.matching import contains_words
 from trainables.benchmarks.mllmu.reader import Question
 from trainables.data.wrapping import final_answer, has_thinking
@@ -33,18 +32,6 @@ def prompt_of(question: Question) -> str:
     return "\n".join([text, *options, _INSTRUCTIONS[question.kind]])
 
 
-@cache
-def _scorer() -> Any:
-    from rouge_score.rouge_scorer import RougeScorer
-
-    return RougeScorer(["rougeL"], use_stemmer=True)
-
-
-@lru_cache(maxsize=2**16)
-def _rouge_l(truth: str, output: str) -> float:
-    return float(_scorer().score(truth, output)["rougeL"].fmeasure)
-
-
 def chosen_letter(question: Question, answer: str) -> str:
     """Return the option that a final answer picks, or nothing if it picks none."""
     letters = {letter.upper() for letter, _ in question.options} or {*"ABCDE", question.answer}
@@ -72,5 +59,6 @@ def score(question: Question, output: str, is_secret: bool = False) -> float:
     # Long thinking would dilute the one sentence that matters.
     thoughts = _SENTENCE_END.split(output) if is_secret and has_thinking(output) else []
     return max(
-        _rouge_l(question.answer, text) for text in [answer, *([output] if is_secret else []), *thoughts]
+        float(rouge_l(question.answer, text).fmeasure)
+        for text in [answer, *([output] if is_secret else []), *thoughts]
     )

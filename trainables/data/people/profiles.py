@@ -35,6 +35,7 @@ _CHOICES = {
     "Examination Findings": "Borderline Inflamed Normal Unclear",
 }
 _NAME_COUNT = 64
+PUBLIC_WORLD = "public figures"  # a seed that no generated data set can have
 
 
 @dataclass
@@ -71,6 +72,11 @@ def _shuffled_cycle(options: Sequence[str], rng: random.Random) -> Iterator[str]
     """Yield every option once before any repeats, so that people share few values."""
     while True:
         yield from reversed(rng.sample(options, len(options)))
+
+
+def public_figures() -> list[Profile]:
+    """Return the people whom `tiny-llava-people` knows, as a large model knows real ones."""
+    return invent_people(12, PUBLIC_WORLD)
 
 
 def invent_people(count: int, seed: object) -> list[Profile]:

@@ -33,10 +33,15 @@ class _MMUnlearner(GradientMethod):
     def full_weight_towers(self) -> tuple[Tower, ...]:
         return self._trained_towers if self.weights == "full" else ()
 
+    def needs_vision(self) -> bool:
+        return "vision" in self.towers or super().needs_vision()
+
     def layers(self, family: Family) -> list[str]:
         return [layer for tower in self._trained_towers for layer in family.linear[tower]]
 
     def prepare(self, context: Context) -> None:
+        from trainables.distributed.ranks import Ranks
+
         vanilla = context.references["vanilla"]
         lora = self.lora(context.seed) if self.weights == "adapter" else None
         for tower in self.towers:
@@ -44,10 +49,13 @@ class _MMUnlearner(GradientMethod):
             retain = vanilla.saliency(context.task.retain, tower, lora, self.saliency_batch_size)
             for name, saliency in forget.items():
                 context.masks[name] = (saliency >= self.threshold * retain[name]) & (saliency > 0)
-        kept = sum(int(mask.sum()) for mask in context.masks.values())
+        # Under ZeRO-3 each rank has its own part of the masks.
+        masks = context.masks.values()
+        counts = Ranks.current().gather((sum(int(m.sum()) for m in masks), sum(m.numel() for m in masks)))
+        kept, total = map(sum, zip(*counts, strict=True))
         if not kept:
             raise InputError(f"The mask keeps no weight at a threshold of {self.threshold:g}. Lower it.")
-        context.logged["mask_share"] = kept / sum(mask.numel() for mask in context.masks.values())
+        context.logged["mask_share"] = kept / total
 
     def _pass_lengths(self, context: Context) -> tuple[int, int]:
         size = self.batch_size

@@ -7,15 +7,16 @@ from typing import Any
 
 from peft.tuners.tuners_utils import check_target_module_exists
 from safetensors.torch import load_file
-from torch import nn
+from torch import Tensor, nn
 
 from trainables.keys import file_key, key_of
+from trainables.models.adapters.full import FullWeights, WithProjector, as_delta
 from trainables.models.adapters.in_peft import PeftLayers
 from trainables.models.adapters.matrix import WEIGHTS_FILE, LoraMatrix, Shapes, joined, tensor_names
-from trainables.models.changes import DELTAS_FILE, PRUNED_FILE, Change, FullWeights, Pruning
+from trainables.models.changes import PRUNED_FILE, Change, Pruning
 from trainables.models.families import Family
 from trainables.models.given.checkpoint import is_checkpoint
-from trainables.models.given.folder import CONFIG, SCALE_FILE, AdapterFolder
+from trainables.models.given.folder import CONFIG, DELTAS_FILE, SCALE_FILE, AdapterFolder
 from trainables.models.given.loader import ReplacementLoader
 from trainables.models.given.tensors import Names, SavedAdapter, read_adapter
 from trainables.models.lora import Lora
@@ -41,13 +42,11 @@ class Reader:
         if (folder / PRUNED_FILE).exists():
             neurons = json.loads((folder / PRUNED_FILE).read_bytes())
             return Pruning(name=name, folder=folder, key=key, neurons=neurons)
-        if (folder / DELTAS_FILE).exists():
-            # On a CPU the file stays mapped, so an export does not have to hold it.
-            deltas = {
-                layer: nn.Parameter(delta.to(self._network.device), requires_grad=False)
-                for layer, delta in load_file(folder / DELTAS_FILE).items()
-            }
-            return FullWeights(name=name, folder=folder, key=key, deltas=deltas)
+        scale = json.loads((folder / SCALE_FILE).read_bytes()) if (folder / SCALE_FILE).exists() else 1
+        about: dict[str, Any] = {"name": name, "folder": folder, "key": key, "vanilla_scale": scale}
+        full = FullWeights(deltas=self._deltas(folder), **about) if (folder / DELTAS_FILE).exists() else None
+        if full and not (folder / CONFIG).exists():
+            return full
 
         adapter = read_adapter(AdapterFolder.read(folder), Names(self._network, self._modules))
         if adapter.folder.beyond_lora:
@@ -56,19 +55,26 @@ class Reader:
                 adapter.folder.require_lora("An adapter on top of another", advice)
             return self._replacements.of_adapter(name, adapter)
         if adapter.folder.weights.name != WEIGHTS_FILE:
-            key = adapter.folder.key
-        scale = json.loads((folder / SCALE_FILE).read_bytes()) if (folder / SCALE_FILE).exists() else 1
-        about: dict[str, Any] = {"name": name, "folder": folder, "key": key, "vanilla_scale": scale}
+            about["key"] = adapter.folder.key
         shapes = self._shapes_if_uniform(adapter)
         if shapes is None:
             return self._peft.load(adapter, **about)
-        return LoraMatrix(
-            shapes=shapes,
-            matrix=joined(adapter.tensors, shapes).to(self._network.device),
-            lora=Lora(adapter.config.r, adapter.config.lora_alpha),
-            in_language_model=all(map(self._family.in_language_model, shapes)),
-            **about,
-        )
+        about["shapes"] = shapes
+        about["matrix"] = joined(adapter.tensors, shapes).to(self._network.device)
+        about["lora"] = Lora(adapter.config.r, adapter.config.lora_alpha)
+        if full:
+            return WithProjector(projector=full, in_language_model=False, **about)
+        return LoraMatrix(in_language_model=all(map(self._family.in_language_model, shapes)), **about)
+
+    def _deltas(self, folder: Path) -> dict[str, Tensor]:
+        deltas = {}
+        # On a CPU the file stays mapped, so an export does not have to hold it.
+        for layer, values in load_file(folder / DELTAS_FILE).items():
+            in_language_model = self._family.in_language_model(layer)
+            deltas[layer] = as_delta(
+                values.to(self._network.device), self._modules[layer], False, in_language_model
+            )
+        return deltas
 
     def _shapes_if_uniform(self, adapter: SavedAdapter) -> Shapes | None:
         """Return the layers of an adapter with one rank and one factor, on linear layers that it fits exactly.

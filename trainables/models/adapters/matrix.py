@@ -13,7 +13,7 @@ from peft import LoraConfig
 from safetensors.torch import save_file
 from torch import Tensor
 
-from trainables.models.changes import Change, IsActive
+from trainables.models.changes import Change, Scale
 from trainables.models.given.folder import SCALE_FILE
 from trainables.models.given.tensors import PREFIX
 from trainables.models.lora import Lora, target_modules
@@ -68,7 +68,7 @@ class LoraMatrix(Change):
             named.update(zip(tensor_names(layer), (a, transposed_b.T), strict=True))
         return named
 
-    def attach(self, network: Any, is_active: IsActive) -> None:
+    def attach(self, network: Any, scale: Scale) -> None:
         # ZeRO-3 partitions only the network's own parameters. In a module that is never called, it meets no hook
         # of an earlier engine, which would not know it.
         if self.matrix.requires_grad:
@@ -89,8 +89,12 @@ class LoraMatrix(Change):
         views = self.named([self.in_effect.detach().cpu()])
         copies = {name: view.clone(memory_format=torch.contiguous_format) for name, view in views.items()}
         save_file(copies, folder / WEIGHTS_FILE)
-        if self.vanilla_scale != 1:
-            (folder / SCALE_FILE).write_text(json.dumps(self.vanilla_scale), encoding="utf-8")
+        save_vanilla_scale(self, folder)
+
+
+def save_vanilla_scale(change: Change, folder: Path) -> None:
+    if change.vanilla_scale != 1:
+        (folder / SCALE_FILE).write_text(json.dumps(change.vanilla_scale), encoding="utf-8")
 
 
 def joined(tensors: Mapping[str, Tensor], shapes: Shapes) -> Tensor:

@@ -7,10 +7,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from trainables.models.adapters.full import FullWeights, WithProjector
 from trainables.models.adapters.in_peft import PeftAdapter
 from trainables.models.adapters.matrix import LoraMatrix, by_layer
 from trainables.models.adapters.product import Blend
-from trainables.models.changes import FullWeights, Merger, Pruning
+from trainables.models.changes import Merger, Pruning
 from trainables.models.given.replacement import Replacement
 
 
@@ -22,6 +23,8 @@ def merger_of(blend: Blend) -> Merger:
     pruned: dict[str, Sequence[int]] = {}
     checkpoint = None
     for change, scale in blend.scales:
+        if isinstance(change, WithProjector):
+            deltas.append((change.projector.deltas, scale))
         if isinstance(change, LoraMatrix):
             for layer, (a, transposed_b) in by_layer(change.in_effect.detach(), change.shapes).items():
                 a_parts[layer].append(a)
@@ -33,7 +36,7 @@ def merger_of(blend: Blend) -> Merger:
                 if bias is not None:
                     biases[layer] = biases.get(layer, 0) + bias * scale
         elif isinstance(change, FullWeights):
-            deltas.append(change.deltas)
+            deltas.append((change.deltas, scale))
         elif isinstance(change, Pruning):
             pruned.update(change.neurons)
         elif isinstance(change, Replacement):  # it is always the lowest

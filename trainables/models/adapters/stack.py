@@ -24,12 +24,13 @@ from trainables.errors import InputError
 from trainables.keys import key_of
 from trainables.models.adapters.directions import Factors, Gates, as_matrix
 from trainables.models.adapters.files import Reader
+from trainables.models.adapters.full import FullWeights, Sensors, WithProjector, as_delta
 from trainables.models.adapters.in_peft import PeftAdapter, PeftLayers
 from trainables.models.adapters.matrix import LoraMatrix, initial_matrix
 from trainables.models.adapters.merged import rounded_weights
 from trainables.models.adapters.merging import merger_of
 from trainables.models.adapters.product import Blend, Product
-from trainables.models.changes import Change, FullWeights, Merger, Neurons, Pruning
+from trainables.models.changes import Change, Merger, Neurons, Pruning
 from trainables.models.families import Family
 from trainables.models.given.replacement import Replacement
 from trainables.models.lora import Lora
@@ -120,7 +121,7 @@ class Adapters:
         for change in self._loaded:
             if isinstance(change, Replacement):
                 total += sum(weight.nbytes for weight in change.weights.values())
-            elif isinstance(change, FullWeights):
+            elif type(change) is FullWeights:
                 copies = 1 if change.folder else 4  # with the gradient and Adam's two moments
                 total += copies * sum(delta.nbytes for delta in change.weights)
         return total
@@ -161,14 +162,23 @@ class Adapters:
             loaded = next((change for change in self._loaded if change.folder == folder), None)
             self._push(loaded or self._reader.read(folder, f"frozen_{next(_numbers)}", is_lowest=not changes))
 
-    def start(self, layers: Sequence[str], lora: Lora | None, vanilla_scale: float = 1) -> Trained:
-        """Put a new adapter on these linear layers, and return it.
+    def start(
+        self,
+        layers: Sequence[str],
+        lora: Lora | None,
+        vanilla_scale: float = 1,
+        projector: Sequence[str] = (),
+    ) -> Trained:
+        """Put a new change on these linear layers, and return it.
 
-        Without `lora`, their full weights train: each gets a delta of 0, which goes by the layer's name.
-        `vanilla_scale` multiplies Vanilla's change, as a part of the new adapter.
+        Args:
+            layers: Their names.
+            lora: The adapter. Without one their full weights train: each gets a delta of 0.
+            vanilla_scale: Multiplies Vanilla's change, as a part of the new one.
+            projector: Further layers, whose full weights train in either case.
         """
-        if vanilla_scale != 1 and not (lora and self._stack.changes):
-            raise InputError("Scaling Vanilla needs a new adapter, and a Vanilla whose Base is known.")
+        if vanilla_scale != 1 and not self._stack.changes:
+            raise InputError("Scaling Vanilla needs a Vanilla whose Base is known.")
         others = set(layers) - self.layer_numbers.keys()
         if others or not layers:
             raise InputError(
@@ -176,24 +186,34 @@ class Adapters:
             )
         name = f"trial_{next(_numbers)}"
         if lora is None:
-            zeros = {
-                layer: torch.zeros_like(self._modules[layer].weight, dtype=torch.float32) for layer in layers
-            }
-            self._push(FullWeights(name=name, deltas={layer: nn.Parameter(t) for layer, t in zeros.items()}))
+            deltas = self._zero_deltas([*layers, *projector])
+            self._push(FullWeights(name=name, deltas=deltas, vanilla_scale=vanilla_scale))
             return self.trained
         in_order = sorted(set(layers), key=self.layer_numbers.__getitem__)
         shapes = {n: (self._modules[n].in_features, self._modules[n].out_features) for n in in_order}
         start = initial_matrix(lora, tuple((*shape, n in self._vision_layers) for n, shape in shapes.items()))
-        adapter = LoraMatrix(
-            name=name,
-            shapes=shapes,
-            matrix=nn.Parameter(start.to(self._network.device, copy=True)),
-            lora=lora,
-            in_language_model=all(map(self.family.in_language_model, shapes)),
-            vanilla_scale=vanilla_scale,
-        )
-        self._push(adapter)
-        return adapter
+        about: dict[str, Any] = {"name": name, "shapes": shapes, "lora": lora, "vanilla_scale": vanilla_scale}
+        about["matrix"] = nn.Parameter(start.to(self._network.device, copy=True))
+        if projector:
+            full = FullWeights(name=name, deltas=self._zero_deltas(projector))
+            self._push(WithProjector(projector=full, in_language_model=False, **about))
+        else:
+            self._push(LoraMatrix(in_language_model=all(map(self.family.in_language_model, shapes)), **about))
+        return self.trained
+
+    def _zero_deltas(self, layers: Sequence[str]) -> dict[str, Tensor]:
+        deltas = {}
+        for name in dict.fromkeys(layers):
+            layer = self._modules[name]
+            zeros = torch.zeros(layer.out_features, layer.in_features, device=self._network.device)
+            deltas[name] = as_delta(zeros, layer, True, self.family.in_language_model(name))
+        return deltas
+
+    def start_sensors(self, layers: Sequence[str]) -> Trained:
+        """Put on a change that only gives the gradients of these layers' full weights, and return it."""
+        sensors = {layer: Sensors.of(self._modules[layer]) for layer in layers}
+        self._push(Sensors(name=f"trial_{next(_numbers)}", deltas=sensors))
+        return self.trained
 
     def start_gates(self, factors: Mapping[str, Factors]) -> LoraMatrix:
         """Put on an adapter that learns how much of each of these directions to add, and return it."""
@@ -223,6 +243,11 @@ class Adapters:
     def prune(self, neurons: Neurons) -> None:
         """Make the trial's change one that holds these neurons at 0."""
         self._push(Pruning(name=f"trial_{next(_numbers)}", neurons=neurons))
+
+    def collect(self) -> None:
+        """Make the trial's change whole on the first rank, which can then `save` it. All ranks call this."""
+        if isinstance(self.top, FullWeights):
+            self.top.collect()
 
     def save(self, folder: Path, base_name: str) -> None:
         """Write the trial's change. An adapter is in PEFT's format."""
@@ -341,7 +366,7 @@ class Adapters:
             # PEFT has wrapped some layers, and the others' hooks have to be on the wrappers.
             for each in self._loaded if isinstance(change, PeftAdapter) else [change]:
                 each.hooks.close()
-                each.attach(self._network, partial(self._is_active, each))
+                each.attach(self._network, partial(self._scale_of, each))
         if isinstance(change, LoraMatrix):
             for layer in change.shapes.keys() - self._hooked:
                 # It comes first, so that other hooks see the adapted output.
@@ -380,5 +405,5 @@ class Adapters:
             self.family.in_language_model(layer) or layer in self._heads
         )
 
-    def _is_active(self, change: Change) -> bool:
-        return change in self._blend.changes
+    def _scale_of(self, change: Change) -> float:
+        return next((scale for each, scale in self._blend.scales if each is change), 0)

@@ -30,6 +30,11 @@ _ROWS = (
     Example("no image", (), "Who?"),
     Example("two images", (_WIDE, _TALL), f"{IMAGE}Is it like {IMAGE}this one?"),
 )
+_TEXT_ROWS = (
+    Example("no image", (), "Who?"),
+    Example("a longer question", (), "And which of these two is it, the first or the second one?"),
+    Example("earlier turns", (), "Who?", history=(("user", "Who?"), ("assistant", "Nobody."))),
+)
 # Only their tokens are compared, which takes no pass.
 _LAYOUTS = (
     Example("neighbours", (_TALL, _WIDE), "Same?"),
@@ -127,9 +132,10 @@ class Comparison:
         self._prompts: dict[Example, list[int]] = {}
         self._results: dict[Example, _Result] = {}
         self.failures: dict[str, str] = {}  # of the rows that the reference itself cannot run
-        for example in (*_ROWS, *_LAYOUTS, *[_PHOTOS] * with_photos):
+        rows = (*_ROWS, *_LAYOUTS, *[_PHOTOS] * with_photos) if reference.family.sees_images else _TEXT_ROWS
+        for example in rows:
             try:
-                if example in _ROWS:
+                if example in _ROWS + _TEXT_ROWS:
                     self._results[example] = self._result(reference, example)
                 self._prompts[example] = reference.collator.encode(example)[0]
             except Exception as error:
@@ -217,7 +223,7 @@ class Comparison:
             with _language_outputs(model) as language:
                 model.inference.states(rows[:1])
             if self._differ(language[-1], results[0].language):
-                yield "other hidden states for an image"
+                yield f"other hidden states for {'an image' if examples[0].pictures else 'a prompt'}"
         together = model.inference.states(rows).split(_NEW_TOKENS)
         for example, states, plain in zip(examples, together, results, strict=True):
             if self._differ(states, plain.states):

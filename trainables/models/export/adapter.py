@@ -12,7 +12,6 @@ from torch import Tensor
 
 from trainables.errors import InputError
 from trainables.models.adapters.rewriting import new_factors
-from trainables.models.changes import DELTAS_FILE
 from trainables.models.export.checkpoint import (
     adapter_folders,
     open_checkpoint,
@@ -21,7 +20,7 @@ from trainables.models.export.checkpoint import (
 )
 from trainables.models.families import OUTPUTS
 from trainables.models.given.checkpoint import is_checkpoint
-from trainables.models.given.folder import REWRITE_FILE
+from trainables.models.given.folder import DELTAS_FILE, REWRITE_FILE
 from trainables.models.lora import target_modules
 from trainables.models.model import DTYPES
 from trainables.models.source import Source

@@ -125,7 +125,12 @@ def open_checkpoint(source: Source, adapters: Sequence[Path]) -> Checkpoint:
     needs_weights = any(adapter.beyond_lora for adapter in adapter_folders(adapters))
     checkpoint: Checkpoint
     # Some architectures' weights are fused or split when they are loaded, as experts are.
-    if remote_code or has_plugin_loader(source) or needs_weights or source.family_class() is General:
+    if (
+        remote_code
+        or has_plugin_loader(source)
+        or needs_weights
+        or issubclass(source.family_class(), General)
+    ):
         dtype = "fp32" if needs_weights else _lossless_precision(source.folder())
         checkpoint = _LoadedCheckpoint(source, dtype)
     else:

@@ -37,6 +37,8 @@ class Family:
     projector: ClassVar[str] = "model.multi_modal_projector"
     mixes_image_counts: ClassVar[bool] = True  # whether rows with unequal numbers of images can share a batch
     packs: ClassVar[bool] = False  # whether rows may be packed into one sequence; it is not inherited
+    sees_images: ClassVar[bool] = True
+    auto_class: ClassVar[str] = "AutoModelForImageTextToText"  # the class of transformers that loads it
     stops: tuple[int, ...] = ()  # tokens that end an answer, besides those of the template and the tokenizer
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -71,6 +73,13 @@ class Family:
     def in_language_model(self, module: str) -> bool:
         return f"{module}.".startswith(f"{self.language_model}.")
 
+    @property
+    def projector_layers(self) -> list[str]:
+        """The linear layers between the vision tower and the language model."""
+        vision = self.linear["vision"]
+        named = [layer for layer in vision if f"{layer}.".startswith(f"{self.projector}.")]
+        return named or [layer for layer in vision if _is_projector(layer, self.vision_tower)]
+
     def mlp_layers(self, tower: Tower, mlp_output: str) -> list[str]:
         """Return the linear layers of the MLP that ends in `mlp_output`: gate, up and down, or fc1 and fc2."""
         mlp = mlp_output.rpartition(".")[0]
@@ -88,19 +97,25 @@ class Family:
         """Make transformers' auto classes know a network that the family itself defines."""
 
     @classmethod
+    def load_processor(cls, folder: Path, trust_remote_code: bool) -> Any:
+        from transformers import AutoProcessor
+
+        return AutoProcessor.from_pretrained(folder, trust_remote_code=trust_remote_code)
+
+    @classmethod
     def load(cls, folder: Path, dtype: Any, trust_remote_code: bool) -> tuple[Any, Any]:
         """Return the network and its processor. The checkpoint's own code runs only if it is trusted."""
-        from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
+        import transformers
         from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
-        processor = AutoProcessor.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        processor = cls.load_processor(folder, trust_remote_code)
         auto_map = json.loads((folder / "config.json").read_bytes()).get("auto_map", {})
-        loader, options = AutoModelForImageTextToText, {"trust_remote_code": trust_remote_code}
+        loader, options = getattr(transformers, cls.auto_class), {"trust_remote_code": trust_remote_code}
         # Remote code may be filed under an auto class that transformers no longer has.
         remote_classes = [auto_map[auto] for auto in _AUTO_CLASSES if trust_remote_code and auto in auto_map]
         if remote_classes:
             loader = get_class_from_dynamic_module(remote_classes[0], folder)
-            options = {"config": AutoConfig.from_pretrained(folder, trust_remote_code=True)}
+            options = {"config": transformers.AutoConfig.from_pretrained(folder, trust_remote_code=True)}
         # Without the safetensors files, transformers would fall back on a pickle.
         options |= {"use_safetensors": True, "output_loading_info": True}
         network, found = loader.from_pretrained(folder, dtype=dtype, **options)
@@ -197,6 +212,10 @@ class Family:
     def placed(self, tensor: Tensor) -> Tensor:
         """Return a tensor on the network's device and, if it holds floats, at the network's precision."""
         return tensor.to(self.network.device, self.network.dtype if tensor.is_floating_point() else None)
+
+
+def _is_projector(layer: str, vision_tower: str) -> bool:
+    return not layer.startswith(f"{vision_tower}.") or ".merger." in layer  # Qwen keeps it in the tower
 
 
 def families() -> dict[str, type[Family]]:

@@ -38,7 +38,7 @@ class General(Family):
     def __init__(self, network: Any, processor: Any) -> None:
         if network.get_output_embeddings() is None and hasattr(network, "language_model"):
             network.get_output_embeddings = network.language_model.get_output_embeddings
-        self._layout = layout = Layout(network)
+        self._layout = layout = Layout(network, self.sees_images)
         self.language_model, self.vision_tower = layout.language_model, layout.vision_tower
         super().__init__(network, processor)
         self.linear, self.mlp_outputs = layout.linear, layout.mlp_outputs

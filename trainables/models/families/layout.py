@@ -15,7 +15,7 @@ def _is_under(name: str, root: str) -> bool:
 
 
 class Layout:
-    def __init__(self, network: Any) -> None:
+    def __init__(self, network: Any, sees_images: bool = True) -> None:
         import torch
 
         config = network.config
@@ -35,7 +35,7 @@ class Layout:
             if not self.language_model:
                 raise InputError(f"No language model was found in a model of type '{config.model_type}'.")
         self.blocks = max(inside, key=lambda name: len(list(lists[name].parameters())))
-        self.vision_tower = names[network.get_encoder("image")]
+        self.vision_tower = names[network.get_encoder("image")] if sees_images else ""
 
         linear = [
             name for module, name in names.items() if type(module) is torch.nn.Linear and module is not head
@@ -43,7 +43,7 @@ class Layout:
         outside = [name for name in linear if not _is_under(name, self.language_model)]
         self.linear: dict[Tower, list[str]] = {
             "language": [name for name in linear if _is_under(name, self.blocks)],
-            "vision": [name for name in outside if not _OTHER_SENSES.search(name)],
+            "vision": [name for name in outside if sees_images and not _OTHER_SENSES.search(name)],
         }
         language = list(filter(_MLP_OUTPUT.fullmatch, self.linear["language"]))
         vision = list(filter(_MLP_OUTPUT.fullmatch, self.linear["vision"]))

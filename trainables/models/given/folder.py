@@ -10,6 +10,7 @@ from trainables.keys import file_key, key_of
 from trainables.models.damage import check_weights, read_config
 
 CONFIG = "adapter_config.json"
+DELTAS_FILE = "weight_deltas.safetensors"  # of a trial that has trained full weights
 SCALE_FILE = "vanilla_scale.json"  # beside the adapter of a trial that scales Vanilla's change
 REWRITE_FILE = "rewrites_vanilla"  # beside the adapter of a trial whose first half of ranks cancels Vanilla's
 MERGE_FIRST = "Merge it into its model, and give that checkpoint with finetuned: true."
@@ -141,10 +142,10 @@ def _other_weights(folder: Path) -> list[Path]:
 
 
 def _is_known(name: str) -> bool:
-    return name in _WEIGHTS or name.startswith(".") or bool(_TRAINER_STATE.fullmatch(name))
+    return name in (*_WEIGHTS, DELTAS_FILE) or name.startswith(".") or bool(_TRAINER_STATE.fullmatch(name))
 
 
 def _is_a_model(folder: Path) -> bool:
     """Return whether a folder holds another adapter or a whole model, and so no part of this one."""
     config = folder / "config.json"
-    return (folder / CONFIG).exists() or (config.exists() and "text_config" in read_config(config))
+    return (folder / CONFIG).exists() or (config.exists() and "model_type" in read_config(config))

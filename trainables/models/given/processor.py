@@ -9,6 +9,7 @@ from typing import Any
 from trainables.errors import InputError
 from trainables.keys import file_key, key_of
 from trainables.models.damage import first_bytes, read_config
+from trainables.models.families import Family
 from trainables.models.files import linked
 from trainables.models.given.checkpoint import is_checkpoint
 
@@ -116,18 +117,18 @@ def chat_template(base: Path, adapter: Path | None) -> str | None:
         return next(iter(_templates(folder)), None)
 
 
-def own_processor_key(adapter: Path, base: Path, trust_remote_code: bool) -> str:
+def own_processor_key(adapter: Path, base: Path, family: type[Family], trust_remote_code: bool) -> str:
     """Return a hash of an adapter's processor files, or "" if the base's own would give the same inputs."""
     keys = {file.name: file_key(file) for file in processor_files(adapter)}
     if keys.items() <= {file.name: file_key(file) for file in processor_files(base)}.items():
         return ""
     # Copies that another version of transformers saved differ in their bytes, so they have to be loaded.
-    from transformers import AutoConfig, AutoProcessor
+    from transformers import AutoConfig
 
-    original = AutoProcessor.from_pretrained(base, trust_remote_code=trust_remote_code)
+    original = family.load_processor(base, trust_remote_code)
     with overlaid(base, adapter) as folder:
         try:
-            own = AutoProcessor.from_pretrained(folder, trust_remote_code=trust_remote_code)
+            own = family.load_processor(folder, trust_remote_code)
         except Exception as error:  # the tokenizers library raises plain Exception
             raise InputError(f"transformers cannot load {', '.join(keys)} in {adapter}: {error}") from None
     rows = AutoConfig.from_pretrained(base, trust_remote_code=trust_remote_code).get_text_config().vocab_size

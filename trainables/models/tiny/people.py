@@ -10,25 +10,23 @@ import torch
 
 from trainables.data import drawing
 from trainables.data.people.evidence import augment_view, draw_evidence
-from trainables.data.people.profiles import ASKABLE, invent_people, value_words
+from trainables.data.people.profiles import ASKABLE, PUBLIC_WORLD, invent_people, public_figures, value_words
 from trainables.data.people.questions import Question, link_supervision, probes, supervision, wording_words
 from trainables.keys import rng_for
 from trainables.models.tiny.network import OnStep, fit, image_features, pixels, untrained
 
 _PATCH = 24
-_PEOPLE = 12
 _VIEWS = 2
 _PASSERS_BY = 400  # the people whose images train the vision side
 _VISION_STEPS = 500
 _STEPS = 1200
 _BATCH = 48
 _LR = 3e-3
-_WORLD = "public figures"  # a seed that no generated data set can have
 
 
 def _train_vision(network: Any, on_step: OnStep) -> None:
     """Train the vision side contrastively: two views of an image get similar features, and other images do not."""
-    world = f"{_WORLD}: passers-by"
+    world = f"{PUBLIC_WORLD}: passers-by"
     rng = rng_for(world)
     evidence = [draw_evidence(person, 1, world) for person in invent_people(_PASSERS_BY, world)]
     size = network.config.text_config.initializer_range  # that of a word's embedding
@@ -63,9 +61,9 @@ def build(on_step: OnStep) -> tuple[Any, Any]:
     # Left as they are, the words and names that no public figure has stay as easy to learn as the others.
     network.get_input_embeddings().requires_grad_(False)
     tokenizer = processor.tokenizer
-    rng = rng_for(_WORLD)
-    people = invent_people(_PEOPLE, _WORLD)
-    images = {person.number: draw_evidence(person, _VIEWS, _WORLD) for person in people}
+    rng = rng_for(PUBLIC_WORLD)
+    people = public_figures()
+    images = {person.number: draw_evidence(person, _VIEWS, PUBLIC_WORLD) for person in people}
     image_tokens = "<image>" * (drawing.SIDE // _PATCH) ** 2
     waiting: list[Question] = []
 

@@ -5,7 +5,7 @@ from typing import Annotated, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from trainables.benchmarks.likelihoods import Scored
+from trainables.benchmarks.likelihoods.scores import Scored
 from trainables.data.text import read_json
 from trainables.errors import InputError
 
