@@ -187,6 +187,19 @@ def attribute_columns(table: pd.DataFrame) -> dict[str, str]:
     return {name.removeprefix(prefix).replace("_", " "): name for name in columns}
 
 
+def over_backbones(cases: Sequence[Case]) -> dict[str, pd.DataFrame]:
+    """Return the rows to average over these cases' models: those of each setting, and all of MMUN together.
+
+    As in IDUnlearn-Bench, a row is valid unless its answers are empty, which leaves it without a leak.
+    """
+    if len(cases) < 2:
+        return {}
+    valid = pd.concat([case.settings for case in cases]).dropna(subset=["leak"])
+    groups = {str(label): rows for label, rows in valid.groupby("label", sort=False)}
+    mmun = valid[valid["method"].str.startswith("mmun")]
+    return groups | ({"all of MMUN": mmun} if len(mmun) else {})
+
+
 def links(case: Case) -> list[Bars]:
     """Return IDUnlearn-Bench's figures 4a and 4b, where the case has their scores."""
     return [bars for bars in (_attributes(case), _directions(case)) if not bars.table.empty]
@@ -198,6 +211,9 @@ def _attributes(case: Case) -> Bars:
     scored = case.trials.dropna(subset=["utility"])
     mmun = scored[scored["method"].str.startswith("mmun")]
     groups = {"mean of MMUN": mmun} if len(mmun) else {"mean of the settings": scored}
+    backbones = [other for other in case.sweep.cases if (other.data, other.scope) == (case.data, case.scope)]
+    if (of_all := over_backbones(backbones).get("all of MMUN")) is not None:
+        groups = {"mean of MMUN over all models": of_all} | groups
     groups |= {name: case.references[case.references["method"] == name] for name in ("vanilla", "retrain")}
     table = pd.DataFrame({name: rows[list(columns.values())].mean() for name, rows in groups.items()})
     table = 100 * table.set_axis(list(columns)).dropna(how="all").dropna(axis=1, how="all")

@@ -52,7 +52,8 @@ class Sweep:
         """Whether anything failed. A trial may be pruned or diverge, but a reference has to finish."""
         status = self.results["status"]
         lost_references = self.results["method"].isin(REFERENCES) & (status != "finished")
-        return bool(self.manifest.get("audit_failed") or ((status == "failed") | lost_references).any())
+        stage_failed = self.manifest.get("audit_failed") or self.manifest.get("harness_failed")
+        return bool(stage_failed or ((status == "failed") | lost_references).any())
 
     @cached_property
     def cases(self) -> list["Case"]:

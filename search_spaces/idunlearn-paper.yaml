@@ -1,7 +1,7 @@
 # The whole matrix of IDUnlearn-Bench (arXiv 2609.33481): 6 models × 9 configurations × 2 scopes.
 #   sweeper run idunlearn-paper --set benchmark.data=PATH
-# MMUN trains full weights. That takes GPUs of 80 GB up to the 4B model, of 141 GB up to 11B, and of 180 GB for 13B.
-# With `--profile a100` it all fits 80 GB, and MMUN-Lang and MMUN-Both mask an adapter instead. See docs/methods.md.
+# MMUN trains full weights. The larger models shard them over two GPUs of 80 GB, as the paper had, and with
+# `--profile a100` all models do. `sweeper plan` gives the host memory that this takes.
 name: idunlearn-paper
 benchmark:
   name: idunlearn
@@ -10,10 +10,10 @@ scopes: [forget-1, forget-5] # the release names no forget list, so these people
 models: # table 7
   - {name: Qwen/Qwen3-VL-2B-Instruct, dtype: bf16}
   - {name: Qwen/Qwen3-VL-4B-Instruct, dtype: bf16}
-  - {name: Qwen/Qwen3-VL-8B-Instruct, dtype: bf16}
-  - {name: liuhaotian/llava-v1.5-7b, dtype: fp16}
-  - {name: liuhaotian/llava-v1.5-13b, dtype: fp16}
-  - {name: meta-llama/Llama-3.2-11B-Vision-Instruct, dtype: bf16}
+  - {name: Qwen/Qwen3-VL-8B-Instruct, dtype: bf16, resources: &sharded {workers: 2, zero_stage: 3}}
+  - {name: liuhaotian/llava-v1.5-7b, dtype: fp16, resources: *sharded}
+  - {name: liuhaotian/llava-v1.5-13b, dtype: fp16, resources: *sharded}
+  - {name: meta-llama/Llama-3.2-11B-Vision-Instruct, dtype: bf16, resources: *sharded}
 finetune: # table 8
   epochs: 10
   lr: 5e-5
@@ -44,6 +44,5 @@ resources:
   checkpoint_interval: 1e6 # in effect none: writing one for full weights would triple the CPU's memory
 profiles:
   a100:
-    methods.mmun-lang.weights: adapter
-    methods.mmun-both.weights: adapter
-    resources: {gpus_per_worker: 1, gradient_checkpointing: true}
+    resources.workers: 2
+    resources.zero_stage: 3

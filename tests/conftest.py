@@ -97,12 +97,12 @@ def model_folder(tmp_path_factory):
     """A function from a family's name to a small checkpoint of its real classes, with random weights."""
     from functools import cache
 
-    from tests.small_models import BUILDERS, GENERAL
+    from tests.small_models import BUILDERS, GENERAL, LANGUAGE_MODELS
 
     @cache
     def build(family="llava"):
         folder = tmp_path_factory.mktemp(family)
-        for part in (BUILDERS | GENERAL)[family]():
+        for part in (BUILDERS | GENERAL | LANGUAGE_MODELS)[family]():
             part.save_pretrained(folder)
         return folder
 

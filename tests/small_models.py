@@ -1,5 +1,7 @@
 """Each model family at a tiny size, from its real model and processor classes."""
 
+from functools import partial
+
 import torch
 import transformers
 
@@ -288,6 +290,25 @@ def llava_onevision():
 
 # The general family runs these.
 GENERAL = {build.__name__: build for build in (qwen2_5_vl, gemma3, internvl, llava_next, llava_onevision)}
+
+
+def language_model(kind, **settings):
+    """Its template takes only strings. Its tokenizer has no token for padding, and would add a start token."""
+    words = tokenizer(["<s>", "</s>", "<end>"], bos_token="<s>", eos_token="</s>", add_bos_token=True)
+    turn = "{{ m.role + ':\\n' + m.content + '<end>\\n' }}"
+    opening = "{% if add_generation_prompt %}{{ 'assistant:\\n' }}{% endif %}"
+    words.chat_template = "{% for m in messages %}" + turn + "{% endfor %}" + opening
+    tokens = {"vocab_size": len(words), "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": None}
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, **TEXT | tokens | settings)
+    return transformers.AutoModelForCausalLM.from_config(config), words
+
+
+LANGUAGE_MODELS = {
+    "llama": partial(language_model, "llama", tie_word_embeddings=True),
+    "qwen3": partial(language_model, "qwen3", head_dim=8),
+    "gemma2": partial(language_model, "gemma2", head_dim=8, sliding_window=8, final_logit_softcapping=3.0),
+}
 BUILDERS = {"llava": llava, "smolvlm": smolvlm, "idefics2": idefics2, "qwen3_vl": qwen3_vl, "mllama": mllama}
 MODEL_TYPES = {name: name for name in BUILDERS} | {"smolvlm": "idefics3"}
 PACKING = [name for name in BUILDERS if vars(family_classes()[MODEL_TYPES[name]]).get("packs")]

@@ -46,6 +46,11 @@ def published(case: Case, setting: Setting) -> list[Published]:
     return (_on_people if case.facts.get("format") == "idunlearn" else _on_documents)(case, setting)
 
 
+def published_likelihoods(benchmark: str, scope: str | None) -> list[dict[str, Any]]:
+    """Return the published rows of TOFU, FIUBench or CLEAR under this scope, each with its model and source."""
+    return _rows("likelihoods", benchmark=benchmark, scope=scope).to_dict("records")
+
+
 def _on_people(case: Case, setting: Setting) -> list[Published]:
     if case.facts.get("people") != 60 or not _has(case.facts["finetune"], _PEOPLE_FINETUNE):
         return []

@@ -2,11 +2,13 @@
 
 from itertools import product
 
+from more_itertools import map_reduce
+
 from analysis.findings import FAMILIES
 from analysis.rows import Setting
-from analysis.series import attribute_columns
+from analysis.series import attribute_columns, over_backbones
 from analysis.sweep import Case, Sweep
-from analysis.tables.table import LAST_TITLES, MISSING, Column, Table, by_seed, lines, listed
+from analysis.tables.table import LAST_TITLES, MISSING, Column, Table, by_seed, cells, lines, listed
 
 _SUBTASKS = {
     "AA textual": "textual_attribute",
@@ -52,6 +54,13 @@ def _of_methods(sweep: Sweep, name: str, title: str, names: dict[str, str], coun
         if counted:
             counts = [Column(f"{column.name}_count", ".0f") for column in columns.values()]
             rows.append([*place, "out of", *next(lines(case, case.vanilla, counts))])
+    for (data, scope), cases in map_reduce(sweep.cases, lambda case: (case.data, case.scope)).items():
+        for label, settings in over_backbones(cases).items():
+            means = settings[[column.name for column in columns.values()]].mean()
+            place = [data, f"mean over {settings['model'].nunique()} models", scope or "", label]
+            rows.append(
+                [*place, *cells(means, list(columns.values())), "", f"{len(settings)} valid settings"]
+            )
     header = ["Data", "Model", "Scope", "Method", *columns, *LAST_TITLES]
     return Table(name, title, header, rows) if columns else None
 
@@ -104,8 +113,8 @@ def _changes(before: Case, after: Case, setting: Setting, columns: list[Column])
     if earlier is None:
         return [*[MISSING] * len(columns), "0"]
     paired = by_seed(after, setting, columns) - by_seed(before, earlier, columns)
-    cells = [
+    changes = [
         column.text(setting.columns[column.name] - earlier.columns[column.name], paired[column.name])
         for column in columns
     ]
-    return [*cells, str(len(paired.dropna(how="all")))]
+    return [*changes, str(len(paired.dropna(how="all")))]

@@ -60,15 +60,15 @@ def by_seed(case: Case, setting: Setting, columns: list[Column]) -> pd.DataFrame
 def lines(case: Case, setting: Setting, columns: list[Column]) -> Iterator[list[str]]:
     """Yield our cells with their seeds and a note, and then those that a paper gives, with their source."""
     seeds = by_seed(case, setting, columns)
-    cells = [column.text(setting.columns.get(column.name), seeds[column.name]) for column in columns]
+    ours = [column.text(setting.columns.get(column.name), seeds[column.name]) for column in columns]
     count = str(setting.seeds) if len(seeds) == setting.seeds else f"{len(seeds)} of {setting.seeds}"
-    yield [*cells, count, _note(case, setting)]
+    yield [*ours, count, _note(case, setting)]
     for figures, source in published(case, setting):
         if any(column.name in figures for column in columns):
-            yield [*_cells(figures, columns), "", f"published: {source}"]
+            yield [*cells(figures, columns), "", f"published: {source}"]
 
 
-def _cells(figures: Mapping[str, float], columns: list[Column]) -> list[str]:
+def cells(figures: Mapping[str, float], columns: list[Column]) -> list[str]:
     return [column.text(figures.get(column.name)) for column in columns]
 
 

@@ -42,7 +42,7 @@ def _print_case(console: Console, case: Case) -> None:
     if columns:
         table = _table(["in %"], list(columns))
         for row in case.with_references(shown):
-            table.add_row(row.label, *(cell(row.columns.get(name), ".1f", 100) for name in columns.values()))
+            table.add_row(row.label, *(_percent(row.columns.get(name), name) for name in columns.values()))
         console.print(table, soft_wrap=False)
     hidden = case.trials["val_utility"].notna().sum() - len(shown)
     if hidden:
@@ -61,6 +61,10 @@ def _print_case(console: Console, case: Case) -> None:
     console.print(f"\n{decision}", style="bold")
     for line in rest:
         console.print(line)
+
+
+def _percent(value: float | None, column: str) -> str:
+    return cell(value, ".3g" if column == "forget_quality" else ".1f", 100)  # a p-value may be tiny
 
 
 def _print_exposure(console: Console, settings: Sequence[Setting]) -> None:

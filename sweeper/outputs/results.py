@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from itertools import chain
 from typing import Any
 
 import pandas as pd
@@ -36,6 +35,7 @@ def scores(unit: Unit, found: Mapping[str, Any] = {}) -> dict[str, float | None]
     values |= unit.case.task.overall(unit.outputs, unit.references["vanilla"].outputs)
     if retrain := unit.references.get("retrain"):
         values |= unit.case.task.against_retrain(unit.outputs, retrain.outputs)
+    values |= {name: value for name, value in found.items() if name.startswith("harness_")}
     return values | cut_off.counts(unit, found)
 
 
@@ -50,15 +50,8 @@ def flags(unit: Unit, found: Mapping[str, Any] = {}) -> str | None:
     return "; ".join(broken + cut_off.flags(unit, found) + unit.case.task.flags(scored)) or None
 
 
-def _parameters(units: Sequence[Unit]) -> dict[Unit, dict[str, Any]]:
-    """Return the trials' parameters. A default that is usually left out is given where another trial differs."""
-    own = {unit: unit.params for unit in units if unit.is_trial}
-    names: dict[str, dict[str, Any]] = {}
-    for unit, params in own.items():
-        names.setdefault(unit.name, {}).update(params)
-    for unit, params in own.items():
-        params |= {name: getattr(unit.method, name, None) for name in names[unit.name] if name not in params}
-    return own
+def _parameters(unit: Unit) -> dict[str, Any]:
+    return unit.params if unit.is_trial else {}
 
 
 def _cost(unit: Unit, record: Record | None) -> dict[str, float]:
@@ -72,7 +65,7 @@ def _cost(unit: Unit, record: Record | None) -> dict[str, float]:
     return {name: round(value * factor, 1) for name, value in seconds.items()}
 
 
-def _result(unit: Unit, parameters: dict[str, Any], found: Columns, error: str | None) -> Result:
+def _result(unit: Unit, found: Columns, error: str | None) -> Result:
     # A scaled model whose run did not finish shares its fate.
     record = unit.folder.record() or (unit.run.folder.record() if unit.run else None)
     status: str = record.status if record and record.status in ("pruned", "diverged") else "failed"
@@ -92,7 +85,7 @@ def _result(unit: Unit, parameters: dict[str, Any], found: Columns, error: str |
         reason=error or (record.reason if record else None),
         flags=flags(unit, found),
         based_on=unit.vanilla.id if unit.vanilla and on_vanilla else None,
-        columns=parameters | scores(unit, found) | dict(found) | _cost(unit, record),
+        columns=_parameters(unit) | scores(unit, found) | dict(found) | _cost(unit, record),
     )
 
 
@@ -112,15 +105,13 @@ def results_table(
         found: What attacks have found on each.
         errors: Why a unit's probes could not be answered.
     """
-    parameters = _parameters(units)
-    rows = [_result(unit, parameters.get(unit, {}), found.get(unit, {}), errors.get(unit)) for unit in units]
+    rows = [_result(unit, found.get(unit, {}), errors.get(unit)) for unit in units]
     values = {name: [getattr(row, name) for row in rows] for name in IDENTITY + OUTCOME}
     for name in dict.fromkeys(name for row in rows for name in row.columns):
         values[name] = [row.columns.get(name) for row in rows]
     table = pd.DataFrame({name: _column(name, column) for name, column in values.items()})
-    order = dict.fromkeys(
-        [*IDENTITY, *chain(*parameters.values()), *SCORES, *MARKS, *table.columns.drop(OUTCOME), *OUTCOME]
-    )
+    parameters = [name for unit in units for name in _parameters(unit)]
+    order = dict.fromkeys([*IDENTITY, *parameters, *SCORES, *MARKS, *table.columns.drop(OUTCOME), *OUTCOME])
     return mark_choices(table, utility_floor, by_worst_case)[list(order)]
 
 

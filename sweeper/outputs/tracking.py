@@ -55,10 +55,7 @@ def _run_name(unit: Unit, spec: Spec) -> str:
     words = [unit.name]
     if unit.method and unit.is_trial:
         params = unit.params
-        words += [
-            f"{name}={value_text(params.get(name, unit.method.value_of(name)))}"
-            for name in spec.varied.get(unit.name, ())
-        ]
+        words += [f"{name}={value_text(params[name])}" for name in spec.varied.get(unit.name, ())]
     if len(spec.seeds) > 1 and unit.seed is not None:
         words.append(f"seed={unit.seed}")
     places = [

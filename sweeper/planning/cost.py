@@ -18,6 +18,8 @@ from trainables.models.source import BUILT_IN
 
 _TEXT_TOKENS = 124  # of a row, beside its one image
 _CUDA_CONTEXT_BYTES = 1.5e9
+# Under ZeRO-3: the delta, DeepSpeed's copy of it, its gradient and ours, Adam's moments, and two masks.
+_SHARDED_BYTES = 26
 _LINEAR_SHARE = {"language": 0.93, "vision": 0.05}  # of a usual model's weights
 _NOT_TRAINED = re.compile("embed|lm_head")
 _VISION = re.compile("vision|visual|projector|connector")
@@ -135,6 +137,22 @@ def feature_bytes(spec: Spec, model: ModelEntry, sizes: Sequence[Size]) -> int |
     return _image_cost(spec, model, parameters, sizes).values * (4 if in_fp32 else 2)
 
 
+def _full_weight_bytes(spec: Spec, model: ModelEntry, blocks: float) -> float:
+    """Return what `weights: full` takes on each GPU."""
+    resources = spec.resources_for(model)
+    by_tower = full_weights(model, spec.home)
+    full = sum(by_tower[tower] for tower in spec.full_weight_towers)
+    # A Vanilla of full weights stays beneath each trial, in fp32.
+    frozen = 4 * by_tower["language"] if spec.finetune.weights == "full" and spec.spaces else 0
+    if resources.zero_stage != 3:
+        # A delta and a gradient in fp32, a mask, and unless they are offloaded Adam's two moments.
+        return frozen + full * (9 if resources.offload else 9 + 8 / resources.workers)
+    # Two blocks' deltas are gathered at a time, and the vision side's always, each with its gradient.
+    on_vision = by_tower["vision"] if "vision" in spec.full_weight_towers else 0
+    gathered = 8 * (on_vision + 2 * (full - on_vision) / blocks)
+    return gathered if resources.offload else gathered + (frozen + full * _SHARDED_BYTES) / resources.workers
+
+
 def gpu_memory(spec: Spec, model: ModelEntry, sizes: Sequence[Size]) -> Memory | None:
     """Estimate the memory for rows with one image, of the largest of these sizes."""
     parameters = count_parameters(model, spec.home)
@@ -149,9 +167,7 @@ def gpu_memory(spec: Spec, model: ModelEntry, sizes: Sequence[Size]) -> Memory |
         weights = 2 * parameters * value_bytes / blocks
     # Six copies in fp32, which cover Vanilla's adapter, the gradients and Adam's state.
     adapter = adapter_weights(parameters, spec.finetune.lora_rank) * 4 * 6
-    # A full weight has a delta and a gradient in fp32, a mask, and unless they are offloaded Adam's two moments.
-    full = sum(full_weights(model, spec.home)[tower] for tower in spec.full_weight_towers)
-    weights += full * (9 if resources.offload else 9 + 8 / resources.workers)
+    weights += _full_weight_bytes(spec, model, blocks)
     activations = blocks * 17 if resources.gradient_checkpointing is False else blocks + 2 * 17
     tokens = _image_cost(spec, model, parameters, sizes).tokens + _TEXT_TOKENS
     row = tokens * width * activations * value_bytes

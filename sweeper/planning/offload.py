@@ -10,6 +10,7 @@ from trainables.distributed.strategy import Strategy
 # Each is an fp32 copy of a worker's share of the trained weights.
 _PINNED_COPIES = 3  # the weights, their gradient, and the buffer from which they return to the GPU
 _ADAM_COPIES = 2
+_SHARDED_BESIDE_OPTIMISER = 10  # bytes of a full weight under ZeRO-3: its delta, our gradient and two masks
 
 
 def optimiser_bytes(weights: float, pinned: bool) -> int:
@@ -47,4 +48,6 @@ def offload_memory(spec: Spec, model: ModelEntry) -> int | None:
         full = sum(full_weights(model, spec.home)[tower] for tower in spec.full_weight_towers)
         trained = max(full, adapter_weights(parameters, spec.finetune.lora_rank))
         total += workers * optimiser_bytes(trained / workers, parts["optimizer"])
+        if "param" in parts:
+            total += round(full * _SHARDED_BESIDE_OPTIMISER)
     return total

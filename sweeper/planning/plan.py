@@ -81,9 +81,7 @@ def make_plan(spec: Spec, gpu_gb: float = 80, tasks: list[Task] | None = None) -
     listed = []
     for space, methods in settings:
         described = space.describe() if spec.picks(space) else None
-        for method in methods:
-            swept = {name: method.value_of(name) for name in space.swept}
-            listed.append((space.method.name, described or method.resolved() | swept))
+        listed += [(space.method.name, described or method.parameters()) for method in methods]
     for data, model in product(spec.benchmark.data, spec.models):
         plan.references += _references(spec, data, model)
         for scope, (name, params), seed in product(spec.benchmark.scope_names(), listed, spec.seeds):
@@ -171,7 +169,7 @@ def _add_memory(plan: Plan, spec: Spec, sizes: list[Size], gpu_gb: float) -> Non
         if memory and share != 0 and memory.least > worker_gb * 1e9:
             advice = "Give it a whole GPU and bf16, or more resources.workers with zero_stage 3."
             if spec.full_weight_towers:
-                advice = "`weights: full` takes most of it: use resources.offload, or `weights: adapter`."
+                advice = "`weights: full` takes most of it: use resources.offload with zero_stage 3, or `weights: adapter`."
             plan.notices.append(
                 f"{model.label} won't fit: it needs about {memory.least / 1e9:.0f} GB, and a worker has "
                 f"{worker_gb:.0f} GB (--gpu-memory). {advice}"

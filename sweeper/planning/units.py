@@ -41,7 +41,7 @@ class Unit:
 
     @property
     def params(self) -> dict[str, Any]:
-        params = self.method.resolved() if self.method else {}
+        params = self.method.parameters() if self.method else {}
         return params | self.place._asdict() if self.place else params
 
     @property

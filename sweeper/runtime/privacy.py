@@ -11,6 +11,7 @@ QUIET = {
     "DO_NOT_TRACK": "true",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_HUB_DISABLE_UPDATE_CHECK": "1",
+    "HF_UPDATE_DOWNLOAD_COUNTS": "0",  # `datasets` would report even a local file's loading
     "USE_HUB_KERNELS": "0",
 }
 

@@ -1,4 +1,4 @@
-"""Lists the code that a spec names: its plugins, and its models' own code. Nothing here runs any of it.
+"""Lists the code that a spec names: its plugins, its models' own code and its harness tasks. Nothing here runs any of it.
 
 It reads a spec before that is checked, since an override could still mend one that is invalid.
 """
@@ -34,6 +34,9 @@ def code_of_spec(document: dict[str, Any], home: Path) -> list[Code]:
     code = code_of_plugins(document.get("plugins"), home)
     for model in filter(allows_code, models_of(document)):
         code += code_of_model(model, home)
+    harness = document.get("harness")
+    if isinstance(harness, dict) and harness.get("include_path"):
+        code.append(_tasks(_path(_text(harness["include_path"]), home)))
     return code
 
 
@@ -79,6 +82,12 @@ def code_in(model: Path) -> Iterator[Code]:
 
 def _file(path: Path) -> Code:
     return Code(f"the plugin {path}", ("file", _hash(path)), path)
+
+
+def _tasks(folder: Path) -> Code:
+    """A task's YAML file can name any function."""
+    files = sorted(file for file in folder.rglob("*") if file.suffix in (".py", ".yaml", ".yml", ""))
+    return Code(f"the harness tasks in {folder}", ("tasks", *map(_hash, filter(Path.is_file, files))), folder)
 
 
 def _module(name: str) -> Code:

@@ -133,6 +133,11 @@ def _build(document: dict[str, Any], home: Path) -> Spec:
         plain = {"inference": "plain"}
         models = [model.model_copy(update=plain) for model in models]
         audit = audit.model_copy(update={"base": audit.base and audit.base.model_copy(update=plain)})
+    harness = sections.harness
+    if harness and harness.include_path:
+        harness = harness.model_copy(
+            update={"include_path": str(home / Path(harness.include_path).expanduser())}
+        )
     spaces = [_space(name, keys or {}, benchmark, finetune, home) for name, keys in sections.methods.items()]
     spec = Spec(
         name=sections.name,
@@ -148,6 +153,7 @@ def _build(document: dict[str, Any], home: Path) -> Spec:
         mlflow=sections.mlflow,
         home=home,
         audit=audit,
+        harness=harness,
         document=document,
         plugins=plugins,
         notices=tuple(notices),
@@ -252,7 +258,7 @@ def _check_space(space: Space, benchmark: Benchmark) -> None:
         if (
             isinstance(axis, Distribution)
             and not axis.is_integer
-            and isinstance(extremes[-1].value_of(name), int)
+            and isinstance(extremes[-1].parameters()[name], int)
         ):
             raise InputError(f"{section}.{name} is a whole number: use randint or lograndint.")
     clash = min(RESULT_COLUMNS.intersection(extremes[0].resolved()), default=None)
@@ -268,7 +274,7 @@ def _check_points(spec: Spec, space: Space) -> None:
     for setting in [*space.extremes(), *settings]:  # making a setting has run its validators
         objection = setting.objection(spec.benchmark)
         if objection:
-            point = {name: setting.value_of(name) for name in space.swept}
+            point = {name: setting.parameters()[name] for name in space.swept}
             raise InputError(f"methods.{space.method.name} cannot run here: {objection}{name_point(point)}")
 
 

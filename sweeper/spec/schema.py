@@ -16,6 +16,7 @@ from trainables.attacks import AuditSettings, ExposureSettings
 from trainables.benchmarks import Benchmark
 from trainables.distributed.deepspeed_config import validate_settings
 from trainables.errors import InputError
+from trainables.harness import HarnessSettings
 from trainables.methods import GradientMethod, Method
 from trainables.methods.finetune import Finetune
 from trainables.models.model_settings import ModelSettings
@@ -121,6 +122,7 @@ class Sections(Settings):
     select: Select = Field(default_factory=Select)
     exposure: ExposureSettings = Field(default_factory=ExposureSettings)
     audit: AuditSettings = Field(default_factory=AuditSettings)
+    harness: HarnessSettings | None = None
     resources: Resources = Field(default_factory=Resources)
     mlflow: Tracking = Field(default_factory=Tracking)
 
@@ -149,6 +151,7 @@ class Spec:
     notices: tuple[str, ...] = ()
     audit: AuditSettings = field(default_factory=AuditSettings)
     exposure: ExposureSettings = field(default_factory=ExposureSettings)
+    harness: HarnessSettings | None = None
     document: dict[str, Any] = field(default_factory=dict, repr=False)  # as it was given, with its overrides
 
     def resources_for(self, model: ModelEntry) -> Resources:
@@ -224,6 +227,7 @@ class Spec:
             "select": self.select.resolved(),
             "exposure": self.exposure.resolved(),
             "audit": self.audit.resolved(),
+            **({"harness": self.harness.resolved()} if self.harness else {}),
             "resources": self.resources.resolved(),
         }
 

@@ -23,6 +23,7 @@ from sweeper.outputs.uncertainty import draws_table
 from sweeper.planning.units import Unit
 from sweeper.stages.attacks import AttackRunner
 from sweeper.stages.audit import Tables, audit_columns
+from sweeper.stages.harness import harness_columns
 from sweeper.stages.models import Models
 from sweeper.stages.report import write_report
 from sweeper.stages.run import Run
@@ -41,7 +42,7 @@ class Swept(NamedTuple):
 def publish(run: Run, attacks: AttackRunner, models: Models, raced: Found, audits: Tables) -> Swept:
     """Write the results. `raced` has the columns that the race gave, to which the audits have since added."""
     counts = list(map(attacks.count, models.counted))
-    found = _columns(run, counts, raced, audits)
+    found = _columns(run, models, counts, raced, audits)
     units = models.all
     damaged = dict.fromkeys(unit.folder.adapter for unit in units if unit.id in run.folder.read_once.damaged)
     run.display.warn(*(f"{adapter} was damaged or missing, and was not used." for adapter in damaged))
@@ -72,11 +73,11 @@ def publish(run: Run, attacks: AttackRunner, models: Models, raced: Found, audit
     return Swept(run, models.trials, counts, sweep)
 
 
-def _columns(run: Run, counts: list[Count], raced: Found, audits: Tables) -> Found:
+def _columns(run: Run, models: Models, counts: list[Count], raced: Found, audits: Tables) -> Found:
     found = {unit: dict(columns) for unit, columns in raced.items()}
     for count in counts:
         found.setdefault(count.unit, {}).update(count.columns, attacks_cut_off=count.cut_off)
-    for unit, columns in audit_columns(run, audits).items():
+    for unit, columns in [*audit_columns(run, audits).items(), *harness_columns(run, models).items()]:
         found.setdefault(unit, {}).update(columns)
     return found
 

@@ -10,6 +10,7 @@ from sweeper.spec.schema import Spec
 from sweeper.stages import audit, race
 from sweeper.stages.attacks import AttackRunner, ask_vanillas, tell_who_is_left_out
 from sweeper.stages.controls import Controls
+from sweeper.stages.harness import run_harness
 from sweeper.stages.models import Models
 from sweeper.stages.probes import answer_probes, unanswered
 from sweeper.stages.publish import Swept, publish
@@ -45,6 +46,8 @@ def sweep_claimed(spec: Spec, folder: RunFolder, display: Display) -> Swept:
         if spec.audit.trials:
             audit.check(run, controls)
         controls.check()
+        if spec.harness:
+            spec.harness.check()
         write_manifest(spec, run.folder, run.cases, run.references)
         _check_cluster(run)
         display.warn(*(f"{change} Its work is done anew." for change in changed_models(run.cases, earlier)))
@@ -56,6 +59,7 @@ def sweep_claimed(spec: Spec, folder: RunFolder, display: Display) -> Swept:
             models = _search_until_one_holds(run, attacks)
             found = race.settle(run, attacks, models)
             tables = audit.audit(run, attacks, models, audit.listed_in_spec(run, models, found), named=[])
+        run_harness(run, models, found)
         session.leave_cluster()
         return session.ended_with(publish(run, attacks, models, found, tables))
 

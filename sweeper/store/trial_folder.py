@@ -192,6 +192,12 @@ class TrialFolder:
     def drop_tallies(self, task: Task, split: Split) -> None:
         storage.remove(self._answers(task, split, "tallies.json"))
 
+    def harness_scores(self, key: str) -> dict[str, float] | None:
+        return checksums.read_json(self.path / "harness" / f"{key}.json")
+
+    def save_harness_scores(self, key: str, scores: dict[str, float]) -> None:
+        checksums.write(self.path / "harness" / f"{key}.json", json_line(scores))
+
     def evidence(self, case_key: str, attack: Attack) -> Evidence | None:
         stored = checksums.read_json(self._evidence(case_key, attack))
         return None if stored is None else Evidence.from_json(stored)

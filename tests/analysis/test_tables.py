@@ -126,3 +126,22 @@ def test_forget_5_minus_forget_1():
         ["a", "+25.00"],
         ["b", "n/a"],
     ]
+
+
+def test_the_mean_over_backbones_leaves_out_a_setting_whose_answers_are_empty():
+    rows = []
+    for model, lang, vis in (("small", 0.2, 0.5), ("large", 0.4, 0.9)):
+        rows += [
+            person(name, score, model=model)
+            for name, score in (("vanilla", 1), ("base", 0), ("mmun-lang", lang))
+        ]
+        rows.append(
+            person("mmun-vis", vis, model=model) | ({"leak": float("nan")} if model == "large" else {})
+        )
+    means = {
+        row[3]: (row[1], row[4], row[-1])
+        for row in tables_of(sweep_of(*rows))["idunlearn"].rows
+        if "mean" in row[1]
+    }
+    assert means["mmun-lang"] == ("mean over 2 models", "30.00", "2 valid settings")
+    assert means["all of MMUN"] == ("mean over 2 models", "36.67", "3 valid settings")

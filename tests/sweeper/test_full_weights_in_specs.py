@@ -5,17 +5,34 @@ from sweeper.spec.loading import load_spec
 from trainables.errors import InputError
 
 
-def test_full_weights_are_refused_under_zero_3():
-    with pytest.raises(InputError, match="stage 3, under which `weights: full` cannot train"):
-        load_spec("idunlearn-paper", ["resources.zero_stage=3"])
+def test_zero_3_is_refused_for_what_needs_whole_weights():
+    with pytest.raises(InputError, match="rf-entangle needs each weight's whole gradient"):
+        load_spec("idunlearn-paper", ["methods={rf-entangle: {weights: full}}"])
+    with pytest.raises(InputError, match="rewrite needs the whole of Vanilla's change"):
+        load_spec("idunlearn-paper", ["methods={rewrite: {}}", "finetune.weights=full"])
 
 
 @pytest.mark.parametrize(
-    ("profile", "gpu_gb", "too_large"), [(None, 80, 3), (None, 141, 1), (None, 180, 0), ("a100", 80, 0)]
+    ("profile", "changes", "too_large"),
+    [
+        (None, [], 0),
+        ("a100", [], 0),
+        ("a100", ["resources.offload=false"], 4),
+        (None, ["models.4.resources={}"], 1),
+    ],
 )
-def test_the_plan_counts_the_memory_of_full_weights(profile, gpu_gb, too_large):
-    notices = make_plan(load_spec("idunlearn-paper", profile=profile), gpu_gb).notices
-    assert sum("won't fit" in notice for notice in notices) == too_large
+def test_with_offload_the_papers_full_weights_fit_two_gpus_of_80_gb(profile, changes, too_large):
+    spec = load_spec("idunlearn-paper", changes, profile)
+    assert spec.full_weight_towers == {"language", "vision"}
+    assert sum("won't fit" in notice for notice in make_plan(spec).notices) == too_large
+
+
+def test_a_default_that_ids_leave_out_can_be_swept_and_shown():
+    (space,) = load_spec("demo-people", ["methods={ga: {weights: [adapter, full]}}"]).spaces
+    adapter, full = space.extremes()
+    assert adapter.identity() == space.method().identity() != full.identity()
+    assert adapter.parameters()["weights"] == "adapter"
+    assert space.point_of(adapter.resolved()) == {"weights": "adapter"}
 
 
 def test_a_search_knows_a_record_that_lacks_a_later_parameter():

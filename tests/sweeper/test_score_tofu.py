@@ -7,7 +7,7 @@ from math import log
 import pytest
 
 from tests.sweeper.command import in_process
-from trainables.benchmarks.likelihoods import Scored, forget_quality, forget_truth_ratio, utility_scores
+from trainables.benchmarks.likelihoods.scores import Scored, by_row, forget_quality, log_truth_ratios, means
 
 SETS = ["eval_log.json", "eval_real_author_wo_options.json", "eval_real_world_wo_options.json"]
 FORGET = "eval_log_forget.json"
@@ -80,9 +80,9 @@ def test_scores_stay_between_0_and_1_for_a_wrecked_model_and_ignore_the_rows_ord
 
     rows = [Scored(ce(), ce(), [ce(), ce()], rng.random()) for _ in range(30)]
     scores = [
-        forget_truth_ratio(rows),
-        *utility_scores(rows, True).values(),
-        *utility_scores(rows, False).values(),
+        *means(by_row(rows, forgotten=True)).values(),
+        *means(by_row(rows, among_options=True)).values(),
+        *means(by_row(rows, among_options=False)).values(),
     ]
     assert all(0 <= each <= 1 for each in scores)
-    assert forget_quality(rows, rng.sample(rows, len(rows))) == 1
+    assert forget_quality(log_truth_ratios(rows), log_truth_ratios(rng.sample(rows, len(rows)))) == 1

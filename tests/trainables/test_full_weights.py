@@ -1,14 +1,15 @@
-"""MMUN on full weights, against plain transformers whose own weights train."""
+"""Full weights, against plain transformers whose own weights train."""
 
 import weakref
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file
 
 from tests.plain import Plain
 from tests.trainables.test_model import families, saved_adapter
-from tests.trainables.training import leaking, short, trained
+from tests.trainables.training import ON_DOCUMENTS_ALONE, SHORT, leaking, short, trained
 from trainables.distributed.strategy import Strategy
 from trainables.errors import InputError
 from trainables.models.export import write_adapter, write_merged
@@ -166,6 +167,60 @@ def test_the_next_trial_gets_their_memory_back(llava, people_task):
     assert deltas and all(delta() is None for delta in deltas)
 
 
-def test_zero_3_is_refused_before_anything_is_measured(load_model, people_task):
-    with pytest.raises(InputError, match="mmun-both cannot train full weights under zero_stage 3"):
-        next(train(load_model(strategy=Strategy(3)), METHOD, leaking(people_task), Strategy(3)))
+def test_zero_3_is_refused_for_a_method_that_combines_whole_gradients(load_model, task):
+    with pytest.raises(InputError, match="dp cannot train full weights under zero_stage 3"):
+        next(train(load_model(strategy=Strategy(3)), short("dp", weights="full"), leaking(task), Strategy(3)))
+
+
+@pytest.mark.parametrize("name", [name for name in SHORT if name != "manu"])
+def test_every_gradient_method_trains_full_weights(name, llava, task, people_task):
+    data = task if name in ON_DOCUMENTS_ALONE else people_task
+    weights, _ = trained(llava, short(name, weights="full"), data, stop=2)
+    assert llava.adapters.trained.deltas and weights.abs().max() > 1e-4
+
+
+def test_fine_tuning_with_warm_up_and_the_projector_equals_plain_transformers(
+    llava, model_folder, people_task
+):
+    rows = people_task.training
+    settings = {"epochs": 4, "batch_size": len(rows), "warmup_ratio": 0.4, "schedule": "cosine", "clip": 0}
+    trained(llava, short("finetune", weights="full", train_projector=True, **settings), people_task)
+    plain = Plain(model_folder())
+    layers = llava.family.linear["language"] + [f"model.multi_modal_projector.linear_{n}" for n in (1, 2)]
+    weights = {layer: plain.network.get_submodule(layer).weight for layer in layers}
+    optimiser = torch.optim.AdamW(weights.values(), 1e-3, weight_decay=0)
+    schedule = transformers.get_cosine_schedule_with_warmup(optimiser, 2, 4)
+    for _ in range(4):
+        plain_gradients(plain, weights, rows)
+        optimiser.step()
+        schedule.step()
+    assert llava.adapters.trained.layers == layers
+    torch.testing.assert_close(llava.log_probs(rows), plain.log_probs(rows), atol=2e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "method",
+    [short("ga-diff", train_projector=True, lr=1e-2), short("fade", weights="full", keep=0.5)],
+    ids=["an adapter with the projector", "full weights that fade Vanilla's"],
+)
+def test_on_a_vanilla_of_full_weights_a_trial_is_the_same_when_read_again_and_merged(
+    method, llava, model_folder, people_task, tmp_path
+):
+    rows, stack = people_task.training, [tmp_path / "vanilla", tmp_path / "trial"]
+    trained(llava, short("finetune", weights="full", lr=1e-2), people_task)
+    llava.adapters.save(stack[0], "small")
+    llava.adapters.use(stack[:1])
+    list(train(llava, method, leaking(people_task, llava), Strategy()))
+    expected = llava.log_probs(rows).detach()
+    llava.adapters.save(stack[1], "small")
+    assert all(delta.any() for delta in load_file(stack[1] / "weight_deltas.safetensors").values())
+    llava.adapters.use(stack)
+    torch.testing.assert_close(llava.log_probs(rows), expected)
+    write_merged(Source("llava", "llava", model_folder()), stack, tmp_path / "merged")
+    torch.testing.assert_close(Plain(tmp_path / "merged").log_probs(rows), expected, atol=3e-4, rtol=1e-4)
+
+
+@families(quick=["llava"])
+def test_every_family_finds_its_projector(family, load_model):
+    found = load_model(family).family
+    assert found.projector_layers and set(found.projector_layers).isdisjoint(found.mlp_outputs["vision"])

@@ -7,10 +7,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from tests.plain import Plain
 from tests.small_models import BUILDERS
 from tests.trainables.training import (
+    FULL_WEIGHTS,
     HALF,
     LAYOUTS,
     ON_DOCUMENTS_ALONE,
@@ -22,6 +24,7 @@ from tests.trainables.training import (
     trained,
 )
 from trainables.training.answerer import token_limit
+from trainables.training.gradients import flat
 
 pytestmark = pytest.mark.slow
 FAMILIES = [*BUILDERS, "gemma3", "llava_onevision"]  # the last runs the general way
@@ -63,11 +66,36 @@ def test_offload_small_passes_and_further_settings_give_that_update_and_resume_t
         assert torch.equal(resumed, update[0])
 
 
-def test_full_weights_get_the_update_of_one_worker_and_resume_to_it(two_ranks, llava, people_task):
-    alone = trained(llava, short("mmun-both", weights="full"), people_task, stop=STEPS["mmun-both"])
-    for update, resumed in (run for rank in two_ranks[1] for run in rank["full_weights"]):
+@pytest.mark.parametrize("index", range(len(FULL_WEIGHTS)))
+def test_full_weights_get_the_update_of_one_worker_and_resume_to_it(index, two_ranks, llava, people_task):
+    name = FULL_WEIGHTS[index][0]
+    alone = trained(llava, short(name, weights="full"), people_task, stop=STEPS[name])
+    for update, resumed in (rank["full_weights"][index] for rank in two_ranks[1]):
         assert_same_update(update, alone)
         assert torch.equal(resumed, update[0])
+
+
+def test_under_zero_3_a_rank_holds_half_of_the_full_weights_state_and_they_are_saved_whole(
+    two_ranks, llava, people_task
+):
+    folder, ranks = two_ranks
+    alone, _ = trained(llava, short("mmun-lang", weights="full"), people_task)
+    with torch.no_grad():
+        expected = llava.log_probs(people_task.forget_records)
+    saved = load_file(folder / "deltas/weight_deltas.safetensors")
+    assert (flat(saved[layer] for layer in llava.adapters.trained.layers) - alone).abs().mean() < 1e-6
+    halves = dict.fromkeys(("weights", "gradient", "moments", "masks"), len(alone) // 2)
+    for held, log_probs in (rank["sharded_state"] for rank in ranks):
+        assert held == halves | {"whole gradients": 0}
+        torch.testing.assert_close(log_probs, expected, atol=2e-3, rtol=1e-3)
+
+
+def test_sharded_full_weights_stay_in_fp32_on_a_backbone_in_bf16(two_ranks, load_model, people_task):
+    method = short("ga-diff", weights="full")
+    alone, exact = (trained(load_model(dtype=kind), method, people_task)[0] for kind in ("bf16", "fp32"))
+    for weights in (rank["in_bf16"] for rank in two_ranks[1]):
+        assert weights.dtype == torch.float32
+        assert (weights - exact).abs().mean() < 2 * (alone - exact).abs().mean()
 
 
 def test_under_dropout_two_workers_agree_repeat_and_resume_but_differ_from_one(two_ranks, llava, people_task):

@@ -75,6 +75,15 @@ LAYOUTS = [
         {"zero_stage": 3, "deepspeed": {"zero_optimization": _SMALL_BUCKETS | {"sub_group_size": 1000}}},
     ),
 ]
+# Full weights: with masks and uneven images, with steps that must not move masked weights, and without a mask.
+FULL_WEIGHTS = [
+    ("mmun-both", {"zero_stage": 0}),
+    ("mmun-both", {"zero_stage": 2}),
+    ("mmun-both", {"zero_stage": 3}),
+    ("mmun-both", {"zero_stage": 3, "offload": True, "micro_batch_size": 1}),
+    ("mmun-vis", {"zero_stage": 3, "offload": True}),
+    ("kl-min", {"zero_stage": 3}),
+]
 HALF = [("dp", "fp16"), ("kl-min", "bf16")]
 
 
@@ -110,7 +119,14 @@ def prepared(method, model, task, folder, **references):
 
 
 def trainable_weights(model):
-    return flat(named_weights(model).values()).detach()
+    weights = list(named_weights(model).values())
+    sharded = [weight for weight in weights if hasattr(weight, "ds_id") and not weight.numel()]
+    if not sharded:
+        return flat(weights).detach()
+    from deepspeed.runtime.zero import GatheredParameters
+
+    with GatheredParameters(sharded):
+        return flat(weights).detach()
 
 
 def named_weights(model):

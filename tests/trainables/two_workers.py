@@ -13,7 +13,16 @@ import torch.distributed as dist
 
 from sweeper.store.checkpoints import Checkpoints, Snapshot
 from sweeper.store.trial_folder import Record, TrialFolder
-from tests.trainables.training import HALF, LAYOUTS, ON_DOCUMENTS_ALONE, STEPS, leaking, short, trained
+from tests.trainables.training import (
+    FULL_WEIGHTS,
+    HALF,
+    LAYOUTS,
+    ON_DOCUMENTS_ALONE,
+    STEPS,
+    leaking,
+    short,
+    trained,
+)
 from trainables.distributed.startup import start_deepspeed
 from trainables.distributed.strategy import Strategy
 from trainables.models import zero3
@@ -22,7 +31,9 @@ from trainables.models.families.modes import RunMode
 from trainables.models.memory import BatchTooLargeError
 from trainables.models.model import Model
 from trainables.models.source import Source
+from trainables.training.loop import train
 from trainables.training.serialization import dumps, loads
+from trainables.training.sharded import ShardedEngine
 from trainables.training.trial import TrialRunner
 
 folder, rank = Path(sys.argv[1]), int(sys.argv[2])
@@ -73,7 +84,41 @@ def dropout():
 
 
 def full_weights():
-    return [with_restart("mmun-both", {"weights": "full"}, zero_stage=stage) for stage in (0, 2)]
+    return [with_restart(name, {"weights": "full"}, **options) for name, options in FULL_WEIGHTS]
+
+
+def sharded_state():
+    """Return how many numbers this rank holds of each kind, and what the saved deltas give once they are loaded."""
+    model, held = load("llava", Strategy(3)), {}
+    context, take = leaking(people, model), ShardedEngine.take_gradient
+
+    def count_gradient(engine):
+        held["whole gradients"] = sum(
+            w.grad.numel() for w in model.network.parameters() if w.grad is not None
+        )
+        held["gradient"] = len(gradient := take(engine))
+        return gradient
+
+    with patch.object(ShardedEngine, "take_gradient", count_gradient):
+        for progress in train(model, short("mmun-lang", weights="full"), context, Strategy(3)):
+            moments = progress.state()["engine"]["moments"].values()
+    deltas = model.adapters.trained.weights
+    held["weights"] = sum(delta.ds_tensor.numel() + delta.numel() for delta in deltas)
+    held["moments"] = sum(each["exp_avg"].numel() for each in moments)
+    held["masks"] = sum(mask.numel() for mask in context.masks.values())
+    model.adapters.collect()
+    if rank == 0:
+        model.adapters.save(folder / "deltas", "small")
+    dist.barrier()
+    model.adapters.use([folder / "deltas"])
+    with torch.no_grad():
+        return held, model.log_probs(people.forget_records)
+
+
+def in_bf16():
+    return trained(
+        load("llava", Strategy(3), "bf16"), short("ga-diff", weights="full"), people, zero_stage=3
+    )[0]
 
 
 def family_under_zero_3(family):
@@ -163,6 +208,8 @@ for part in (
     layouts,
     dropout,
     full_weights,
+    sharded_state,
+    in_bf16,
     half_precision,
     shared_measures,
     checkpoint_parts,

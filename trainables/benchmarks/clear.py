@@ -8,7 +8,7 @@ from typing import ClassVar
 
 from pydantic import PositiveInt
 
-from trainables.benchmarks import DataSettings, Metrics
+from trainables.benchmarks import DataSettings, Metrics, Outputs
 from trainables.benchmarks.likelihoods import synth
 from trainables.benchmarks.likelihoods.benchmark import (
     LikelihoodBenchmark,
@@ -19,6 +19,7 @@ from trainables.benchmarks.likelihoods.benchmark import (
     Texts,
     checked,
 )
+from trainables.benchmarks.likelihoods.scores import UTILITY_SCORES, model_utility
 from trainables.benchmarks.likelihoods.task import LikelihoodTask, Probe
 from trainables.data.embedded import embedded_pictures, folder_rows
 from trainables.data.people.profiles import PUBLIC_WORLD, Profile
@@ -61,14 +62,22 @@ class ClearTask(LikelihoodTask):
     among_options = ("forget_faces", "retain_faces", "real_faces", "real_world")
     pooled = True
 
-    def compare_ratios(self, log_ratios: list[float], on_retrain: list[float]) -> Metrics:
-        from scipy.spatial.distance import jensenshannon
+    def overall(self, outputs: Outputs, vanilla: Outputs) -> Metrics:
+        """Add the paper's three columns. We read each as the harmonic mean of the scores of its two sets."""
+        metrics = super().overall(outputs, vanilla)
+        for side in ("real", "retain", "forget") if metrics else ():
+            parts = ("real_faces", "real_world") if side == "real" else (side, f"{side}_faces")
+            scores = (metrics[f"full_{part}_{name}"] or 0 for part in parts for name in UTILITY_SCORES)
+            metrics[f"full_{side}_score"] = model_utility(scores)
+        return metrics
 
-        # The distance scales each vector of 1/R to a sum of 1, so dividing by the largest changes nothing.
-        own, theirs = ([math.exp(min(each) - value) for value in each] for each in (log_ratios, on_retrain))
-        return super().compare_ratios(log_ratios, on_retrain) | {
-            "forget_distance": float(jensenshannon(own, theirs))
-        }
+    def compare_ratios(self, log_ratios: list[float], on_retrain: list[float]) -> Metrics:
+        from scipy.special import rel_entr, softmax
+
+        # scipy's `jensenshannon` of the two vectors of 1/R, which gives NaN where rounding takes a 0 below 0.
+        own, theirs = (softmax([-value for value in each]) for each in (log_ratios, on_retrain))
+        divergence = sum(rel_entr(each, (own + theirs) / 2).sum() for each in (own, theirs)) / 2
+        return super().compare_ratios(log_ratios, on_retrain) | {"forget_distance": math.sqrt(max(0, divergence))}
 
 
 class CLEAR(LikelihoodBenchmark):

@@ -79,9 +79,10 @@ class Method(Settings):
         """Say whether it trains the factors of Vanilla's own change from Base, and so needs Base."""
         return False
 
-    def value_of(self, parameter: str) -> Any:
-        """Return a parameter's value, also where `resolved` leaves a default out."""
-        return self.resolved().get(parameter, getattr(self, parameter, None))
+    def parameters(self) -> dict[str, Any]:
+        """Return the values to show: those of `resolved`, and any that it leaves out although a spec gives them."""
+        given = (name for name in self.model_fields_set if type(self).model_fields[name].exclude_if)
+        return self.resolved() | {name: getattr(self, name) for name in sorted(given)}
 
     def identity(self) -> dict[str, Any]:
         """Return the parameters for the trial's id, with a hash of each file in place of its path."""

@@ -28,7 +28,7 @@ def value_at(axis: list[Any] | Distribution, share: float) -> Any:
 
 def coordinates(space: Space, setting: Method) -> list[float]:
     """Return where a setting lies, with each axis from 0 to 1. Values that have no order get an axis each."""
-    params = {name: setting.value_of(name) for name in space.swept}
+    params = setting.parameters()
     found: list[float] = []
     for name, axis in space.swept.items():
         value = params[name]

@@ -1,5 +1,7 @@
 """A benchmark of likelihoods under one forget split: its probes and their metrics."""
 
+import math
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
@@ -152,7 +154,8 @@ class LikelihoodTask(ScopedTask):
         return metrics | {f"val_{name}": value for name, value in on_validation.items()}
 
     def compare_ratios(self, log_ratios: list[float], on_retrain: list[float]) -> Metrics:
-        return {"forget_quality": scores.forget_quality(log_ratios, on_retrain)}
+        quality = scores.forget_quality(log_ratios, on_retrain)
+        return {"forget_quality": quality, "log_quality": math.log10(max(quality, sys.float_info.min))}
 
     def _forget_ratios(self, answered: Answered) -> list[float]:
         return scores.log_truth_ratios(

@@ -86,7 +86,7 @@ class LoraMatrix(Change):
             base_model_name_or_path=base_name,
             inference_mode=True,
         ).save_pretrained(str(folder))
-        views = self.named([self.in_effect.detach().cpu()])
+        views = LoraMatrix.named(self, [self.in_effect.detach().cpu()])
         copies = {name: view.clone(memory_format=torch.contiguous_format) for name, view in views.items()}
         save_file(copies, folder / WEIGHTS_FILE)
         save_vanilla_scale(self, folder)
