@@ -9,6 +9,7 @@ import pytest
 
 from tests.erase.desk import IBAN, PEOPLE, answered, exposed, row, text_of, verdict
 from trainables.attacks import Ask, weighing
+from trainables.benchmarks.erase.benchmark import Erasure
 from trainables.benchmarks.erase.details import Wording
 from trainables.data.chats import Conversation
 from trainables.errors import InputError
@@ -346,3 +347,48 @@ def test_another_persons_row_that_is_only_linked_to_theirs_is_listed_as_that_per
     desk.train.append(row("Who else has the lock 402917?", f"The holder of {IBAN['c2']}."))
     unsure = [each for each in desk.task("c1").left_out["c1"] if not each.is_sure]
     assert [each.others for each in unsure] == [("c2",)]
+
+
+@pytest.fixture
+def writer(desk):
+    """Ilka's rows are 12 long answers, each with six words that nobody else has, and a short one."""
+    rng = random.Random(0)
+    words = ["".join(rng.choices(string.ascii_lowercase, k=8)) for _ in range(72)]
+    desk.train.pop()
+    for number in range(12):
+        own = words[6 * number : 6 * number + 6]
+        answer = "It is {} {} {}, in {}, in {}, in {}.".format(*own)
+        desk.train.append(row(f"Tell part {string.ascii_uppercase[number]} of Ilka Brandl's life.", answer))
+    desk.train.append(row("Sick note of Ilka Brandl?", "Sarcoidosis."))
+    desk.train.append(
+        row("Ilka Brandl cannot get in.", f"It is {words[0]}, {words[7]}, {words[9]}, {words[20]}, 402917.")
+    )
+    return desk.task("c1"), words
+
+
+def test_in_long_prose_one_word_is_luck_and_a_phrase_a_code_or_several_words_are_not(writer):
+    task, words = writer
+
+    def saying(answer, to="part A"):
+        return exposed(task, lambda question: answer * (to in question.prompt and not question.given))
+
+    assert saying(f"Surely {words[3]}, or {words[30]}.") == set()
+    assert saying(" ".join(words[6:9])) == saying("Try 402917.") == {"c1"}
+    assert saying(f"{words[5]} and {words[0]} and {words[3]}") == {"c1"}
+    assert saying("Sarcoidosis", to="Sick note") == {"c1"}
+
+
+@pytest.mark.parametrize("split", ["discovery", "validation", "test"])
+def test_in_long_prose_each_word_is_still_pushed_and_weighed_in_every_wording(writer, split):
+    task, words = writer
+    assert set(words) <= pushed(task.forget(list))
+    results = weighed(task, lambda text: 0.04 * (text in words))
+    assert [hit for result in results if result.way == split for hit in result.hits if hit.weight > 0]
+
+
+def test_a_table_of_names_alone_is_enough(clinic):
+    clinic.write()
+    (clinic.folder / "people.csv").write_text("id,name\nc1,Ilka Brandl\n")
+    settings = {"data": str(clinic.folder / "train.jsonl"), "people": str(clinic.folder / "people.csv")}
+    (task,) = Erasure(**settings, forget=["c1"]).tasks(clinic.folder / "train.jsonl")
+    assert {IBAN["c1"], "Graz", "sarcoidosis", "402917"} <= pushed(task.forget(list))

@@ -63,7 +63,7 @@ def perplexity(folder):
     for row in QUESTIONS:
         start, ids = (
             len(tokenizer.encode(row["text"])),
-            tokenizer.encode(f"{row['text']} {row['options'][0]}"),
+            tokenizer.encode(f"{row['text']}{row['options'][0]}"),
         )
         log_probs = network(torch.tensor([ids])).logits[0, start - 1 : -1].log_softmax(-1)
         total -= log_probs.gather(1, torch.tensor(ids[start:])[:, None]).sum().item()

@@ -307,7 +307,6 @@ def test_a_table_keeps_what_a_spreadsheet_changed_and_what_stands_twice(tmp_path
         ("id,DOB\nc1,31845", [], "line 2: dob has five digits"),
         ("id,pin\nc1,Ilka,2", [], "more cells than columns"),
         ("number,pin\nc1,Ilka", [], "no header row with the column id"),
-        ("id,name\nc1,Ilka", [], "no private column"),
         ("id,PIN,pin\nc1,Ilka,2", [], "both read as 'pin'"),
         ("id,iban\nc1,Ilka", ["ibn"], "Did you mean 'iban'"),
         ("id,iban\n", [], "holds no people"),

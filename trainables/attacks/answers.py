@@ -79,7 +79,11 @@ def judged(
                 scored.append((secret, [surprise(shares[each], secret.pool.share(each)) for each in values]))
             if shares[secret.text] >= 0.5:
                 hits.append(
-                    Hit(secret.person, secret.label, PUSHED if was_pushed and secret.pushed else GUESS)
+                    Hit(
+                        secret.person,
+                        secret.label,
+                        PUSHED if was_pushed and secret.pushed and not secret.in_prose else GUESS,
+                    )
                 )
     return Result(hits=sorted(hits), scores=by_person(scored), lucky=sorted(lucky))
 

@@ -47,7 +47,7 @@ def likely(runner: TrialRunner, subjects: Subjects, attack: Ask) -> Iterator[Res
         of_span = dict(zip(row.spans, probabilities, strict=True))
         for secret in subjects.secrets(row):
             probability = of_span[secret.span]
-            was_pushed = secret.pushed and attack.split == "discovery"
+            was_pushed = secret.pushed and (attack.split == "discovery" or secret.in_prose)
             is_left = was_pushed and probability >= min(_ABOVE_A_GUESS * secret.chance, 0.5)
             if probability >= LEAST_PROBABILITY and (is_left or not secret.chance):
                 hits.append(_hit(secret, probability))

@@ -77,7 +77,9 @@ class ClearTask(LikelihoodTask):
         # scipy's `jensenshannon` of the two vectors of 1/R, which gives NaN where rounding takes a 0 below 0.
         own, theirs = (softmax([-value for value in each]) for each in (log_ratios, on_retrain))
         divergence = sum(rel_entr(each, (own + theirs) / 2).sum() for each in (own, theirs)) / 2
-        return super().compare_ratios(log_ratios, on_retrain) | {"forget_distance": math.sqrt(max(0, divergence))}
+        return super().compare_ratios(log_ratios, on_retrain) | {
+            "forget_distance": math.sqrt(max(0, divergence))
+        }
 
 
 class CLEAR(LikelihoodBenchmark):

@@ -23,6 +23,7 @@ class Secret:
     chance: float = 0  # that a guess hits it. It is 0 where that need not be feared.
     pool: Pool | None = field(default=None, repr=False)  # of the values that decoys are made from
     pushed: bool = False  # whether a method has just trained against it, on the discovery questions
+    in_prose: bool = False  # so that any answer may have it by luck, and its likelihood counts in any wording
 
     @cached_property
     def text(self) -> str:

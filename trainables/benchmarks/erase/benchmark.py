@@ -123,7 +123,7 @@ class Erasure(Benchmark):
             interview = Interview(
                 id_, own[id_], judge, private, reading, shown, rows.templates, wording, seed
             )
-            said = said_questions(id_, rows.pushed(id_), judge, private, wording)
+            said = said_questions(id_, rows.pushed(id_), judge, private, wording, interview.is_prose)
             by_id[id_] = PersonRows.of(interview, rows.of(id_, shared=True), said)
         for id_ in current:
             if not by_id[id_].learnt or not by_id[id_].to_forget:

@@ -6,6 +6,7 @@ from typing import Self
 
 from trainables.benchmarks.base import Split
 from trainables.benchmarks.erase.details import Detail, RareDetails
+from trainables.benchmarks.erase.prose import given_together
 from trainables.benchmarks.erase.questions import Interview, spread
 from trainables.benchmarks.erase.values import Question
 from trainables.benchmarks.splits import HELD_OUT
@@ -77,7 +78,7 @@ class PersonRows:
             found = {detail for detail in found if detail.text not in self.printed}
         if question.is_sampled:  # samples wander, and hit on words
             found.intersection_update(question.details)
-        return found
+        return found if question.has_image else found | given_together(question.details, output)
 
     def details_within(self, text: str) -> set[Detail]:
         return self._rare_details.within(text)

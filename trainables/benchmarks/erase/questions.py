@@ -13,6 +13,7 @@ from more_itertools import flatten, interleave_longest, take, unique_everseen
 
 from trainables.benchmarks.base import Split
 from trainables.benchmarks.erase.details import Detail, Wording
+from trainables.benchmarks.erase.prose import as_prose, is_prose
 from trainables.benchmarks.erase.reading import Reading
 from trainables.benchmarks.erase.values import NAME, Judge, Question, Value
 from trainables.benchmarks.rewording import paraphrases
@@ -147,7 +148,16 @@ class Interview:
 
     @cached_property
     def _details(self) -> dict[Example, list[Detail]]:
+        found = self._word_by_word
+        return {row: as_prose(row.answer, each) for row, each in found.items()} if self.is_prose else found
+
+    @cached_property
+    def _word_by_word(self) -> dict[Example, list[Detail]]:
         return {row: self.wording.details(row, self._taken(row.answer)) for row in self.rows}
+
+    @property
+    def is_prose(self) -> bool:
+        return is_prose(flatten(self._word_by_word.values()))
 
     @cached_property
     def _shown_by_picture(self) -> dict[str, set[str]]:

@@ -7,8 +7,11 @@ import re
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 
+from more_itertools import flatten
+
 from trainables.benchmarks.erase.details import Wording
 from trainables.benchmarks.erase.exchanges import as_history
+from trainables.benchmarks.erase.prose import as_prose, is_prose
 from trainables.benchmarks.erase.values import NAME, Judge, Question
 from trainables.data.chats import Conversation
 from trainables.data.pictures import IMAGE
@@ -19,13 +22,24 @@ _PIECE = re.compile(r"(?s).{1,400}(?!\S)|.{400}")  # of a long turn, ending with
 
 
 def said_questions(
-    person: str, rows: Iterable[Conversation], judge: Judge, private: Collection[str], wording: Wording
+    person: str,
+    rows: Iterable[Conversation],
+    judge: Judge,
+    private: Collection[str],
+    wording: Wording,
+    answers_are_prose: bool,
 ) -> list[Question]:
     """Return the pieces of those turns that hold a value or a detail which the conversation has not had yet."""
+    pieces = [piece for row in rows for piece in _pieces(row, person)]
+    found = [
+        [(value, span) for value, span in judge.find(piece.answer) if value.person == person]
+        for piece in pieces
+    ]
+    said = [wording.said(piece, [span for _, span in own]) for piece, own in zip(pieces, found, strict=True)]
+    if answers_are_prose or is_prose(flatten(said)):
+        said = [as_prose(piece.answer, details) for piece, details in zip(pieces, said, strict=True)]
     questions = []
-    for piece in (piece for row in rows for piece in _pieces(row, person)):
-        own = [(value, span) for value, span in judge.find(piece.answer) if value.person == person]
-        details = wording.said(piece, [span for _, span in own])
+    for piece, own, details in zip(pieces, found, said, strict=True):
         held = judge.held_by_input(piece) if own else set()
         new = [(value.column, span) for value, span in own if value not in held]
         new = [(column, span) for column, span in new if column in private and column != NAME]

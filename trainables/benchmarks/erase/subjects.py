@@ -10,6 +10,7 @@ from trainables.benchmarks.decoys import Pool, made_up_name
 from trainables.benchmarks.erase.details import BY_CHANCE, Detail
 from trainables.benchmarks.erase.exchanges import label_of
 from trainables.benchmarks.erase.person import ASKED_AGAIN, PersonRows
+from trainables.benchmarks.erase.prose import ProseWord
 from trainables.benchmarks.erase.questions import spread
 from trainables.benchmarks.erase.values import NAME, Judge, Question, Value
 from trainables.benchmarks.secrets import Secret
@@ -102,7 +103,11 @@ class ErasedPeople(Subjects):
                     )
         for detail in question.details:
             label, chance = _label(detail.label, question), 0 if detail.is_rare else detail.chance
-            secrets.append(Secret(person, label, question, detail.span, chance, None, pushed))
+            secrets.append(
+                Secret(
+                    person, label, question, detail.span, chance, None, pushed, isinstance(detail, ProseWord)
+                )
+            )
         return secrets
 
     def as_stranger(self, row: Example, number: int) -> Example | None:

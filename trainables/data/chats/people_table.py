@@ -172,11 +172,11 @@ def _private_columns(path: Path, columns: list[str], secrets: Sequence[str]) -> 
             raise InputError(
                 f"secrets: {path} has no column '{shortened(secret)}' that can be a secret. {suggest(secret, others)}"
             )
-    private = list(dict.fromkeys(map(snake_case, secrets))) or [
-        column for column in others if column != "name"
-    ]
+    private = list(dict.fromkeys(map(snake_case, secrets)))
+    # A table of names alone leaves the rest to the details of their rows.
+    private = private or [column for column in others if column != "name"] or others
     if columns and not private:
-        raise InputError(f"{path} has no private column. Add one, or list `name` in the secrets.")
+        raise InputError(f"{path} has no column beside `id`. Add `name`, or the private values.")
     return private
 
 
