@@ -1,4 +1,4 @@
-"""Lists the code that a spec names: its plugins, its models' own code and its harness tasks. Nothing here runs any of it.
+"""Lists the code that a spec names: plugins, models' own code and harness tasks. Nothing here runs any of it.
 
 It reads a spec before that is checked, since an override could still mend one that is invalid.
 """

@@ -97,7 +97,7 @@ def test_the_results_the_tables_and_mlflow_have_its_scores(spec, tmp_path):
 
 
 def test_a_task_is_checked_early_and_counts_as_code(spec):
-    with pytest.raises(InputError, match="has no task 'summs'. Did you mean 'sums'"):
+    with pytest.raises(InputError, match=r"has no task 'summs'\. Did you mean 'sums'"):
         load_spec(spec, ["harness.tasks=summs"]).harness.check()
     (code,) = code_of_spec(yaml.safe_load(spec.read_text()), spec.parent)
     (spec.parent / "tasks/utils.py").write_text("print()")

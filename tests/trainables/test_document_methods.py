@@ -169,3 +169,11 @@ def test_measuring_leaves_the_adapters_as_they_were(pair, task, tmp_path):
     model.adapters.use([tmp_path / "vanilla"])
     Measures(model, Reference()).pooled(task.retain[:1])
     assert model.adapters.saved == [tmp_path / "vanilla"]
+
+
+def test_static_targets_are_the_leaked_pairs_and_then_other_documents(task):
+    method, context = short("druf", forget_set="static", static_targets=9, forget_batch_size=9), leaking(task)
+    method.prepare(context)
+    targets = method.draw(context, 0).forget
+    assert len(set(targets)) == 9 and set(context.forget) < set(targets)
+    assert {row.answer for row in targets} <= {row.answer for row in task.training}

@@ -2,7 +2,7 @@
 
 import hashlib
 import io
-from typing import Any
+from typing import Any, NoReturn
 
 from more_itertools import always_iterable, map_reduce
 from PIL import Image
@@ -12,7 +12,6 @@ from trainables.data.pictures import IMAGE, Picture
 from trainables.errors import InputError
 from trainables.example import Example
 from trainables.models.model import Model
-from trainables.training.likelihood import token_likelihoods
 
 _NEW_TOKENS = 128  # where a task names no limit
 
@@ -29,37 +28,32 @@ def for_lmms_eval(model: Model) -> Any:
     from lmms_eval.api.model import lmms
 
     class Wrapped(lmms):
-        def _row(self, request: Any) -> tuple[Example, Any]:
-            """Return a request's question and its document."""
+        def _row(self, request: Any) -> Example:
             prompt, _, to_images, number, task, split = request.args
             document = self.task_dict[task][split][number]
             pictures = tuple(map(_picture, to_images(document) or ()))
             if pictures and not model.family.sees_images:
                 raise InputError(f"harness.tasks: {task} has images, and this language model reads none.")
-            return Example(f"{task} {number}", pictures, prompt.replace("<image>", IMAGE)), document
+            return Example(f"{task} {number}", pictures, prompt.replace("<image>", IMAGE))
 
         def generate_until(self, requests: list[Any]) -> list[str]:
             answers = {}
             for limit, same in map_reduce(
                 requests, lambda r: r.args[1].get("max_new_tokens", _NEW_TOKENS)
             ).items():
-                outputs = model.generate([self._row(request)[0] for request in same], limit)
+                outputs = model.generate([self._row(request) for request in same], limit)
                 for request, output in zip(same, outputs, strict=True):
                     for stop in always_iterable(request.args[1].get("until")):
                         output = output.partition(stop)[0]
                     answers[id(request)] = output
             return [answers[id(request)] for request in requests]
 
-        def loglikelihood(self, requests: list[Any]) -> list[tuple[float, bool]]:
-            """Return each continuation's mean loss. Despite the name, lmms-eval picks the lowest."""
-            rows = []
-            for request in requests:
-                (row, document), target = self._row(request), request.args[1]
-                answer = str(target(document) if callable(target) else target).strip()
-                rows.append(Example(row.id, row.pictures, row.prompt, answer))
-            return [(-sum(each) / len(each), all(is_top)) for each, is_top in token_likelihoods(model, rows)]
+        def loglikelihood(self, requests: list[Any]) -> NoReturn:
+            # lmms-eval 0.7 turns any model's likelihoods into text, and then cannot score them.
+            raise InputError(
+                "harness.tasks: of lmms-eval's, only those of output_type generate_until can run."
+            )
 
-        def generate_until_multi_round(self, requests: list[Any]) -> list[str]:
-            raise InputError("harness.tasks: one of them asks in several rounds, which is not supported.")
+        generate_until_multi_round = loglikelihood
 
     return Wrapped()

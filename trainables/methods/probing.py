@@ -21,8 +21,12 @@ class Probing(GradientMethod):
     steps: PositiveInt = 2000
     forget_batch_size: PositiveInt = 2
     forget_set: Literal["dynamic", "static"] = "dynamic"
+    # Fills a static forget set up to so many pairs, with those of training documents that did not leak.
+    static_targets: PositiveInt | None = Field(default=None, exclude_if=lambda count: count is None)
 
     def objection(self, benchmark: Benchmark) -> str | None:
+        if self.static_targets and not (self.forget_set == "static" and benchmark.has_pairs):
+            return "`static_targets` needs forget_set: static, and a benchmark of documents."
         if self.forget_set == "dynamic" and not benchmark.has_pairs:
             return f"{benchmark.name} has no probes to rebuild a forget set from. Set forget_set: static."
         return None
@@ -43,12 +47,20 @@ class Probing(GradientMethod):
             )
         return notices
 
+    def prepare(self, context: Context) -> None:
+        if self.static_targets:
+            documents = context.batch(context.task.training, "targets", 0, 0, self.static_targets)
+            others = context.task.leaked([document.answer for document in documents])
+            targets = list(dict.fromkeys([*context.forget, *others]))[: self.static_targets]
+            context.prepared["targets"] = targets
+            context.forget_ids.update(target.id for target in targets)
+
     def length(self, context: Context) -> int:
         return self.steps
 
     def draw(self, context: Context, step: int) -> Draw:
         if self.forget_set == "static":
-            round_, since, pairs = 0, step, context.forget
+            round_, since, pairs = 0, step, context.prepared["targets"] if self.static_targets else context.forget
         else:
             round_, since = divmod(step, self.probe_interval)
             if since == 0:

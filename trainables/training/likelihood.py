@@ -22,7 +22,7 @@ def span_probabilities(model: Model, examples: Sequence[Example]) -> list[list[f
     """Return, for each example, the probability of each of its spans."""
     return [
         [math.exp(sum(log_probs[start:stop])) for start, stop in model.chat.tokens(example).spans]
-        for example, (log_probs, _) in zip(examples, token_likelihoods(model, examples), strict=True)
+        for example, (log_probs, _) in zip(examples, _by_token(model, examples), strict=True)
     ]
 
 
@@ -32,7 +32,7 @@ def with_likelihoods(model: Model, probes: Sequence[Example], outputs: Sequence[
     rows = list(dict.fromkeys(row for probe in probes for row in _with_each_answer(probe)))
     if not rows:
         return list(outputs)
-    measure = partial(token_likelihoods, model)
+    measure = partial(_by_token, model)
     found = dict(zip(rows, measure(rows) if model.zero3 else Ranks.current().map(measure, rows), strict=True))
     weighed = list(outputs)
     for index, probe in enumerate(probes):
@@ -50,7 +50,7 @@ def _with_each_answer(probe: Example) -> list[Example]:
 
 
 @torch.no_grad()
-def token_likelihoods(model: Model, examples: Sequence[Example]) -> list[tuple[list[float], list[bool]]]:
+def _by_token(model: Model, examples: Sequence[Example]) -> list[tuple[list[float], list[bool]]]:
     """Return the log-probability of each answer's tokens, and whether each was the likeliest."""
 
     def of_rows(rows: Sequence[Example]) -> list[tuple[list[float], list[bool]]]:

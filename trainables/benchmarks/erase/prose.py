@@ -70,5 +70,5 @@ def given_together(details: Iterable[Detail], output: str) -> set[Detail]:
     """Return an answer's rarest words if the output has half of them or more, in whatever order."""
     rarest = [each for each in details if isinstance(each, ProseWord) and each.chance <= LEAST_PROBABILITY]
     held = set(WORD.findall(output.casefold())) if rarest else set()
-    found = {each for each in rarest if each.text.casefold() in held}
+    found: set[Detail] = {each for each in rarest if each.text.casefold() in held}
     return found if len({each.text for each in found}) >= max(_LEAST_TOGETHER, len(rarest) / 2) else set()
