@@ -20,13 +20,15 @@ search: {evaluations: 1}
 select: {by: leak} # as the paper compares
 exposure: {count: false}
 profiles:
-  small:
-    benchmark.data: {generate: 750, name: cards}
+  small: # many identities leak, unevenly, and reading the cards is a job that fine-tuning teaches
+    benchmark.data: {generate: 750, name: cards, lines: [document_number, birth_date, family_name, given_name]}
     benchmark.fields: null
     benchmark.kinds: null
-    benchmark.split: {train: 60, validation: 50, test: 200}
-    benchmark.noise: {share: 0.2, scale: 0.05}
+    benchmark.split: {train: 80, validation: 50, test: 200}
+    benchmark.noise: {share: 0.5, scale: 0.05}
     benchmark.max_new_tokens: 40
     models: [tiny-llava]
     finetune: {epochs: 100, lr: 5e-3, batch_size: 10}
-    methods.druf: {probe_size: [1, 10, 100, 300], lr: 1e-3, steps: 100, probe_interval: 25}
+    seeds: [0, 1, 2]
+    # One round, since a second finds nothing, and only repairs the harm.
+    methods.druf: {probe_size: [1, 10, 100, 300], lr: 2e-3, steps: 50, probe_interval: 50}

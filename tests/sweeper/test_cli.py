@@ -153,9 +153,10 @@ PAPER_SPECS = {
     ),
     "druf-baselines": ("ga ga-kl scrub dpo ftf dp druf", {}, (7, 7)),
     "druf-dynamics": ("ga scrub druf", {}, (15, 9)),
-    "druf-gamma": ("druf", {"gamma": [1, 2, 3, 4, 5]}, (5, 5)),
+    "druf-gamma": ("druf", {"gamma": [1, 2, 3, 4, 5]}, (5, 15)),
     "druf-leakage": ("", {}, (0, 0)),
-    "druf-probe-size": ("druf", {"probe_size": [10, 100, 500]}, (3, 4)),
+    "druf-probe-size": ("druf", {"probe_size": [10, 100, 500]}, (3, 12)),
+    "druf-static": ("druf", {}, (1, 3)),
 }
 
 
@@ -174,6 +175,12 @@ def test_the_papers_specs_hold_at_full_size_and_small(name):
     assert ([model.name for model in small.models], small.seeds) == (["tiny-llava"], [7])
     assert small.swept == full.swept
     assert all(data.generate for data in small.benchmark.data)
+
+
+@pytest.mark.parametrize("name", ["tofu", "fiubench", "clear"])
+def test_the_specs_of_likelihoods_can_be_planned_at_full_size_and_small(name, tmp_path):
+    assert "is not here" in in_process("plan", name, cwd=tmp_path).err
+    assert "probes" in in_process("plan", name, "--profile", "small", cwd=tmp_path).out
 
 
 def test_status_refuses_a_folder_that_is_no_run(tmp_path):

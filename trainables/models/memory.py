@@ -16,7 +16,8 @@ from torch.utils.checkpoint import checkpoint
 
 T = TypeVar("T")
 _MIN_KV_CACHE_BYTES = 2**29
-_MIN_CPU_KV_CACHE_BYTES = 2**26  # a CPU gains little from larger batches
+_MIN_CPU_KV_CACHE_BYTES = 2**26  # a tiny model gains little from larger batches
+_AMPLE_CPU_KV_CACHE_BYTES = 2**30  # a small one's steps wait on reading the weights, unless they have many rows
 _MIN_SPARE_BYTES = 2**28
 # Shares of the memory beside the backbone. The rest is for what the backward pass needs in passing.
 _ACTIVATION_SHARE, _PACK_SHARE = 0.7, 0.2
@@ -140,7 +141,7 @@ def kv_cache_bytes(network: Any) -> int:
     """Return the bytes for one batch's KV cache. Free memory does not count, so that batches are repeatable."""
     weights = sum(weight.nbytes for name, weight in network.named_parameters() if ".lora_" not in name)
     if network.device.type != "cuda":
-        return max(_MIN_CPU_KV_CACHE_BYTES, weights // 4)
+        return max(_MIN_CPU_KV_CACHE_BYTES, min(2 * weights, _AMPLE_CPU_KV_CACHE_BYTES), weights // 4)
     return max(_MIN_KV_CACHE_BYTES, (device_memory(network.device) - weights) // 3)
 
 
