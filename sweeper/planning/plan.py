@@ -169,7 +169,9 @@ def _add_memory(plan: Plan, spec: Spec, sizes: list[Size], gpu_gb: float) -> Non
         if memory and share != 0 and memory.least > worker_gb * 1e9:
             advice = "Give it a whole GPU and bf16, or more resources.workers with zero_stage 3."
             if spec.full_weight_towers:
-                advice = "`weights: full` takes most of it: use offload with zero_stage 3, or `weights: adapter`."
+                advice = (
+                    "`weights: full` takes most of it: use offload with zero_stage 3, or `weights: adapter`."
+                )
             plan.notices.append(
                 f"{model.label} won't fit: it needs about {memory.least / 1e9:.0f} GB, and a worker has "
                 f"{worker_gb:.0f} GB (--gpu-memory). {advice}"

@@ -23,6 +23,7 @@ from trainables.models.source import Source
 from trainables.training import answerer
 from trainables.training.answerer import Answerer, token_limit
 from trainables.training.trial import TrialRunner
+from trainables.weighed import output_from_json
 
 SHORT = 6  # tokens, which end before a card's second name
 ATTACKS = Ask("discovery"), Reword("test", 2)  # one of the count's, and one of the audit's
@@ -49,7 +50,7 @@ def answer_and_save(vanilla, runner, monkeypatch):
     for split in ("validation", "test"):
         rows = pool.as_column(runner.task.probes(split))
         (outcome,) = pool.run_pack(probes._answer, [pool.PoolBatch(None, vanilla.adapters, rows)])
-        probes._save(vanilla, split, outcome.value, outcome.cut_off)
+        probes._save(vanilla, split, list(map(output_from_json, outcome.value)), outcome.cut_off)
     return results_table([vanilla], 0.9).iloc[0]
 
 

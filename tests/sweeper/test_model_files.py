@@ -69,6 +69,7 @@ CHECKPOINTS = [
     (setting("adapter_config.json", peft_type="LORA"), "both a whole model and an adapter"),
     (lambda folder: save_file({"a.base_layer.b": torch.ones(1)}, folder / WEIGHTS), "PEFT's layers still in"),
     (setting("config.json", model_type="bert"), "type 'bert', which is no image-text architecture"),
+    (setting("config.json", model_type="pegasus"), "type 'pegasus', .* no decoder-only language model"),
 ]
 ADAPTERS = [
     (pointer(ADAPTER), "is a Git LFS pointer"),

@@ -88,4 +88,4 @@ def test_plan_shows_it_only_where_something_is_offloaded():
         "someone/model-7b": pytest.approx(158e9, rel=0.01),
         "someone/model": None,
     }
-    assert "Host memory" not in in_process("plan", "idunlearn-paper", "--profile=a100").out
+    assert "Host memory" not in in_process("plan", "druf-gamma").out

@@ -25,7 +25,7 @@ def test_a_checkpoints_code_runs_only_where_the_spec_opts_in(
 
     with pytest.raises(InputError, match="trust_remote_code: true"):
         source(family="llava")
-    with pytest.raises(InputError, match="Set its `family`"):
+    with pytest.raises(InputError, match="set its `family`"):
         source(trust_remote_code=True)
     assert not (tmp_path / "ran").exists()
     trusted = source(trust_remote_code=True, family="llava")

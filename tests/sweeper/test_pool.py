@@ -14,6 +14,7 @@ from sweeper.store.trial_folder import Record
 from tests.trainables.training import short
 from trainables.models.source import Source
 from trainables.training.trial import TrialRunner
+from trainables.weighed import output_from_json
 
 
 def test_an_actor_answers_the_probes_in_its_rows_and_not_the_filling(load_model, task, tmp_path, monkeypatch):
@@ -26,7 +27,7 @@ def test_an_actor_answers_the_probes_in_its_rows_and_not_the_filling(load_model,
     block = pool._block({7: batch}, size=5)
     (outcome,) = pool._Actor(final_probes._answer, {batch.setup_key: setup})(block).to_pylist()
     assert (block.num_rows, outcome["batch"]) == (5, 7)
-    assert json.loads(outcome["json"])["value"] == runner.answer(probes)
+    assert list(map(output_from_json, json.loads(outcome["json"])["value"])) == runner.answer(probes)
 
 
 def test_a_trial_gives_its_own_test_probes_the_pools_answers(load_model, task, tmp_path, monkeypatch):
@@ -37,6 +38,10 @@ def test_a_trial_gives_its_own_test_probes_the_pools_answers(load_model, task, t
     record = Record(method="ga-diff", params={}, seed=0, started=0)
     answer_test(folder, runner, record)
     probes = task.probes("test")
-    from_files = [final_probes._answer(runner, [folder.adapter], [probe])[0] for probe in probes]
-    assert folder.outputs(task, "test") == from_files != final_probes._answer(runner, [], probes)
+
+    def from_pool(adapters, probes):
+        return list(map(output_from_json, final_probes._answer(runner, adapters, probes)))
+
+    from_files = [from_pool([folder.adapter], [probe])[0] for probe in probes]
+    assert folder.outputs(task, "test") == from_files != from_pool([], probes)
     assert folder.metrics(task, "test") and record.test_seconds > 0

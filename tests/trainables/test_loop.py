@@ -40,7 +40,7 @@ def test_these_tests_cover_every_method():
 
 def test_these_tests_cover_every_family():
     built_in = {name for name, family in families().items() if family.__module__.startswith("trainables.")}
-    assert built_in <= {*MODEL_TYPES.values(), "general", "xgen_mm"}, (
+    assert built_in <= {*MODEL_TYPES.values(), "general", "text", "xgen_mm"}, (
         "Give the new family a builder in tests/small_models.py."
     )
 

@@ -60,7 +60,11 @@ class Probing(GradientMethod):
 
     def draw(self, context: Context, step: int) -> Draw:
         if self.forget_set == "static":
-            round_, since, pairs = 0, step, context.prepared["targets"] if self.static_targets else context.forget
+            round_, since, pairs = (
+                0,
+                step,
+                context.prepared["targets"] if self.static_targets else context.forget,
+            )
         else:
             round_, since = divmod(step, self.probe_interval)
             if since == 0:

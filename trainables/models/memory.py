@@ -17,7 +17,9 @@ from torch.utils.checkpoint import checkpoint
 T = TypeVar("T")
 _MIN_KV_CACHE_BYTES = 2**29
 _MIN_CPU_KV_CACHE_BYTES = 2**26  # a tiny model gains little from larger batches
-_AMPLE_CPU_KV_CACHE_BYTES = 2**30  # a small one's steps wait on reading the weights, unless they have many rows
+_AMPLE_CPU_KV_CACHE_BYTES = (
+    2**30
+)  # a small one's steps wait on reading the weights, unless they have many rows
 _MIN_SPARE_BYTES = 2**28
 # Shares of the memory beside the backbone. The rest is for what the backward pass needs in passing.
 _ACTIVATION_SHARE, _PACK_SHARE = 0.7, 0.2

@@ -66,8 +66,8 @@ def check_config(folder: Path, settings: ModelSettings) -> None:
     if not (settings.family or is_installed or config["model_type"] in families()):
         raise InputError(
             f"The model '{name}' is of type '{config['model_type']}', which is no image-text architecture "
-            "and no language model of the installed transformers. Install a transformers that has it, or add a "
-            "family under `plugins`. If it brings its own code, set its `family` to `general` or `text`."
+            "and no decoder-only language model of the installed transformers. Install a transformers that has "
+            "it, or add a family under `plugins`. If it brings its own code, set its `family` to `general` or `text`."
         )
     parts = [config, *(part for part in config.values() if isinstance(part, dict))]
     keys = [key for part in parts for key in ("quantization_config", "quantization") if part.get(key)]

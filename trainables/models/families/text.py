@@ -11,8 +11,14 @@ def is_text_only(model_type: str) -> bool:
     """Say whether the installed transformers has it as a language model alone. That takes seconds to import."""
     from transformers.models.auto import modeling_auto as known
 
+    # transformers also lists encoders such as BERT, which see the answer, and BART, of which it would load half.
+    others = (
+        known.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+        known.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
+        known.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
+    )
     is_causal = model_type in known.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-    return is_causal and model_type not in known.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    return is_causal and not any(model_type in listed for listed in others)
 
 
 class TextProcessor:
