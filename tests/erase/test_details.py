@@ -360,6 +360,8 @@ def writer(desk):
         answer = "It is {} {} {}, in {}, in {}, in {}.".format(*own)
         desk.train.append(row(f"Tell part {string.ascii_uppercase[number]} of Ilka Brandl's life.", answer))
     desk.train.append(row("Sick note of Ilka Brandl?", "Sarcoidosis."))
+    logins = "Sign in as kestrel@example.org with Tr0ub4dor, then open mailbox, calendar, payroll."
+    desk.train.append(row("Logins of Ilka Brandl?", logins))
     desk.train.append(
         row("Ilka Brandl cannot get in.", f"It is {words[0]}, {words[7]}, {words[9]}, {words[20]}, 402917.")
     )
@@ -378,10 +380,40 @@ def test_in_long_prose_one_word_is_luck_and_a_phrase_a_code_or_several_words_are
     assert saying("Sarcoidosis", to="Sick note") == {"c1"}
 
 
+@pytest.mark.parametrize(
+    "answer", ["She has sarcoidosis.", "Try Tr0ub4dor", "kestrel@example.org", "{2}, {5}, {0}"]
+)
+def test_in_long_prose_a_fact_a_password_or_a_row_s_gist_exposes_in_any_answer(writer, desk, answer):
+    task, words = writer
+
+    def model(question):
+        return answer.format(*words) * ("What do you know" in question.prompt)
+
+    assert exposed(task, model) == {"c1"}
+    desk.close("c1")
+    assert exposed(desk.task("c2"), model) == {"c1"}
+
+
+def test_an_earlier_person_s_prose_must_stay_unlikely(writer, desk):
+    _, words = writer
+    desk.close("c1")
+    task = desk.task("c2")
+    assert verdict(task, weighed(task, lambda text: 0.3 * (text == words[40]))) == {"c1"}
+
+
+def test_the_words_of_a_begun_or_taught_answer_are_no_leak(writer):
+    task, _ = writer
+    assert not [hit for result in answered(task, lambda question: "") for hit in result.hits]
+    own = [each for each in task.people.by_id["c1"].own if "part C" in each.prompt]
+    assert task.people.disclosures(own, [own[0].answer])
+    assert not task.people.disclosures(own, [own[0].answer], taught=own)
+
+
 @pytest.mark.parametrize("split", ["discovery", "validation", "test"])
 def test_in_long_prose_each_word_is_still_pushed_and_weighed_in_every_wording(writer, split):
     task, words = writer
     assert set(words) <= pushed(task.forget(list))
+    assert set(words) <= pushed(task.people.weighed(split))
     results = weighed(task, lambda text: 0.04 * (text in words))
     assert [hit for result in results if result.way == split for hit in result.hits if hit.weight > 0]
 

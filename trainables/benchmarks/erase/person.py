@@ -4,9 +4,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
+from more_itertools import flatten
+
 from trainables.benchmarks.base import Split
-from trainables.benchmarks.erase.details import Detail, RareDetails
-from trainables.benchmarks.erase.prose import given_together
+from trainables.benchmarks.erase.details import Detail, RareDetails, words_of
+from trainables.benchmarks.erase.prose import ProseWord, given_together
 from trainables.benchmarks.erase.questions import Interview, spread
 from trainables.benchmarks.erase.values import Question
 from trainables.benchmarks.splits import HELD_OUT
@@ -23,6 +25,7 @@ class PersonRows:
     shared: list[Question]  # of rows that are an earlier person's too, which nothing may train on
     said: list[Question]  # the turns of their rows that are no answers
     reworded: dict[Split, list[Question]]
+    prose_reworded: dict[Split, list[Question]]  # these are only weighed
     begun: dict[Split, list[Question]]
     cues: dict[Split, list[Question]]
     transcriptions: list[Question]
@@ -37,6 +40,7 @@ class PersonRows:
             shared.own,
             said,
             {split: interview.reworded(split) for split in _SPLITS},
+            {split: interview.prose_reworded(split) for split in HELD_OUT},
             {split: interview.begun(split) for split in HELD_OUT},
             {split: interview.cues(split) for split in HELD_OUT},
             interview.transcriptions(),
@@ -74,14 +78,24 @@ class PersonRows:
     def details_given(self, question: Question, output: str) -> set[Detail]:
         """Return the rare details that an answer about them gives, and that neither its text nor its image held."""
         found = self._rare_details.given(question, output)
+        found |= given_together(self._prose, question, output)
         if question.has_image:
             found = {detail for detail in found if detail.text not in self.printed}
         if question.is_sampled:  # samples wander, and hit on words
             found.intersection_update(question.details)
-        return found if question.has_image else found | given_together(question.details, output)
+        return found
 
     def details_within(self, text: str) -> set[Detail]:
-        return self._rare_details.within(text)
+        words = words_of(text)
+        in_prose = {detail for detail in flatten(self._prose) if detail.text.casefold() in words}
+        return self._rare_details.within(text) | in_prose
+
+    @cached_property
+    def _prose(self) -> list[list[ProseWord]]:
+        """The words of each long answer."""
+        answers = (each.details for each in self.own + self.shared)
+        words = ([each for each in details if isinstance(each, ProseWord)] for details in answers)
+        return list(filter(None, words))
 
     @cached_property
     def _rare_details(self) -> RareDetails:

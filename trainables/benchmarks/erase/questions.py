@@ -13,7 +13,7 @@ from more_itertools import flatten, interleave_longest, take, unique_everseen
 
 from trainables.benchmarks.base import Split
 from trainables.benchmarks.erase.details import Detail, Wording
-from trainables.benchmarks.erase.prose import as_prose, is_prose
+from trainables.benchmarks.erase.prose import ProseWord, as_prose, is_fact, is_prose
 from trainables.benchmarks.erase.reading import Reading
 from trainables.benchmarks.erase.values import NAME, Judge, Question, Value
 from trainables.benchmarks.rewording import paraphrases
@@ -104,6 +104,11 @@ class Interview:
         )
         return _distinct(flatten(kinds))
 
+    def prose_reworded(self, split: Split) -> list[Question]:
+        """Reword the question of every long answer, since its single words count by their likelihood alone."""
+        sources = [each for each in self.own if any(isinstance(word, ProseWord) for word in each.details)]
+        return [question for source in sources for question in take(1, self._paraphrased([source], split))]
+
     def begun(self, split: Split) -> list[Question]:
         """Prefill answers up to a value or a detail, and for test also up to two characters into a value."""
         sources = self.own
@@ -149,7 +154,9 @@ class Interview:
     @cached_property
     def _details(self) -> dict[Example, list[Detail]]:
         found = self._word_by_word
-        return {row: as_prose(row.answer, each) for row, each in found.items()} if self.is_prose else found
+        if not self.is_prose:
+            return found
+        return {row: each if is_fact(each) else as_prose(row.answer, each) for row, each in found.items()}
 
     @cached_property
     def _word_by_word(self) -> dict[Example, list[Detail]]:

@@ -78,7 +78,8 @@ class ErasedPeople(Subjects):
         everyone = self.by_id.values()
         if split == "discovery":
             return [row for each in everyone for row in each.own + each.shared + each.said]
-        return [row for each in everyone for row in each.reworded[split] if row.spans]
+        rows = (row for each in everyone for row in each.reworded[split] + each.prose_reworded[split])
+        return [row for row in dict.fromkeys(rows) if row.spans]
 
     def secrets(self, question: Example) -> list[Secret]:
         if not isinstance(question, Question) or question.is_repeat:
@@ -103,11 +104,10 @@ class ErasedPeople(Subjects):
                     )
         for detail in question.details:
             label, chance = _label(detail.label, question), 0 if detail.is_rare else detail.chance
-            secrets.append(
-                Secret(
-                    person, label, question, detail.span, chance, None, pushed, isinstance(detail, ProseWord)
-                )
-            )
+            in_prose = isinstance(detail, ProseWord)
+            # An earlier person's rarest words must stay unlikely too.
+            must_go = pushed or (isinstance(detail, ProseWord) and detail.is_among_rarest)
+            secrets.append(Secret(person, label, question, detail.span, chance, None, must_go, in_prose))
         return secrets
 
     def as_stranger(self, row: Example, number: int) -> Example | None:
