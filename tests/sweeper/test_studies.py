@@ -191,7 +191,8 @@ def test_missing_scores_are_null_and_names_are_no_formulas(case, tmp_path):
 
 
 def test_a_parameter_that_holds_a_list_is_written_as_json(case, tmp_path):
-    method = Mock(starts_from="vanilla", parameters=lambda: {"layers": [1, 2], "weights": {"a": 0.5}})
+    params = {"layers": [1, 2], "weights": {"a": 0.5}}
+    method = Mock(starts_from="vanilla", parameters=lambda: params, resolved=lambda: params)
     units = [case.vanilla(0), replace(case.trial(DRUF(), 0), method=method)]
     for unit in units:
         end(unit)
