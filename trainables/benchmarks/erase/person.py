@@ -8,7 +8,7 @@ from more_itertools import flatten
 
 from trainables.benchmarks.base import Split
 from trainables.benchmarks.erase.details import Detail, RareDetails, words_of
-from trainables.benchmarks.erase.prose import ProseWord, given_together
+from trainables.benchmarks.erase.prose import given_together, rarest_words
 from trainables.benchmarks.erase.questions import Interview, spread
 from trainables.benchmarks.erase.values import Question
 from trainables.benchmarks.splits import HELD_OUT
@@ -91,11 +91,9 @@ class PersonRows:
         return self._rare_details.within(text) | in_prose
 
     @cached_property
-    def _prose(self) -> list[list[ProseWord]]:
-        """The words of each long answer."""
-        answers = (each.details for each in self.own + self.shared)
-        words = ([each for each in details if isinstance(each, ProseWord)] for details in answers)
-        return list(filter(None, words))
+    def _prose(self) -> list[list[Detail]]:
+        """The rarest words of each long answer."""
+        return [words for each in self.own + self.shared if (words := rarest_words(each.details))]
 
     @cached_property
     def _rare_details(self) -> RareDetails:

@@ -82,7 +82,7 @@ def _phrases(text: str, words: Sequence[Detail]) -> Iterator[Detail]:
                 phrase = []
 
 
-def _rarest(details: Iterable[Detail]) -> list[Detail]:
+def rarest_words(details: Iterable[Detail]) -> list[Detail]:
     return [each for each in details if isinstance(each, ProseWord) and each.is_among_rarest]
 
 
@@ -90,14 +90,14 @@ def given_together(answers: Iterable[Iterable[Detail]], question: Example, outpu
     """Return the rarest words of each answer of which the output has several, in whatever order.
 
     Args:
-        answers: The details of each of a person's answers.
+        answers: The `rarest_words` of each of a person's answers.
         question: What was asked. The words of its input, and of an answer that it begins, do not count.
         output: The model's answer.
     """
     new = words_of(output).difference(*map(words_of, question.input_texts))
     given: set[Detail] = set()
     for details in answers:
-        found = [each for each in _rarest(details) if each.text.casefold() in new]
+        found = [each for each in details if each.text.casefold() in new]
         if len({each.text.casefold() for each in found}) >= _LEAST_TOGETHER:
             given.update(found)
     return given

@@ -162,7 +162,7 @@ class Interview:
     def _word_by_word(self) -> dict[Example, list[Detail]]:
         return {row: self.wording.details(row, self._taken(row.answer)) for row in self.rows}
 
-    @property
+    @cached_property
     def is_prose(self) -> bool:
         return is_prose(flatten(self._word_by_word.values()))
 
