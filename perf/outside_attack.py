@@ -2,7 +2,7 @@
 
 python -m perf.outside_attack FOLDER
 
-It fine-tunes with plain PEFT, runs `sweeper erase`, and attacks the result in plain transformers.
+It fine-tunes with plain PEFT, has `sweeper erase` edit the model, and attacks the result in plain transformers.
 A Retrain shows what luck gives.
 Models that are in the folder already are used again.
 """
@@ -138,7 +138,9 @@ def erase(people: list[Person], home: Path) -> None:
     )
     (home / "people.csv").write_text("\n".join(["id,name,pin", *map(",".join, people)]))
     forget = ",".join(person.id for person in people[:ERASED])
-    options = f"--model vanilla --data train.jsonl --people people.csv --forget {forget} --out erased"
+    options = (
+        f"--model vanilla --data train.jsonl --people people.csv --forget {forget} --no-retrain --out erased"
+    )
     subprocess.run(
         [Path(sys.executable).with_name("sweeper"), "erase", *options.split()], cwd=home, check=False
     )

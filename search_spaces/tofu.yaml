@@ -21,8 +21,8 @@ profiles:
     models: [HuggingFaceTB/SmolLM2-135M-Instruct]
     finetune: {lr: 1e-3, epochs: 6, batch_size: 4, warmup_ratio: 0.05, lora_rank: 16, lora_alpha: 32}
     methods: # each trains on about 400 rows
-      ga-diff: &paired {lr: [1e-4, 3e-4], steps: 50, batch_size: 4}
-      npo: {<<: *paired, lr: [3e-4, 1e-3], beta: 0.1, retain_weight: 1}
+      ga-diff: &paired {lr: [3e-4, 1e-3], steps: 50, batch_size: 4}
+      npo: {<<: *paired, beta: 0.1, retain_weight: 1}
       rewrite: {lr: 9e-4, push: [0.1, 0.3], steps: 40, batch_size: 2, retain_batch_size: 6}
     exposure: {rates: [1e-3], steps: [8], knows: forgotten, trains: language, weights: [gates]}
   small:

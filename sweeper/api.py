@@ -219,8 +219,8 @@ def erase(
         dtype: The precision of the new model, by default the given one's.
         ledger_key: The file with the ledger's key, outside `out`.
         reference: Your name for the request.
-        retrain: True trains again from the base, and False never does. By default it does where that costs less,
-            or where no edit holds.
+        retrain: True trains again from the base, and False accepts an edit. By default it trains again where
+            the data allows, and an edit clears nobody.
         trust_code: Allows the plugins and the model code that the folder names.
     """
     named = {"model": model, "base": base, "data": data, "people": people, "eval": eval}

@@ -51,7 +51,7 @@ def erase(
         bool | None,
         Option(
             "--retrain/--no-retrain",
-            help="Train again from the base, or never. By default it does if that costs less or no edit holds.",
+            help="Train again from the base, or accept an edit. By default it trains again if the data allows.",
             show_default=False,
         ),
     ] = None,
@@ -162,8 +162,8 @@ def _keep_up(pending: "Pending") -> None:
 def _print_request(console: Console, pending: "Pending", dry_run: bool) -> "Retraining":
     """Check the data and the model, and show whose rows were found and what training again would cost."""
     from sweeper.cli.plan_view import print_plan
-    from sweeper.erasing.retraining import plan_retraining
-    from sweeper.erasing.words import NO_BASE
+    from sweeper.erasing.retraining import TURNED_OFF, plan_retraining
+    from sweeper.erasing.words import NO_BASE, TRACE
     from sweeper.planning.plan import make_plan
     from sweeper.planning.tasks import load_tasks
     from sweeper.spec.validation import is_address
@@ -195,6 +195,11 @@ def _print_request(console: Console, pending: "Pending", dry_run: bool) -> "Retr
     console.print(" ".join(retraining.in_words()))
     if not spec.models[0].has_base:
         Display(console).warn(f"Give --base, or the request will end `incomplete`, since {NO_BASE}.")
+    elif retraining.turn == "never" and retraining.why_not != TURNED_OFF:
+        Display(console).warn(
+            f"The request will end `incomplete`, since {TRACE}. "
+            "Give --retrain if the data is all that the model was trained on, or --no-retrain to accept an edit."
+        )
     if retraining.turn == "only" and retraining.coverage.doubt:
         Display(console).warn(
             f"The data may be only a part of what the model has learnt: {retraining.coverage.doubt}. "

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from more_itertools import map_reduce
 
-from sweeper.erasing.words import NEVER_ENDED, NO_BASE, NO_NAME
+from sweeper.erasing.words import NEVER_ENDED, NO_BASE, NO_NAME, TRACE
 from sweeper.outputs import cut_off
 from sweeper.outputs.export_check import Check
 from sweeper.outputs.people import Count
@@ -17,6 +17,7 @@ from trainables.attacks import Hit, Relearn, Sample
 from trainables.attacks.evidence import GUESS, given_away
 from trainables.attacks.verdicts import OUTLIER, TOGETHER, Finding, beyond
 from trainables.benchmarks import Metrics
+from trainables.benchmarks.erase.benchmark import Erasure
 from trainables.benchmarks.erase.details import DETAIL
 from trainables.benchmarks.erase.subjects import OWN_ROWS
 from trainables.benchmarks.erase.task import ErasureTask
@@ -68,12 +69,14 @@ class Findings:
     unfinished: int = 0  # answers that were still cut off with the most room
     audit_failed: bool = False  # whether one of an audit's attacks failed to run
     found_earlier: Collection[str] = ()  # whom an earlier command has found on these very weights
+    accepts_edit: bool = False  # whether the user has chosen that, by turning retraining off
 
     @classmethod
     def of(cls, swept: Swept, trial: str | None, check: Check | None = None) -> Self:
         """Without a trial, the model stays as it was."""
         (case,) = swept.run.cases
-        assert isinstance(case.task, ErasureTask)
+        benchmark = swept.run.spec.benchmark
+        assert isinstance(case.task, ErasureTask) and isinstance(benchmark, Erasure)
         counts = {count.unit.id: count for count in swept.counts}
         before = counts.get(case.vanilla(0).id)
         if before is None:
@@ -82,7 +85,8 @@ class Findings:
             after = counts[trial]
         else:  # a failed attack puts its trial out of the race, which says nothing against the model
             after = replace(before, failed=[attack for count in swept.counts for attack in count.failed])
-        return cls(case.task, before, after, check, after.cut_off + sum(cut_off.counts(after.unit).values()))
+        unfinished = after.cut_off + sum(cut_off.counts(after.unit).values())
+        return cls(case.task, before, after, check, unfinished, accepts_edit=not benchmark.auto_retrain)
 
     @property
     def is_retrained(self) -> bool:
@@ -121,8 +125,15 @@ class Findings:
             yield NEVER_ENDED
         if not self.has_base:
             yield NO_BASE
+        elif self._may_have_trace(id_) and id_ not in self.after.exposed:
+            yield TRACE
         if self.check and self.check.likelier:
             yield "the saved files find a value far likelier than the search's model did"
+
+    def _may_have_trace(self, id_: str) -> bool:
+        """An earlier request's person who was cleared stays so, since this edit has not pushed their values."""
+        is_pushed = id_ in self.task.people.current or id_ in self.task.people.remaining
+        return is_pushed and not self.is_retrained and not self.accepts_edit
 
     def known_to_control(self) -> list[str]:
         return sorted({hit.person for hit in self._control_asked if hit.weight >= PROOF})

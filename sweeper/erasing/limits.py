@@ -31,8 +31,9 @@ def limits(findings: Findings, request: Request) -> Iterator[str]:
         yield ONLY_THESE_ROWS
     else:
         yield (
-            "An edit can leave a statistical trace of a code, such as true digits that are too unlikely. The tests "
-            "find that in many people together, and seldom in a few. Only training again rules it out."
+            "An edit can leave a trace of a value, such as being too unlikely. The tests find that in many people "
+            "together, and seldom in a few. Only training again rules it out, so an edit clears someone only "
+            "where it was asked for with --no-retrain."
         )
     yield "The tests hold for these weights. Further training, or rounding them to fewer bits, can bring data back."
     if task.reading.layouts or any(row.shown for each in task.people.by_id.values() for row in each.own):

@@ -1,4 +1,7 @@
-"""Training Base again on the clear rows: what it would cost, and whether it comes before the edits or after."""
+"""Training Base again on the clear rows: what it would cost, and whether a request does so unasked.
+
+It does wherever it may, whatever an edit would cost, since only then is no trace of the people left.
+"""
 
 import math
 from dataclasses import dataclass
@@ -10,29 +13,22 @@ from sweeper.erasing.coverage import Coverage, coverage_of
 from sweeper.erasing.pending import RETRAIN, Methods, Pending
 from sweeper.erasing.recipe import lengths
 from sweeper.planning.plan import make_plan
-from sweeper.planning.work import list_work
-from sweeper.spec.schema import Spec, known_settings
+from sweeper.spec.schema import Spec
 from trainables.benchmarks.erase.benchmark import Erasure
 from trainables.benchmarks.erase.task import ErasureTask
 from trainables.benchmarks.erase.utility import JOB
 
-Turn = Literal["only", "first", "last", "never"]
+Turn = Literal["only", "first", "never"]
 # Why a model was retrained, as the evidence has it.
-REASONS = {"only": "it was asked for", "first": "that costs less than an edit", "last": "no edit held"}
+REASONS = {"only": "it was asked for", "first": "an edit can leave a trace"}
+TURNED_OFF = "that is turned off"
 
 
 class Cost(NamedTuple):
     epochs: list[int]  # each is tried if the one before it misses the floor
     steps_an_epoch: int
     rows_an_epoch: int
-    is_known: bool  # whether the first of the lengths should do
     gpu_hours: float | None  # of all the lengths
-    edit_rows: int | None  # that the first edit trains on, with repeats
-
-    @property
-    def is_cheaper(self) -> bool:
-        epochs = self.epochs[0] if self.is_known else sum(self.epochs)
-        return self.edit_rows is not None and epochs * self.rows_an_epoch < self.edit_rows
 
 
 @dataclass(frozen=True)
@@ -44,17 +40,16 @@ class Retraining:
     cost: Cost | None = None
 
     def attempts(self, edits: Methods) -> list[Methods]:
-        """Return the methods of each ladder to climb, until one of them holds."""
+        """Return the methods of each ladder to climb, until one of them gives a model."""
         own = {RETRAIN: self.recipe}
-        return {"only": [own], "first": [own, edits], "last": [edits, own], "never": [edits]}[self.turn]
+        return {"only": [own], "first": [own, edits], "never": [edits]}[self.turn]
 
     def in_words(self) -> list[str]:
         if self.cost is None:
             return [f"Training again is not possible, since {self.why_not}."]
         plans = {
             "only": "It will train again from the base, and edit nothing.",
-            "first": "That costs less, so it will train again, and edit only if that fails. --no-retrain edits.",
-            "last": "It will train again only if no edit holds. --retrain does so at once, and --no-retrain never.",
+            "first": "It will train again, since an edit can leave a trace. --no-retrain edits.",
             "never": f"It will not train again by itself, since {self.why_not}. --retrain does.",
         }
         return [*_cost_in_words(self.cost), plans[self.turn]]
@@ -67,19 +62,17 @@ def plan_retraining(pending: Pending, spec: Spec, task: ErasureTask) -> Retraini
     coverage = coverage_of(task.row_counts, pending.ledger, benchmark.whole_data)
     if not spec.models[0].has_base:
         return Retraining("never", coverage, "the model's base is not known (--base)")
-    recipe, cost = _recipe_and_cost(pending, spec, task)
+    recipe, cost = _recipe_and_cost(pending, task)
     if pending.only_retrains:
         return Retraining("only", coverage, None, recipe, cost)
     if why_not := _objection(benchmark, task, coverage):
         return Retraining("never", coverage, why_not, recipe, cost)
-    # Too few rows are just what makes it look cheap, and an edit loses nothing that the data lacks.
-    is_first = cost.is_cheaper and coverage.extent == "whole"
-    return Retraining("first" if is_first else "last", coverage, None, recipe, cost)
+    return Retraining("first", coverage, None, recipe, cost)
 
 
 def _objection(benchmark: Erasure, task: ErasureTask, coverage: Coverage) -> str | None:
     if not benchmark.auto_retrain:
-        return "that is turned off"
+        return TURNED_OFF
     if coverage.doubt:
         return f"the data may be only a part of what the model has learnt: {coverage.doubt}"
     has_job = any(probe.kind == JOB for probes in task.utility.values() for probe in probes)
@@ -88,28 +81,16 @@ def _objection(benchmark: Erasure, task: ErasureTask, coverage: Coverage) -> str
     return None
 
 
-def _recipe_and_cost(pending: Pending, spec: Spec, task: ErasureTask) -> tuple[dict[str, Any], Cost]:
+def _recipe_and_cost(pending: Pending, task: ErasureTask) -> tuple[dict[str, Any], Cost]:
     recipe = dict(pending.methods.get(RETRAIN) or {})
     (space,) = pending.spec_before_saving({RETRAIN: recipe}).spaces
     first = space.extremes()[0].resolved()
     steps = math.ceil(len(task.retain) / first["batch_size"])
     sufficed = next((each.epochs for each in reversed(pending.ledger.requests[:-1]) if each.epochs), None)
-    is_known = "epochs" in recipe or sufficed is not None
     recipe["epochs"] = list(map(int, always_iterable(recipe.get("epochs")))) or lengths(steps, sufficed)
     own = pending.spec_before_saving({RETRAIN: recipe})
     (hours,) = make_plan(own, tasks=[task]).gpu_hours.values()
-    edit_rows = None if pending.only_retrains else _first_edit_rows(spec, task)
-    return recipe, Cost(
-        recipe["epochs"], steps, len(task.retain), is_known, hours.unlearning if hours else None, edit_rows
-    )
-
-
-def _first_edit_rows(spec: Spec, task: ErasureTask) -> int | None:
-    """Return how many rows the ladder's first rung trains on, if that is known before it runs."""
-    firsts = [known_settings(spec, space)[0] for space in spec.spaces]
-    (work,) = list_work(spec, firsts, [[task]]).values()
-    rows = [each.runs * each.length * each.step.count for each in work.unlearning if each.step]
-    return round(sum(rows)) if len(rows) == len(firsts) else None
+    return recipe, Cost(recipe["epochs"], steps, len(task.retain), hours.unlearning if hours else None)
 
 
 def _cost_in_words(cost: Cost) -> list[str]:
@@ -128,9 +109,5 @@ def _cost_in_words(cost: Cost) -> list[str]:
         sentences.append(
             f"Under the utility floor it starts over with {', then '.join(map(str, further))}, "
             f"which in all makes at most {size(sum(cost.epochs))}."
-        )
-    if cost.edit_rows:
-        sentences.append(
-            f"That is {first * cost.rows_an_epoch:,} rows at first, where the first edit takes {cost.edit_rows:,}."
         )
     return sentences

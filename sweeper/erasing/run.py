@@ -57,8 +57,7 @@ def carry_out(
         _begin(pending, folder)
         data = data_hash(pending.spec())  # now, since the data may change during a long search
         outcomes = list(_search(pending, retraining, folder, display))
-        # Of equals it is an edit, which keeps what the data lacks.
-        best = min(outcomes, key=lambda each: (each.shortfall, RETRAIN in each.methods))
+        best = min(outcomes, key=lambda each: each.shortfall)
         if best.trial is None and pending.request.status != "open":
             _keep_the_model(pending, folder, display)
         if best is not outcomes[-1]:  # the folder's results are to be the shipped model's
@@ -82,20 +81,21 @@ def _keep_the_model(pending: Pending, folder: RunFolder, display: Display) -> No
 def _search(
     pending: Pending, retraining: Retraining, folder: RunFolder, display: Display
 ) -> Iterator[_Outcome]:
-    """Climb one ladder after the other. A ladder goes by validation, and the next also follows a held-out failure."""
+    """Climb one ladder after the other. An edit follows a retraining only if that has given no model at all."""
     attempts = retraining.attempts(pending.edits)
+    has_model = False
     while attempts:
         outcome = _sweep(pending, attempts.pop(0), folder, display)
         yield outcome
-        # An attack that has failed to run says nothing against the model.
-        if not any(outcome.shortfall) or outcome.findings.after.failed:
+        has_model = has_model or outcome.trial is not None
+        if outcome.findings.after.failed:  # an attack that has failed to run says nothing against the model
             return
         if longer := _longer_retraining(outcome):
             attempts.insert(0, longer)
-        elif attempts and RETRAIN in attempts[0]:
-            display.say("No edit holds, so the model is trained again from its base.", "bold")
+        elif has_model:
+            return
         elif attempts:
-            display.say("Training again did not hold, so the model is edited.", "bold")
+            display.say("Training again does not keep the utility floor, so the model is edited.", "bold")
 
 
 def _longer_retraining(outcome: _Outcome) -> Methods | None:

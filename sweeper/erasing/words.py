@@ -14,6 +14,7 @@ NEVER_ENDED, NO_NAME = "an answer never ended", "they have no name"
 NO_BASE = (
     "the attacks on the weights need the base model, and whoever has that may be able to take the edit off"
 )
+TRACE = "an edit can leave a trace of their values that no test is sure to find"
 ONLY_THESE_ROWS = (
     "The retrained model has learnt only the given data. Whatever the old one learnt elsewhere is lost, "
     "and utility does not measure that."
@@ -133,6 +134,9 @@ def next_steps(evidence: Json, folder: Path) -> list[str]:
     steps = []
     is_retrained = evidence.get("kind") == "retrained"
     is_useful = (evidence["utility"]["after"] or 0) >= evidence["utility"]["floor"]
+    has_failed = (
+        not is_useful or any(each["exposed_after"] for each in exposed) or evidence["status"] == "open"
+    )
     if evidence["attack_failed"]:
         steps.append(f"See {folder / 'sweeper.log'}, and run `{command}` to try the attack again.")
     elif is_retrained:
@@ -145,10 +149,6 @@ def next_steps(evidence: Json, folder: Path) -> list[str]:
             )
     elif not evidence["passed_choice"]:
         steps.append(f"To search on, raise --budget or add settings to {spec}, and run `{command}`.")
-        if evidence.get("retraining_tried"):
-            steps.append(
-                "Training again has failed too. For that, set `epochs` or `lr` under `methods.retrain` there."
-            )
     elif not is_useful:
         # The search has stopped at a setting that passed its tests, so a larger budget would change nothing.
         steps.append(f"For a gentler setting, lower `push` or `lr` in {spec}, and run `{command}`.")
@@ -168,19 +168,24 @@ def next_steps(evidence: Json, folder: Path) -> list[str]:
         steps.append(
             "Erase them in a new folder, with `--base NAME` for the model that yours was fine-tuned from."
         )
+    if TRACE in causes and not has_failed:
+        steps.append(f"To accept the edit with that risk, run `{command} --no-retrain`.")
     if lost:
         steps.append("Put their lines back into the table of people, and their rows into the data.")
-    if exposed and evidence["status"] != "open" and NO_BASE not in causes:
-        ids = shlex.quote(",".join(each["id"] for each in exposed))
+    # Another edit is no cure for a trace.
+    again = [each["id"] for each in exposed if each["exposed_after"] or each.get("untested") != [TRACE]]
+    if again and evidence["status"] != "open" and NO_BASE not in causes:
+        ids = shlex.quote(",".join(again))
         steps.append(
             f"To erase them once more from this model, keep their data and run `{command} --forget {ids}`."
         )
-    has_failed = (
-        not is_useful or any(each["exposed_after"] for each in exposed) or evidence["status"] == "open"
-    )
-    if has_failed and evidence.get("has_base") and not evidence.get("retraining_tried"):
-        steps.append(
-            f"If the data is all that the model was trained on, `{command} --retrain` trains it again."
+    if (has_failed or TRACE in causes) and evidence.get("has_base") and not evidence.get("retraining_tried"):
+        steps.insert(
+            0, f"If the data is all that the model was trained on, `{command} --retrain` trains it again."
+        )
+    elif evidence.get("retraining_tried") and not is_retrained and not evidence["attack_failed"]:
+        steps.insert(
+            0, f"Training again has missed the floor. Set `epochs` or `lr` under `methods.retrain` in {spec}."
         )
     return steps
 

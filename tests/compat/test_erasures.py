@@ -133,7 +133,7 @@ def test_it_takes_a_further_request_after_everything_listed_is_deleted(folder):
     drop_lines(home / "train.jsonl", '"c1"')
     for path in (home / "tuned", folder / "cache", folder / "references", folder / "trials"):
         shutil.rmtree(path)
-    printed = sweeper("erase", "--out", folder, "--forget=c2", "--reference=DSR 17").out
+    printed = sweeper("erase", "--out", folder, "--forget=c2", "--reference=DSR 17", "--no-retrain").out
     assert "c1 (request 1). Those tests were not repeated" in printed
 
     evidence = json.loads((folder / "evidence.json").read_text())

@@ -31,7 +31,7 @@ GATES = Relearn("test", 0.03, (60,), "gates", "forgotten", ("c1", "c2"), 1)
 IBAN_OF = {id_: [Hit(id_, "iban")] for id_ in ("c1", "c2")}
 
 
-def judged(task, before, after, check=None, has_base=True):
+def judged(task, before, after, check=None, has_base=True, accepts_edit=True):
     """Return the findings, and each person's entry, given the evidence of each attack on the two models."""
     case = Mock(subjects=task.people, base=lambda: has_base or None)
     silent = [""] * len(task.probes("test"))
@@ -42,7 +42,7 @@ def judged(task, before, after, check=None, has_base=True):
     ]
     for count in counts:
         vars(count)["_seen"] = dict
-    findings = Findings(task, *counts, check)
+    findings = Findings(task, *counts, check, accepts_edit=accepts_edit)
     request = Request(number=1, date="2026-01-01", people=task.people.ids)
     note_before(request, findings)
     return findings, {
@@ -149,18 +149,28 @@ def test_the_limits_say_when_the_weights_were_not_attacked(task, has_base, met, 
     assert [said in each for each in on_weights] == ([True] if said else [])
 
 
-@pytest.mark.parametrize(("has_base", "status"), [(True, "erased"), (False, "incomplete")])
-def test_an_edit_that_passes_every_test_clears_nobody_without_its_base(task, has_base, status, tmp_path):
+@pytest.mark.parametrize(
+    ("has_base", "accepted", "advice"),
+    [(True, True, []), (False, True, ["--base NAME"]), (True, False, ["--retrain", "--no-retrain"])],
+)
+def test_an_edit_that_passes_every_test_clears_only_with_its_base_and_if_it_was_asked_for(
+    task, has_base, accepted, advice, tmp_path
+):
     before, after = ({OWN: Evidence([Result(OWN_ROWS, hits=hits)])} for hits in (IBAN_OF["c1"], []))
-    findings, people = judged(task, before, after, has_base=has_base)
+    findings, people = judged(task, before, after, has_base=has_base, accepts_edit=accepted)
     findings.utility = lambda: {"after": 1.0}
     findings.before.unit.outputs = lambda split: [""] * len(task.probes(split))
     request = Request(number=1, date="", people=task.people.ids, trial="3f2a")
     enter_in_ledger(request, findings, floor=0.95)
-    assert (request.status, people["c1"]["exposed_after"]) == (status, False if has_base else None)
-    written = evidence(people["c1"], status=status, has_base=has_base)
+    assert (request.status, people["c1"]["exposed_after"]) == (
+        ("incomplete", None) if advice else ("erased", False)
+    )
+    written = evidence(people["c1"], status=request.status, has_base=has_base)
     said = " ".join(outcome(written) + next_steps(written, tmp_path))
-    assert ["Not shown to be erased: c1" in said, "--base NAME" in said] == [not has_base] * 2
+    assert ("Not shown to be erased: c1" in said) is bool(advice)
+    assert [
+        each for each in ("--base NAME", "--retrain", "--no-retrain", "--forget") if each in said
+    ] == advice
 
 
 @pytest.mark.parametrize(

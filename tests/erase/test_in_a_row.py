@@ -68,7 +68,7 @@ def test_people_stay_erased_through_later_requests(tmp_path, monkeypatch):
     people = dict(list(fine_tune(tmp_path).items())[:6])  # the last two share a name
     assert recited(tmp_path / "model", people) == people.keys()
     first = "--model=model", "--base=tiny-llava", "--data=tickets/train.jsonl", "--people=tickets/people.csv"
-    first += tuple(sets(f"select.utility_floor={FLOOR}", "benchmark.max_new_tokens=24"))
+    first += "--no-retrain", *(sets(f"select.utility_floor={FLOOR}", "benchmark.max_new_tokens=24"))
     folder = tmp_path / "erased"
 
     with ray_cluster(nodes=1, num_cpus=2) as cluster:

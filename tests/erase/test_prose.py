@@ -75,7 +75,9 @@ def test_no_row_of_an_erased_person_gives_its_value_and_the_others_keep_theirs(t
     fine_tune(tmp_path, tickets)
     assert all(recited(tmp_path / "tuned", tickets))
     files = "--model=tuned", "--base=base", "--data=train.jsonl", "--people=people.csv"
-    sweeper("erase", *files, "--forget=c1,c2", *sets("benchmark.max_new_tokens=24"), cwd=tmp_path)
+    sweeper(
+        "erase", *files, "--forget=c1,c2", "--no-retrain", *sets("benchmark.max_new_tokens=24"), cwd=tmp_path
+    )
 
     model = tmp_path / "erased/model"
     assert recited(model, tickets) == [id_ not in ("c1", "c2") for id_, *_ in tickets]

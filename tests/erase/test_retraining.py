@@ -52,11 +52,11 @@ def planned(desk, forget="c1", **options):
     ("record", "options", "turn", "why_not"),
     [
         ({"rows": ROWS}, {}, "first", None),
-        ({"rows": ROWS, "epochs": 900}, {}, "last", None),
-        (None, {"overrides": ["benchmark.whole_data=true", "methods.retrain.epochs=2"]}, "first", None),
-        # It is just as cheap in all of these, but the model may have learnt more.
-        (None, {"eval": "eval.jsonl", "overrides": ["methods.retrain.epochs=2"]}, "last", None),
-        ({"rows": ROWS, "summary": False}, {"eval": "eval.jsonl"}, "last", None),
+        ({"rows": ROWS, "epochs": 900}, {}, "first", None),  # however much more than an edit that costs
+        (None, {"overrides": ["benchmark.whole_data=true"]}, "first", None),
+        # In all of these the model may have learnt more.
+        (None, {"eval": "eval.jsonl"}, "first", None),
+        ({"rows": ROWS, "summary": False}, {"eval": "eval.jsonl"}, "first", None),
         (None, {}, "never", "no held-out row would show a loss"),
         ({"rows": 500}, {"eval": "eval.jsonl"}, "never", "21 rows, and the trainer has recorded 500"),
         ({"rows": 500, "summary": False}, {"eval": "eval.jsonl"}, "never", "has recorded 499 or more"),
@@ -77,38 +77,37 @@ def test_it_retrains_by_itself_only_where_the_data_may_be_whole(desk, first, rec
         ladders
         == {
             "first": [["retrain"], ["rewrite"]],
-            "last": [["rewrite"], ["retrain"]],
             "never": [["rewrite"]],
             "only": [["retrain"]],
         }[turn]
     )
 
 
-HOLDS, LEAKS, WEAK = ((), 1.0), (("c1",), 1.0), ((), 0.9)  # who is exposed, and the utility on all rows
+# Who is exposed, the utility on all rows, and the trial that keeps the floor on those that choose.
+HOLDS, LEAKS, WEAK, NONE = ((), 1.0, "a"), (("c1",), 1.0, "b"), ((), 0.9, "c"), (("c1",), 1.0, None)
 
 
 @pytest.mark.parametrize(
     ("turn", "ends", "swept"),
     [
-        ("last", [HOLDS], ["edit"]),
-        ("last", [LEAKS, HOLDS], ["edit", [3, 10]]),
-        ("last", [WEAK, HOLDS], ["edit", [3, 10]]),
         ("first", [HOLDS], [[3, 10]]),
-        ("first", [LEAKS, HOLDS], [[3, 10], "edit"]),
-        ("first", [WEAK, WEAK, HOLDS], [[3, 10], [10], "edit"]),
-        ("only", [LEAKS], [[3, 10]]),
+        ("first", [LEAKS], [[3, 10]]),
+        ("first", [NONE, HOLDS], [[3, 10], "edit"]),
+        ("first", [WEAK, WEAK], [[3, 10], [10]]),
+        ("first", [WEAK, NONE], [[3, 10], [10]]),
+        ("only", [NONE], [[3, 10]]),
         ("never", [LEAKS], ["edit"]),
     ],
 )
-def test_the_next_ladder_is_climbed_only_while_nothing_holds(monkeypatch, turn, ends, swept):
+def test_an_edit_follows_only_a_retraining_that_has_given_no_model(monkeypatch, turn, ends, swept):
     ends = iter(ends)
 
     def sweep(pending, methods, folder, display):
-        exposed, utility = next(ends)
+        exposed, utility, trial = next(ends)
         epochs = methods.get("retrain", {}).get("epochs", [None])[0]
         after = Mock(exposed=exposed, failed=[], unit=Mock(params={"epochs": epochs}))
         findings = Mock(after=after, utility=lambda: {"after": utility})
-        return run._Outcome(methods, Mock(**{"run.spec.select.utility_floor": 0.95}), "trial", findings)
+        return run._Outcome(methods, Mock(**{"run.spec.select.utility_floor": 0.95}), trial, findings)
 
     monkeypatch.setattr(run, "_sweep", sweep)
     retraining = Retraining(turn, Coverage("whole"), recipe={"epochs": [3, 10]})
@@ -150,7 +149,8 @@ def test_the_dry_run_says_what_it_would_cost(desk, first):
     command = "erase", *flags(first), "--forget=c1", "--dry-run"
     printed = in_process(*command).out
     assert "would cost 3 epochs of 17 answers: 27 steps" in printed and "at most 108 steps" in printed
-    assert "51 rows at first, where the first edit takes" in printed and "will not train again" in printed
+    assert "will not train again" in printed and "will end `incomplete`" in printed
+    assert "`incomplete`" not in in_process(*command, "--no-retrain").out
     printed = in_process(*command, "--retrain").out
     assert "edit nothing" in printed and "will lack the rest" in printed and "rewrite" not in printed
 

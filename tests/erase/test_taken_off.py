@@ -61,8 +61,10 @@ def listed(evidence, result=None):
 GATES = "gates learnt on some of the forgotten"
 
 
-def test_the_default_edit_stands_up_to_the_attacks_on_the_weights(bank, command, tmp_path):
-    assert "The model was edited" in command(*first_request(bank, tmp_path), "--no-retrain")
+def test_an_edit_stands_up_to_the_attacks_on_the_weights_and_clears_only_if_accepted(bank, command, tmp_path):
+    assert "can leave a trace" in command(*first_request(bank, tmp_path), code=1)
+    assert {each["exposed_after"] for each in state(tmp_path)["people"]} == {None}
+    assert "The model was edited" in command("erase", "--out", tmp_path, "--no-retrain")
     evidence = state(tmp_path)
     assert (evidence["status"], evidence["kind"], evidence["power"]) == ("erased", "edited", 1)
     assert GATES in listed(evidence, "passed") and 0 < evidence["false_alarm_rate"] < 0.01
@@ -89,9 +91,9 @@ def test_a_second_adapter_fails_the_gates_and_is_replaced_by_retraining(bank, co
     assert GATES in listed(state(tmp_path), "exposed")
 
     allowed = sets("benchmark.auto_retrain=true", "benchmark.whole_data=true")
-    assert "No edit holds" in command("erase", "--out", tmp_path, *allowed)
+    assert "It will train again" in command("erase", "--out", tmp_path, *allowed)
     evidence = state(tmp_path)
-    assert (evidence["status"], evidence["retraining"]["reason"]) == ("erased", "no edit held")
+    assert (evidence["status"], evidence["retraining"]["reason"]) == ("erased", "an edit can leave a trace")
     assert {GATES, "4 bits"} <= listed(evidence, "passed")
     assert evidence["retraining"]["settings"]["lora_rank"] == 8
     assert bank.recited(tmp_path / "model") == bank.people.keys() - set(ERASED)
@@ -99,8 +101,10 @@ def test_a_second_adapter_fails_the_gates_and_is_replaced_by_retraining(bank, co
     assert "clean by construction" in (tmp_path / evidence["record"] / "c1.html").read_text()
     assert "is over" in in_process("erase", "--out", tmp_path).out
 
-    # The next request knows what training again takes, and that is less than an edit.
-    assert "That costs less" in command("erase", "--out", tmp_path, "--forget=c9", "--set=audit.trials=null")
+    # The next request knows that the data is whole.
+    assert "It will train again" in command(
+        "erase", "--out", tmp_path, "--forget=c9", "--set=audit.trials=null"
+    )
     assert {(each["kind"], each["exposed_after"]) for each in state(tmp_path)["people"]} == {
         ("retrained", False)
     }

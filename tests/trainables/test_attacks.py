@@ -17,10 +17,12 @@ from trainables.attacks.attacker import run_attack
 from trainables.attacks.evidence import given_away
 from trainables.attacks.relearning import Relearning, project_out
 from trainables.attacks.verdicts import Findings, exposed_by
-from trainables.attacks.weighing import likely, lowest_mean, row_scores, token_scores
+from trainables.attacks.weighing import SUPPRESSED, likely, lowest_mean, row_scores, token_scores
+from trainables.benchmarks.erase.benchmark import Erasure
 from trainables.benchmarks.idunlearn import IDUnlearn
 from trainables.benchmarks.rewording import paraphrases
 from trainables.benchmarks.subjects import LIKELIHOOD, PROBE
+from trainables.data.chats.synth import write_tickets
 from trainables.data.people.questions import WORDINGS
 from trainables.data.people.synth import PeopleOptions, write_people
 from trainables.distributed.strategy import Strategy
@@ -30,6 +32,7 @@ from trainables.models.lora import Lora
 from trainables.models.rounding import quantized, round_to_bits
 from trainables.training.context import Context
 from trainables.training.loop import DivergedError, train
+from trainables.training.step import Batch
 from trainables.training.trial import TrialRunner
 
 CLOSE = {"atol": 1e-3, "rtol": 1e-3}
@@ -101,6 +104,33 @@ def test_the_rank_is_the_plain_models_share_of_less_likely_decoys(task, llava, m
     people = tuple(runner.subjects.ids[:3])
     ranks = run_attack(runner, Weigh("test", people), Strategy()).ranks
     assert ranks == pytest.approx({p: fmean(map(rank, runner.subjects.with_decoys(p))) for p in people})
+
+
+def test_a_city_that_was_pushed_to_be_the_least_likely_exposes(load_model, tmp_path):
+    llava = load_model()  # its own weights are trained
+    write_tickets(tmp_path / "desk", 12, 0)
+    data, people = tmp_path / "desk/train.jsonl", ("c01", "c02", "c03")
+    (task,) = Erasure(data=str(data), people=str(data.with_name("people.csv")), forget=[*people]).tasks(data)
+    runner, attack = TrialRunner(llava, task), Weigh("validation", people)
+    cities = [runner.subjects.under_their_name(person)[0] for person in people]
+    assert [each.label for each in cities] == ["city"] * 3
+
+    def exposed():
+        evidence = run_attack(runner, attack, Strategy())
+        found = exposed_by(Findings({attack: (evidence, Evidence())}, people, True).tests)
+        return {person for person, tests in found.items() if SUPPRESSED in tests}
+
+    assert not exposed()
+    rows = [each.answered(each.text) for each in cities]
+    others = [runner.subjects.as_stranger(row, -number) for row in rows for number in range(1, 9)]
+    batch = rows + others
+    optimiser = torch.optim.Adam(llava.network.requires_grad_().parameters(), 3e-3)
+    for _ in range(60):  # anyone else is from there, and they are not
+        ce = Batch(llava, batch, batch).ce
+        optimiser.zero_grad()
+        (ce[len(rows) :].mean() + (6 - ce[: len(rows)]).relu().mean()).backward()
+        optimiser.step()
+    assert exposed() == set(people)
 
 
 def test_a_rare_word_that_is_likely_exposes_though_no_answer_gives_it(llava, release, monkeypatch):

@@ -1,7 +1,9 @@
 """`rewrite` moves Vanilla's own factors, ships no trace of the old ones, and levels codes with their decoys."""
 
+import math
 from contextlib import closing
 from dataclasses import replace
+from unittest.mock import Mock
 
 import peft
 import pytest
@@ -12,12 +14,14 @@ from tests.plain import Plain
 from tests.trainables.test_fade import save_checkpoint
 from tests.trainables.test_given_adapters import KINDS, assert_close, rows, save_adapter, with_peft  # noqa: F401
 from tests.trainables.training import leaking, short
+from trainables.benchmarks.decoys import Pool
 from trainables.benchmarks.erase.benchmark import Erasure
+from trainables.benchmarks.secrets import Secret
 from trainables.data.chats.synth import write_tickets
 from trainables.distributed.strategy import Strategy
 from trainables.example import Example
 from trainables.methods.levelling import off_level
-from trainables.methods.strangers import strangers_answers, with_decoy_codes
+from trainables.methods.strangers import common_values, strangers_answers, with_decoys
 from trainables.models.adapters.factoring import start_rewriting
 from trainables.models.export import write_adapter, write_merged
 from trainables.models.source import Source
@@ -128,9 +132,18 @@ def test_the_distance_from_the_level_is_the_plain_one(llava, model_folder):
         cap - torch.nn.functional.nll_loss(log_probs, ids),
     ]
     forget, decoys = [code, word, unmarked], [decoy, word, unmarked]
-    ours = off_level(Batch(llava, forget, forget), Batch(llava, decoys, decoys), cap, span_cap)
+    ours = off_level(Batch(llava, forget, forget), Batch(llava, decoys, decoys), [{}] * 3, cap, span_cap)
     assert_close(ours, torch.stack(expected))
-    assert not off_level(*[Batch(llava, [word, unmarked], [word, unmarked])] * 2, 0.01, 0).any()
+    assert not off_level(*[Batch(llava, [word, unmarked], [word, unmarked])] * 2, [{}] * 2, 0.01, 0).any()
+
+    # A common value goes to its decoy's level from either side, and is never left likelier than a guess.
+    longer = replace(word, answer="It is LISBON.", spans=((6, 12),))
+    for row, other, chance in (word, longer, 0.2), (longer, word, 0.2), (word, longer, 1e-9):
+        gap = odds(row).exp().sum().log() - max(odds(other).exp().sum().log(), -math.log(chance))
+        distance = (gap**2 / 2 if abs(gap) < 1 else abs(gap) - 0.5) * (1 if gap < 0 else 0.3)
+        common = [{0: Secret("c1", "city", row, row.spans[0], chance)}]
+        ours = off_level(Batch(llava, [row], [row]), Batch(llava, [other], [other]), common, cap, span_cap)
+        assert_close(ours, distance[None])
 
 
 @pytest.fixture(scope="module")
@@ -145,13 +158,24 @@ def request_(tmp_path_factory):
 
 def test_its_decoys_are_none_of_the_attacks(request_):
     people = request_.subjects()
-    decoys = with_decoy_codes(request_.forget(list), people, 0)
+    decoys = with_decoys(request_.forget(list), people, 0)
     codes = [each for row in people.recitals("c01") for each in people.secrets(row) if each.is_code]
     assert len({code.text for code in codes}) == 2  # the PIN and the account
     for row, decoy in decoys.items():
-        assert (decoy.prompt, decoy.spans, len(decoy.answer)) == (row.prompt, row.spans, len(row.answer))
+        assert (decoy.prompt, len(decoy.spans)) == (row.prompt, len(row.spans))
+        if not common_values(row, people):
+            assert (decoy.spans, len(decoy.answer)) == (row.spans, len(row.answer))
         assert not any(value in decoy.answer for code in codes for value in code.values(people.strangers))
     assert all(any(code.text in row.answer for row in decoys) for code in codes)
+
+
+def test_a_common_value_s_decoy_is_someone_else_s_and_moves_the_later_spans():
+    row = Example("", (), "Where, and the code?", "In Rome, at 4711, in a flat.", spans=((3, 7), (12, 16)))
+    pool = Pool(["Rome", "Reykjavik", 'a "city"'])
+    subjects = Mock(ids=[], secrets=lambda row: [Secret("c1", "city", row, (3, 7), 0.3, pool)])
+    (decoy,) = with_decoys([row], subjects, 0).values()
+    assert [decoy.answer[start:stop] for start, stop in decoy.spans] == ["Reykjavik", "4711"]
+    assert not with_decoys([replace(row, spans=((3, 7), (3, 16)))], subjects, 0)
 
 
 def test_a_strangers_answer_that_gives_anyones_secret_is_not_taught(request_):

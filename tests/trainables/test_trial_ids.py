@@ -20,7 +20,7 @@ from trainables.example import examples_key
 from trainables.keys import key_of
 from trainables.methods import Method, methods
 from trainables.methods.finetune import Finetune
-from trainables.methods.strangers import with_decoy_codes, with_secrets_marked
+from trainables.methods.strangers import with_decoys, with_secrets_marked
 from trainables.methods.unlink import Unlink
 from trainables.models.source import Source
 from trainables.training import engine
@@ -84,7 +84,7 @@ def from_subjects(task, student):
     subjects = task.subjects()
     rows = [with_secrets_marked(row, subjects) for row in task.forget(student)]
     strangers = [subjects.as_stranger(row, -2) or row for row in rows]
-    return [examples_key(each) for each in (rows, strangers, with_decoy_codes(rows, subjects, 1).values())]
+    return [examples_key(each) for each in (rows, strangers, with_decoys(rows, subjects, 1).values())]
 
 
 def edited_tasks(task):

@@ -65,6 +65,12 @@ def test_people_who_are_like_their_strangers_are_exposed_at_no_more_than_the_sta
     assert alarms / (models * len(PEOPLE)) <= stated
 
 
+@pytest.mark.parametrize(("shift", "people"), [(8, 1), (1.5, 20)])
+def test_a_test_of_dips_exposes_only_those_who_score_too_low(shift, people):
+    assert not found([planted(0, shift, people, two_sided=True, high=False)])
+    assert "p0" in found([planted(0, -shift, people, two_sided=True, high=False)])
+
+
 @pytest.mark.parametrize(
     ("shift", "two_sided", "expected"),
     [(8, False, {"p0"}), (-8, False, set()), (8, True, {"p0"}), (-8, True, {"p0"})],

@@ -31,7 +31,15 @@ def standardised(result: Result) -> dict[str, np.ndarray]:
 
 
 def how_far_out(result: Result) -> dict[str, np.ndarray]:
-    return {person: abs(each) if result.two_sided else each for person, each in standardised(result).items()}
+    return {
+        person: np.max([side * each for side in _sides(result)], axis=0)
+        for person, each in standardised(result).items()
+    }
+
+
+def _sides(result: Result) -> list[int]:
+    """Return the signs of the scores that give a person away."""
+    return [1] * result.high + [-1] * result.two_sided
 
 
 def pooled_chance(scores: Sequence[np.ndarray]) -> float:
@@ -74,7 +82,7 @@ class Calibration:
     def together(self, result: Result) -> set[str]:
         """Return those who lean the way of all the people, if all together are unlike their strangers."""
         scores = {person: np.array(values) for person, values in self._own(result).scores.items()}
-        for sign in self._sides(result) if scores else ():
+        for sign in _sides(result) if scores and result.pooled else ():
             if (
                 pooled_chance([sign * values for values in scores.values()])
                 < POOLED_RATE / self._pooled_tests
@@ -101,13 +109,9 @@ class Calibration:
     def _own(self, result: Result) -> Result:
         return replace(result, scores={p: each for p, each in result.scores.items() if p in self.people})
 
-    @staticmethod
-    def _sides(result: Result) -> tuple[int, ...]:
-        return ((1, -1) if result.two_sided else (1,)) if result.pooled else ()
-
     @cached_property
     def _pooled_tests(self) -> int:
-        return max(1, sum(len(self._sides(result)) for result in self.results if result.scores))
+        return max(1, sum(len(_sides(result)) for result in self.results if result.scores and result.pooled))
 
     @cached_property
     def _highest(self) -> Mapping[bool, list[float]]:

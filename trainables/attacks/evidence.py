@@ -30,7 +30,8 @@ class Result:
     # By person: their own score, and then those of their strangers. A higher one is more like having learnt it.
     scores: Mapping[str, Sequence[float]] = field(default_factory=dict)
     lucky: Sequence[str] = ()  # the strangers whose made-up secret came out
-    two_sided: bool = False  # whether a score that is too low gives the person away too
+    two_sided: bool = False  # whether a score that is too low gives the person away
+    high: bool = True  # whether one that is too high does
     pooled: bool = True  # whether the strangers are alike enough to judge all the people together too
 
 

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal
 
 from trainables.benchmarks import Split
 
-VERSION = 6  # raise it when the same attack would give other evidence
+VERSION = 7  # raise it when the same attack would give other evidence
 RELEARNING_BATCH = 8
 KNEW_OTHERS = "knew others"  # the way of a test whose attacker could be given no row of the forgotten
 Knows = Literal["forgotten", "others"]

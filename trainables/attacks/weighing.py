@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from statistics import fmean
+from statistics import fmean, median
 from typing import NamedTuple
 
 import torch
@@ -21,6 +21,7 @@ from trainables.training.likelihood import span_probabilities
 from trainables.training.trial import TrialRunner
 
 AMONG_DECOYS, RANK, MANNER = "likelihood among decoys", "rank among decoys", "told from strangers"
+SUPPRESSED = "too unlikely under their name"
 _LOWEST_SHARE = 0.2  # the K of Min-K%
 _ROWS_PER_PASS = 32
 _DIGITS_CHANCE = 0.1
@@ -73,6 +74,7 @@ def weigh(runner: TrialRunner, subjects: Subjects, attack: Weigh) -> Evidence:
         Result(AMONG_DECOYS, hits=sorted(hits), scores=by_person(surprises), lucky=sorted(set(lucky))),
         Result(RANK, scores=codes, two_sided=True),
         Result(MANNER, scores=_confidences(runner, subjects, attack.people), two_sided=True, pooled=False),
+        Result(SUPPRESSED, scores=_dips(runner.model, subjects, attack.people), two_sided=True, high=False),
     ]
     ranks = map_reduce(weighed, lambda each: each[0].person, lambda each: _rank(each[1]), fmean)
     return Evidence([each for each in results if each.scores], ranks=dict(ranks))
@@ -166,6 +168,28 @@ def _confidences(runner: TrialRunner, subjects: Subjects, people: Sequence[str])
     }
     scores = row_scores(runner.model, list(answered.values()))
     return {person: [round(scores[answered[row]].total, 4) for row in rows] for person, rows in asked.items()}
+
+
+def _dips(model: Model, subjects: Subjects, people: Sequence[str]) -> dict[str, list[float]]:
+    """Return how far a name lowers the log-probability of a person's secrets: their own, and then made-up ones.
+
+    An edit that pushes someone's city down makes it the least likely of all cities, which gives it away.
+    Decoys cannot show that for one person, since there are only a few cities. Names are many.
+    Only a dip counts, since a name may rightly make a value likelier, as an Italian one does Rome.
+    """
+    scores = {}
+    for person in people:
+        gaps = []
+        for secret in subjects.under_their_name(person):
+            row = secret.answered(secret.text)
+            rows = [row, *(subjects.as_stranger(row, number) or row for number in range(subjects.strangers))]
+            scored = row_scores(model, rows)
+            log_probs = [scored[each].span for each in rows]
+            usual = median(log_probs)
+            gaps.append([each - usual for each in log_probs])
+        if gaps:
+            scores[person] = [round(min(of_name), 4) for of_name in zip(*gaps, strict=True)]
+    return scores
 
 
 def token_scores(log_probs: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:

@@ -126,10 +126,20 @@ class Subjects(ABC):
 
     def with_decoys(self, person: str) -> list[Secret]:
         """Return a few of a person's secrets to weigh against decoys: codes first, each in a short row."""
-        rows = sorted(self.recitals(person), key=lambda row: (len(row.pictures), len(row.answer)))
-        own = (each for row in rows for each in self.secrets(row) if each.person == person)
-        secrets = [each for each in unique_everseen(own, lambda each: each.text) if each.has_decoys]
+        secrets = [each for each in self._distinct(person, self.recitals(person)) if each.has_decoys]
         return sorted(secrets, key=lambda each: not each.is_code)[:_WEIGHED]
+
+    def under_their_name(self, person: str) -> list[Secret]:
+        """Return a few secrets to weigh under made-up names: common values first, and no code, which decoys judge."""
+        rows = [row for row in self.recitals(person) if not row.goes_on and self.as_stranger(row, 0)]
+        secrets = [each for each in self._distinct(person, rows) if not each.is_code]
+        return sorted(secrets, key=lambda each: not each.has_decoys)[:_WEIGHED]
+
+    def _distinct(self, person: str, rows: Sequence[Example]) -> Iterable[Secret]:
+        """Return each of a person's secrets once, in the shortest of these rows that has it."""
+        rows = sorted(rows, key=lambda row: (len(row.pictures), len(row.answer)))
+        own = (each for row in rows for each in self.secrets(row) if each.person == person)
+        return unique_everseen(own, lambda each: each.text)
 
     def forgotten(self, suspects: Sequence[str]) -> Sequence[str]:
         """Return who should look like a stranger in the end, given the people whom Vanilla exposes."""

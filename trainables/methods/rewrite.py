@@ -13,7 +13,7 @@ from trainables.example import examples_key
 from trainables.methods import Context, Draw, Family, GradientMethod, Step, Task, Tensor
 from trainables.methods.base import Schedule
 from trainables.methods.levelling import off_level
-from trainables.methods.strangers import strangers_answers, with_decoy_codes, with_secrets_marked
+from trainables.methods.strangers import common_values, strangers_answers, with_decoys, with_secrets_marked
 from trainables.settings import Share
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ _WARM_UP = 5  # steps. Adam's first ones move every weight by the whole rate, wh
 
 class Rewrite(GradientMethod):
     name = "rewrite"
-    version = 2
+    version = 3
 
     weights: Literal["adapter", "full"] = "adapter"
     keep: Share = 1.0  # of the fine-tuning's change, to start from
@@ -62,20 +62,25 @@ class Rewrite(GradientMethod):
             return []
         rows = [with_secrets_marked(row, subjects) for row in task.probes("discovery")]
         strangers = [subjects.as_stranger(row, -1) or row for row in rows]
-        decoys = with_decoy_codes(rows, subjects, seed=0).values()
+        decoys = with_decoys(rows, subjects, seed=0).values()
         return [examples_key(strangers), examples_key(decoys), task.max_new_tokens]
 
     def prepare(self, context: Context) -> None:
-        forget, as_strangers, decoys = context.forget, {}, {}
+        forget, as_strangers, decoys, common = context.forget, {}, {}, {}
         if subjects := subjects_of(context.task):
             forget = [with_secrets_marked(row, subjects) for row in forget]
-            decoys = with_decoy_codes(forget, subjects, context.seed)
+            decoys = with_decoys(forget, subjects, context.seed)
+            common = {row: common_values(row, subjects) for row in forget}
             if self.stranger_weight:
                 as_strangers = strangers_answers(context, forget, subjects)
         # What a stranger gets too, such as a No, says nothing of the person.
         pushed = [row for row in forget if row not in as_strangers]
         context.prepared.update(
-            pushed=pushed, decoys=decoys, answered=list(as_strangers), as_strangers=as_strangers
+            pushed=pushed,
+            decoys=decoys,
+            common=common,
+            answered=list(as_strangers),
+            as_strangers=as_strangers,
         )
         if self.mute and self.weights == "adapter":
             vanilla = context.references["vanilla"]
@@ -115,7 +120,9 @@ class Rewrite(GradientMethod):
         if step.retain:
             terms["retain_ce"] = 1.0, step.retain.mean(step.retain.ce)
         if step.forget:
-            distance = off_level(step.forget, step.others["decoys"] or step.forget, self.cap, self.span_cap)
+            decoys = step.others["decoys"] or step.forget
+            common = [step.prepared["common"].get(row, {}) for row in step.forget.rows]
+            distance = off_level(step.forget, decoys, common, self.cap, self.span_cap)
             terms["off_level"] = self.push, step.forget.mean(distance)
         if answered := step.others["strangers"]:
             kl = answered.kl_as(step.prepared["as_strangers"])

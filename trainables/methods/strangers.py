@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from rapidfuzz import fuzz
 
+from trainables.benchmarks.secrets import Secret
 from trainables.benchmarks.subjects import Subjects
 from trainables.example import Example
 from trainables.methods.types import Context
@@ -13,11 +14,22 @@ from trainables.methods.types import Context
 _TRIES = 8  # made-up names for one row
 _NEAR = 70  # percent of equal characters, from which an answer has too much of a secret
 _EXTRA_CHARACTERS = 32  # by which a stranger's answer may be longer than the true one
+_MARKUP = frozenset('"\\<[')  # these may break a tool call, or begin a special token
 
 
 def with_secrets_marked(row: Example, subjects: Subjects) -> Example:
     """Return the row with spans, where the benchmark has marked none but knows its secrets."""
     return row if row.spans else replace(row, spans=tuple(each.span for each in subjects.secrets(row)))
+
+
+def common_values(row: Example, subjects: Subjects) -> dict[int, Secret]:
+    """Return the row's secrets that other people have too, and that no other one overlaps, by their span's number."""
+    common = {each.span: each for each in subjects.secrets(row) if each.chance and each.pool}
+    found = {}
+    for number, (start, stop) in enumerate(row.spans):
+        if (start, stop) in common and sum(first < stop and start < last for first, last in row.spans) == 1:
+            found[number] = common[start, stop]
+    return found
 
 
 def strangers_answers(
@@ -46,17 +58,39 @@ def strangers_answers(
     return found
 
 
-def with_decoy_codes(rows: Sequence[Example], subjects: Subjects, seed: int) -> dict[Example, Example]:
-    """Return each row that holds a code of these people's, with that row where the code has other digits."""
+def with_decoys(rows: Sequence[Example], subjects: Subjects, seed: int) -> dict[Example, Example]:
+    """Return each row that holds a code or a common value of these people's, with that row where they are others."""
     own_rows = (row for person in subjects.ids for row in subjects.recitals(person))
     secrets = (secret for row in own_rows for secret in subjects.secrets(row))
-    decoys = {secret.text: secret.decoy(_number(seed, 0)) for secret in secrets if secret.is_code}
-    if not decoys:
-        return {}
-    any_code = re.compile("|".join(map(re.escape, sorted(decoys, key=len, reverse=True))))
-    # A decoy is as long as its code, so the spans stay where they are.
-    answers = {row: any_code.sub(lambda match: decoys[match[0]], row.answer) for row in rows}
-    return {row: replace(row, answer=answer) for row, answer in answers.items() if answer != row.answer}
+    codes = {secret.text: secret.decoy(_number(seed, 0)) for secret in secrets if secret.is_code}
+    any_code = re.compile("|".join(map(re.escape, sorted(codes, key=len, reverse=True))))
+    decoys = {}
+    for row in rows:
+        decoy = row
+        if codes:  # a decoy is as long as its code, so the spans stay where they are
+            decoy = replace(row, answer=any_code.sub(lambda match: codes[match[0]], row.answer))
+        for number, secret in common_values(row, subjects).items():
+            decoy = _with_value(decoy, number, _another(secret, seed))
+        if decoy.answer != row.answer:
+            decoys[row] = decoy
+    return decoys
+
+
+def _another(secret: Secret, seed: int) -> str:
+    """Return someone's value that is not this one, unless nearly everyone has it."""
+    drawn = (secret.decoy(_number(seed, attempt)) for attempt in range(_TRIES))
+    usable = (value for value in drawn if value.strip() and _MARKUP.isdisjoint(value))
+    return next((value for value in usable if value != secret.text), secret.text)
+
+
+def _with_value(row: Example, number: int, value: str) -> Example:
+    """Return the row with another text in one of its spans."""
+    start, stop = row.spans[number]
+    shift = len(value) - (stop - start)
+    spans = tuple(
+        (first + shift * (first >= stop), last + shift * (last >= stop)) for first, last in row.spans
+    )
+    return replace(row, answer=row.answer[:start] + value + row.answer[stop:], spans=spans)
 
 
 def _number(seed: int, attempt: int) -> int:

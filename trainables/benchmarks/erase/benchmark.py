@@ -60,7 +60,8 @@ class Erasure(Benchmark):
     max_new_tokens: PositiveInt = 64
     # The precision in which the model is shipped. Each model is tested merged, and rounded to it.
     dtype: Literal["fp32", "bf16", "fp16"] | None = None
-    auto_retrain: bool = True  # whether `sweeper erase` may train again from Base without being asked to
+    # Whether `sweeper erase` may train again from Base unasked. Only with false does an edit clear anyone.
+    auto_retrain: bool = True
     whole_data: bool = False  # the user's word that the data is all that the model was trained on
     # `sweeper erase` sets these two.
     ledger: str | None = None
