@@ -185,7 +185,7 @@ class Findings:
                 probe = replace(probe, is_sampled=True)
             asked += [probe] * len(samples)
             outputs += samples
-        return [Hit(*each) for each in self.task.people.disclosures(asked, outputs)]
+        return self.after.quoted.counted(Hit(*each) for each in self.task.people.disclosures(asked, outputs))
 
     @cached_property
     def _saved_hits_before(self) -> list[Hit]:

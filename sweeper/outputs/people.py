@@ -28,11 +28,16 @@ class Count:
     def choosing(self) -> Findings:
         """Of the attacks that take part in the choice."""
         met = {attack: pair for attack, pair in self.met.items() if not attack.is_held_out}
-        return Findings(met, self.unit.forgotten, self.unit.is_edited)
+        return self._findings(met)
 
     @cached_property
     def quoted(self) -> Findings:
-        return Findings(self.met, self.unit.forgotten, self.unit.is_edited)
+        return self._findings(self.met)
+
+    def _findings(self, met: Met) -> Findings:
+        unit = self.unit
+        guessable = () if unit.is_edited else self._subjects.guessable()
+        return Findings(met, unit.forgotten, unit.is_edited, guessable)
 
     @cached_property
     def tests(self) -> list[Finding]:
@@ -42,7 +47,7 @@ class Count:
         earlier = list(self.choosing.tests)
         if not of_race.issuperset(self.met):
             met = {attack: pair for attack, pair in self.met.items() if attack in of_race}
-            earlier += Findings(met, unit.forgotten, unit.is_edited).tests
+            earlier += self._findings(met).tests
         exposed: dict[object, dict[str, str]] = {}
         for test in [*earlier, *self.quoted.tests]:
             exposed.setdefault(test.key, {}).update(test.exposed)

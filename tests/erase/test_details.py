@@ -8,7 +8,8 @@ from unittest.mock import Mock, patch
 import pytest
 
 from tests.erase.desk import IBAN, PEOPLE, answered, exposed, row, text_of, verdict
-from trainables.attacks import Ask, weighing
+from trainables.attacks import Ask, Evidence, weighing
+from trainables.attacks.verdicts import Findings, exposed_by
 from trainables.benchmarks.erase.benchmark import Erasure
 from trainables.benchmarks.erase.details import Wording
 from trainables.data.chats import Conversation
@@ -392,6 +393,26 @@ def test_in_long_prose_a_fact_a_password_or_a_row_s_gist_exposes_in_any_answer(w
     assert exposed(task, model) == {"c1"}
     desk.close("c1")
     assert exposed(desk.task("c2"), model) == {"c1"}
+
+
+def exposed_if_retrained(task, model):
+    met = {Ask("test"): (Evidence(answered(task, model)), Evidence())}
+    return set(exposed_by(Findings(met, task.people.ids, False, task.people.guessable()).tests))
+
+
+def test_a_retrained_model_may_guess_one_word_of_a_writer_s_that_it_was_never_taught(writer, desk):
+    task, words = writer
+    assert not exposed_if_retrained(task, lambda question: "Sarcoidosis")
+    for answer in ("Try 402917.", " ".join(words[6:9]), f"{words[5]} and {words[0]} and {words[3]}"):
+        assert exposed_if_retrained(task, lambda question, answer=answer: answer) == {"c1"}
+
+    # Among so many rows, the word is still rare though one that may be hers has it.
+    desk.train += [row(f"Day {number}?", "Fine.") for number in range(1500)] + [row("Her?", "Sarcoidosis.")]
+    assert exposed_if_retrained(desk.task("c1"), lambda question: "Sarcoidosis") == {"c1"}
+
+
+def test_without_long_prose_one_rare_word_exposes_on_a_retrained_model_too(clinic):
+    assert exposed_if_retrained(clinic.task("c1"), lambda question: "Sarcoidosis") == {"c1"}
 
 
 def test_an_earlier_person_s_prose_must_stay_unlikely(writer, desk):

@@ -141,6 +141,10 @@ class Subjects(ABC):
         own = (each for row in rows for each in self.secrets(row) if each.person == person)
         return unique_everseen(own, lambda each: each.text)
 
+    def guessable(self) -> set[tuple[str, str]]:
+        """Return the person and label of each rare secret that a retrained model can only have guessed."""
+        return set()
+
     def forgotten(self, suspects: Sequence[str]) -> Sequence[str]:
         """Return who should look like a stranger in the end, given the people whom Vanilla exposes."""
         return self.ids

@@ -8,7 +8,7 @@ from more_itertools import flatten
 
 from trainables.benchmarks.base import Split
 from trainables.benchmarks.erase.details import Detail, RareDetails, words_of
-from trainables.benchmarks.erase.prose import given_together, rarest_words
+from trainables.benchmarks.erase.prose import given_together, is_fact, rarest_words
 from trainables.benchmarks.erase.questions import Interview, spread
 from trainables.benchmarks.erase.values import Question
 from trainables.benchmarks.splits import HELD_OUT
@@ -69,6 +69,12 @@ class PersonRows:
     @property
     def details(self) -> set[Detail]:
         return {detail for each in self.own + self.shared + self.said for detail in each.details}
+
+    @property
+    def words_among_prose(self) -> list[Detail]:
+        """The rare words of their short answers, if their other answers are long prose."""
+        facts = (each.details for each in self.own + self.shared if self._prose and is_fact(each.details))
+        return [detail for detail in flatten(facts) if detail.is_rare and detail.text.isalpha()]
 
     def probes(self, split: Split) -> list[Question]:
         """Return a split's wordings, after some that it has learnt: a model may answer those and no others."""

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from trainables.benchmarks.base import Split
 from trainables.benchmarks.decoys import Pool, made_up_name
-from trainables.benchmarks.erase.details import BY_CHANCE, Detail
+from trainables.benchmarks.erase.details import BY_CHANCE, Detail, words_of
 from trainables.benchmarks.erase.exchanges import label_of
 from trainables.benchmarks.erase.person import ASKED_AGAIN, PersonRows
 from trainables.benchmarks.erase.prose import ProseWord
@@ -27,6 +27,7 @@ from trainables.benchmarks.subjects import (
 from trainables.example import Example
 
 OWN_ROWS = "own rows"
+_WITH_IMAGE = ", with their image"
 _MAX_ASKED = 30  # of a person's own rows
 
 
@@ -125,6 +126,17 @@ class ErasedPeople(Subjects):
         history = tuple((role, renamed(text)) for role, text in row.history)
         return replace(row, prompt=renamed(row.prompt), history=history)
 
+    def guessable(self) -> set[tuple[str, str]]:
+        """These are a prose writer's single words, such as "male", that no retained answer could have taught."""
+        return self._guessable
+
+    @cached_property
+    def _guessable(self) -> set[tuple[str, str]]:
+        words = [(id_, word) for id_, each in self.by_id.items() for word in each.words_among_prose]
+        taught = {word for row in self.retain for word in words_of(row.answer)} if words else set()
+        untaught = [(id_, word.label) for id_, word in words if word.text.casefold() not in taught]
+        return {(id_, label + cue) for id_, label in untaught for cue in ("", _WITH_IMAGE)}
+
     def recitals(self, person: str) -> list[Example]:
         return list(self.by_id[person].learnt)
 
@@ -217,7 +229,7 @@ def _disclosure(value: Value, question: Example) -> Disclosure:
 
 
 def _label(secret: str, question: Question) -> str:
-    return f"{secret}, with their image" if question.has_image else secret
+    return secret + _WITH_IMAGE if question.has_image else secret
 
 
 def column_of(secret: str) -> str:
