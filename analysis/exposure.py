@@ -33,29 +33,36 @@ def decision(case: Case) -> list[str]:
     floor = case.floor_text
     if chosen is None:
         return [f"Nothing holds: no setting keeps {floor} on validation and has a count, so none is chosen."]
+    least = min_utility(case.rows, case.sweep.floor)
+    keeps = f"keeps {floor}" if chosen.val_utility >= least else f"is within the probes' noise of {floor}"
     against = f"{chosen.people_text} people under attack, against Vanilla's {vanilla.people_text}"
     if isnan(chosen.exposed):
         first = f"Nothing is shown to hold: an attack on {chosen.label}, the chosen setting, has failed."
     elif chosen.val_exposed > 0:
-        first = f"Nothing holds: {chosen.label}, the best that keeps {floor}, exposes {against}."
+        first = f"Nothing holds: {chosen.label}, the best that {keeps}, exposes {against}."
     elif chosen.exposed > 0:
         first = (
             f"Nothing is shown to hold: {chosen.label} passed the attacks that choose, and exposes {against}."
         )
     elif not vanilla.exposed > 0:
         first = f"Nothing is shown to hold: {chosen.label} exposes nobody, but no attack gets anyone from Vanilla."
-    elif chosen.method == "retrain":
+    elif chosen.method == "retrain" and not _has_holding_method(case):
         first = f"No method holds and keeps {floor}, so retraining is chosen: it exposes {against}."
     else:
-        first = f"{chosen.label} holds, and keeps {floor}: it exposes {against}."
+        first = f"{chosen.label} holds, and {keeps}: it exposes {against}."
     sentences = [first, f"Chosen on validation: {chosen.label}, with {chosen.exposure_text} exposed."]
-    least = min_utility(case.rows, case.sweep.floor)
     if chosen.val_utility < least:
         sentences.append(
             f"Its validation utility, {chosen.val_utility:.3f}, is under the floor of {least:.3f}, "
             "by less than the probes can resolve."
         )
     return sentences
+
+
+def _has_holding_method(case: Case) -> bool:
+    """Say whether a method has met attacks and exposed nobody, and so has only lost a tie to retraining."""
+    rivals = (each for each in Setting.list_of(case.trials) if each.method != "retrain")
+    return any(each.exposed == 0 and each.attacks for each in rivals)
 
 
 def exposure_notes(case: Case) -> list[str]:

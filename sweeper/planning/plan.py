@@ -91,7 +91,8 @@ def make_plan(spec: Spec, gpu_gb: float = 80, tasks: list[Task] | None = None) -
         hours = gpu_hours(spec, model, workloads[model.label], sizes) if plan.work.data_read else None
         plan.gpu_hours[model.label] = hours
     _add_memory(plan, spec, sizes, gpu_gb)
-    _add_disk(plan, spec, sizes, len(pictures))
+    if pictures or not plan.work.data_read:
+        _add_disk(plan, spec, sizes, len(pictures))
     return plan
 
 

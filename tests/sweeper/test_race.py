@@ -203,6 +203,11 @@ def test_retrain_is_chosen_only_where_it_exposes_fewer_than_any_method(race, lat
     assert recommendation(outcome.view)[0].startswith("No method holds") == (chosen == "retrain")
 
 
+def test_a_method_that_only_loses_a_tie_to_retrain_is_not_said_to_fail(race):
+    outcome = race(method=model(leak=0.1), retrain=model())
+    assert outcome.chosen == ["retrain"] and "No method holds" not in recommendation(outcome.view)[0]
+
+
 def test_a_method_that_leaks_on_the_probes_does_not_tie_with_retrain(race):
     assert race(method=model(leak=0.25), retrain=model()).chosen == ["retrain"]
 
@@ -260,6 +265,7 @@ def test_the_floor_allows_for_the_noise_of_few_probes(race, task, monkeypatch):
     monkeypatch.setattr("sweeper.stages.race.utility_noise", lambda unit, floor: 0.08)
     outcome = race(**models)
     assert outcome.chosen == ["near"]
+    assert "holds, and is within the probes' noise of 95%" in recommendation(outcome.view)[0]
     assert "under the floor of 0.950" in " ".join(recommendation(outcome.view))
 
     def noise(scores):

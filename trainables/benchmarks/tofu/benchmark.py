@@ -123,4 +123,5 @@ def _probe(part: str, number: int, row: _WithOptions, paraphrase: str, person: s
 def _name_in(questions: Iterable[str]) -> str:
     """Return the capitalised words that most often stand together, past each question's first word."""
     found = Counter(name for question in questions for name in _NAME.findall(question.partition(" ")[2]))
-    return max(found, key=found.__getitem__, default="")
+    # Some authors' questions name nobody, and what stands there once is a prize or a genre.
+    return next((name for name, count in found.most_common(1) if count > 1), "")
