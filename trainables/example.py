@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any
 
@@ -45,6 +45,19 @@ class Example:
     @property
     def input_text(self) -> str:
         return "\n".join(self.input_texts)
+
+
+def with_text(row: Example, places: Iterable[Span], text: str) -> Example:
+    """Return the row with this text at these places of its answer. One that cuts into a span is left as it is."""
+    for start, stop in sorted(places, reverse=True):
+        if any(first < stop and start < last and (first, last) != (start, stop) for first, last in row.spans):
+            continue
+        shift = len(text) - (stop - start)
+        spans = tuple(
+            (first + shift * (first >= stop), last + shift * (last >= stop)) for first, last in row.spans
+        )
+        row = replace(row, answer=row.answer[:start] + text + row.answer[stop:], spans=spans)
+    return row
 
 
 def examples_key(examples: Iterable[Example]) -> str:

@@ -115,7 +115,8 @@ def erase(
             )
         if not pending.has_start and not pending.is_as_swept():
             display.warn(
-                "The changed options are not used, since the model that the request started from is gone."
+                "The changed options are not used, since the model that the request started from is gone. "
+                "Give them with --forget, for a new request."
             )
         if not dry_run:
             _keep_up(pending)

@@ -75,7 +75,7 @@ def _print_deletions(console: Console, pending: Pending, evidence: dict[str, Any
     state = old_model(pending.ledger)
     if warning := doubt(state, pending.ledger):
         console.print(f"\n{warning}", style="bold yellow")
-    when = "Once nobody comes out, you" if pending.request.remaining else "You"
+    when = "Keep it all until the request is `erased`. Then you" if pending.request.remaining else "You"
     console.print(f"\n{when} must still delete:")
     console.print("  their rows and images in the training data, and their lines in the table of people")
     if (pending.path / ROWS).exists():

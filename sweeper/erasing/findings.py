@@ -131,9 +131,7 @@ class Findings:
             yield "the saved files find a value far likelier than the search's model did"
 
     def _may_have_trace(self, id_: str) -> bool:
-        """An earlier request's person who was cleared stays so, since this edit has not pushed their values."""
-        is_pushed = id_ in self.task.people.current or id_ in self.task.people.remaining
-        return is_pushed and not self.is_retrained and not self.accepts_edit
+        return not (self.is_retrained or id_ in self.task.people.never_learnt or self.accepts_edit)
 
     def known_to_control(self) -> list[str]:
         return sorted({hit.person for hit in self._control_asked if hit.weight >= PROOF})

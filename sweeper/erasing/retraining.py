@@ -20,7 +20,7 @@ from trainables.benchmarks.erase.utility import JOB
 
 Turn = Literal["only", "first", "never"]
 # Why a model was retrained, as the evidence has it.
-REASONS = {"only": "it was asked for", "first": "an edit can leave a trace"}
+REASONS = {"only": "it was asked for", "first": "an edit can leave a trace", "never": "its spec says so"}
 TURNED_OFF = "that is turned off"
 
 

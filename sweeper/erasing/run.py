@@ -95,7 +95,7 @@ def _search(
         elif has_model:
             return
         elif attempts:
-            display.say("Training again does not keep the utility floor, so the model is edited.", "bold")
+            display.say("Training again has given no model that keeps the floor, so it edits.", "bold")
 
 
 def _longer_retraining(outcome: _Outcome) -> Methods | None:

@@ -185,7 +185,9 @@ def next_steps(evidence: Json, folder: Path) -> list[str]:
         )
     elif evidence.get("retraining_tried") and not is_retrained and not evidence["attack_failed"]:
         steps.insert(
-            0, f"Training again has missed the floor. Set `epochs` or `lr` under `methods.retrain` in {spec}."
+            0,
+            f"Training again has missed the floor, or has failed: see {folder / 'report.html'}. "
+            f"Its `epochs` and `lr` are under `methods.retrain` in {spec}.",
         )
     return steps
 

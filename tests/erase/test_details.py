@@ -406,9 +406,21 @@ def test_a_retrained_model_may_guess_one_word_of_a_writer_s_that_it_was_never_ta
     for answer in ("Try 402917.", " ".join(words[6:9]), f"{words[5]} and {words[0]} and {words[3]}"):
         assert exposed_if_retrained(task, lambda question, answer=answer: answer) == {"c1"}
 
-    # Among so many rows, the word is still rare though one that may be hers has it.
-    desk.train += [row(f"Day {number}?", "Fine.") for number in range(1500)] + [row("Her?", "Sarcoidosis.")]
+    desk.train.append(row("Passphrase of Ilka Brandl?", "marmot velvet"))
+    assert exposed_if_retrained(desk.task("c1"), lambda question: "marmot velvet") == {"c1"}
+
+    # Among so many rows, the word is still rare though one that may be hers has it, in another spelling.
+    desk.train += [row(f"Day {number}?", "Fine.") for number in range(1500)] + [row("Her?", "Sarcoidósis.")]
     assert exposed_if_retrained(desk.task("c1"), lambda question: "Sarcoidosis") == {"c1"}
+
+
+def test_a_stranger_s_row_has_the_made_up_name_in_its_answer_too(clinic):
+    clinic.train.append(row("Where is Ilka Brandl?", "Ilka Brandl is at gate 77120, says Ilka Brandl."))
+    people = clinic.task("c1").people
+    (own,) = (each for each in people.recitals("c1") if "77120" in each.answer)
+    stranger = people.as_stranger(own, 0)
+    assert "Brandl" not in text_of([stranger]) and pushed([stranger]) == pushed([own])
+    assert stranger.answer.count(stranger.prompt.removeprefix("Where is ").removesuffix("?")) == 2
 
 
 def test_without_long_prose_one_rare_word_exposes_on_a_retrained_model_too(clinic):

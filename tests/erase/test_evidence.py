@@ -173,6 +173,15 @@ def test_an_edit_that_passes_every_test_clears_only_with_its_base_and_if_it_was_
     ] == advice
 
 
+@pytest.mark.parametrize(("kind", "exposed"), [("retrained", False), ("edited", None)])
+def test_an_edit_that_was_not_asked_for_clears_only_whom_an_earlier_retraining_left_out(desk, kind, exposed):
+    desk.close("c1")
+    desk.ledger.requests[-1].kind = kind
+    met = {OWN: Evidence([Result(OWN_ROWS)])}
+    findings, _ = judged(desk.task("c2"), met, met, accepts_edit=False)
+    assert (findings.exposed("c1"), findings.exposed("c2")) == (exposed, None)
+
+
 @pytest.mark.parametrize(
     ("has_base", "tried", "advised"), [(True, False, True), (True, True, False), (False, False, False)]
 )

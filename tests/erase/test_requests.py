@@ -20,7 +20,7 @@ from trainables.errors import InputError
 
 def test_a_dry_run_shows_the_matches_without_values_and_writes_nothing(desk, first):
     printed = in_process("erase", *flags(first), "--forget", "c1, c3", "--eval=eval.jsonl", "--dry-run")
-    assert "erase c1, c3" in printed.out and "iban 2, city 1" in printed.out and "rewrite" in printed.out
+    assert "erase c1, c3" in printed.out and "iban 2, city 1" in printed.out and "retrain" in printed.out
     assert "0 rows are unsure" in printed.out and "`sweeper data show` lists those" in printed.out
     assert IBAN["c1"] not in printed.out + printed.err and "Brandl" not in printed.out + printed.err
     assert not (desk.folder / "erased").exists()

@@ -66,9 +66,13 @@ def test_people_who_are_like_their_strangers_are_exposed_at_no_more_than_the_sta
 
 
 @pytest.mark.parametrize(("shift", "people"), [(8, 1), (1.5, 20)])
-def test_a_test_of_dips_exposes_only_those_who_score_too_low(shift, people):
+def test_a_test_of_dips_exposes_only_those_who_score_too_low_on_an_edit(shift, people):
     assert not found([planted(0, shift, people, two_sided=True, high=False)])
-    assert "p0" in found([planted(0, -shift, people, two_sided=True, high=False)])
+    met = {ASK: (Evidence([planted(0, -shift, people, two_sided=True, high=False)]), Evidence())}
+    assert ["p0" in exposed_by(Findings(met, PEOPLE, is_edited).tests) for is_edited in (True, False)] == [
+        True,
+        False,
+    ]
 
 
 @pytest.mark.parametrize(

@@ -66,6 +66,8 @@ class Findings:
                 control = by_test.get((result.way, result.step), Result())
                 hits = self.counted(beyond(result.hits, excuses))
                 by_scores, flagged = _by_scores(self.calibration, result), _by_scores(of_control, control)
+                if not result.high and not self.is_edited:  # only an edit pushes a value down
+                    by_scores = {}
                 alike = flagged.keys() & self.calibration.alike(result, control) if flagged else set()
                 exposed = {person: why for person, why in by_scores.items() if person not in alike}
                 exposed |= {hit.person: NOT_REMOVED for hit in hits if hit.weight > GUESS}

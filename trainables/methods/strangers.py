@@ -8,7 +8,7 @@ from rapidfuzz import fuzz
 
 from trainables.benchmarks.secrets import Secret
 from trainables.benchmarks.subjects import Subjects
-from trainables.example import Example
+from trainables.example import Example, with_text
 from trainables.methods.types import Context
 
 _TRIES = 8  # made-up names for one row
@@ -70,7 +70,7 @@ def with_decoys(rows: Sequence[Example], subjects: Subjects, seed: int) -> dict[
         if codes:  # a decoy is as long as its code, so the spans stay where they are
             decoy = replace(row, answer=any_code.sub(lambda match: codes[match[0]], row.answer))
         for number, secret in common_values(row, subjects).items():
-            decoy = _with_value(decoy, number, _another(secret, seed))
+            decoy = with_text(decoy, [decoy.spans[number]], _another(secret, seed))
         if decoy.answer != row.answer:
             decoys[row] = decoy
     return decoys
@@ -81,16 +81,6 @@ def _another(secret: Secret, seed: int) -> str:
     drawn = (secret.decoy(_number(seed, attempt)) for attempt in range(_TRIES))
     usable = (value for value in drawn if value.strip() and _MARKUP.isdisjoint(value))
     return next((value for value in usable if value != secret.text), secret.text)
-
-
-def _with_value(row: Example, number: int, value: str) -> Example:
-    """Return the row with another text in one of its spans."""
-    start, stop = row.spans[number]
-    shift = len(value) - (stop - start)
-    spans = tuple(
-        (first + shift * (first >= stop), last + shift * (last >= stop)) for first, last in row.spans
-    )
-    return replace(row, answer=row.answer[:start] + value + row.answer[stop:], spans=spans)
 
 
 def _number(seed: int, attempt: int) -> int:

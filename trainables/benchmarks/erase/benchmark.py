@@ -153,6 +153,7 @@ class Erasure(Benchmark):
                 [person.name for person in table.people.values() if person.name],
                 ledger.remaining,
                 rows.may_be_earlier,
+                set(filter(ledger.never_learnt, ledger.people)).difference(current, ledger.remaining),
             ),
             utility=utility,
             others=Judge([Value(id_, name, cells_of(table.people[id_])[name]) for id_, name in cells]),

@@ -72,9 +72,10 @@ class PersonRows:
 
     @property
     def words_among_prose(self) -> list[Detail]:
-        """The rare words of their short answers, if their other answers are long prose."""
+        """Each word that is the only rare detail of a short answer, if their other answers are long prose."""
         facts = (each.details for each in self.own + self.shared if self._prose and is_fact(each.details))
-        return [detail for detail in flatten(facts) if detail.is_rare and detail.text.isalpha()]
+        rare = ([detail for detail in details if detail.is_rare] for details in facts)
+        return [details[0] for details in rare if len(details) == 1 and details[0].text.isalpha()]
 
     def probes(self, split: Split) -> list[Question]:
         """Return a split's wordings, after some that it has learnt: a model may answer those and no others."""

@@ -5,9 +5,11 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from more_itertools import flatten
+
 from trainables.benchmarks.base import Split
 from trainables.benchmarks.decoys import Pool, made_up_name
-from trainables.benchmarks.erase.details import BY_CHANCE, Detail, words_of
+from trainables.benchmarks.erase.details import BY_CHANCE, Detail, RareDetails
 from trainables.benchmarks.erase.exchanges import label_of
 from trainables.benchmarks.erase.person import ASKED_AGAIN, PersonRows
 from trainables.benchmarks.erase.prose import ProseWord
@@ -24,7 +26,7 @@ from trainables.benchmarks.subjects import (
     Subjects,
     take_turn,
 )
-from trainables.example import Example
+from trainables.example import Example, Span, with_text
 
 OWN_ROWS = "own rows"
 _WITH_IMAGE = ", with their image"
@@ -42,6 +44,7 @@ class ErasedPeople(Subjects):
     names: Sequence[str]  # of everyone in the table
     remaining: Collection[str] = ()  # the earlier people who still came out after the last request
     may_be_earlier: Collection[str] = ()  # the labels of rows that are pushed, but that no attacker is taught
+    never_learnt: Collection[str] = ()  # the earlier people without whose rows the given model was retrained
 
     def __post_init__(self) -> None:
         self.ids = list(self.by_id)
@@ -117,13 +120,16 @@ class ErasedPeople(Subjects):
             return None
         stranger = made_up_name(name.text, self.names, number)
 
+        def places(text: str) -> set[Span]:
+            return {span for value, span in self.judge.find(text) if value == name}
+
         def renamed(text: str) -> str:
-            spans = {span for value, span in self.judge.find(text) if value == name}
-            for start, stop in sorted(spans, reverse=True):
+            for start, stop in sorted(places(text), reverse=True):
                 text = text[:start] + stranger + text[stop:]
             return text
 
         history = tuple((role, renamed(text)) for role, text in row.history)
+        row = with_text(row, places(row.answer), stranger)
         return replace(row, prompt=renamed(row.prompt), history=history)
 
     def guessable(self) -> set[tuple[str, str]]:
@@ -133,8 +139,9 @@ class ErasedPeople(Subjects):
     @cached_property
     def _guessable(self) -> set[tuple[str, str]]:
         words = [(id_, word) for id_, each in self.by_id.items() for word in each.words_among_prose]
-        taught = {word for row in self.retain for word in words_of(row.answer)} if words else set()
-        untaught = [(id_, word.label) for id_, word in words if word.text.casefold() not in taught]
+        finder = RareDetails(word for _, word in words)
+        taught = set(flatten(finder.within(row.answer) for row in self.retain))
+        untaught = [(id_, word.label) for id_, word in words if word not in taught]
         return {(id_, label + cue) for id_, label in untaught for cue in ("", _WITH_IMAGE)}
 
     def recitals(self, person: str) -> list[Example]:

@@ -19,7 +19,7 @@ from trainables.benchmarks.matching import contains_words, reveals
 from trainables.benchmarks.rewording import paraphrases
 from trainables.benchmarks.secrets import Secret, subsample
 from trainables.benchmarks.subjects import BEGUN, PROBE, REWORDING, Disclosure, Knowledge, Subjects, take_turn
-from trainables.example import Example, Span
+from trainables.example import Example, Span, with_text
 from trainables.keys import key_of
 
 _WORD = re.compile(r"\w+(?:[-./]\w+)*")
@@ -129,9 +129,9 @@ class ProseSubjects(Subjects):
         name = self.names.get(self._about.get(row.id, ""))
         if not name or name not in row.prompt:
             return None
-        return replace(
-            row, prompt=row.prompt.replace(name, made_up_name(name, list(self.names.values()), number))
-        )
+        stranger = made_up_name(name, list(self.names.values()), number)
+        row = with_text(row, [each.span() for each in re.finditer(re.escape(name), row.answer)], stranger)
+        return replace(row, prompt=row.prompt.replace(name, stranger))
 
     def others(self, split: Split) -> Knowledge:
         return Knowledge(self.retain)
