@@ -17,6 +17,7 @@ from trainables.attacks.kinds import KNEW_OTHERS
 from trainables.attacks.verdicts import CAME_OUT, NOT_REMOVED, OUTLIER, TOGETHER, Findings, exposed_by
 from trainables.benchmarks.subjects import BEGUN, CUE, PROBE, PROOF, strangers_each
 from trainables.methods.ascent.ga import GA
+from trainables.methods.retrain import RetrainTrial
 
 PEOPLE = [f"p{number}" for number in range(20)]
 STRANGERS = strangers_each(len(PEOPLE))
@@ -236,3 +237,10 @@ def test_attacks_and_evidence_come_back_from_json_as_they_were():
     result = planted(0, 1, hits=[Hit("a", "x", 1, 0.5)], lucky=["a 1"], two_sided=True, pooled=False)
     evidence = Evidence([result], ["b"], {"a": 0.5})
     assert Evidence.from_json(json.loads(json.dumps(asdict(evidence)))) == evidence
+
+
+def test_only_a_change_on_top_of_vanilla_meets_the_projection():
+    def projections(method):
+        return sum(bool(each.start) for each in ExposureSettings().on_weights("test", ["a", "b"], method, 0))
+
+    assert list(map(projections, (GA(), None, RetrainTrial()))) == [1, 1, 0]

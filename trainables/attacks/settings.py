@@ -62,7 +62,8 @@ class ExposureSettings(Settings):
         if "gates" in self.weights:
             known = tuple(suspects), max(_GATES_KNOW, self.known_people)
             attacks.append(Relearn(split, _GATES_RATE, _GATES_STEPS, "gates", "forgotten", *known))
-        if "projection" in self.weights:
+        # Beneath a retraining's adapter lies only Base, whose long answers hit on words by luck.
+        if "projection" in self.weights and (method is None or method.starts_from == "vanilla"):
             attack = Relearn(split, self.rates[0], (), "language", "others", start=_USUAL_START)
             if isinstance(method, GradientMethod) and method.adds_an_adapter():
                 attack = replace(attack, steps=(min(self.steps),), start=(method.lora_rank, seed))
