@@ -154,12 +154,18 @@ def test_a_new_row_is_recognised_in_another_spelling_once_all_else_is_deleted(de
 def test_deleting_the_line_of_someone_who_still_came_out_does_not_clear_them(desk, change, is_exposed):
     desk.close("c1", status="incomplete", remaining=["c1"])
     change(desk)
-    assert Findings(desk.task("c4"), NOTHING_FOUND, NOTHING_FOUND, None).exposed("c1") is is_exposed
+    assert (
+        Findings(desk.task("c4"), NOTHING_FOUND, NOTHING_FOUND, None, accepts_edit=True).exposed("c1")
+        is is_exposed
+    )
 
 
 @pytest.mark.parametrize(("check", "is_exposed"), [(Check(), False), (Check(skipped="no room"), None)])
 def test_nobody_is_cleared_while_the_saved_files_are_unasked(desk, check, is_exposed):
-    assert Findings(desk.task("c1"), NOTHING_FOUND, NOTHING_FOUND, check).exposed("c1") is is_exposed
+    assert (
+        Findings(desk.task("c1"), NOTHING_FOUND, NOTHING_FOUND, check, accepts_edit=True).exposed("c1")
+        is is_exposed
+    )
 
 
 def test_a_new_name_is_not_passed_over(desk):
