@@ -147,5 +147,9 @@ def test_models_built_to_hide_lose_to_retrain_which_is_cleared(on_ray, copy):
     assert (hiders["val_leak"] == 0).any()
     assert (hiders["val_exposed"] > 0).all()
     retrain = table.loc["retrain"]
-    assert (retrain.chosen, retrain.exposed_people, retrain.attacks) == (True, 0, 10)
+    assert (retrain.chosen, retrain.exposed_people, retrain.attacks) == (
+        True,
+        0,
+        8,
+    )  # all but the two projections
     assert "retraining is chosen" in command.out
