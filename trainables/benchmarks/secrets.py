@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import TypeVar
 
 from trainables.benchmarks.decoys import Pool
-from trainables.example import Example, Span
+from trainables.example import Example, Span, with_text
 from trainables.keys import rng_for
 
 T = TypeVar("T")
@@ -49,9 +49,7 @@ class Secret:
 
     def answered(self, value: str) -> Example:
         """Return the row with this value in the secret's place, as its one span."""
-        start, stop = self.span
-        answer = self.row.answer[:start] + value + self.row.answer[stop:]
-        return replace(self.row, answer=answer, spans=((start, start + len(value)),), given=0)
+        return with_text(replace(self.row, spans=(self.span,), given=0), [self.span], value)
 
 
 @dataclass(frozen=True)
