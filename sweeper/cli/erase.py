@@ -143,7 +143,8 @@ def _is_over(pending: "Pending", show_values: bool) -> bool:
         return False
     if pending.has_start:
         is_as_asked = pending.is_as_swept() and evidence["shows_values"] == show_values
-        return is_as_asked and pending.request.status == "erased" and not lacks_last_check(evidence)
+        is_shown = pending.accepts(evidence) and not lacks_last_check(evidence)
+        return is_as_asked and pending.request.status == "erased" and is_shown
     if not pending.has_its_model():
         raise InputError(
             f"{pending.path} has lost its model or its evidence, and the model that they were made from."
@@ -163,7 +164,7 @@ def _keep_up(pending: "Pending") -> None:
 def _print_request(console: Console, pending: "Pending", dry_run: bool) -> "Retraining":
     """Check the data and the model, and show whose rows were found and what training again would cost."""
     from sweeper.cli.plan_view import print_plan
-    from sweeper.erasing.retraining import TURNED_OFF, plan_retraining
+    from sweeper.erasing.retraining import plan_retraining
     from sweeper.erasing.words import NO_BASE, TRACE
     from sweeper.planning.plan import make_plan
     from sweeper.planning.tasks import load_tasks
@@ -196,7 +197,7 @@ def _print_request(console: Console, pending: "Pending", dry_run: bool) -> "Retr
     console.print(" ".join(retraining.in_words()))
     if not spec.models[0].has_base:
         Display(console).warn(f"Give --base, or the request will end `incomplete`, since {NO_BASE}.")
-    elif retraining.turn == "never" and retraining.why_not != TURNED_OFF:
+    elif retraining.turn == "never" and not pending.accepts_edit:
         Display(console).warn(
             f"The request will end `incomplete`, since {TRACE}. "
             "Give --retrain if the data is all that the model was trained on, or --no-retrain to accept an edit."

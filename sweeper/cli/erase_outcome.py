@@ -11,7 +11,7 @@ from sweeper.erasing.old_model import OldModel, doubt, old_model
 from sweeper.erasing.pending import Pending
 from sweeper.erasing.records import record_folders
 from sweeper.erasing.row_list import ROWS
-from sweeper.erasing.words import next_steps, outcome
+from sweeper.erasing.words import TRACE, next_steps, outcome
 from sweeper.outputs.display import Display, plain_console
 from sweeper.spec.schema import Spec
 from sweeper.store.folder import RunFolder
@@ -22,6 +22,9 @@ _OF_EARLIER_RELEASE = (
     "Not shown to be erased: an earlier Sweeper made this request. It erased and tested only the table's values, "
     "with an adapter that someone who has the base can take off. Keep their data, and name them again with "
     "--forget and --retrain, or erase them from the original model in a new folder."
+)
+_NOT_ACCEPTED = (
+    f"Not shown to be erased, since {TRACE}. Name them again with --forget, a new --reference and --retrain."
 )
 
 
@@ -42,7 +45,9 @@ def audit_and_print(spec: Spec, folder: RunFolder, trials: Sequence[str], out: P
 
 def is_shown_erased(pending: Pending, evidence: dict[str, Any]) -> bool:
     """An earlier release's pass does not count, since today's attacks take such an erasure off."""
-    return bool(evidence["status"] == "erased" and pending.request.rules == RULES)
+    return bool(
+        evidence["status"] == "erased" and pending.request.rules == RULES and pending.accepts(evidence)
+    )
 
 
 def print_outcome(console: Console, pending: Pending, evidence: dict[str, Any], out: Path) -> None:
@@ -51,6 +56,8 @@ def print_outcome(console: Console, pending: Pending, evidence: dict[str, Any], 
         sentences += next_steps(evidence, out)
     if evidence["status"] != "open" and pending.request.rules < RULES:
         sentences.insert(1 if evidence["status"] != "erased" else 0, _OF_EARLIER_RELEASE)
+    elif evidence["status"] == "erased" and not is_shown_erased(pending, evidence):
+        sentences.insert(0, _NOT_ACCEPTED)
     first, *rest = sentences
     console.print(f"\n{first}", style="bold green" if is_shown_erased(pending, evidence) else "bold red")
     for sentence in rest:

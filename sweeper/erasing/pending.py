@@ -78,6 +78,14 @@ class Pending:
     def only_retrains(self) -> bool:
         return self.request.retrain or not self.edits
 
+    @property
+    def accepts_edit(self) -> bool:
+        return not self.document["benchmark"].get("auto_retrain", True)
+
+    def accepts(self, evidence: dict[str, Any]) -> bool:
+        """Say whether the evidence is of a kind of model that may clear people here."""
+        return evidence.get("kind") != "edited" or self.accepts_edit
+
     def spec(self, methods: Methods | None = None) -> Spec:
         """Return the spec with these methods: by default the edits, unless it is only to retrain."""
         return self._checked(self.document, methods)

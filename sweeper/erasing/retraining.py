@@ -21,7 +21,6 @@ from trainables.benchmarks.erase.utility import JOB
 Turn = Literal["only", "first", "never"]
 # Why a model was retrained, as the evidence has it.
 REASONS = {"only": "it was asked for", "first": "an edit can leave a trace", "never": "its spec says so"}
-TURNED_OFF = "that is turned off"
 
 
 class Cost(NamedTuple):
@@ -72,7 +71,7 @@ def plan_retraining(pending: Pending, spec: Spec, task: ErasureTask) -> Retraini
 
 def _objection(benchmark: Erasure, task: ErasureTask, coverage: Coverage) -> str | None:
     if not benchmark.auto_retrain:
-        return TURNED_OFF
+        return "that is turned off"
     if coverage.doubt:
         return f"the data may be only a part of what the model has learnt: {coverage.doubt}"
     has_job = any(probe.kind == JOB for probes in task.utility.values() for probe in probes)

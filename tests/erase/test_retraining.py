@@ -22,7 +22,7 @@ from sweeper.erasing.retraining import Retraining, plan_retraining
 from sweeper.erasing.trainer_record import TrainerRecord
 from sweeper.store.folder import RunFolder
 from tests.erase.desk import row, text_of
-from tests.erase.folders import flags
+from tests.erase.folders import evidence, flags, person
 from tests.sweeper.command import in_process
 from trainables.benchmarks.erase.ledger import Ledger, Request
 from trainables.methods.retrain import RetrainTrial
@@ -174,6 +174,18 @@ def test_retraining_a_request_whose_starting_model_is_gone_is_refused(desk, eras
     (erased / "evidence.json").write_text(json.dumps({"model_sha256": pending.request.model_after}))
     shutil.rmtree(desk.folder / "tuned")
     assert "give a new --reference" in in_process("erase", "--out", erased, "--retrain", code=2).err
+
+
+def test_an_edit_on_record_as_erased_stands_only_where_it_was_accepted(desk, erased):
+    pending = read_request(Options(), erased)
+    pending.request.spec_key = pending.spec_key
+    pending.save()
+    recorded = evidence(person("c1"), kind="edited", model_sha256=pending.request.model_after)
+    (erased / "evidence.json").write_text(json.dumps(recorded))
+    assert "Request 1: erase c1" in in_process("erase", "--out", erased, "--dry-run").out
+    shutil.rmtree(desk.folder / "tuned")
+    assert "can leave a trace" in in_process("erase", "--out", erased, "--dry-run", code=1).out
+    assert "can leave a trace" not in in_process("erase", "--out", erased, "--dry-run", "--no-retrain").out
 
 
 def test_a_retraining_that_misses_the_floor_leaves_a_closed_request_as_it_was(erased, monkeypatch):
